@@ -1,0 +1,71 @@
+cmake_minimum_required(VERSION 3.21)
+project(jaxquant LANGUAGES CXX)
+
+option(JAXQUANT_WERROR "Treat compiler warnings as errors" OFF)
+option(JAXQUANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+function(ask_python variable expression)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c "import jaxlib.version; print(${expression})"
+    OUTPUT_VARIABLE answer OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} "${answer}" PARENT_SCOPE)
+endfunction()
+ask_python(jaxlib_folder "jaxlib.__path__[0]")
+ask_python(jaxlib_version "jaxlib.version.__version__")
+
+add_library(settings INTERFACE)
+target_include_directories(settings INTERFACE native)
+# A fused multiply-add rounds once where the contract rounds twice.
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-trapping-math -Wall -Wextra)
+if(JAXQUANT_WERROR)
+  target_compile_options(settings INTERFACE -Werror)
+endif()
+if(JAXQUANT_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(settings INTERFACE ${sanitizers} -O1)
+  target_link_options(settings INTERFACE ${sanitizers})
+endif()
+
+file(GLOB host_sources CONFIGURE_DEPENDS native/*.cc native/handlers/*.cc native/runtime/*.cc)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${host_sources})
+target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
+target_compile_definitions(_native PRIVATE
+  JQ_VERSION="${SKBUILD_PROJECT_VERSION}" JQ_JAXLIB_VERSION="${jaxlib_version}")
+target_link_libraries(_native PRIVATE settings Threads::Threads)
+
+# Compiles every kernel for one instruction set, in a namespace of that name.
+file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cc)
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${kernel_sources})
+  target_include_directories(${name} PRIVATE native/isa/${name})
+  target_compile_definitions(${name} PRIVATE JQ_ISA=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE settings)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+# Asks the compiler, since the host's processor says nothing about a cross build.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" targets_x86)
+check_cxx_symbol_exists(__aarch64__ "" targets_arm)
+
+add_instruction_set(portable)
+if(targets_x86)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 ${avx2_flags})
+  add_instruction_set(avx512 ${avx512_flags})
+elseif(targets_arm)
+  add_instruction_set(neon)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION jaxquant)

@@ -1,0 +1,1 @@
+"""Quantized types, their parameters and arrays, and the checks on what users pass."""

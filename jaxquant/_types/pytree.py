@@ -1,0 +1,80 @@
+"""The base of the library's immutable pytrees."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import jax
+import numpy as np
+
+from jaxquant._types.arguments import is_concrete
+from jaxquant._types.qtype import QType
+
+
+class Pytree:
+    """Registers a subclass with `jax.tree` and `jax.export`.
+
+    The names in `_leaves` and `_static` are a stored format: checkpoints, pickles and exported
+    programs hold them.
+    """
+
+    _leaves: ClassVar[tuple[str, ...]]
+    _static: ClassVar[tuple[str, ...]]
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(
+            cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
+        )
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=f"jaxquant.{cls.__name__}",
+            serialize_auxdata=lambda static: json.dumps(
+                static, default=dataclasses.asdict
+            ).encode(),
+            deserialize_auxdata=lambda text: tuple(
+                json.loads(text, object_hook=lambda fields: QType(**fields))
+            ),
+        )
+
+    @classmethod
+    def _unchecked(cls, **fields: Any) -> Self:
+        """An instance made without `__init__`: JAX puts anything at all in the leaves."""
+        instance = object.__new__(cls)
+        vars(instance).update(fields)
+        return instance
+
+    def _replace(self, **fields: Any) -> Self:
+        return self._unchecked(**(vars(self) | fields))
+
+    def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        fields = vars(self)
+        return [fields[name] for name in self._leaves], tuple(fields[name] for name in self._static)
+
+    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        leaves, static = self._flatten()
+        return list(zip(map(jax.tree_util.GetAttrKey, self._leaves), leaves, strict=True)), static
+
+    @classmethod
+    def _unflatten(cls, static: tuple[Any, ...], leaves: Iterable[Any]) -> Self:
+        instance = object.__new__(cls)
+        vars(instance).update(zip(cls._leaves + cls._static, (*leaves, *static), strict=True))
+        return instance
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(f"a {type(self).__name__} is immutable; make a new one to set {name}")
+
+
+def summarize(leaf: Any, squeeze: bool = False) -> str:
+    """A few numbers in full, and otherwise the dtype and shape."""
+    if not isinstance(leaf, jax.Array | np.ndarray):
+        return repr(leaf)
+    if leaf.size > 8 or not is_concrete(leaf):
+        return f"{leaf.dtype}[{','.join(map(str, leaf.shape))}]"
+    values = np.asarray(leaf)
+    text = np.array2string(
+        values.squeeze() if squeeze and leaf.size == 1 else values,
+        separator=", ",
+        formatter={"all": lambda number: str(number).removesuffix(".0")},
+    )
+    return " ".join(text.split())

@@ -1,0 +1,5 @@
+"""The names of the rounding modes. docs/numerics.md defines them."""
+
+FLOAT_MODES = ("half_even", "half_away", "toward_zero")
+FIXED_POINT_MODES = ("double", "double_up", "single")
+MODES = FLOAT_MODES + FIXED_POINT_MODES
