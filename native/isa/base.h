@@ -1,0 +1,36 @@
+// What every instruction set's vector.h starts from. JQ_ISA names the one being compiled.
+#pragma once
+
+#include <cstdint>
+
+#define JQ_INLINE inline __attribute__((always_inline))
+#define JQ_LAMBDA __attribute__((always_inline))
+#define JQ_UNROLL _Pragma("GCC unroll 32")
+
+namespace jq::JQ_ISA {
+
+struct Float16 {
+  uint16_t bits;
+};
+struct Bfloat16 {
+  uint16_t bits;
+};
+
+template <class To, class From>
+JQ_INLINE To bit_cast(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+template <class T>
+JQ_INLINE T load_as(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+JQ_INLINE void store_as(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+}  // namespace jq::JQ_ISA

@@ -1,0 +1,96 @@
+// The map between real numbers and codes, in both directions.
+#pragma once
+
+#include "kernels/elementwise.h"
+
+namespace jq::JQ_ISA {
+
+template <class Vector>
+JQ_INLINE Vector clamp(Vector x, Vector low, Vector high) {
+  return min(max(x, low), high);
+}
+
+JQ_INLINE I32 clamp(I32 a, CodeRange range) { return clamp(a, splat(range.min), splat(range.max)); }
+
+template <Rounding kRounding>
+JQ_INLINE I32 round(F32 x) {
+  if constexpr (kRounding == Rounding::kHalfEven) return round_half_even(x);
+  if constexpr (kRounding == Rounding::kHalfAway) return round_half_away(x);
+  return round_toward_zero(x);
+}
+
+// Target parameters hold the zero point as a float, so that it can be learned.
+JQ_INLINE I32 nearest_code(F32 x, CodeRange range) {
+  return clamp(round_half_even(clamp_or_zero(x, splat(-0x1p17f), splat(0x1p17f))), range);
+}
+
+// Keeps differences of codes from overflowing, whatever was passed as a zero point.
+JQ_INLINE I32 bounded_zero_point(I32 zero_point) {
+  return clamp(zero_point, CodeRange{INT16_MIN, UINT16_MAX});
+}
+
+struct Dequantizer {
+  F32 scale;
+  I32 zero_point;
+
+  static JQ_INLINE Dequantizer make(F32 scale, I32 zero_point) {
+    return {scale, bounded_zero_point(zero_point)};
+  }
+  static JQ_INLINE Dequantizer prepare(Parameters given, CodeRange) {
+    return make(given.real(0), given.integer(1));
+  }
+  JQ_INLINE I32 unusual() const { return splat(0); }
+  JQ_INLINE F32 operator()(I32 code, Mode) const { return to_float(code - zero_point) * scale; }
+};
+
+// The correctly rounded x / scale, without a divide instruction: a product with the reciprocal,
+// then one correction by the exact remainder. docs/numerics.md gives the argument.
+struct Divisor {
+  F32 scale, reciprocal;
+
+  static JQ_INLINE Divisor make(F32 scale) { return {scale, 1.0f / scale}; }
+
+  // Outside these bounds the remainder could underflow, or a clamped x overflow.
+  JQ_INLINE I32 unusual() const {
+    const I32 bits = bit_cast<I32>(scale);
+    return bits ^
+           clamp(bits, splat(bit_cast<int32_t>(0x1p-64f)), splat(bit_cast<int32_t>(0x1p64f)));
+  }
+
+  // Needs |x / scale| < 2^20.
+  JQ_INLINE F32 divide(F32 x) const {
+    if constexpr (!kHasFma) return x / scale;
+    const F32 estimate = x * reciprocal;
+    return multiply_add(multiply_subtract(estimate, scale, x), reciprocal, estimate);
+  }
+};
+
+template <Rounding kRounding>
+struct Quantizer {
+  Divisor divisor;
+  F32 low, high;  // reals that round to the extreme codes
+  I32 zero_point;
+
+  static JQ_INLINE Quantizer make(F32 scale, F32 real_zero_point, CodeRange range) {
+    const I32 zero_point = nearest_code(real_zero_point, range);
+    // A quarter step beyond the extreme code rounds to it in every mode, despite rounding errors.
+    return {Divisor::make(scale), (to_float(range.min - zero_point) - 0.25f) * scale,
+            (to_float(range.max - zero_point) + 0.25f) * scale, zero_point};
+  }
+  static JQ_INLINE Quantizer prepare(Parameters given, CodeRange range) {
+    return make(given.real(0), given.real(1), range);
+  }
+  JQ_INLINE I32 unusual() const { return divisor.unusual(); }
+
+  template <bool kMayBeNan = true>
+  JQ_INLINE I32 operator()(F32 x, Mode mode) const {
+    const F32 steps =
+        mode.unusual
+            ? clamp_or_zero(x / divisor.scale, to_float(mode.range.min - zero_point),
+                            to_float(mode.range.max - zero_point))
+            : divisor.divide(kMayBeNan ? clamp_or_zero(x, low, high) : clamp(x, low, high));
+    return round<kRounding>(steps) + zero_point;
+  }
+};
+
+}  // namespace jq::JQ_ISA

@@ -1,0 +1,66 @@
+// What the kernels offer to the rest of the library. Data only: an inline function here would be
+// compiled once per instruction set, and the linker could keep the AVX copy for everyone.
+#pragma once
+
+#include <cstdint>
+
+namespace jq {
+
+enum class Type { kInt8, kUint8, kInt16, kUint16, kInt32, kFloat16, kBfloat16, kFloat32 };
+
+enum class Rounding { kHalfEven, kHalfAway, kTowardZero, kDouble, kDoubleUp, kSingle };
+
+struct CodeRange {
+  int32_t min, max;
+};
+
+// A multiple of the number of elements that any instruction set handles in one loop step.
+constexpr int kMaxStep = 32;
+constexpr int kMaxInputs = 2;
+constexpr int kMaxParameters = 8;
+constexpr int kMaxFields = 12;
+// How many parameter sets a table holds: few enough to stay in the L1 cache.
+constexpr int kTableSize = 512;
+
+// Parameter sets as columns of 32-bit words. The slack takes the overrun of the last step, and
+// keeps columns from sharing cache sets.
+template <int kColumns>
+struct Table {
+  alignas(64) int32_t column[kColumns][kTableSize + 2 * kMaxStep + 16];
+};
+using ParameterTable = Table<kMaxParameters>;  // as the caller gave them
+using FieldTable = Table<kMaxFields>;          // in the form that the inner loop wants
+
+// A contiguous run of elements. A kernel works in whole steps, so it may read and write up to
+// kMaxStep - 1 elements past `size`.
+struct Tile {
+  const void* input[kMaxInputs];
+  void* output;
+  int64_t size;
+  const FieldTable* fields;
+  int64_t period;  // see ElementwiseKernel
+  int64_t phase;   // added to an element's index before its parameter set is looked up
+  CodeRange range;
+  bool unusual;  // what `prepare` returned
+};
+
+struct ElementwiseKernel {
+  // Derives fields from `count` parameter sets. True if any needs the slower, general arithmetic.
+  bool (*prepare)(const ParameterTable&, int count, CodeRange, FieldTable&);
+  // Element i uses parameter set i / period.
+  void (*by_row)(const Tile&);
+  // Element i uses parameter set i % period. The period is at least kMaxStep, and the table
+  // repeats for kMaxStep more sets.
+  void (*by_lane)(const Tile&);
+};
+
+// One instruction set's kernels. Each selector returns null for a combination that it lacks.
+struct Kernels {
+  const char* name;
+  const ElementwiseKernel* (*quantize)(Type input, Type output, Rounding);
+  const ElementwiseKernel* (*dequantize)(Type input, Type output);
+  const ElementwiseKernel* (*requantize)(Type input, Type output, Rounding);
+  const ElementwiseKernel* (*output_stage)(Type output, Rounding);
+};
+
+}  // namespace jq

@@ -1,0 +1,129 @@
+// The loops shared by all elementwise kernels. An operation is a struct of vectors, its fields,
+// with
+//
+//   static Op prepare(Parameters, CodeRange);    from kLanes parameter sets
+//   I32 unusual() const;                         nonzero in lanes that the fast arithmetic can't do
+//   Vector operator()(Vector, Mode) const;
+#pragma once
+
+#include "kernels/memory.h"
+
+namespace jq::JQ_ISA {
+
+// kLanes parameter sets, indexed in the order of the call's operands.
+struct Parameters {
+  const ParameterTable& table;
+  int first;
+
+  JQ_INLINE I32 integer(int index) const { return load(&table.column[index][first]); }
+  JQ_INLINE F32 real(int index) const { return bit_cast<F32>(integer(index)); }
+};
+
+struct Mode {
+  CodeRange range;
+  bool unusual;
+};
+
+template <class Op>
+struct Fields {
+  static constexpr int kCount = sizeof(Op) / sizeof(I32);
+  static_assert(kCount <= kMaxFields);
+  I32 vector[kCount];
+};
+
+template <class Op>
+JQ_INLINE Op load_lanes(const FieldTable& table, int64_t first) {
+  Fields<Op> fields;
+  JQ_UNROLL
+  for (int i = 0; i < fields.kCount; ++i) fields.vector[i] = load(&table.column[i][first]);
+  return bit_cast<Op>(fields);
+}
+
+template <class Op>
+JQ_INLINE Op load_row(const FieldTable& table, int64_t row) {
+  Fields<Op> fields;
+  JQ_UNROLL
+  for (int i = 0; i < fields.kCount; ++i) fields.vector[i] = splat(table.column[i][row]);
+  return bit_cast<Op>(fields);
+}
+
+JQ_INLINE bool any(I32 flags) {
+  int32_t lanes[kLanes], combined = 0;
+  store_as(lanes, flags);
+  for (int32_t lane : lanes) combined |= lane;
+  return combined != 0;
+}
+
+template <class Op>
+bool prepare(const ParameterTable& parameters, int count, CodeRange range, FieldTable& table) {
+  I32 unusual = splat(0);
+  for (int first = 0; first < count; first += kLanes) {
+    const Op op = Op::prepare(Parameters{parameters, first}, range);
+    unusual |= op.unusual();
+    const auto fields = bit_cast<Fields<Op>>(op);
+    JQ_UNROLL
+    for (int i = 0; i < fields.kCount; ++i) store_as(&table.column[i][first], fields.vector[i]);
+  }
+  return any(unusual);
+}
+
+template <class In, class Out, class OpAt>
+JQ_INLINE void map_step(const In* from, Out* to, Mode mode, OpAt op_at) {
+  typename Widened<In>::Vector inputs[kUnroll];
+  typename Widened<Out>::Vector outputs[kUnroll];
+  load_step(from, inputs);
+  JQ_UNROLL
+  for (int i = 0; i < kUnroll; ++i) outputs[i] = op_at(i * kLanes)(inputs[i], mode);
+  store(to, outputs);
+}
+
+// Compiles `loop` twice, so that the usual arithmetic carries no trace of the general one.
+template <class Loop>
+JQ_INLINE void with_mode(const Tile& tile, Loop loop) {
+  if (__builtin_expect(tile.unusual, false)) {
+    loop(Mode{tile.range, true});
+  } else {
+    loop(Mode{tile.range, false});
+  }
+}
+
+template <class Op, class In, class Out>
+void by_row(const Tile& shared) {
+  const Tile tile = shared;  // a copy, which stores of bytes cannot alias
+  const In* __restrict input = static_cast<const In*>(tile.input[0]);
+  Out* __restrict output = static_cast<Out*>(tile.output);
+  with_mode(tile, [&](Mode mode) JQ_LAMBDA {
+    int64_t row = tile.phase / tile.period;
+    int64_t row_end = (row + 1) * tile.period - tile.phase;
+    // A row's last step runs into the next row, which then overwrites those elements.
+    for (int64_t at = 0; at < tile.size; at = row_end, row_end += tile.period, ++row) {
+      const Op op = load_row<Op>(*tile.fields, row);
+      for (const int64_t end = row_end < tile.size ? row_end : tile.size; at < end; at += kStep) {
+        map_step(input + at, output + at, mode, [&](int) JQ_LAMBDA { return op; });
+      }
+    }
+  });
+}
+
+template <class Op, class In, class Out>
+void by_lane(const Tile& shared) {
+  const Tile tile = shared;
+  const In* __restrict input = static_cast<const In*>(tile.input[0]);
+  Out* __restrict output = static_cast<Out*>(tile.output);
+  with_mode(tile, [&](Mode mode) JQ_LAMBDA {
+    int64_t lane = tile.phase % tile.period;
+    for (int64_t at = 0; at < tile.size; lane -= tile.period) {
+      const int64_t left = tile.size - at, in_period = tile.period - lane;
+      for (const int64_t end = at + (left < in_period ? left : in_period); at < end;
+           at += kStep, lane += kStep) {
+        map_step(input + at, output + at, mode,
+                 [&](int offset) JQ_LAMBDA { return load_lanes<Op>(*tile.fields, lane + offset); });
+      }
+    }
+  });
+}
+
+template <class Op, class In, class Out>
+constexpr ElementwiseKernel kElementwise = {prepare<Op>, by_row<Op, In, Out>, by_lane<Op, In, Out>};
+
+}  // namespace jq::JQ_ISA

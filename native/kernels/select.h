@@ -1,0 +1,61 @@
+// Turns run-time types and modes into template arguments. Each function calls `choose` with a value
+// whose type carries the answer, or returns null if there is none.
+#pragma once
+
+#include "kernels/memory.h"
+
+namespace jq::JQ_ISA {
+
+template <Rounding kValue>
+struct RoundingTag {
+  static constexpr Rounding value = kValue;
+};
+
+template <class Choose>
+auto with_float(Type type, Choose choose) {
+  return type == Type::kFloat32    ? choose(float{})
+         : type == Type::kFloat16  ? choose(Float16{})
+         : type == Type::kBfloat16 ? choose(Bfloat16{})
+                                   : nullptr;
+}
+
+template <class Choose>
+auto with_input_code(Type type, Choose choose) {
+  return type == Type::kInt8     ? choose(int8_t{})
+         : type == Type::kUint8  ? choose(uint8_t{})
+         : type == Type::kInt16  ? choose(int16_t{})
+         : type == Type::kUint16 ? choose(uint16_t{})
+                                 : nullptr;
+}
+
+// Results are clamped before they are stored, so only their width matters.
+template <class Choose>
+auto with_output_code(Type type, Choose choose) {
+  return type == Type::kInt8 || type == Type::kUint8     ? choose(uint8_t{})
+         : type == Type::kInt16 || type == Type::kUint16 ? choose(uint16_t{})
+                                                         : nullptr;
+}
+
+template <class Choose>
+auto with_float_rounding(Rounding rounding, Choose choose) {
+  return rounding == Rounding::kHalfEven     ? choose(RoundingTag<Rounding::kHalfEven>{})
+         : rounding == Rounding::kHalfAway   ? choose(RoundingTag<Rounding::kHalfAway>{})
+         : rounding == Rounding::kTowardZero ? choose(RoundingTag<Rounding::kTowardZero>{})
+                                             : nullptr;
+}
+
+template <class Choose>
+auto with_rounding(Rounding rounding, Choose choose) {
+  return rounding == Rounding::kDouble     ? choose(RoundingTag<Rounding::kDouble>{})
+         : rounding == Rounding::kDoubleUp ? choose(RoundingTag<Rounding::kDoubleUp>{})
+         : rounding == Rounding::kSingle   ? choose(RoundingTag<Rounding::kSingle>{})
+                                           : with_float_rounding(rounding, choose);
+}
+
+// The selectors that kernels.cc gathers; each is defined beside its kernel.
+const ElementwiseKernel* select_quantize(Type input, Type output, Rounding);
+const ElementwiseKernel* select_dequantize(Type input, Type output);
+const ElementwiseKernel* select_requantize(Type input, Type output, Rounding);
+const ElementwiseKernel* select_output_stage(Type output, Rounding);
+
+}  // namespace jq::JQ_ISA

@@ -1,0 +1,30 @@
+// The Python module: handler capsules, and what this processor can run.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "handlers/registry.h"
+#include "runtime/cpu.h"
+#include "runtime/dispatch.h"
+
+namespace nb = nanobind;
+
+NB_MODULE(_native, module) {
+  module.attr("version") = JQ_VERSION;
+  module.attr("jaxlib_version") = JQ_JAXLIB_VERSION;
+  module.def("cpu_features", jq::cpu_features);
+  module.def("targets", [] {
+    nb::dict capsules;
+    for (const auto& [name, handler] : jq::targets()) {
+      capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+    }
+    return capsules;
+  });
+  module.def("call_counts", [] {
+    nb::dict counts;
+    for (const auto& backend : jq::usable_backends()) {
+      counts[backend.kernels.name] = backend.calls.load();
+    }
+    return counts;
+  });
+}

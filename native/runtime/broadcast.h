@@ -1,0 +1,48 @@
+// An operand read as if it had been broadcast, without storing the broadcast.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jq {
+
+class BroadcastView {
+ public:
+  // How many elements past its count `gather` may write.
+  static constexpr int kOverrun = 8;
+
+  BroadcastView() {}
+  // `operand` broadcast to `shape`, which must not be empty. The operand's dimensions beyond that
+  // rank must be 1.
+  BroadcastView(const xla::ffi::AnyBuffer& operand, xla::ffi::Span<const int64_t> shape);
+
+  // True if nothing is repeated.
+  bool is_dense() const { return rank_ == 1 && runs_[0].stride != 0; }
+
+  // Copies `count` elements, from flat index `first` on.
+  void gather(int64_t first, int64_t count, void* to) const;
+
+  // The same elements: in place if they are contiguous there, and otherwise copied to `scratch`.
+  const void* window(int64_t first, int64_t count, void* scratch) const;
+
+  // Where the element at a flat index is stored, in elements.
+  int64_t offset(int64_t index) const;
+
+ private:
+  template <class T>
+  void gather_as(int64_t first, int64_t count, T* to) const;
+
+  // Neighbouring dimensions that are all repeated or all stored, merged; innermost first. Each has
+  // a size of at least 2, so a 64-bit element count bounds their number.
+  struct Run {
+    int64_t size, stride;
+  };
+  Run runs_[64];
+  int rank_;
+  const std::byte* data_;
+  size_t item_size_;
+};
+
+}  // namespace jq

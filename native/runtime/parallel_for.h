@@ -1,0 +1,14 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jq {
+
+// Runs task(0) to task(count - 1) on the calling thread and XLA's pool. A task must not throw.
+void parallel_for(xla::ffi::ThreadPool& pool, int64_t count,
+                  const std::function<void(int64_t)>& task);
+
+}  // namespace jq
