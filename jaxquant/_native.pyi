@@ -1,0 +1,9 @@
+version: str
+jaxlib_version: str
+
+def cpu_features() -> list[str]: ...
+def targets() -> dict[str, object]:
+    """The capsule of each XLA FFI handler, by its custom-call target."""
+
+def call_counts() -> dict[str, int]:
+    """How many calls each usable instruction set has served, best set first."""

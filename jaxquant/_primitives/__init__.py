@@ -1,0 +1,1 @@
+"""The primitives: each file holds a public function and its jnp definition."""

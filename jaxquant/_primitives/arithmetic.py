@@ -1,0 +1,90 @@
+"""The steps of the jnp definitions, written so that XLA cannot change their rounding.
+
+They run inside a lowering, with 64-bit types enabled.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxquant._types.qtype import QType
+from jaxquant._types.rounding import FLOAT_MODES
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+MIN_SHIFT, MAX_SHIFT = -30, 31
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """To float32. The barrier stops XLA from undoing an earlier rounding to 16 bits."""
+    return x if x.dtype == np.float32 else lax.optimization_barrier(x).astype(np.float32)
+
+
+def narrow(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """From float32. The barrier stops XLA from keeping the excess precision."""
+    return x if dtype == np.float32 else lax.optimization_barrier(x.astype(dtype))
+
+
+def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    """A product that XLA cannot fuse with, or regroup into, what is done with it next.
+
+    The minimum only turns one NaN into another, but the compiler cannot see through it.
+    """
+    bits = lax.bitcast_convert_type(a * b, np.int32)
+    return lax.bitcast_convert_type(jnp.minimum(bits, INT32_MAX - 1), np.float32)
+
+
+def divide(x: jax.Array, scale: jax.Array) -> jax.Array:
+    """The IEEE float32 quotient, which XLA's own division gives on neither CPU nor GPU.
+
+    A quotient of float32s is at least 2**-49 away, relatively, from where its rounding changes.
+    The two float64 steps here err by at most 2**-52.
+    """
+    return (x.astype(np.float64) * (1 / scale.astype(np.float64))).astype(np.float32)
+
+
+def scale_ratio(numerator: jax.Array, scale: jax.Array) -> jax.Array:
+    """The IEEE float64 quotient. The barrier stops XLA from multiplying by a reciprocal."""
+    above, below = lax.optimization_barrier(
+        tuple(jnp.broadcast_arrays(numerator, scale.astype(np.float64)))
+    )
+    return above / below
+
+
+def round_float(x: jax.Array, rounding: str) -> jax.Array:
+    if rounding == "half_even":
+        return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    if rounding == "half_away":
+        return lax.round(x, lax.RoundingMethod.AWAY_FROM_ZERO)
+    return jnp.trunc(x)
+
+
+def centre(codes: jax.Array, zero_point: jax.Array) -> jax.Array:
+    """`codes - zero_point` in int32, where no zero point can make it overflow."""
+    return codes.astype(np.int32) - jnp.clip(zero_point, -(2**15), 2**16 - 1)
+
+
+def to_codes(steps: jax.Array, zero_point: jax.Array, qtype: QType) -> jax.Array:
+    """Adds the zero point to whole numbers of any dtype, and saturates. NaN counts as 0."""
+    if jnp.issubdtype(steps.dtype, jnp.floating):
+        steps = jnp.where(jnp.isnan(steps), 0, steps)
+    shifted = steps + zero_point.astype(steps.dtype)
+    return jnp.clip(shifted, qtype.qmin, qtype.qmax).astype(qtype.dtype)
+
+
+def rescale(a: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str) -> jax.Array:
+    """The int32 `a` times `multiplier * 2**(-31 - shift)`, rounded: as float32, or as int64."""
+    if rounding in FLOAT_MODES:
+        power_of_two = lax.bitcast_convert_type((127 - 31 - shift) << 23, np.float32)
+        factor = multiplier.astype(np.float32) * power_of_two
+        return round_float(multiply(a.astype(np.float32), factor), rounding)
+    a, multiplier, shift = (v.astype(np.int64) for v in (a, multiplier, shift))
+    if rounding == "single":
+        return (a * multiplier + (1 << 30 + shift)) >> 31 + shift
+    right = jnp.maximum(shift, 0)
+    a = jnp.clip(a << right - shift, INT32_MIN, INT32_MAX)
+    product = (a * multiplier + (1 << 30)) >> 31
+    half = (1 << right) >> 1
+    if rounding == "double":
+        half = jnp.where(product < 0, jnp.maximum(half - 1, 0), half)
+    return (product + half) >> right

@@ -1,0 +1,35 @@
+"""Checks on values: at once where they are concrete, and through `checkify` where traced."""
+
+import functools
+
+import jax
+
+from jaxquant._runtime.primitive import report_to_checkify
+from jaxquant._types.arguments import AnyArray, Rule, as_numbers, require_instance
+from jaxquant._types.qarray import QArray, check_structure
+from jaxquant._types.qparams import SCALE_RULE, QParams
+from jaxquant._types.qtype import zero_point_rule
+
+
+def check(rule: Rule, array: AnyArray) -> None:
+    rule.enforce(array)
+    if isinstance(array, jax.core.Tracer):
+        report_to_checkify(rule.holds(array), f"jaxquant: {rule.name} must be {rule.must_be}")
+
+
+def check_params(name: str, params: QParams) -> None:
+    """An optimizer, or any other `jax.tree.map`, makes a QParams without its constructor."""
+    require_instance(name, params, QParams)
+    check(SCALE_RULE, as_numbers("scale", params.scale))
+    check(zero_point_rule(params.qtype), as_numbers("zero_point", params.zero_point))
+
+
+def check_qarray(name: str, q: QArray) -> None:
+    check_structure(name, q)
+    check(SCALE_RULE, q.scale)
+    check(zero_point_rule(q.qtype), q.zero_point)
+
+
+def staged(*static_argnames: str) -> functools.partial:
+    """Makes what follows the checks one dispatch when eager, and leaves no trace in a jaxpr."""
+    return functools.partial(jax.jit, static_argnames=static_argnames, inline=True)

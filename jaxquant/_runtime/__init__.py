@@ -1,0 +1,1 @@
+"""How a primitive reaches its kernel."""

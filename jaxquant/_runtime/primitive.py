@@ -1,0 +1,167 @@
+"""Makes a JAX primitive from a jnp definition and a native kernel.
+
+This is the one module that uses JAX's extension API.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import checkify
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import ad, batching, mlir
+
+from jaxquant._runtime import backend as backends
+from jaxquant._types.qtype import QType
+
+BatchAxes = Sequence[int | None]
+
+
+class Operation:
+    """A primitive whose operands have one rank and broadcast against each other.
+
+    Args:
+        name: The primitive is `jaxquant_<name>`, and its kernel the custom-call target
+            `jaxquant_<name>_v<version>`.
+        definition: What it computes, in jnp, with 64-bit types enabled. It takes the operands, and
+            static options by keyword. It gives the abstract evaluation, and the lowering wherever
+            the kernel does not run.
+    """
+
+    def __init__(self, name: str, definition: Callable[..., Any], *, version: int = 1) -> None:
+        self._definition = definition
+        self._kernel = jax.ffi.ffi_lowering(f"jaxquant_{name}_v{version}")
+        self._primitive = primitive = Primitive(f"jaxquant_{name}")
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        mlir.register_lowering(primitive, self._lower_definition)
+        mlir.register_lowering(primitive, self._lower_for_cpu, platform="cpu")
+
+    def __call__(self, *operands: jax.Array, **options: Any) -> Any:
+        return self._primitive.bind(*_vary_alike(operands), backend=backends.requested(), **options)
+
+    def define_jvp(self, tangent: Callable[..., Any]) -> None:
+        """`tangent(operands, tangents, **options)` gets None for each tangent that is zero."""
+
+        def jvp(operands: Any, tangents: Any, *, backend: str, **options: Any) -> Any:
+            nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
+            result = self._primitive.bind(*operands, backend=backend, **options)
+            with backends.use_backend(backend):
+                return result, tangent(operands, nonzero, **options)
+
+        ad.primitive_jvps[self._primitive] = jvp
+
+    def refuse_gradients(self, name: str) -> None:
+        """For an integer result, whose gradient JAX would silently take to be zero."""
+
+        def refuse(*args: Any, **options: Any) -> None:
+            raise TypeError(
+                f"jaxquant.{name} gives integers, which have no gradient. To train through it, use "
+                "jaxquant.fake_quantize; to hold it constant, pass its arguments through "
+                "jax.lax.stop_gradient."
+            )
+
+        self.define_jvp(refuse)
+
+    def _run_eagerly(self, *operands: jax.Array, **options: Any) -> Any:
+        with jax.disable_jit(False):
+            return _compiled(self._primitive, **options)(*operands)
+
+    def _abstract_eval(self, *avals: Any, backend: str, **options: Any) -> Any:
+        with jax.enable_x64(True):
+            traced = jax.make_jaxpr(functools.partial(self._definition, **options))(*avals)
+        return traced.out_avals[0]
+
+    def _batch(self, operands: Sequence[jax.Array], axes: BatchAxes, **options: Any) -> Any:
+        # The data keeps its layout, and what is not mapped gets an axis of size 1.
+        place = axes[0] or 0
+        aligned = [
+            jnp.expand_dims(operand, place) if axis is None else jnp.moveaxis(operand, axis, place)
+            for operand, axis in zip(operands, axes, strict=True)
+        ]
+        return self._primitive.bind(*aligned, **options), place
+
+    def _lower_definition(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
+        # Symbolic sizes have the default integer type, which 64-bit mode changes.
+        int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+        ctx = ctx.replace(dim_var_values=[stablehlo.convert(int64, v) for v in ctx.dim_var_values])
+        with jax.enable_x64(True):
+            lower = mlir.lower_fun(self._definition, multiple_results=False)
+            return lower(ctx, *operands, **options)
+
+    def _lower_for_cpu(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
+        # XLA cannot partition a custom call, and would gather its operands on every device.
+        if backend == backends.JNP or not _sees_whole_operands(ctx.module_context.axis_context):
+            return self._lower_definition(ctx, *operands, backend=backend, **options)
+        return self._kernel(ctx, *operands, backend=backend, **_attributes(options))
+
+
+@functools.cache
+def _compiled(primitive: Primitive, **options: Any) -> Callable[..., Any]:
+    return jax.jit(functools.partial(primitive.bind, **options))
+
+
+def _attributes(options: dict[str, Any]) -> dict[str, Any]:
+    """Options as the handlers take them. They read dtypes and sizes from their buffers."""
+    attributes: dict[str, Any] = {}
+    for name, option in options.items():
+        if isinstance(option, QType):
+            attributes.update(qmin=np.int32(option.qmin), qmax=np.int32(option.qmax))
+        elif not isinstance(option, np.dtype):
+            attributes[name] = option
+    return attributes
+
+
+def _sees_whole_operands(context: Any) -> bool:
+    """True on one device, and inside a `shard_map` over every axis of its mesh."""
+    if isinstance(context, mlir.SPMDAxisContext):
+        sizes = context.mesh.shape
+        return all(size == 1 or axis in context.manual_axes for axis, size in sizes.items())
+    return context.num_devices == 1
+
+
+def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, marks every operand as varying over the axes that any of them does."""
+    axes = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    union = frozenset().union(*axes)
+    return [
+        operand if own == union else jax.lax.pcast(operand, tuple(union - own), to="varying")
+        for operand, own in zip(operands, axes, strict=True)
+    ]
+
+
+class _Assertion(Primitive):
+    """A `checkify.debug_check` that has no effect until `checkify` looks inside it.
+
+    A bare check counts as a side effect, which takes `jit` off its fast dispatch path and cannot be
+    serialized by `jax.export`. This primitive declares none, and is dropped as dead code.
+    `checkify` treats any primitive with a `call_jaxpr` as a call, and binds it to the checked one.
+    """
+
+    multiple_results = True
+
+    def bind(self, *operands: Any, subfuns: Any = (), **options: Any) -> Any:
+        return subfuns[0].call_wrapped(*operands) if subfuns else super().bind(*operands, **options)
+
+
+_assertion = _Assertion("jaxquant_assert")
+_assertion.def_impl(lambda *operands, **options: [])
+_assertion.def_abstract_eval(lambda *avals, **options: [])
+mlir.register_lowering(_assertion, lambda ctx, *operands, **options: [])
+batching.primitive_batchers[_assertion] = lambda operands, axes, **options: (
+    _assertion.bind(operands[0].all(), **options),
+    [],
+)
+
+
+def report_to_checkify(holds: jax.Array, message: str) -> None:
+    """Under `checkify`, fails with `message` unless all of `holds` is true. Otherwise free."""
+    holds = holds.all()
+    check = jax.make_jaxpr(lambda ok: checkify.debug_check(ok, message))(jax.typeof(holds))
+    _assertion.bind(holds, call_jaxpr=check)

@@ -1,0 +1,58 @@
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import jaxquant as jq
+from jaxquant import _native
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backends", help="run only the tests of these back ends, separated by commas"
+    )
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("backends")
+        metafunc.parametrize(
+            "backend", chosen.split(",") if chosen else jq.backends(), indirect=True
+        )
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("backends"):
+        items[:] = [item for item in items if "backend" in item.fixturenames]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr[-1]}"
+    return report
+
+
+@pytest.fixture
+def backend(request):
+    """Selects each back end in turn, and fails unless its kernels, and no others, ran."""
+    before = _native.call_counts()
+    with jq.use_backend(request.param):
+        yield request.param
+    ran = {name for name, count in _native.call_counts().items() if count != before[name]}
+    assert ran == {request.param} - {"jnp"}

@@ -1,0 +1,77 @@
+"""docs/numerics.md in NumPy, sharing no code with the library."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+
+FLOAT_MODES = ("half_even", "half_away", "toward_zero")
+FIXED_POINT_MODES = ("double", "double_up", "single")
+MODES = FLOAT_MODES + FIXED_POINT_MODES
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+
+def code_range(qtype):
+    low = -(2 ** (qtype.bits - 1)) if qtype.signed else 0
+    return low + qtype.narrow, low + 2**qtype.bits - 1
+
+
+def saturate(codes, qtype):
+    return np.clip(codes, *code_range(qtype)).astype(qtype.dtype)
+
+
+def round_float(x, rounding):
+    x = np.asarray(x, np.float64)
+    if rounding == "half_away":
+        return np.copysign(np.floor(np.abs(x) + 0.5), x)
+    return {"half_even": np.rint, "toward_zero": np.trunc}[rounding](x)
+
+
+@np.errstate(all="ignore")
+def quantize(x, scale, zero_point, qtype, rounding="half_even"):
+    steps = round_float(np.asarray(x).astype(np.float32) / np.float32(scale), rounding)
+    return saturate(np.where(np.isnan(steps), 0, steps) + zero_point, qtype)
+
+
+@np.errstate(all="ignore")
+def dequantize(codes, scale, zero_point, dtype=np.float32):
+    centred = np.asarray(codes, np.int64) - zero_point
+    return (centred.astype(np.float32) * np.float32(scale)).astype(dtype)
+
+
+@np.vectorize(otypes=[np.int64, np.int64])
+def quantize_multiplier(real):
+    if real == 0:
+        return 0, 0
+    fraction, exponent = math.frexp(real)
+    multiplier, shift = math.floor(Fraction(fraction) * 2**31 + Fraction(1, 2)), -exponent
+    if multiplier == 2**31:
+        multiplier, shift = 2**30, shift - 1
+    return (0, 0) if shift > 31 else (INT32_MAX, -30) if shift < -30 else (multiplier, shift)
+
+
+def rescale(a, multiplier, shift, rounding):
+    a, m, n = (np.asarray(value, np.int64) for value in (a, multiplier, shift))
+    if rounding in FLOAT_MODES:
+        return round_float(a.astype(np.float32) * np.float32(m * 2.0 ** (-31 - n)), rounding)
+    if rounding == "single":
+        return (a * m + 2 ** (30 + n)) // 2 ** (31 + n)
+    a = np.clip(a * 2 ** np.maximum(-n, 0), INT32_MIN, INT32_MAX)
+    high, divisor = (a * m + 2**30) // 2**31, 2 ** np.maximum(n, 0)
+    if rounding == "double_up":
+        return (2 * high + divisor) // (2 * divisor)
+    return np.sign(high) * ((2 * np.abs(high) + divisor) // (2 * divisor))
+
+
+def output_stage(acc, multiplier, shift, qtype, rounding="double", bias=0, zero_point=0):
+    biased = np.clip(np.asarray(acc, np.int64) + bias, INT32_MIN, INT32_MAX)
+    return saturate(rescale(biased, multiplier, shift, rounding) + zero_point, qtype)
+
+
+def requantize(codes, input_scale, input_zero_point, scale, zero_point, qtype, rounding):
+    if rounding in FLOAT_MODES:
+        x = dequantize(codes, input_scale, input_zero_point)
+        return quantize(x, scale, zero_point, qtype, rounding)
+    ratio = np.float64(np.float32(input_scale)) / np.float64(np.float32(scale))
+    centred = np.asarray(codes, np.int64) - input_zero_point
+    return output_stage(centred, *quantize_multiplier(ratio), qtype, rounding, 0, zero_point)

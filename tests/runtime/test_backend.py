@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+import samples
+
+import jaxquant as jq
+from jaxquant import _native
+
+QUANTIZE = "import jaxquant as jq; print(jq.backends(), jq.quantize(1.7, jq.QParams(1)).values)"
+
+
+def python(*arguments, **environment):
+    return subprocess.run(
+        [sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_order():
+    assert jq.backends()[-2:] == ("portable", "jnp")
+    for name, feature in [("avx512", "avx512vl"), ("avx2", "avx2"), ("neon", "neon")]:
+        assert (name in jq.backends()) == (feature in _native.cpu_features())
+
+
+def test_a_jitted_function_follows_the_choice():
+    function = jax.jit(lambda x: jq.quantize(x, jq.QParams(1)).values)
+
+    def served_by():
+        before = _native.call_counts()
+        function(1.0).block_until_ready()
+        return [name for name, count in _native.call_counts().items() if count > before[name]]
+
+    with jq.use_backend("auto"):
+        assert served_by() == [jq.backends()[0]]
+        with jq.use_backend("PORTABLE"):
+            assert served_by() == ["portable"]
+            with jq.use_backend("jnp"):
+                assert served_by() == []
+        assert served_by() == [jq.backends()[0]]
+
+
+def test_an_absent_back_end_is_an_error():
+    absent = "avx2" if "neon" in jq.backends() else "neon"
+    with pytest.raises(ValueError, match=f"'portable', 'jnp'.* got '{absent}'"):
+        jq.use_backend(absent)
+    assert (
+        "JAXQUANT_BACKEND must be one of" in python("-c", QUANTIZE, JAXQUANT_BACKEND=absent).stderr
+    )
+
+
+def test_the_report_follows_the_environment():
+    report = python("-m", "jaxquant", JAXQUANT_BACKEND="Portable").stdout
+    assert "in use       portable\n" in report
+    assert f"jax          {jax.__version__}\n" in report
+
+
+@pytest.mark.parametrize(
+    ("extension", "words"),
+    [
+        ("None", "could not be loaded"),
+        ("Fake(version='0.0.1')", "belong to version 0.0.1"),
+        (f"Fake(version='{jq.__version__}', jaxlib_version='99.0')", "pip install 'jax>=99.0'"),
+    ],
+)
+def test_an_unusable_extension_warns_once_and_falls_back(extension, words):
+    setup = "import sys; from types import SimpleNamespace as Fake"
+    result = python("-c", f"{setup}; sys.modules['jaxquant._native'] = {extension}; {QUANTIZE}")
+    assert result.stdout == "('jnp',) 2\n"
+    assert result.stderr.count("RuntimeWarning") == 1
+    assert words in result.stderr
+
+
+def test_other_platforms_get_the_jnp_lowering():
+    traced = jax.jit(jq.quantize).trace(np.float32([1]), jq.QParams(1))
+    assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+    with jq.use_backend("auto"):
+        assert samples.kernel_calls(samples.compiled_text(jq.quantize, 1.0, jq.QParams(1))) == 1

@@ -1,0 +1,39 @@
+import jax
+import numpy as np
+import oracle
+import pytest
+from jax import export
+from samples import assert_same
+
+import jaxquant as jq
+
+TARGETS = ["quantize_v1", "dequantize_v1", "requantize_v1", "output_stage_v1"]
+ALLOWED = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{name}") for name in TARGETS]
+
+
+@pytest.mark.parametrize("choice", ["auto", "jnp"])
+def test_round_trip_with_a_symbolic_batch(choice):
+    def model(x, params):
+        q = jq.requantize(
+            jq.quantize(x, params), jq.QParams(np.full((1, 2), 0.3), axis=1, block_size=4)
+        )
+        acc = q.values.astype(np.int32) * 100
+        return q, q.dequantize(), jq.output_stage(acc, 2**30, 6)
+
+    qtype, scale = jq.QType(6), np.linspace(0.1, 0.8, 8, dtype=np.float32)
+    params = jq.QParams(scale, 3, qtype, axis=-1)
+    batch = jax.ShapeDtypeStruct(export.symbolic_shape("batch, 8"), np.float32)
+    with jq.use_backend(choice):
+        allowed = ALLOWED if choice == "auto" else []
+        exported = export.export(jax.jit(model), disabled_checks=allowed)(batch, params)
+    restored = export.deserialize(exported.serialize())
+    assert restored.mlir_module().count("@jaxquant_") == len(allowed)
+
+    for size in (1, 37):
+        x = np.float32(np.random.default_rng(size).normal(0, 5, (size, 8)))
+        q, reals, staged = restored.call(x, params)
+        first = oracle.quantize(x, scale, 3, qtype)
+        codes = oracle.requantize(first, scale, 3, 0.3, 0, q.qtype, "half_even")
+        assert_same(q.values, codes)
+        assert_same(reals, oracle.dequantize(codes, 0.3, 0))
+        assert_same(staged, oracle.output_stage(codes * np.int32(100), 2**30, 6, q.qtype))
