@@ -32,13 +32,13 @@ ffi::Error requantize(ffi::ThreadPool pool, std::string_view backend, std::strin
                       Buffer input_zero_point, Buffer scale, Buffer zero_point, Result codes) {
   return reporting_errors("requantize", [&] {
     const Type output = type_of(*codes);
-    run_elementwise(pool,
-                    dispatch(backend).requantize(type_of(input), output, parse_rounding(rounding)),
-                    {input},
-                    {typed(input_scale, kFloat, "input scale"),
-                     typed(input_zero_point, kInt, "input zero_point"),
-                     typed(scale, kFloat, "scale"), typed(zero_point, kFloat, "zero_point")},
-                    code_range(output, qmin, qmax), *codes);
+    const Kernels& kernels = dispatch(backend);
+    run_through_table(pool, kernels,
+                      kernels.requantize(type_of(input), output, parse_rounding(rounding)), input,
+                      {typed(input_scale, kFloat, "input scale"),
+                       typed(input_zero_point, kInt, "input zero_point"),
+                       typed(scale, kFloat, "scale"), typed(zero_point, kFloat, "zero_point")},
+                      code_range(output, qmin, qmax), *codes);
   });
 }
 

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/api.h"
+
 #define JQ_INLINE inline __attribute__((always_inline))
 #define JQ_LAMBDA __attribute__((always_inline))
 #define JQ_UNROLL _Pragma("GCC unroll 32")

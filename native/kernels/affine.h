@@ -21,7 +21,8 @@ JQ_INLINE I32 round(F32 x) {
 
 // Target parameters hold the zero point as a float, so that it can be learned.
 JQ_INLINE I32 nearest_code(F32 x, CodeRange range) {
-  return clamp(round_half_even(clamp_or_zero(x, splat(-0x1p17f), splat(0x1p17f))), range);
+  const F32 number = x == x ? x : splat(0.0f);
+  return round_half_even(clamp(number, to_float(splat(range.min)), to_float(splat(range.max))));
 }
 
 // Keeps differences of codes from overflowing, whatever was passed as a zero point.
@@ -82,13 +83,12 @@ struct Quantizer {
   }
   JQ_INLINE I32 unusual() const { return divisor.unusual(); }
 
-  template <bool kMayBeNan = true>
+  // Only the low 16 bits of the result count, since NaN can set others.
   JQ_INLINE I32 operator()(F32 x, Mode mode) const {
-    const F32 steps =
-        mode.unusual
-            ? clamp_or_zero(x / divisor.scale, to_float(mode.range.min - zero_point),
-                            to_float(mode.range.max - zero_point))
-            : divisor.divide(kMayBeNan ? clamp_or_zero(x, low, high) : clamp(x, low, high));
+    const F32 steps = mode.unusual
+                          ? clamp_or_zero(x / divisor.scale, to_float(mode.range.min - zero_point),
+                                          to_float(mode.range.max - zero_point))
+                          : divisor.divide(clamp_or_zero(x, low, high));
     return round<kRounding>(steps) + zero_point;
   }
 };

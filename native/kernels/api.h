@@ -61,6 +61,8 @@ struct Kernels {
   const ElementwiseKernel* (*dequantize)(Type input, Type output);
   const ElementwiseKernel* (*requantize)(Type input, Type output, Rounding);
   const ElementwiseKernel* (*output_stage)(Type output, Rounding);
+  // output[i] = entries[input[i]], for 256 entries.
+  void (*look_up)(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
 };
 
 }  // namespace jq

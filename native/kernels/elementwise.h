@@ -71,6 +71,7 @@ template <class In, class Out, class OpAt>
 JQ_INLINE void map_step(const In* from, Out* to, Mode mode, OpAt op_at) {
   typename Widened<In>::Vector inputs[kUnroll];
   typename Widened<Out>::Vector outputs[kUnroll];
+  prefetch_step(from);
   load_step(from, inputs);
   JQ_UNROLL
   for (int i = 0; i < kUnroll; ++i) outputs[i] = op_at(i * kLanes)(inputs[i], mode);

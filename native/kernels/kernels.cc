@@ -6,7 +6,8 @@
 namespace jq::JQ_ISA {
 
 extern const Kernels kKernels = {
-    JQ_NAME(JQ_ISA), select_quantize, select_dequantize, select_requantize, select_output_stage,
+    JQ_NAME(JQ_ISA),   select_quantize,     select_dequantize,
+    select_requantize, select_output_stage, look_up,
 };
 
 }  // namespace jq::JQ_ISA

@@ -35,6 +35,18 @@ JQ_INLINE void load_step(const T* from, Vector* step) {
   for (int i = 0; i < kUnroll; ++i) step[i] = load(from + i * kLanes);
 }
 
+// The processor's own prefetcher stops at each page, and lags behind a loop that computes much.
+template <class T>
+JQ_INLINE void prefetch_step(const T* from) {
+  if constexpr (kPrefetchDistance > 0) {
+    JQ_UNROLL
+    for (unsigned line = 0; line < kStep * sizeof(T); line += 64) {
+      const uintptr_t address = reinterpret_cast<uintptr_t>(from) + kPrefetchDistance + line;
+      __builtin_prefetch(reinterpret_cast<const void*>(address));
+    }
+  }
+}
+
 JQ_INLINE void store(float* to, const F32* step) {
   JQ_UNROLL
   for (int i = 0; i < kUnroll; ++i) store_as(to + i * kLanes, step[i]);

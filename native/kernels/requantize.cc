@@ -8,19 +8,16 @@ enum { kInputScale, kInputZeroPoint, kScale, kZeroPoint };
 
 template <Rounding kRounding, bool = kIsFixedPoint<kRounding>>
 struct Requantizer {
-  I32 input_zero_point;
-  Rescaler<kRounding> rescale;
+  OutputStage<kRounding> stage;
 
   static JQ_INLINE Requantizer prepare(Parameters given, CodeRange range) {
-    return {bounded_zero_point(given.integer(kInputZeroPoint)),
-            Rescaler<kRounding>::make(
-                ratio_as_multiplier(given.real(kInputScale), given.real(kScale)),
-                nearest_code(given.real(kZeroPoint), range), splat(range.min), splat(range.max))};
+    return {OutputStage<kRounding>::make(
+        -bounded_zero_point(given.integer(kInputZeroPoint)),
+        ratio_as_multiplier(given.real(kInputScale), given.real(kScale)),
+        nearest_code(given.real(kZeroPoint), range), splat(range.min), splat(range.max))};
   }
-  JQ_INLINE I32 unusual() const { return rescale.unusual(); }
-  JQ_INLINE I32 operator()(I32 code, Mode mode) const {
-    return rescale(code - input_zero_point, mode);
-  }
+  JQ_INLINE I32 unusual() const { return stage.unusual(); }
+  JQ_INLINE I32 operator()(I32 code, Mode mode) const { return stage(code, mode); }
 };
 
 template <Rounding kRounding>
@@ -32,12 +29,9 @@ struct Requantizer<kRounding, false> {
     return {Dequantizer::make(given.real(kInputScale), given.integer(kInputZeroPoint)),
             Quantizer<kRounding>::make(given.real(kScale), given.real(kZeroPoint), range)};
   }
-  // A usual input scale is finite, so its products are never NaN.
-  JQ_INLINE I32 unusual() const {
-    return Divisor::make(dequantize.scale).unusual() | quantize.unusual();
-  }
+  JQ_INLINE I32 unusual() const { return quantize.unusual(); }
   JQ_INLINE I32 operator()(I32 code, Mode mode) const {
-    return quantize.template operator()<false>(dequantize(code, mode), mode);
+    return quantize(dequantize(code, mode), mode);
   }
 };
 

@@ -10,8 +10,12 @@ constexpr int32_t kMinShift = -30, kMaxShift = 31;
 template <Rounding kRounding>
 constexpr bool kIsFixedPoint = kRounding >= Rounding::kDouble;
 
+JQ_INLINE F32 power_of_two(I32 exponent) { return bit_cast<F32>((127 + exponent) << 23); }
+
 struct Multiplier {
   I32 value, shift;
+
+  JQ_INLINE F32 real() const { return to_float(value) * power_of_two(-31 - shift); }
 };
 
 // quantize_multiplier of a ratio formed in float64. Anything but a positive ratio gives zero.
@@ -33,14 +37,15 @@ JQ_INLINE Multiplier ratio_as_multiplier(F32 numerator, F32 denominator) {
   return {load(values), load(shifts)};
 }
 
+// The fixed-point modes for any int32 and any shift.
 template <Rounding kRounding>
-struct FixedPointRescaler {
+struct GeneralRescaler {
   static constexpr bool kSingle = kRounding == Rounding::kSingle;
 
   I32 multiplier;
   I32 plain_shift;  // all of the right shift but its last bit, which rounds
 
-  static JQ_INLINE FixedPointRescaler make(Multiplier m) {
+  static JQ_INLINE GeneralRescaler make(Multiplier m) {
     if constexpr (kSingle) {
       // `single` has no intermediate that saturates. Moving the left shift into the multiplier's
       // spare bits ensures that ours saturates only where the result does too.
@@ -50,49 +55,76 @@ struct FixedPointRescaler {
     }
     return {m.value, m.shift - 1};
   }
-  JQ_INLINE I32 unusual() const { return plain_shift >> 31; }
 
-  JQ_INLINE I32 operator()(I32 a, bool unusual) const {
+  JQ_INLINE I32 operator()(I32 a) const {
     const I32 zero = splat(0);
-    if (unusual) a = saturating_shift_left(a, max(kSingle ? -plain_shift : ~plain_shift, zero));
+    a = saturating_shift_left(a, max(kSingle ? -plain_shift : ~plain_shift, zero));
     const I32 product = doubling_high_multiply<!kSingle>(a, multiplier);
     const I32 nudged = kRounding == Rounding::kDouble ? product + (product >> 31) : product;
-    const I32 rounded =
-        halve_rounding_up(nudged >> (unusual ? max(plain_shift, zero) : plain_shift));
-    if (unusual && !kSingle) return plain_shift < 0 ? product : rounded;
-    return rounded;
+    const I32 rounded = halve_rounding_up(nudged >> max(plain_shift, zero));
+    if constexpr (kSingle) return rounded;
+    return plain_shift < 0 ? product : rounded;
   }
 };
 
-// Rescales, adds the zero point and clamps.
+// Adds a bias, rescales, adds the zero point, and clamps to the codes from `low` to `high`.
 template <Rounding kRounding, bool = kIsFixedPoint<kRounding>>
-struct Rescaler {
-  FixedPointRescaler<kRounding> rescale;
-  I32 low, high, zero_point;  // the bounds apply before the zero point, which then cannot overflow
+struct OutputStage {
+  I32 bias;
+  // Usually one input gives each extreme code exactly. Clamping the input to those two replaces
+  // both the saturating addition and the final clamp.
+  I32 lowest_input, highest_input;
+  SmallRescaler<kRounding> rescale_small;
+  GeneralRescaler<kRounding> rescale;
+  I32 low, high, zero_point;
 
-  static JQ_INLINE Rescaler make(Multiplier m, I32 zero_point, I32 low, I32 high) {
-    return {FixedPointRescaler<kRounding>::make(m), low - zero_point, high - zero_point,
+  static JQ_INLINE OutputStage make(I32 bias, Multiplier m, I32 zero_point, I32 low, I32 high) {
+    const I32 small_shift = clamp(m.shift, CodeRange{1, 27});
+    const F32 inverse = 1.0f / max(m.real(), splat(0x1p-62f));
+    const auto input_for = [&](I32 code) JQ_LAMBDA {
+      const F32 input =
+          clamp(to_float(code - zero_point) * inverse, splat(-0x1p28f), splat(0x1p28f));
+      return round_toward_zero(input + (input < 0 ? splat(-0.5f) : splat(0.5f)));
+    };
+    const I32 lowest = input_for(low), highest = input_for(high);
+    const I32 small_bias = clamp(bias, CodeRange{-(1 << 30), 1 << 30});
+    const I32 reach = (1 << 27) >> small_shift, small_zero_point = clamp(zero_point, -reach, reach);
+    const auto small = SmallRescaler<kRounding>::make(m.value, small_shift, small_zero_point);
+    const I32 misfit = (m.shift ^ small_shift) | (bias ^ small_bias) |
+                       (zero_point ^ small_zero_point) | (small(lowest) ^ low) |
+                       (small(highest) ^ high) | (high - low) >> 31;
+    return {bias,
+            misfit != 0 ? splat(INT32_MAX) : lowest - small_bias,
+            highest - small_bias,
+            small,
+            GeneralRescaler<kRounding>::make(m),
+            low - zero_point,
+            high - zero_point,
             zero_point};
   }
-  JQ_INLINE I32 unusual() const { return rescale.unusual(); }
+  JQ_INLINE I32 unusual() const { return lowest_input == INT32_MAX; }
   JQ_INLINE I32 operator()(I32 a, Mode mode) const {
-    return clamp(rescale(a, mode.unusual), low, high) + zero_point;
+    if (!mode.unusual) return rescale_small(clamp(a, lowest_input, highest_input) + bias);
+    return clamp(rescale(saturating_add(a, bias)), low, high) + zero_point;
   }
 };
 
 template <Rounding kRounding>
-struct Rescaler<kRounding, false> {
+struct OutputStage<kRounding, false> {
+  I32 bias;
   F32 factor, low, high;
   I32 zero_point;
 
-  static JQ_INLINE Rescaler make(Multiplier m, I32 zero_point, I32 low, I32 high) {
-    const F32 power_of_two = bit_cast<F32>((127 - 31 - m.shift) << 23);
-    return {to_float(m.value) * power_of_two, to_float(low - zero_point),
-            to_float(high - zero_point), zero_point};
+  static JQ_INLINE OutputStage make(I32 bias, F32 factor, I32 zero_point, I32 low, I32 high) {
+    return {bias, factor, to_float(low - zero_point), to_float(high - zero_point), zero_point};
+  }
+  static JQ_INLINE OutputStage make(I32 bias, Multiplier m, I32 zero_point, I32 low, I32 high) {
+    return make(bias, m.real(), zero_point, low, high);
   }
   JQ_INLINE I32 unusual() const { return splat(0); }
   JQ_INLINE I32 operator()(I32 a, Mode) const {
-    return round<kRounding>(clamp(to_float(a) * factor, low, high)) + zero_point;
+    const F32 steps = to_float(saturating_add(a, bias)) * factor;
+    return round<kRounding>(clamp(steps, low, high)) + zero_point;
   }
 };
 

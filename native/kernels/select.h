@@ -52,10 +52,11 @@ auto with_rounding(Rounding rounding, Choose choose) {
                                            : with_float_rounding(rounding, choose);
 }
 
-// The selectors that kernels.cc gathers; each is defined beside its kernel.
+// What kernels.cc gathers; each is defined beside its kernel.
 const ElementwiseKernel* select_quantize(Type input, Type output, Rounding);
 const ElementwiseKernel* select_dequantize(Type input, Type output);
 const ElementwiseKernel* select_requantize(Type input, Type output, Rounding);
 const ElementwiseKernel* select_output_stage(Type output, Rounding);
+void look_up(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
 
 }  // namespace jq::JQ_ISA

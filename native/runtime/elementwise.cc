@@ -6,22 +6,17 @@
 
 #include "runtime/broadcast.h"
 #include "runtime/parallel_for.h"
+#include "runtime/sizes.h"
 
 namespace jq {
 namespace {
 
-// Below this, waking another thread takes longer than the work.
-constexpr int64_t kMinTaskSize = 1 << 16;
-// More tasks than threads, so that a thread that starts late still takes a share.
-constexpr int64_t kTasksPerThread = 8;
 // A shorter row wastes so much of a step that spreading its parameters over lanes is faster.
 constexpr int64_t kMinRowLength = 8;
 // Elements of a broadcast input that are copied at a time.
 constexpr int64_t kWindowSize = 2048;
-
-int64_t round_up(int64_t value, int64_t multiple) {
-  return (value + multiple - 1) / multiple * multiple;
-}
+// Elements from which a table of 256 results repays its making.
+constexpr size_t kMinTableUse = 2048;
 
 // One call: its operands, and the pattern in which the parameters vary over the flat result.
 struct Plan {
@@ -204,13 +199,35 @@ void run_elementwise(ffi::ThreadPool& pool, const ElementwiseKernel* kernel, Buf
   advise_huge_pages(result);
 
   const Plan plan(*kernel, inputs, parameters, range, result);
-  const int64_t tasks =
-      size < 2 * kMinTaskSize
-          ? 1
-          : std::clamp<int64_t>(pool.num_threads() * kTasksPerThread, 1, size / kMinTaskSize);
-  const int64_t task_size = round_up((size + tasks - 1) / tasks, kTableSize);
-  parallel_for(pool, (size + task_size - 1) / task_size, [&](int64_t task) {
-    Walker(plan).walk(task * task_size, std::min(size, (task + 1) * task_size));
+  parallel_for_ranges(pool, size,
+                      [&](int64_t begin, int64_t end) { Walker(plan).walk(begin, end); });
+}
+
+void run_through_table(ffi::ThreadPool& pool, const Kernels& kernels,
+                       const ElementwiseKernel* kernel, const ffi::AnyBuffer& input,
+                       Buffers parameters, CodeRange range, const ffi::AnyBuffer& result) {
+  const auto is_scalar = [](const ffi::AnyBuffer& buffer) { return buffer.element_count() == 1; };
+  const size_t size = result.element_count();
+  if (kernel == nullptr || size < kMinTableUse || input.size_bytes() != size ||
+      result.size_bytes() != size || input.element_count() != size ||
+      !std::all_of(parameters.begin(), parameters.end(), is_scalar)) {
+    return run_elementwise(pool, kernel, {input}, parameters, range, result);
+  }
+  ParameterTable given;
+  FieldTable fields;
+  auto* column = given.column;
+  for (const auto& parameter : parameters) {
+    std::fill_n(*column++, kMaxStep, *static_cast<const int32_t*>(parameter.untyped_data()));
+  }
+  uint8_t codes[256], entries[256];
+  std::iota(codes, codes + 256, 0);
+  const bool unusual = kernel->prepare(given, kMaxStep, range, fields);
+  kernel->by_row({{codes}, entries, 256, &fields, 256, 0, range, unusual});
+
+  advise_huge_pages(result);
+  parallel_for_ranges(pool, size, [&](int64_t begin, int64_t end) {
+    kernels.look_up(entries, static_cast<const uint8_t*>(input.untyped_data()) + begin,
+                    static_cast<uint8_t*>(result.untyped_data()) + begin, end - begin);
   });
 }
 

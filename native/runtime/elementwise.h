@@ -14,4 +14,10 @@ using Buffers = std::initializer_list<ffi::AnyBuffer>;
 void run_elementwise(ffi::ThreadPool& pool, const ElementwiseKernel* kernel, Buffers inputs,
                      Buffers parameters, CodeRange range, const ffi::AnyBuffer& result);
 
+// The same. From bytes to bytes with one set of parameters, it computes the 256 possible results
+// and looks each element up.
+void run_through_table(ffi::ThreadPool& pool, const Kernels& kernels,
+                       const ElementwiseKernel* kernel, const ffi::AnyBuffer& input,
+                       Buffers parameters, CodeRange range, const ffi::AnyBuffer& result);
+
 }  // namespace jq

@@ -5,8 +5,15 @@
 #include <memory>
 #include <thread>
 
+#include "runtime/sizes.h"
+
 namespace jq {
 namespace {
+
+// Below this, waking another thread takes longer than the work.
+constexpr int64_t kMinRangeSize = 1 << 16;
+// More tasks than threads, so that a thread that starts late still takes a share.
+constexpr int64_t kTasksPerThread = 8;
 
 // Shared with the helpers, which may start after the call has returned and then find nothing to do.
 struct Work {
@@ -39,6 +46,16 @@ void parallel_for(xla::ffi::ThreadPool& pool, int64_t count,
   // The caller may itself be a thread of the pool. It waits only for tasks that are already
   // running, never for a helper still in the queue, so a full pool cannot deadlock.
   while (work->finished.load(std::memory_order_acquire) < count) std::this_thread::yield();
+}
+
+void parallel_for_ranges(xla::ffi::ThreadPool& pool, int64_t size,
+                         const std::function<void(int64_t, int64_t)>& task) {
+  if (size < 2 * kMinRangeSize) return task(0, size);
+  const int64_t tasks =
+      std::clamp<int64_t>(pool.num_threads() * kTasksPerThread, 1, size / kMinRangeSize);
+  const int64_t step = round_up(divide_up(size, tasks), 512);
+  parallel_for(pool, divide_up(size, step),
+               [&](int64_t index) { task(index * step, std::min(size, (index + 1) * step)); });
 }
 
 }  // namespace jq

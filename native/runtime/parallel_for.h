@@ -11,4 +11,9 @@ namespace jq {
 void parallel_for(xla::ffi::ThreadPool& pool, int64_t count,
                   const std::function<void(int64_t)>& task);
 
+// Runs task(begin, end) over consecutive ranges of `size` cheap elements. The ranges start at
+// multiples of 512.
+void parallel_for_ranges(xla::ffi::ThreadPool& pool, int64_t size,
+                         const std::function<void(int64_t, int64_t)>& task);
+
 }  // namespace jq

@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import oracle
@@ -12,7 +14,6 @@ import jaxquant as jq
 @pytest.mark.parametrize("rounding", oracle.MODES)
 @pytest.mark.parametrize("qtype", samples.STORAGE_TYPES, ids=repr)
 def test_every_shift(backend, qtype, rounding):
-    """Shifts of 1 and more take a shorter path when no other is among them."""
     rng, channels = np.random.default_rng(0), 31 * 8
     for shifts in (np.arange(1, 32), np.arange(-30, 1), rng.integers(-30, 32, 31)):
         shift = np.tile(shifts, 8)
@@ -26,6 +27,30 @@ def test_every_shift(backend, qtype, rounding):
             options |= {"zero_point": zero_point, "qtype": qtype, "rounding": rounding}
             expected = oracle.output_stage(acc, multiplier, shift, **options)
             assert_same(jq.output_stage(acc, multiplier, shift, **options), expected)
+
+
+@pytest.mark.parametrize("rounding", oracle.FIXED_POINT_MODES)
+@pytest.mark.parametrize("qtype", samples.STORAGE_TYPES, ids=repr)
+def test_ordinary_multipliers(backend, qtype, rounding):
+    """A call with only ordinary parameters takes a shorter path, so each shift gets its own."""
+    rng, shape = np.random.default_rng(2), (40, 67)
+
+    @jax.jit
+    def stage(acc, multiplier, shift, bias, zero_point, low, high):
+        options = {"bias": bias, "zero_point": zero_point, "min": low, "max": high}
+        return jq.output_stage(acc, multiplier, shift, qtype=qtype, rounding=rounding, **options)
+
+    for shift, held in itertools.product(range(32), [(), shape[1:]]):
+        multiplier = np.int32(rng.integers(2**30, 2**31, held) & -(1 << rng.choice([0, 29])))
+        bias = np.int32(rng.integers(-(2**30), 2**30, held) >> rng.integers(0, 25))
+        acc = rng.integers(-(2**qtype.bits), 2**qtype.bits, shape) << shift
+        acc += (rng.integers(-2, 3, shape) << shift >> 1) + rng.integers(-2, 3, shape) - bias
+        acc[:2] = [[INT32_MIN], [INT32_MAX]]
+        acc, zero_point = np.int32(acc.clip(INT32_MIN, INT32_MAX)), samples.zero_points(rng, qtype)
+        unbounded = oracle.output_stage(acc, multiplier, shift, qtype, rounding, bias, zero_point)
+        for bounds in (oracle.code_range(qtype), sorted(samples.codes(rng, qtype, 2).tolist())):
+            result = stage(acc, multiplier, shift, bias, zero_point, *bounds)
+            assert_same(result, unbounded.clip(*bounds))
 
 
 @pytest.mark.parametrize("rounding", oracle.MODES)

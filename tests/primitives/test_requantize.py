@@ -27,6 +27,23 @@ def test_every_code(backend, source, target, rounding):
         assert_same(result.values, oracle.requantize(codes, *old, *new, rounding))
 
 
+@pytest.mark.parametrize("rounding", oracle.MODES)
+@pytest.mark.parametrize(
+    ("source", "target"),
+    [(jq.QASYMM8, jq.QASYMM8_SIGNED), (jq.QASYMM8_SIGNED, jq.QASYMM8)],
+    ids=repr,
+)
+def test_many_bytes_with_one_scale_go_through_a_table(backend, source, target, rounding):
+    rng = np.random.default_rng(3)
+    codes = samples.codes(rng, source, 2**17 + 77)
+    for given, wanted in SHRINKING + GROWING + EXTREME:
+        old = (given, samples.zero_points(rng, source))
+        new = (wanted, samples.zero_points(rng, target), target)
+        q = jq.QArray(codes, jq.QParams(*old, source))
+        result = jq.requantize(q, jq.QParams(*new), rounding=rounding)
+        assert_same(result.values, oracle.requantize(codes, *old, *new, rounding))
+
+
 @pytest.mark.parametrize("target", [*samples.NAMED_TYPES, jq.QType(3, narrow=True)], ids=repr)
 @pytest.mark.parametrize("source", samples.NAMED_TYPES, ids=repr)
 def test_any_type_to_any_type(backend, source, target):

@@ -13,6 +13,7 @@ using U32 = uint32x4_t;
 constexpr int kLanes = 4;
 constexpr int kUnroll = 4;
 constexpr bool kHasFma = true;
+constexpr int kPrefetchDistance = 0;
 
 JQ_INLINE F32 splat(float x) { return vdupq_n_f32(x); }
 JQ_INLINE I32 splat(int32_t x) { return vdupq_n_s32(x); }
@@ -38,6 +39,21 @@ template <bool kRound>
 JQ_INLINE I32 doubling_high_multiply(I32 a, I32 b) {
   return kRound ? vqrdmulhq_s32(a, b) : vqdmulhq_s32(a, b);
 }
+
+template <Rounding kRounding>
+struct SmallRescaler {
+  I32 multiplier, left_shift, zero_point;
+
+  static JQ_INLINE SmallRescaler make(I32 multiplier, I32 shift, I32 zero_point) {
+    return {multiplier, -shift, zero_point};
+  }
+  JQ_INLINE I32 operator()(I32 a) const {
+    I32 product = doubling_high_multiply<kRounding != Rounding::kSingle>(a, multiplier);
+    // vrshl rounds ties up; one less sends the negative ones away from zero.
+    if constexpr (kRounding == Rounding::kDouble) product = vsraq_n_s32(product, product, 31);
+    return vrshlq_s32(product, left_shift) + zero_point;
+  }
+};
 
 // A step of bytes is one register, so these load a whole step.
 JQ_INLINE void load_step(const int8_t* from, I32* step) {
@@ -78,5 +94,23 @@ JQ_INLINE void store(Float16* to, const F32* step) {
   store_as(to, vcvt_high_f16_f32(vcvt_f16_f32(step[0]), step[1]));
   store_as(to + 8, vcvt_high_f16_f32(vcvt_f16_f32(step[2]), step[3]));
 }
+
+// A table instruction reads 64 entries, and gives 0 for an index beyond them.
+struct ByteTable {
+  static constexpr int kStep = 16;
+  uint8x16x4_t first, second, third, fourth;
+
+  JQ_INLINE explicit ByteTable(const uint8_t* entries)
+      : first(vld1q_u8_x4(entries)),
+        second(vld1q_u8_x4(entries + 64)),
+        third(vld1q_u8_x4(entries + 128)),
+        fourth(vld1q_u8_x4(entries + 192)) {}
+
+  JQ_INLINE void look_up(const uint8_t* indices, uint8_t* to) const {
+    const uint8x16_t index = vld1q_u8(indices);
+    vst1q_u8(to, vqtbl4q_u8(first, index) | vqtbl4q_u8(second, index ^ 64) |
+                     vqtbl4q_u8(third, index ^ 128) | vqtbl4q_u8(fourth, index ^ 192));
+  }
+};
 
 }  // namespace jq::JQ_ISA

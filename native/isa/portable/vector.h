@@ -13,6 +13,7 @@ constexpr int kLanes = 1;
 // Vectors per loop step. Stores take a whole step, so that narrowing fills a register.
 constexpr int kUnroll = 1;
 constexpr bool kHasFma = false;
+constexpr int kPrefetchDistance = 0;  // in bytes; 0 leaves it to the processor
 
 JQ_INLINE F32 splat(float x) { return x; }
 JQ_INLINE I32 splat(int32_t x) { return x; }
@@ -22,7 +23,8 @@ JQ_INLINE I32 max(I32 a, I32 b) { return a > b ? a : b; }
 // For floats, neither argument may be NaN.
 JQ_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 JQ_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
-// Clamps to bounds that enclose zero. NaN becomes something that the roundings take to 0.
+// Clamps to bounds that enclose zero. NaN becomes something whose roundings have 0 in their low
+// 16 bits.
 JQ_INLINE F32 clamp_or_zero(F32 x, F32 low, F32 high) {
   return x == x ? min(max(x, low), high) : 0.0f;
 }
@@ -43,6 +45,10 @@ JQ_INLINE I32 doubling_high_multiply(I32 a, I32 b) {
   return static_cast<int32_t>((int64_t{a} * b + (kRound ? 1 << 30 : 0)) >> 31);
 }
 
+// a >> count with a count per lane, and floor(a * b / 2^32). Only emulated.h needs these.
+JQ_INLINE I32 shift_right(I32 a, I32 count) { return a >> count; }
+JQ_INLINE I32 high_multiply(I32 a, I32 b) { return static_cast<int32_t>(int64_t{a} * b >> 32); }
+
 JQ_INLINE I32 load(const int8_t* from) { return *from; }
 JQ_INLINE I32 load(const uint8_t* from) { return *from; }
 JQ_INLINE I32 load(const int16_t* from) { return *from; }
@@ -55,7 +61,7 @@ JQ_INLINE F32 load(const Float16* from) {
   return bit_cast<float>(bits | (from->bits & 0x8000u) << 16);
 }
 
-// The integer stores keep the low bits of values that fit the signed or the unsigned type.
+// The integer stores keep the low bits.
 JQ_INLINE void store(uint8_t* to, const I32* step) { *to = static_cast<uint8_t>(*step); }
 JQ_INLINE void store(uint16_t* to, const I32* step) { *to = static_cast<uint16_t>(*step); }
 JQ_INLINE void store(Float16* to, const F32* step) {
@@ -68,6 +74,15 @@ JQ_INLINE void store(Float16* to, const F32* step) {
                             : (magnitude - ((127 - 15) << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
   to->bits = static_cast<uint16_t>(half | (bits >> 16 & 0x8000));
 }
+
+// 256 bytes, indexed by kStep bytes at a time.
+struct ByteTable {
+  static constexpr int kStep = 1;
+  const uint8_t* entries;
+
+  JQ_INLINE explicit ByteTable(const uint8_t* entries) : entries(entries) {}
+  JQ_INLINE void look_up(const uint8_t* indices, uint8_t* to) const { *to = entries[*indices]; }
+};
 
 }  // namespace jq::JQ_ISA
 
