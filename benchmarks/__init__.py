@@ -1,0 +1,1 @@
+"""Speed beside the fastest peers. docs/performance.md explains the method."""

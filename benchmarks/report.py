@@ -1,0 +1,104 @@
+"""Results as a Markdown table and a plot."""
+
+import importlib.metadata
+import itertools
+import math
+from pathlib import Path
+
+import cpuinfo
+import matplotlib.pyplot as plt
+
+import jaxquant as jq
+from benchmarks.timing import LIMIT, OURS, THREADS, Result
+from jaxquant._runtime.backend import AUTO, requested
+
+_PACKAGES = {"jnp": "jax", "ONNX Runtime": "onnxruntime", "PyTorch": "torch"}
+
+
+def _time(result: Result, name: str) -> str:
+    if (microseconds := result.microseconds.get(name)) is None:
+        return ""
+    return f"{microseconds:,.{int(microseconds < 100)}f}" + "†" * (name in result.inexact)
+
+
+def _ratios(result: Result) -> dict[str, float]:
+    """How many times faster we are. Below 1 we lose."""
+    times = dict(result.microseconds)
+    ours, limit = times.pop(OURS), times.pop(LIMIT, None)
+    ratios = {"× jnp": times["jnp"] / ours, "× fastest": min(times.values()) / ours}
+    return ratios | ({"× limit": limit / ours} if limit else {})
+
+
+def line(result: Result) -> str:
+    times = [f"{name} {_time(result, name)}" for name in result.microseconds]
+    ratios = [f"{ratio:.2f} {name}" for name, ratio in _ratios(result).items()]
+    return f"{result.row.group}, {result.row.case}: {'; '.join(times + ratios)}"
+
+
+def write(suite: str, results: list[Result], folder: Path) -> Path:
+    backend = jq.backends()[0] if requested() == AUTO else requested()
+    page = folder / f"{suite}-{backend}-{THREADS}-threads.md"
+    names = list(dict.fromkeys(name for result in results for name in result.microseconds))
+    ratios = list(dict.fromkeys(name for result in results for name in _ratios(result)))
+    table = [["", "", *names, *ratios], ["---"] * 2 + ["---:"] * (len(names) + len(ratios))]
+    for result in results:
+        shown = {
+            name: f"{ratio:.2f}" if round(ratio, 2) >= 1 else f"**{ratio:.2f}**"
+            for name, ratio in _ratios(result).items()
+        }
+        times = [_time(result, name) for name in names]
+        table.append([*result.row[:2], *times, *(shown.get(name, "") for name in ratios)])
+    packages = [_PACKAGES[name] for name in names if name in _PACKAGES]
+    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    _plot(results, names, page.with_suffix(".png"))
+    page.write_text(
+        f"# Benchmark: {suite}\n\n"
+        f"{cpuinfo.get_cpu_info()['brand_raw']}, {THREADS} threads, back end `{backend}`; "
+        f"{versions}.\nWritten by `python -m benchmarks --suite {suite}`; see the "
+        "[method](../performance.md).\n\n"
+        "Times are microseconds per call. A ratio is the other's time over ours, in bold where we "
+        "are slower.\n† marks a result that differs from ours.\n\n"
+        f"![Speed relative to jnp]({page.stem}.png)\n\n"
+        + "".join(f"| {' | '.join(cells)} |\n" for cells in table),
+        encoding="utf-8",
+    )
+    return page
+
+
+def _plot(results: list[Result], names: list[str], path: Path) -> None:
+    groups = [
+        (name, list(rows)) for name, rows in itertools.groupby(results, lambda r: r.row.group)
+    ]
+    heights = [
+        max(len(rows) for _, rows in groups[i : i + 2]) + 2 for i in range(0, len(groups), 2)
+    ]
+    figure, panels = plt.subplots(
+        math.ceil(len(groups) / 2),
+        2,
+        figsize=(11, 0.5 + 0.24 * sum(heights)),
+        height_ratios=heights,
+        sharex=True,
+        squeeze=False,
+        layout="constrained",
+    )
+    markers = {}
+    for panel, group in itertools.zip_longest(panels.flat, groups):
+        if group is None:
+            panel.remove()
+            continue
+        title, rows = group
+        for index, name in enumerate(names):
+            speeds = [r.microseconds["jnp"] / r.microseconds.get(name, math.nan) for r in rows]
+            (markers[name],) = panel.plot(
+                speeds, [r.row.case for r in rows], "o|s^xD+"[index], zorder=9 - index
+            )
+        panel.axvline(1, color="0.8")
+        panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_formatter("{x:g}")
+        panel.set_title(title, fontsize=10)
+        panel.set_ylim(len(rows) - 0.5, -0.5)
+    figure.supxlabel("speed relative to jitted jnp", fontsize=10)
+    figure.legend(markers.values(), markers.keys(), loc="outside upper center", ncols=len(names))
+    figure.savefig(path, dpi=80)
