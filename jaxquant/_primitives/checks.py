@@ -4,7 +4,7 @@ import functools
 
 import jax
 
-from jaxquant._runtime.primitive import report_to_checkify
+from jaxquant._runtime.assertion import report_to_checkify
 from jaxquant._types.arguments import AnyArray, Rule, as_numbers, require_instance
 from jaxquant._types.qarray import QArray, check_structure
 from jaxquant._types.qparams import SCALE_RULE, QParams

@@ -15,7 +15,8 @@ from jaxquant._primitives.arithmetic import (
     to_codes,
 )
 from jaxquant._primitives.checks import check, staged
-from jaxquant._runtime.primitive import Operation, report_to_checkify
+from jaxquant._runtime.assertion import report_to_checkify
+from jaxquant._runtime.primitive import Operation
 from jaxquant._types.arguments import (
     ArrayLike,
     Rule,

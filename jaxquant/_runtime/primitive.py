@@ -1,6 +1,6 @@
 """Makes a JAX primitive from a jnp definition and a native kernel.
 
-This is the one module that uses JAX's extension API.
+This module and assertion.py are the only users of JAX's extension API.
 """
 
 import functools
@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -134,34 +133,3 @@ def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
         operand if own == union else jax.lax.pcast(operand, tuple(union - own), to="varying")
         for operand, own in zip(operands, axes, strict=True)
     ]
-
-
-class _Assertion(Primitive):
-    """A `checkify.debug_check` that has no effect until `checkify` looks inside it.
-
-    A bare check counts as a side effect, which takes `jit` off its fast dispatch path and cannot be
-    serialized by `jax.export`. This primitive declares none, and is dropped as dead code.
-    `checkify` treats any primitive with a `call_jaxpr` as a call, and binds it to the checked one.
-    """
-
-    multiple_results = True
-
-    def bind(self, *operands: Any, subfuns: Any = (), **options: Any) -> Any:
-        return subfuns[0].call_wrapped(*operands) if subfuns else super().bind(*operands, **options)
-
-
-_assertion = _Assertion("jaxquant_assert")
-_assertion.def_impl(lambda *operands, **options: [])
-_assertion.def_abstract_eval(lambda *avals, **options: [])
-mlir.register_lowering(_assertion, lambda ctx, *operands, **options: [])
-batching.primitive_batchers[_assertion] = lambda operands, axes, **options: (
-    _assertion.bind(operands[0].all(), **options),
-    [],
-)
-
-
-def report_to_checkify(holds: jax.Array, message: str) -> None:
-    """Under `checkify`, fails with `message` unless all of `holds` is true. Otherwise free."""
-    holds = holds.all()
-    check = jax.make_jaxpr(lambda ok: checkify.debug_check(ok, message))(jax.typeof(holds))
-    _assertion.bind(holds, call_jaxpr=check)

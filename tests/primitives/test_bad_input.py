@@ -126,8 +126,10 @@ def test_checkify_reports_bad_traced_values(message):
         assert message in checked(bad)[0].get()
 
 
-def test_checks_leave_no_effect_behind():
+@pytest.mark.parametrize("message", CHECKED)
+def test_without_checkify_the_checks_have_no_effect(message):
     """An effect would take `jit` off its fast dispatch path."""
-    assert not jax.make_jaxpr(jax.vmap(jq.quantize, (None, 0)))(
-        X, jq.QParams([1, 2], [0, 0])
-    ).effects
+    function, good, _ = CHECKED[message]
+    mapped = jax.vmap(jax.vmap(jax.jit(function)))
+    for transformed in (mapped, jax.checkpoint(mapped), lambda v: jax.lax.map(mapped, v[None])):
+        assert not jax.make_jaxpr(transformed)(jnp.array([[good, good]])).effects
