@@ -52,7 +52,9 @@ def as_numbers(name: str, value: Any) -> AnyArray:
         ):
             value = jnp.asarray(value)
         array = value if isinstance(value, jax.Array) else np.asarray(value)
-    except (TypeError, ValueError) as error:
+        if array.dtype == object and all(isinstance(item, int | float) for item in array.ravel()):
+            array = array.astype(np.float64)  # Python integers past 64 bits
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array of real numbers: {error}") from None
     if not (is_integer(array) or jnp.issubdtype(array.dtype, jnp.floating)):
         came = array.dtype if hasattr(value, "dtype") else type(value).__name__
