@@ -65,7 +65,11 @@ if(targets_x86)
   add_instruction_set(avx2 ${avx2_flags})
   add_instruction_set(avx512 ${avx512_flags})
 elseif(targets_arm)
-  add_instruction_set(neon)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # Code scheduled for an in-order core is faster there, and out-of-order cores hardly mind.
+    set(neon_flags -mtune=cortex-a53 -fno-sched-pressure)
+  endif()
+  add_instruction_set(neon ${neon_flags})
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION jaxquant)

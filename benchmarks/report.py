@@ -96,7 +96,7 @@ def _plot(results: list[Result], names: list[str], path: Path) -> None:
             )
         panel.axvline(1, color="0.8")
         panel.set_xscale("log", base=2)
-        panel.xaxis.set_major_formatter("{x:g}")
+        panel.xaxis.set_major_formatter("{x:.2g}")
         panel.set_title(title, fontsize=10)
         panel.set_ylim(len(rows) - 0.5, -0.5)
     figure.supxlabel("speed relative to jitted jnp", fontsize=10)
