@@ -1,0 +1,64 @@
+"""The examples in the docs, the docstrings and examples/ run, and print what they say."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+
+import jaxquant as jq
+
+ROOT = Path(__file__).parent.parent
+PAGES = {
+    path: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+}
+
+
+def run_example(name, *arguments):
+    command = [sys.executable, ROOT / "examples" / name, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    "page", sorted(page for page in PAGES if "```python" in PAGES[page]), ids=lambda page: page.name
+)
+def test_page(page, capsys, tmp_path, monkeypatch):
+    """The comment after each `print` is its output."""
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.DOTALL))
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec(compile(code, page, "exec"), {})
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print\(.*\)  # (.*)", code) != []
+
+
+def test_docstrings():
+    modules = [m.name for m in pkgutil.walk_packages(jq.__path__, "jaxquant.")]
+    names = {**vars(jq), "jax": jax, "jnp": jax.numpy}
+    results = [doctest.testmod(importlib.import_module(m), extraglobs=names) for m in modules]
+    assert sum(result.attempted for result in results) > 5
+    assert sum(result.failed for result in results) == 0
+
+
+def test_links_lead_somewhere():
+    for page, text in PAGES.items():
+        for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_reference_has_every_public_name():
+    for name in vars(jq):
+        assert name.startswith("_") or re.search(rf"`{name}\b", PAGES[ROOT / "docs/api.md"]), name
+
+
+def test_the_demo_keeps_its_accuracy():
+    output = run_example("digits.py")
+    in_float, in_integers = map(float, re.findall(r"([\d.]+)%", output))
+    assert in_float > 95
+    assert in_integers > in_float - 1
+    assert re.search(r"output_stage +2\n", output)
