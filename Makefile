@@ -24,5 +24,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[$*]'
+	$(BIN)/python -m pip install --editable '.[$*]' --config-settings=build-dir=build/native
 	touch $@

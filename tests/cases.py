@@ -21,7 +21,7 @@ class Case(NamedTuple):
 
 
 def _affine(rng, shape):
-    return samples.scales(rng, shape), samples.zero_points(rng, QTYPE, shape)
+    return samples.scales(rng, shape), np.float32(samples.zero_points(rng, QTYPE, shape))
 
 
 def _draw_quantize(rng, shape, held):

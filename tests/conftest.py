@@ -22,17 +22,17 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--backends", help="run only the tests of these back ends, separated by commas"
+        "--backends",
+        type=lambda names: jq.backends()[:-1] if names == "native" else names.split(","),
+        help="run only the tests of these back ends, separated by commas, or 'native'",
     )
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
-        chosen = metafunc.config.getoption("backends")
-        metafunc.parametrize(
-            "backend", chosen.split(",") if chosen else jq.backends(), indirect=True
-        )
+        chosen = metafunc.config.getoption("backends") or jq.backends()
+        metafunc.parametrize("backend", chosen, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -35,6 +35,7 @@ def test_the_result_is_rounded_before_what_follows(backend, traced):
 
 
 @pytest.mark.parametrize(("axis", "block_size"), [(None, None), (0, None), (1, 4)])
+@pytest.mark.slow
 def test_gradient_in_the_scale(backend, axis, block_size):
     rng = np.random.default_rng(1)
     params, _, zero_point = samples.random_params(rng, jq.QASYMM8, (3, 8), axis, block_size)

@@ -70,6 +70,7 @@ def test_empty_arrays(choice, case, shape, held):
         max_size=5,
     ).filter(lambda axes: np.prod([size for size, *_ in axes]) < 1_500_000)
 )
+@pytest.mark.slow
 def test_any_broadcast_of_scale_and_zero_point(backend, axes):
     rng, case = np.random.default_rng(2), CASES["quantize"]
     x, scale, _ = case.draw(rng, [a[0] for a in axes], [a[0] if a[1] else 1 for a in axes])

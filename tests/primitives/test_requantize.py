@@ -61,6 +61,7 @@ def test_any_type_to_any_type(backend, source, target):
     ("old_layout", "new_layout"),
     [((0,), (1,)), ((1, 32), (1, 48)), ((1, 8), (1,)), ((0, 2), (1, 32)), ((1, 32), ())],
 )
+@pytest.mark.slow
 def test_between_granularities(backend, old_layout, new_layout, rounding):
     rng, shape = np.random.default_rng(2), (6, 96)
     codes = samples.codes(rng, jq.QASYMM8, shape)

@@ -39,6 +39,7 @@ def test_constant_and_traced_parameters(backend, case, transform):
 
 
 @every_case
+@pytest.mark.slow
 def test_vmap_over_any_operand_is_one_call(backend, case):
     rng = np.random.default_rng(1)
     examples = [case.draw(rng, (70, 70), (1, 70)) for _ in range(3)]
@@ -69,6 +70,7 @@ def test_vmap_over_any_operand_is_one_call(backend, case):
 
 @every_case
 @pytest.mark.parametrize("shape", [(), (3,), (2500,)])
+@pytest.mark.slow
 def test_nested_vmap_over_data_and_scales(backend, case, shape):
     rng = np.random.default_rng(2)
     data = case.draw(rng, (3, *shape), ())[0]
@@ -80,6 +82,7 @@ def test_nested_vmap_over_data_and_scales(backend, case, shape):
 
 
 @every_case
+@pytest.mark.slow
 def test_x64_mode(backend, case):
     data, *parameters = case.draw(np.random.default_rng(3), 99, ())
     with jax.enable_x64(True):
