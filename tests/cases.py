@@ -68,6 +68,11 @@ CASES = {
         oracle.dequantize,
         lambda rng, shape, held: (samples.codes(rng, QTYPE, shape), *_affine(rng, held)),
     ),
+    "fake_quantize": Case(
+        lambda x, s, z: jq.fake_quantize(x, jq.QParams(s, z)),
+        lambda x, s, z: oracle.fake_quantize(x, s, z, QTYPE),
+        _draw_quantize,
+    ),
     "requantize": _requantize("half_even"),
     "requantize_fixed": _requantize("double"),
     "output_stage": Case(

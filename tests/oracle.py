@@ -75,3 +75,33 @@ def requantize(codes, input_scale, input_zero_point, scale, zero_point, qtype, r
     ratio = np.float64(np.float32(input_scale)) / np.float64(np.float32(scale))
     centred = np.asarray(codes, np.int64) - input_zero_point
     return output_stage(centred, *quantize_multiplier(ratio), qtype, rounding, 0, zero_point)
+
+
+def fake_quantize(x, scale, zero_point, qtype, rounding="half_even"):
+    reals = dequantize(quantize(x, scale, zero_point, qtype, rounding), scale, zero_point, x.dtype)
+    return np.where(x != x, x, reals)
+
+
+@np.errstate(all="ignore")
+def fake_quantize_slopes(x, scale, zero_point, qtype, rounding="half_even"):
+    """Each element's derivative in x, in the scale and in the zero point, in float64."""
+    steps = np.float64(x.astype(np.float32) / np.float32(scale))
+    rounded = round_float(steps, rounding)
+    kept = np.clip(rounded + zero_point, *code_range(qtype)) - zero_point
+    inside = kept == rounded
+    slopes = inside * 1.0, np.where(inside, rounded - steps, kept), np.where(inside, 0.0, -scale)
+    return [np.where(np.isnan(steps), 0, slope) for slope in slopes]
+
+
+def minmax_params(x, qtype, axes=None):
+    """For data of ordinary size."""
+    finite = np.where(np.isfinite(x.astype(np.float32)), x.astype(np.float32), 0)
+    above, below = (side.max(axes, keepdims=True, initial=0) for side in (finite, -finite))
+    low, high = code_range(qtype)
+    if qtype.symmetric:
+        width, steps = np.maximum(above, below * qtype.signed), high
+    else:
+        width, steps = above + below, high - low
+    scale = np.where(width == 0, 1, width / np.float32(steps))
+    zero_point = np.clip(np.rint(np.float32(low) + below / scale), low, high)
+    return scale, np.int32(zero_point) * (not qtype.symmetric)

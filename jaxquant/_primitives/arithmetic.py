@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant._types.qtype import QType
-from jaxquant._types.rounding import FLOAT_MODES
+from jaxquant._types.rounding import FLOAT_MODES, STOCHASTIC
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 MIN_SHIFT, MAX_SHIFT = -30, 31
@@ -51,7 +51,10 @@ def scale_ratio(numerator: jax.Array, scale: jax.Array) -> jax.Array:
     return above / below
 
 
-def round_float(x: jax.Array, rounding: str) -> jax.Array:
+def round_float(x: jax.Array, rounding: str, *noise: jax.Array) -> jax.Array:
+    if rounding == STOCHASTIC:
+        floor = jnp.floor(x)
+        return jnp.where(noise[0] < x - floor, floor + 1, floor)
     if rounding == "half_even":
         return lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
     if rounding == "half_away":

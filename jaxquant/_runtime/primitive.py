@@ -4,6 +4,7 @@ This module and assertion.py are the only users of JAX's extension API.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,13 +30,25 @@ class Operation:
             `jaxquant_<name>_v<version>`.
         definition: What it computes, in jnp, with 64-bit types enabled. It takes the operands, and
             static options by keyword. It gives the abstract evaluation, and the lowering wherever
-            the kernel does not run.
+            the kernel does not run. An option whose name ends in "axes" is a tuple of axes, which
+            follows `vmap`.
+        has_kernel: Whether there is a kernel for the given options.
+        multiple_results: Whether the definition returns a tuple.
     """
 
-    def __init__(self, name: str, definition: Callable[..., Any], *, version: int = 1) -> None:
-        self._definition = definition
+    def __init__(
+        self,
+        name: str,
+        definition: Callable[..., Any],
+        *,
+        version: int = 1,
+        has_kernel: Callable[..., bool] = lambda **options: True,
+        multiple_results: bool = False,
+    ) -> None:
+        self._definition, self._has_kernel = definition, has_kernel
         self._kernel = jax.ffi.ffi_lowering(f"jaxquant_{name}_v{version}")
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
+        primitive.multiple_results = multiple_results
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
@@ -49,12 +62,36 @@ class Operation:
         """`tangent(operands, tangents, **options)` gets None for each tangent that is zero."""
 
         def jvp(operands: Any, tangents: Any, *, backend: str, **options: Any) -> Any:
-            nonzero = [None if isinstance(t, ad.Zero) else t for t in tangents]
+            nonzero = [None if _is_zero(t) else t for t in tangents]
             result = self._primitive.bind(*operands, backend=backend, **options)
             with backends.use_backend(backend):
                 return result, tangent(operands, nonzero, **options)
 
         ad.primitive_jvps[self._primitive] = jvp
+
+    def define_transpose(self, transpose: Callable[..., Any]) -> None:
+        """`transpose(cotangent, operands, **options)` gives a cotangent for each linear operand.
+
+        It sees those operands as ShapeDtypeStructs. Its cotangents may be broadcast against them.
+        """
+
+        def rule(cotangent: Any, *operands: Any, backend: str, **options: Any) -> Any:
+            described = [
+                jax.ShapeDtypeStruct(o.aval.shape, o.aval.dtype) if ad.is_undefined_primal(o) else o
+                for o in operands
+            ]
+            with backends.use_backend(backend):
+                found = transpose(
+                    jax.tree.map(ad.instantiate_zeros, cotangent, is_leaf=_is_zero),
+                    described,
+                    **options,
+                )
+            return [
+                sum_to(result, operand.aval.shape) if ad.is_undefined_primal(operand) else None
+                for operand, result in itertools.zip_longest(operands, found)
+            ]
+
+        ad.primitive_transposes[self._primitive] = rule
 
     def refuse_gradients(self, name: str) -> None:
         """For an integer result, whose gradient JAX would silently take to be zero."""
@@ -75,30 +112,50 @@ class Operation:
     def _abstract_eval(self, *avals: Any, backend: str, **options: Any) -> Any:
         with jax.enable_x64(True):
             traced = jax.make_jaxpr(functools.partial(self._definition, **options))(*avals)
-        return traced.out_avals[0]
+        return traced.out_avals if self._primitive.multiple_results else traced.out_avals[0]
 
-    def _batch(self, operands: Sequence[jax.Array], axes: BatchAxes, **options: Any) -> Any:
+    def _batch(self, operands: Sequence[jax.Array], axes: BatchAxes, /, **options: Any) -> Any:
         # The data keeps its layout, and what is not mapped gets an axis of size 1.
         place = axes[0] or 0
         aligned = [
             jnp.expand_dims(operand, place) if axis is None else jnp.moveaxis(operand, axis, place)
             for operand, axis in zip(operands, axes, strict=True)
         ]
-        return self._primitive.bind(*aligned, **options), place
+        for name in filter(lambda name: name.endswith("axes"), options):
+            options[name] = tuple(axis + (axis >= place) for axis in options[name])
+        result = self._primitive.bind(*aligned, **options)
+        return result, [place] * len(result) if self._primitive.multiple_results else place
 
     def _lower_definition(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
         # Symbolic sizes have the default integer type, which 64-bit mode changes.
         int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
         ctx = ctx.replace(dim_var_values=[stablehlo.convert(int64, v) for v in ctx.dim_var_values])
         with jax.enable_x64(True):
-            lower = mlir.lower_fun(self._definition, multiple_results=False)
+            lower = mlir.lower_fun(
+                self._definition, multiple_results=self._primitive.multiple_results
+            )
             return lower(ctx, *operands, **options)
 
     def _lower_for_cpu(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
         # XLA cannot partition a custom call, and would gather its operands on every device.
-        if backend == backends.JNP or not _sees_whole_operands(ctx.module_context.axis_context):
+        is_whole = _sees_whole_operands(ctx.module_context.axis_context)
+        if backend == backends.JNP or not (is_whole and self._has_kernel(**options)):
             return self._lower_definition(ctx, *operands, backend=backend, **options)
         return self._kernel(ctx, *operands, backend=backend, **_attributes(options))
+
+
+def no_kernel(**options: Any) -> bool:
+    return False
+
+
+def sum_to(array: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
+    """The transpose of broadcasting from `shape`."""
+    axes = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
+    return array.sum(axes, keepdims=True) if axes else array
+
+
+def _is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero)
 
 
 @functools.cache
@@ -112,7 +169,7 @@ def _attributes(options: dict[str, Any]) -> dict[str, Any]:
     for name, option in options.items():
         if isinstance(option, QType):
             attributes.update(qmin=np.int32(option.qmin), qmax=np.int32(option.qmax))
-        elif not isinstance(option, np.dtype):
+        elif not (isinstance(option, np.dtype) or name.endswith("axes")):
             attributes[name] = option
     return attributes
 

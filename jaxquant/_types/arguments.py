@@ -142,6 +142,18 @@ def as_int(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be a concrete integer, got {value!r}")
 
 
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def as_real(name: str, value: Any) -> float:
+    if isinstance(value, jax.core.Tracer) or as_numbers(name, value).ndim != 0:
+        raise TypeError(f"{name} must be one concrete number, got {value!r}")
+    return float(value)
+
+
 def as_axis(name: str, value: Any, ndim: int) -> int:
     axis = as_int(name, value)
     if not -ndim <= axis < ndim:

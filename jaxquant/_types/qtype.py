@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant._types.arguments import Rule, as_dtype, as_int, in_range
+from jaxquant._types.arguments import Rule, as_dtype, as_flag, as_int, in_range
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -29,10 +29,7 @@ class QType:
         if not 2 <= self.bits <= 16:
             raise ValueError(f"bits must be from 2 to 16, got {self.bits}")
         for name in ("signed", "symmetric", "narrow"):
-            flag = getattr(self, name)
-            if not isinstance(flag, int | np.bool_) or flag not in (0, 1):
-                raise TypeError(f"{name} must be True or False, got {flag!r}")
-            object.__setattr__(self, name, bool(flag))
+            object.__setattr__(self, name, as_flag(name, getattr(self, name)))
         if self.symmetric and self.qmin > 0:
             raise ValueError(
                 "a symmetric type needs the code 0, which signed=False, narrow=True drops"
@@ -103,5 +100,8 @@ def zero_point_range(qtype: QType) -> tuple[int, int]:
 
 
 def zero_point_rule(qtype: QType) -> Rule:
-    kind = f"the symmetric type {qtype}" if qtype.symmetric else repr(qtype)
-    return in_range("zero_point", *zero_point_range(qtype), kind)
+    if qtype.symmetric:
+        return in_range("zero_point", 0, 0, f"the symmetric type {qtype}")
+    rule = in_range("zero_point", qtype.qmin, qtype.qmax, repr(qtype))
+    # A learned zero point stands for its nearest code.
+    return rule._replace(holds=lambda zero_point: rule.holds(zero_point.round()))

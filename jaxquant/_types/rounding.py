@@ -3,3 +3,4 @@
 FLOAT_MODES = ("half_even", "half_away", "toward_zero")
 FIXED_POINT_MODES = ("double", "double_up", "single")
 MODES = FLOAT_MODES + FIXED_POINT_MODES
+STOCHASTIC = "stochastic"

@@ -6,8 +6,6 @@
 namespace jq {
 namespace {
 
-constexpr Type kFloat = Type::kFloat32, kInt = Type::kInt32;
-
 ffi::Error quantize(ffi::ThreadPool pool, std::string_view backend, std::string_view rounding,
                     int32_t qmin, int32_t qmax, Buffer x, Buffer scale, Buffer zero_point,
                     Result codes) {

@@ -17,6 +17,8 @@ inline std::map<std::string, XLA_FFI_Handler*>& targets() {
 using Buffer = ffi::AnyBuffer;
 using Result = ffi::Result<ffi::AnyBuffer>;
 
+constexpr Type kFloat = Type::kFloat32, kInt = Type::kInt32;
+
 // How every binding starts.
 inline auto bind_call() {
   return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<std::string_view>("backend");

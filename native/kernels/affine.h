@@ -83,13 +83,16 @@ struct Quantizer {
   }
   JQ_INLINE I32 unusual() const { return divisor.unusual(); }
 
+  // x / scale, limited to what rounds into the range.
+  JQ_INLINE F32 steps(F32 x, Mode mode) const {
+    if (!mode.unusual) return divisor.divide(clamp_or_zero(x, low, high));
+    return clamp_or_zero(x / divisor.scale, to_float(mode.range.min - zero_point),
+                         to_float(mode.range.max - zero_point));
+  }
+
   // Only the low 16 bits of the result count, since NaN can set others.
   JQ_INLINE I32 operator()(F32 x, Mode mode) const {
-    const F32 steps = mode.unusual
-                          ? clamp_or_zero(x / divisor.scale, to_float(mode.range.min - zero_point),
-                                          to_float(mode.range.max - zero_point))
-                          : divisor.divide(clamp_or_zero(x, low, high));
-    return round<kRounding>(steps) + zero_point;
+    return round<kRounding>(steps(x, mode)) + zero_point;
   }
 };
 

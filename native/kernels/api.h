@@ -10,6 +10,9 @@ enum class Type { kInt8, kUint8, kInt16, kUint16, kInt32, kFloat16, kBfloat16, k
 
 enum class Rounding { kHalfEven, kHalfAway, kTowardZero, kDouble, kDoubleUp, kSingle };
 
+// How a reduction joins two values. Both start from zero.
+enum class Combine { kSum, kMax };
+
 struct CodeRange {
   int32_t min, max;
 };
@@ -24,12 +27,13 @@ constexpr int kTableSize = 512;
 
 // Parameter sets as columns of 32-bit words. The slack takes the overrun of the last step, and
 // keeps columns from sharing cache sets.
-template <int kColumns>
+template <int kColumns, class Word = int32_t>
 struct Table {
-  alignas(64) int32_t column[kColumns][kTableSize + 2 * kMaxStep + 16];
+  alignas(64) Word column[kColumns][kTableSize + 2 * kMaxStep + 16];
 };
 using ParameterTable = Table<kMaxParameters>;  // as the caller gave them
 using FieldTable = Table<kMaxFields>;          // in the form that the inner loop wants
+using TotalTable = Table<2, float>;            // what a reduction has gathered for each set
 
 // A contiguous run of elements. A kernel works in whole steps, so it may read and write up to
 // kMaxStep - 1 elements past `size`.
@@ -42,6 +46,7 @@ struct Tile {
   int64_t phase;   // added to an element's index before its parameter set is looked up
   CodeRange range;
   bool unusual;  // what `prepare` returned
+  TotalTable* totals;
 };
 
 struct ElementwiseKernel {
@@ -61,6 +66,13 @@ struct Kernels {
   const ElementwiseKernel* (*dequantize)(Type input, Type output);
   const ElementwiseKernel* (*requantize)(Type input, Type output, Rounding);
   const ElementwiseKernel* (*output_stage)(Type output, Rounding);
+  const ElementwiseKernel* (*fake_quantize)(Type, Rounding);
+  // From x and a cotangent to the cotangent of x. It sums those of the scale and the zero point.
+  const ElementwiseKernel* (*fake_quantize_gradient)(Type, Rounding);
+  // Has no output. It takes the maxima of the finite x and -x.
+  const ElementwiseKernel* (*extent)(Type);
+  // Replaces those two maxima by the scale and the zero point that span them.
+  void (*params_for_extent)(float* above, float* below, int64_t count, CodeRange, bool symmetric);
   // output[i] = entries[input[i]], for 256 entries.
   void (*look_up)(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
 };

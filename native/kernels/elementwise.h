@@ -88,21 +88,40 @@ JQ_INLINE void with_mode(const Tile& tile, Loop loop) {
   }
 }
 
+// Calls visit(row, begin, end) for each row of a tile that is walked by row.
+template <class Visit>
+JQ_INLINE void for_each_row(const Tile& tile, Visit visit) {
+  int64_t row = tile.phase / tile.period;
+  int64_t row_end = (row + 1) * tile.period - tile.phase;
+  for (int64_t at = 0; at < tile.size; at = row_end, row_end += tile.period, ++row) {
+    visit(row, at, row_end < tile.size ? row_end : tile.size);
+  }
+}
+
+// Calls visit(at, set) for each step of a tile that is walked by lane.
+template <class Visit>
+JQ_INLINE void for_each_step(const Tile& tile, Visit visit) {
+  int64_t set = tile.phase % tile.period;
+  for (int64_t at = 0; at < tile.size; set -= tile.period) {
+    const int64_t left = tile.size - at, in_period = tile.period - set;
+    const int64_t end = at + (left < in_period ? left : in_period);
+    for (; at < end; at += kStep, set += kStep) visit(at, set);
+  }
+}
+
 template <class Op, class In, class Out>
 void by_row(const Tile& shared) {
   const Tile tile = shared;  // a copy, which stores of bytes cannot alias
   const In* __restrict input = static_cast<const In*>(tile.input[0]);
   Out* __restrict output = static_cast<Out*>(tile.output);
   with_mode(tile, [&](Mode mode) JQ_LAMBDA {
-    int64_t row = tile.phase / tile.period;
-    int64_t row_end = (row + 1) * tile.period - tile.phase;
-    // A row's last step runs into the next row, which then overwrites those elements.
-    for (int64_t at = 0; at < tile.size; at = row_end, row_end += tile.period, ++row) {
+    for_each_row(tile, [&](int64_t row, int64_t at, int64_t end) JQ_LAMBDA {
       const Op op = load_row<Op>(*tile.fields, row);
-      for (const int64_t end = row_end < tile.size ? row_end : tile.size; at < end; at += kStep) {
+      // A row's last step runs into the next row, which then overwrites those elements.
+      for (; at < end; at += kStep) {
         map_step(input + at, output + at, mode, [&](int) JQ_LAMBDA { return op; });
       }
-    }
+    });
   });
 }
 
@@ -112,15 +131,10 @@ void by_lane(const Tile& shared) {
   const In* __restrict input = static_cast<const In*>(tile.input[0]);
   Out* __restrict output = static_cast<Out*>(tile.output);
   with_mode(tile, [&](Mode mode) JQ_LAMBDA {
-    int64_t lane = tile.phase % tile.period;
-    for (int64_t at = 0; at < tile.size; lane -= tile.period) {
-      const int64_t left = tile.size - at, in_period = tile.period - lane;
-      for (const int64_t end = at + (left < in_period ? left : in_period); at < end;
-           at += kStep, lane += kStep) {
-        map_step(input + at, output + at, mode,
-                 [&](int offset) JQ_LAMBDA { return load_lanes<Op>(*tile.fields, lane + offset); });
-      }
-    }
+    for_each_step(tile, [&](int64_t at, int64_t set) JQ_LAMBDA {
+      map_step(input + at, output + at, mode,
+               [&](int offset) JQ_LAMBDA { return load_lanes<Op>(*tile.fields, set + offset); });
+    });
   });
 }
 

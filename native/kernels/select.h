@@ -57,6 +57,10 @@ const ElementwiseKernel* select_quantize(Type input, Type output, Rounding);
 const ElementwiseKernel* select_dequantize(Type input, Type output);
 const ElementwiseKernel* select_requantize(Type input, Type output, Rounding);
 const ElementwiseKernel* select_output_stage(Type output, Rounding);
+const ElementwiseKernel* select_fake_quantize(Type, Rounding);
+const ElementwiseKernel* select_fake_quantize_gradient(Type, Rounding);
+const ElementwiseKernel* select_extent(Type);
+void params_for_extent(float* above, float* below, int64_t count, CodeRange, bool symmetric);
 void look_up(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
 
 }  // namespace jq::JQ_ISA

@@ -33,30 +33,29 @@ int64_t BroadcastView::offset(int64_t index) const {
   return offset + index * runs_[rank_ - 1].stride;
 }
 
+BroadcastView::Range BroadcastView::enclosing_offsets(Range indices) const {
+  int64_t slice = 1, stored = 1;
+  for (int i = 0; i + 1 < rank_; ++i) {
+    slice *= runs_[i].size;
+    if (runs_[i].stride != 0) stored *= runs_[i].size;
+  }
+  const int64_t stride = runs_[rank_ - 1].stride;
+  return {indices.begin / slice * stride, (indices.end - 1) / slice * stride + stored};
+}
+
 template <class T>
 void BroadcastView::gather_as(int64_t first, int64_t count, T* to) const {
-  const Run inner = runs_[0], outer = rank_ > 1 ? runs_[1] : Run{1, 0};
-  const auto copy_run = [&](const T* from, int64_t length) {
-    if (inner.stride != 0) {
-      std::memcpy(to, from, length * sizeof(T));
+  const T* data = reinterpret_cast<const T*>(data_);
+  for_each_run(first, count, [&](int64_t offset, int64_t length, bool is_repeated) {
+    if (!is_repeated) {
+      std::memcpy(to, data + offset, length * sizeof(T));
     } else if (length <= kOverrun) {
-      std::fill_n(to, kOverrun, T{*from});  // a fixed count is one or two vector stores
+      std::fill_n(to, kOverrun, T{data[offset]});  // a fixed count is one or two vector stores
     } else {
-      std::fill_n(to, length, T{*from});
+      std::fill_n(to, length, T{data[offset]});
     }
     to += length;
-  };
-  for (const int64_t end = first + count; first < end;) {
-    // Divisions find the place once; the two innermost runs are then walked.
-    int64_t column = first % inner.size;
-    const int64_t rows = outer.size - first / inner.size % outer.size;
-    const T* row = reinterpret_cast<const T*>(data_) + offset(first - column);
-    for (int64_t i = 0; i < rows && first < end; ++i, column = 0) {
-      const int64_t length = std::min(inner.size - column, end - first);
-      copy_run(row + i * outer.stride + column * inner.stride, length);
-      first += length;
-    }
-  }
+  });
 }
 
 void BroadcastView::gather(int64_t first, int64_t count, void* to) const {

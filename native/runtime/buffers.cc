@@ -56,11 +56,11 @@ CodeRange code_range(Type type, int32_t qmin, int32_t qmax) {
   return {qmin, qmax};
 }
 
-void require_broadcasts(const ffi::AnyBuffer& operand, const ffi::AnyBuffer& result) {
-  const auto sizes = operand.dimensions(), wanted = result.dimensions();
-  require(sizes.size() == wanted.size(), "an operand's rank differs from the result's");
+void require_broadcasts(const ffi::AnyBuffer& operand, ffi::Span<const int64_t> shape) {
+  const auto sizes = operand.dimensions();
+  require(sizes.size() == shape.size(), "an operand's rank differs from the result's");
   for (size_t axis = 0; axis < sizes.size(); ++axis) {
-    require(sizes[axis] == wanted[axis] || sizes[axis] == 1,
+    require(sizes[axis] == shape[axis] || sizes[axis] == 1,
             "an operand does not broadcast to the result's shape");
   }
 }

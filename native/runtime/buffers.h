@@ -26,8 +26,8 @@ Rounding parse_rounding(std::string_view name);
 // qmin and qmax, which must be codes of `type`.
 CodeRange code_range(Type type, int32_t qmin, int32_t qmax);
 
-// `operand` must have the rank of `result`, and in each dimension its size or 1.
-void require_broadcasts(const ffi::AnyBuffer& operand, const ffi::AnyBuffer& result);
+// `operand` must have the rank of `shape`, and in each dimension its size or 1.
+void require_broadcasts(const ffi::AnyBuffer& operand, ffi::Span<const int64_t> shape);
 
 // A large result is fresh memory, whose page faults can cost more than the arithmetic.
 void advise_huge_pages(const ffi::AnyBuffer& result);

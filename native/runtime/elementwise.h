@@ -1,13 +1,9 @@
-// Drives an elementwise kernel over arrays whose inputs and parameters broadcast in any way.
+// Runs an elementwise kernel on XLA's threads.
 #pragma once
 
-#include <initializer_list>
-
-#include "runtime/buffers.h"
+#include "runtime/walk.h"
 
 namespace jq {
-
-using Buffers = std::initializer_list<ffi::AnyBuffer>;
 
 // Parameters are 32-bit, in the order that the kernel expects. A null kernel is reported as an
 // unsupported combination of dtypes and rounding.

@@ -29,6 +29,13 @@ JQ_INLINE F32 clamp_or_zero(F32 x, F32 low, F32 high) { return min(high, max(low
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
 JQ_INLINE F32 multiply_subtract(F32 a, F32 b, F32 c) { return _mm256_fnmadd_ps(a, b, c); }
 
+template <class Combiner>
+JQ_INLINE F32 fold_lanes(F32 x, Combiner combine) {
+  x = combine(x, _mm256_permute2f128_ps(x, x, 1));
+  x = combine(x, _mm256_permute_ps(x, 0x4e));
+  return combine(x, _mm256_permute_ps(x, 0xb1));
+}
+
 JQ_INLINE I32 round_toward_zero(F32 x) { return I32(_mm256_cvttps_epi32(x)); }
 JQ_INLINE I32 round_half_even(F32 x) { return I32(_mm256_cvtps_epi32(x)); }
 

@@ -36,6 +36,14 @@ JQ_INLINE F32 clamp_or_zero(F32 x, F32 low, F32 high) { return min(high, max(low
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
 JQ_INLINE F32 multiply_subtract(F32 a, F32 b, F32 c) { return _mm512_fnmadd_ps(a, b, c); }
 
+template <class Combiner>
+JQ_INLINE F32 fold_lanes(F32 x, Combiner combine) {
+  x = combine(x, _mm512_shuffle_f32x4(x, x, 0x4e));
+  x = combine(x, _mm512_shuffle_f32x4(x, x, 0xb1));
+  x = combine(x, _mm512_permute_ps(x, 0x4e));
+  return combine(x, _mm512_permute_ps(x, 0xb1));
+}
+
 JQ_INLINE I32 round_toward_zero(F32 x) { return I32(_mm512_cvttps_epi32(x)); }
 JQ_INLINE I32 round_half_even(F32 x) { return I32(_mm512_cvtps_epi32(x)); }
 

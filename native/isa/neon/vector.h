@@ -27,6 +27,12 @@ JQ_INLINE F32 clamp_or_zero(F32 x, F32 low, F32 high) { return min(max(x, low), 
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
 JQ_INLINE F32 multiply_subtract(F32 a, F32 b, F32 c) { return vfmsq_f32(c, a, b); }
 
+template <class Combiner>
+JQ_INLINE F32 fold_lanes(F32 x, Combiner combine) {
+  x = combine(x, vextq_f32(x, x, 2));
+  return combine(x, vrev64q_f32(x));
+}
+
 JQ_INLINE I32 round_toward_zero(F32 x) { return vcvtq_s32_f32(x); }
 JQ_INLINE I32 round_half_even(F32 x) { return vcvtnq_s32_f32(x); }
 JQ_INLINE I32 round_half_away(F32 x) { return vcvtaq_s32_f32(x); }

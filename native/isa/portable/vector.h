@@ -32,6 +32,12 @@ JQ_INLINE F32 clamp_or_zero(F32 x, F32 low, F32 high) {
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return __builtin_fmaf(a, b, c); }
 JQ_INLINE F32 multiply_subtract(F32 a, F32 b, F32 c) { return __builtin_fmaf(-a, b, c); }
 
+// `combine` of all lanes, in the first lane.
+template <class Combiner>
+JQ_INLINE F32 fold_lanes(F32 x, Combiner) {
+  return x;
+}
+
 // The roundings need |x| < 2^22.
 JQ_INLINE I32 round_toward_zero(F32 x) { return static_cast<int32_t>(x); }
 JQ_INLINE I32 round_half_even(F32 x) {

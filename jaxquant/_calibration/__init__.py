@@ -1,0 +1,1 @@
+"""Choosing parameters: from data, from a stream of batches, and by training."""
