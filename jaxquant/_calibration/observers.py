@@ -26,6 +26,8 @@ from jaxquant._types.pytree import Pytree, summarize
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QASYMM8_SIGNED, QType, QTypeLike, as_qtype
 
+Collective = Callable[[jax.Array], jax.Array]  # gives every observer the result over all of them
+
 _SEEN_RULE = Rule("the number of batches that update() has seen", "at least 1", lambda n: n > 0)
 
 
@@ -74,8 +76,7 @@ class _Observer(Pytree):
 
     def merge_across(self, axis_name: Hashable) -> Self:
         """Merges the observers along a named axis of `shard_map`, `pmap` or `vmap`."""
-        above, below = lax.pmax((self.above, self.below), axis_name)
-        return self._replace(batches=lax.psum(self.batches, axis_name), above=above, below=below)
+        return self._joined(lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name))
 
     def choose_params(self, qtype: QTypeLike = QASYMM8_SIGNED) -> QParams:
         """Parameters that span the observed range."""
@@ -99,8 +100,12 @@ class _Observer(Pytree):
     @staged()
     def _merge(self, other: Self) -> Self:
         pair = jax.tree.map(lambda *leaves: jnp.stack(leaves), self, other)
-        name = object()
-        return jax.vmap(lambda one: one.merge_across(name), out_axes=None, axis_name=name)(pair)
+        joined = pair._joined(lambda v: jnp.maximum(v, v[::-1]), lambda v: v + v[::-1])
+        return jax.tree.map(lambda leaf: leaf[0], joined)
+
+    def _joined(self, largest: Collective, total: Collective) -> Self:
+        above, below = map(largest, self._extent)
+        return self._replace(batches=total(self.batches), above=above, below=below)
 
     def __repr__(self) -> str:
         fields = {"batches": self.batches, "above": self.above, "below": self.below}
@@ -145,11 +150,12 @@ class MovingAverageObserver(_Observer):
         super().__init__(channels, axis=axis)
         vars(self).update(momentum=momentum)
 
-    def merge_across(self, axis_name: Hashable) -> Self:
-        weight = jnp.where(self._has_range, self.batches, 0)
-        share = weight / jnp.maximum(lax.psum(weight, axis_name), 1)
-        above, below = lax.psum((share * self.above, share * self.below), axis_name)
-        return self._replace(batches=lax.psum(self.batches, axis_name), above=above, below=below)
+    def _joined(self, largest: Collective, total: Collective) -> Self:
+        batches = self.batches if self.axis is None else self.batches[..., None]
+        weight = jnp.where(self._has_range, batches, 0)
+        share = weight / jnp.maximum(total(weight), 1)
+        above, below = (total(share * side) for side in self._extent)
+        return self._replace(batches=total(self.batches), above=above, below=below)
 
     @property
     def _has_range(self) -> jax.Array:
@@ -185,11 +191,10 @@ class HistogramObserver(_Observer):
             counts=jnp.zeros((*shape, BINS), np.float32), zeros=jnp.zeros(shape, np.float32)
         )
 
-    def merge_across(self, axis_name: Hashable) -> Self:
-        merged = super().merge_across(axis_name)
+    def _joined(self, largest: Collective, total: Collective) -> Self:
+        merged = super()._joined(largest, total)
         widened = self._per_channel(Histogram.widened)(self._histogram, merged._extent)
-        counts, zeros = lax.psum((widened.counts, self.zeros), axis_name)
-        return merged._replace(counts=counts, zeros=zeros)
+        return merged._replace(counts=total(widened.counts), zeros=total(self.zeros))
 
     def choose_params(
         self,

@@ -1,11 +1,13 @@
 // Handlers that measure data: its extent, and quantization with parameters chosen from that.
 #include <cstring>
+#include <vector>
 
 #include "handlers/registry.h"
 #include "runtime/dispatch.h"
 #include "runtime/elementwise.h"
 #include "runtime/parallel_for.h"
 #include "runtime/reduction.h"
+#include "runtime/sizes.h"
 
 namespace jq {
 namespace {
@@ -24,28 +26,73 @@ ffi::Error extent(ffi::ThreadPool pool, std::string_view backend, Buffer x, Resu
   });
 }
 
+// Elements that are measured and then quantized while they are in the L2 cache.
+constexpr int64_t kCachedSize = 1 << 15;
+
+// How many leading slices of `x` have parameters of their own.
+int64_t independent_slices(const Buffer& x, const Buffer& scale) {
+  int64_t slices = 1;
+  const Shape shape = x.dimensions();
+  for (size_t axis = 0; axis < shape.size() && scale.dimensions()[axis] == shape[axis]; ++axis) {
+    slices *= shape[axis];
+  }
+  return slices;
+}
+
 ffi::Error quantize_dynamic(ffi::ThreadPool pool, std::string_view backend,
                             std::string_view rounding, int32_t qmin, int32_t qmax, bool symmetric,
                             Buffer x, Result codes, Result scale, Result zero_point) {
   return reporting_errors("quantize_dynamic", [&] {
     const Kernels& kernels = dispatch(backend);
     const CodeRange range = code_range(type_of(*codes), qmin, qmax);
-    const size_t count = scale->element_count();
-    require(zero_point->element_count() == count, "scale and zero_point differ in size");
+    const auto* quantize = kernels.quantize(type_of(x), type_of(*codes), parse_rounding(rounding));
+    const Shape shape = x.dimensions();
+    require(codes->dimensions() == shape && scale->dimensions() == zero_point->dimensions(),
+            "the results' shapes do not match");
+    require_walkable(quantize, shape, {{*scale}});
     // The parameters' buffers hold the extent first. Both hold floats until the last step.
-    measure(pool, kernels, x, typed(*scale, kFloat, "scale"),
-            typed(*zero_point, kInt, "zero_point"));
-    float* scales = static_cast<float*>(scale->untyped_data());
-    float* zero_points = static_cast<float*>(zero_point->untyped_data());
-    parallel_for_ranges(pool, count, [&](int64_t begin, int64_t end) {
+    float* scales = static_cast<float*>(typed(*scale, kFloat, "scale").untyped_data());
+    float* zero_points = static_cast<float*>(typed(*zero_point, kInt, "zero_point").untyped_data());
+    const auto choose = [&](int64_t begin, int64_t end) {
       kernels.params_for_extent(scales + begin, zero_points + begin, end - begin, range, symmetric);
-    });
-    run_elementwise(pool, kernels.quantize(type_of(x), type_of(*codes), parse_rounding(rounding)),
-                    {x}, {*scale, *zero_point}, range, *codes);
-    for (size_t i = 0; i < count; ++i) {
-      const auto code = static_cast<int32_t>(zero_points[i]);
-      std::memcpy(zero_points + i, &code, sizeof code);
+    };
+    const auto finish = [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const auto code = static_cast<int32_t>(zero_points[i]);
+        std::memcpy(zero_points + i, &code, sizeof code);
+      }
+    };
+
+    const int64_t size = x.element_count(), sets = scale->element_count();
+    const int64_t slices = independent_slices(x, *scale);
+    if (size == 0 || size / slices > 4 * kCachedSize) {
+      measure(pool, kernels, x, *scale, *zero_point);
+      parallel_for_ranges(pool, sets, choose);
+      run_elementwise(pool, quantize, {x}, {*scale, *zero_point}, range, *codes);
+      return finish(0, sets);
     }
+    advise_huge_pages(*codes);
+    const Plan measuring(*kernels.extent(type_of(x)), shape, {x}, {}, {}, nullptr,
+                         {*scale, *zero_point});
+    const Plan quantizing(*quantize, shape, {x}, {*scale, *zero_point}, range, &*codes);
+    const int64_t slice_size = size / slices, slice_sets = sets / slices;
+    const int64_t step = divide_up(kCachedSize, slice_size);
+    parallel_for_ranges(pool, slices, slice_size, [&](int64_t first, int64_t end) {
+      std::vector<double> maxima;
+      for (; first < end; first += step) {
+        const int64_t last = std::min(end, first + step);
+        const int64_t set = first * slice_sets, count = (last - first) * slice_sets;
+        maxima.assign(2 * count, 0.0);
+        const Share shares[] = {{Combine::kMax, set, &maxima[0]},
+                                {Combine::kMax, set, &maxima[count]}};
+        walk(measuring, first * slice_size, last * slice_size, shares);
+        std::copy_n(shares[0].values, count, scales + set);
+        std::copy_n(shares[1].values, count, zero_points + set);
+        choose(set, set + count);
+        walk(quantizing, first * slice_size, last * slice_size);
+        finish(set, set + count);
+      }
+    });
   });
 }
 

@@ -48,14 +48,22 @@ void parallel_for(xla::ffi::ThreadPool& pool, int64_t count,
   while (work->finished.load(std::memory_order_acquire) < count) std::this_thread::yield();
 }
 
+void parallel_for_ranges(xla::ffi::ThreadPool& pool, int64_t count, int64_t cost,
+                         const std::function<void(int64_t, int64_t)>& task) {
+  const int64_t most = count / divide_up(kMinRangeSize, std::max<int64_t>(cost, 1));
+  if (most < 2) return task(0, count);
+  const int64_t tasks = std::clamp<int64_t>(pool.num_threads() * kTasksPerThread, 1, most);
+  const int64_t step = divide_up(count, tasks);
+  parallel_for(pool, divide_up(count, step),
+               [&](int64_t index) { task(index * step, std::min(count, (index + 1) * step)); });
+}
+
 void parallel_for_ranges(xla::ffi::ThreadPool& pool, int64_t size,
                          const std::function<void(int64_t, int64_t)>& task) {
-  if (size < 2 * kMinRangeSize) return task(0, size);
-  const int64_t tasks =
-      std::clamp<int64_t>(pool.num_threads() * kTasksPerThread, 1, size / kMinRangeSize);
-  const int64_t step = round_up(divide_up(size, tasks), 512);
-  parallel_for(pool, divide_up(size, step),
-               [&](int64_t index) { task(index * step, std::min(size, (index + 1) * step)); });
+  constexpr int64_t kUnit = 512;
+  parallel_for_ranges(pool, divide_up(size, kUnit), kUnit, [&](int64_t begin, int64_t end) {
+    task(begin * kUnit, std::min(size, end * kUnit));
+  });
 }
 
 }  // namespace jq

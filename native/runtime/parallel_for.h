@@ -16,4 +16,8 @@ void parallel_for(xla::ffi::ThreadPool& pool, int64_t count,
 void parallel_for_ranges(xla::ffi::ThreadPool& pool, int64_t size,
                          const std::function<void(int64_t, int64_t)>& task);
 
+// The same over `count` items, each of which is as much work as `cost` cheap elements.
+void parallel_for_ranges(xla::ffi::ThreadPool& pool, int64_t count, int64_t cost,
+                         const std::function<void(int64_t, int64_t)>& task);
+
 }  // namespace jq

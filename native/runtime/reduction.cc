@@ -85,7 +85,11 @@ void run_reduction(ffi::ThreadPool& pool, const ElementwiseKernel* kernel, Combi
   Shares shares[] = {{how, views[0], size, task_size}, {how, views[1], size, task_size}};
 
   const Plan plan(*kernel, shape, inputs, parameters, range, output, totals);
-  parallel_for(pool, divide_up(size, task_size), [&](int64_t task) {
+  const int64_t tasks = divide_up(size, task_size);
+  parallel_for(pool, tasks, [&](int64_t index) {
+    // Backwards, since the pass before this one left the end in the cache, and the next wants the
+    // start.
+    const int64_t task = tasks - 1 - index;
     const Share own[] = {shares[0].start(task), shares[1].start(task)};
     walk(plan, task * task_size, std::min(size, (task + 1) * task_size), own);
   });

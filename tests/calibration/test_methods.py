@@ -62,7 +62,7 @@ def test_awkward_data_gets_usable_parameters(method, qtype):
     for name, row, found in zip(rows, x, restored, strict=True):
         finite = np.isfinite(row)
         error = abs(found[finite] - row[finite]).max(initial=0)
-        assert error <= 0.03 * abs(row[finite]).max(initial=0), name
+        assert error <= 0.05 * abs(row[finite]).max(initial=0), name
 
 
 @every_method

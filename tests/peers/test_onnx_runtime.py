@@ -19,4 +19,5 @@ def test_dynamic_quantize_linear(backend):
         codes, scale, zero_point = session.run(None, {"x": x})
         q, params = jq.quantize_dynamic(x, np.uint8), jq.choose_params(x, np.uint8)
         assert_same(q.values, codes)
-        assert (q.scale, q.zero_point) == (params.scale, params.zero_point) == (scale, zero_point)
+        for found in (q, params):
+            assert (found.scale.item(), found.zero_point.item()) == (scale, zero_point)

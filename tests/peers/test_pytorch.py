@@ -18,7 +18,8 @@ def test_learnable_fake_quantize(backend, axis, qtype, lsq_scaling):
     rng, shape = np.random.default_rng(0), (30, 50)
     count = 1 if axis is None else shape[axis]
     scale = np.float32(rng.uniform(0.1, 2, count))
-    zero_point = np.float32(rng.integers(qtype.qmin, qtype.qmax, count))
+    # Per tensor, PyTorch's backward pass takes a negative zero point for the next one up.
+    zero_point = np.float32(rng.integers(1 if axis is None else qtype.qmin, qtype.qmax, count))
     # PyTorch multiplies by the reciprocal, so the data stays away from ties.
     steps = rng.integers(-(2**qtype.bits), 2**qtype.bits, shape) + rng.uniform(-0.4, 0.4, shape)
     x = np.float32(steps * (scale[:, None] if axis == 0 else scale))

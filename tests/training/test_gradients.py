@@ -110,7 +110,9 @@ def test_forward_mode(backend):
     tangents = (of_x, *draw((7, 40), (7, 1), seed=1)[1:3])
     slopes = oracle.fake_quantize_slopes(*point, QTYPE)
     expected = sum(slope * tangent for slope, tangent in zip(slopes, tangents, strict=True))
-    np.testing.assert_allclose(jax.jvp(fake, tuple(point), tangents)[1], expected, rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(
+        jax.jvp(fake, tuple(point), tangents)[1], expected, rtol=1e-5, atol=1e-5
+    )
 
 
 @pytest.mark.slow
