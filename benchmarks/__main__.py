@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report, timing
 
-SUITES = ("primitives",)
+SUITES = ("primitives", "training")
 
 
 def main() -> None:

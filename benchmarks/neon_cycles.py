@@ -37,6 +37,9 @@ LOOPS = [
     _elementwise("requantize", "requantize", f"{_HALF_EVEN}, signed char, unsigned char")[1],
     *_elementwise("output stage `double`", "output_stage", f"{_DOUBLE}, int, unsigned char"),
     *_elementwise("output stage `single`", "output_stage", f"{_SINGLE}, int, unsigned char"),
+    *_elementwise("fake quantize", "fake_quantize", f"FakeQuantizer{_HALF_EVEN}, float, float"),
+    *_elementwise("its gradient", "fake_quantize", f"Gradient{_HALF_EVEN}, float"),
+    *_elementwise("extent", "extent", "Extent, float"),
 ]
 
 
