@@ -62,3 +62,12 @@ def test_the_demo_keeps_its_accuracy():
     assert in_float > 95
     assert in_integers > in_float - 1
     assert re.search(r"output_stage +2\n", output)
+
+
+def test_training_recovers_what_few_bits_lose(tmp_path):
+    output = run_example("bit_widths.py", "--plot", tmp_path / "plot.png")
+    rows = re.findall(r"^ +(\d) +([\d.]+) \+- \S+ +([\d.]+)", output, re.MULTILINE)
+    assert [bits for bits, *_ in rows] == ["8", "4", "3", "2"]
+    assert all(float(aware) > 90 for *_, aware in rows)
+    assert float(rows[-1][1]) < 80
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

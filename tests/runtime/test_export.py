@@ -9,6 +9,7 @@ import jaxquant as jq
 
 TARGETS = ["quantize_v1", "dequantize_v1", "requantize_v1", "output_stage_v1"]
 ALLOWED = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{name}") for name in TARGETS]
+EVERY_TARGET = [export.DisabledSafetyCheck.custom_call(name) for name in jq._native.targets()]
 
 
 @pytest.mark.parametrize("choice", ["auto", "jnp"])
@@ -37,3 +38,23 @@ def test_round_trip_with_a_symbolic_batch(choice):
         assert_same(q.values, codes)
         assert_same(reals, oracle.dequantize(codes, 0.3, 0))
         assert_same(staged, oracle.output_stage(codes * np.int32(100), 2**30, 6, q.qtype))
+
+
+@pytest.mark.parametrize("choice", ["auto", "jnp"])
+def test_training_and_calibration_with_a_symbolic_batch(choice):
+    def step(x, observer):
+        def loss(params):
+            return jq.fake_quantize(x, params, lsq_scaling=True).sum()
+
+        observer = observer.update(x)
+        return observer, jax.grad(loss)(observer.choose_params()), jq.quantize_dynamic(x, axis=0)
+
+    batch = jax.ShapeDtypeStruct(export.symbolic_shape("batch, 8"), np.float32)
+    x, observer = np.float32(np.random.default_rng(0).normal(0, 5, (37, 8))), jq.MinMaxObserver(8)
+    with jq.use_backend(choice):
+        stored = export.export(jax.jit(step), disabled_checks=EVERY_TARGET)(
+            batch, observer
+        ).serialize()
+        expected = jax.jit(step)(x, observer)
+    found = export.deserialize(stored).call(x, observer)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
