@@ -1,5 +1,6 @@
 """Quantization for JAX that is exact, fast and native."""
 
+from jaxquant import ops as ops
 from jaxquant._calibration.choose import choose_params as choose_params
 from jaxquant._calibration.dynamic import quantize_dynamic as quantize_dynamic
 from jaxquant._calibration.learning import limit_updates as limit_updates

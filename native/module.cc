@@ -23,7 +23,7 @@ NB_MODULE(_native, module) {
   module.def("call_counts", [] {
     nb::dict counts;
     for (const auto& backend : jq::usable_backends()) {
-      counts[backend.kernels.name] = backend.calls.load();
+      counts[backend.name] = backend.calls.load();
     }
     return counts;
   });

@@ -19,6 +19,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These differ from the set that they extend only in their products.
+EXTENSIONS = ("amx", "vnni", "avx_vnni", "i8mm", "dotprod")
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -32,12 +35,19 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if "backend" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("backends") or jq.backends()
+        if not metafunc.definition.get_closest_marker("products"):
+            chosen = [name for name in chosen if name not in EXTENSIONS]
         metafunc.parametrize("backend", chosen, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("backends"):
-        items[:] = [item for item in items if "backend" in item.fixturenames]
+        chosen = config.getoption("backends")
+        items[:] = [
+            item
+            for item in items
+            if "backend" in item.fixturenames and item.callspec.params["backend"] in chosen
+        ]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -105,3 +105,43 @@ def minmax_params(x, qtype, axes=None):
     scale = np.where(width == 0, 1, width / np.float32(steps))
     zero_point = np.clip(np.rint(np.float32(low) + below / scale), low, high)
     return scale, np.int32(zero_point) * (not qtype.symmetric)
+
+
+def same_padding(size, span, stride):
+    total = max((-(-size // stride) - 1) * stride + span - size, 0)
+    return total // 2, total - total // 2
+
+
+def windows(images, window, strides=(1, 1), padding="SAME", dilation=(1, 1), fill=0):
+    """From NHWC to (N, H', W', C, window height, window width)."""
+    spans = [(size - 1) * step + 1 for size, step in zip(window, dilation, strict=True)]
+    if padding == "SAME":
+        padding = list(map(same_padding, images.shape[1:3], spans, strides))
+    padding = [(0, 0)] * 2 if padding == "VALID" else padding
+    padded = np.pad(images, [(0, 0), *padding, (0, 0)], constant_values=fill)
+    views = np.lib.stride_tricks.sliding_window_view(padded, spans, (1, 2))
+    return views[:, :: strides[0], :: strides[1], :, :: dilation[0], :: dilation[1]]
+
+
+def conv_sums(x, w, groups=1, **options):
+    """Of centred codes, NHWC and HWIO."""
+    taps = np.split(windows(np.int64(x), w.shape[:2], **options), groups, 3)
+    filters = np.split(np.int64(w), groups, 3)
+    sums = [np.tensordot(t, f, ((4, 5, 3), (0, 1, 2))) for t, f in zip(taps, filters, strict=True)]
+    return np.concatenate(sums, -1)
+
+
+def clamp_codes(codes, bounds, scale, zero_point, qtype, rounding):
+    rounding = rounding if rounding in FLOAT_MODES else "half_away"
+    return np.clip(codes, *(quantize(b, scale, zero_point, qtype, rounding) for b in bounds))
+
+
+def product_codes(sums, a_scale, b_scale, scale, zero_point, qtype, rounding):
+    a_scale, b_scale, scale = map(np.float32, (a_scale, b_scale, scale))
+    sums = np.clip(sums, INT32_MIN, INT32_MAX)
+    if rounding in FLOAT_MODES:
+        steps = round_float(np.float32(sums) * (a_scale * b_scale / scale), rounding)
+    else:
+        ratio = np.float64(a_scale) * np.float64(b_scale) / np.float64(scale)
+        steps = rescale(sums, *quantize_multiplier(ratio), rounding)
+    return saturate(steps + zero_point, qtype)

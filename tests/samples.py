@@ -81,3 +81,22 @@ def compiled_text(function, *arguments):
 
 def kernel_calls(text):
     return text.count('custom_call_target="jaxquant_')
+
+
+def random_qarray(rng, qtype, shape, axis=None, scale=(0.01, 0.1)):
+    held = () if axis is None else (shape[axis],)
+    params = jq.QParams(scales(rng, held, *scale), zero_points(rng, qtype, held), qtype, axis=axis)
+    return jq.QArray(codes(rng, qtype, shape), params)
+
+
+def centred(q):
+    return np.asarray(q.values, np.int64) - np.asarray(q.zero_point)
+
+
+def reals(q):
+    return oracle.dequantize(q.values, np.asarray(q.scale), np.asarray(q.zero_point))
+
+
+def target(params):
+    """A per-tensor QParams as the oracle takes it."""
+    return np.float32(params.scale), int(params.zero_point), params.qtype

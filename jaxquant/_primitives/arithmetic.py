@@ -67,6 +67,11 @@ def centre(codes: jax.Array, zero_point: jax.Array) -> jax.Array:
     return codes.astype(np.int32) - jnp.clip(zero_point, -(2**15), 2**16 - 1)
 
 
+def saturating_add(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Of int32s."""
+    return jnp.clip(a, INT32_MIN - jnp.minimum(b, 0), INT32_MAX - jnp.maximum(b, 0)) + b
+
+
 def to_codes(steps: jax.Array, zero_point: jax.Array, qtype: QType) -> jax.Array:
     """Adds the zero point to whole numbers of any dtype, and saturates. NaN counts as 0."""
     if jnp.issubdtype(steps.dtype, jnp.floating):

@@ -12,6 +12,7 @@ from jaxquant._primitives.arithmetic import (
     MAX_SHIFT,
     MIN_SHIFT,
     rescale,
+    saturating_add,
     to_codes,
 )
 from jaxquant._primitives.checks import check, staged
@@ -147,9 +148,8 @@ def _definition(
     qtype: QType,
     rounding: str,
 ) -> jax.Array:
-    biased = jnp.clip(acc.astype(np.int64) + bias.astype(np.int64), INT32_MIN, INT32_MAX)
     multiplier, shift = jnp.maximum(multiplier, 0), jnp.clip(shift, MIN_SHIFT, MAX_SHIFT)
-    steps = rescale(biased.astype(np.int32), multiplier, shift, rounding)
+    steps = rescale(saturating_add(acc, bias), multiplier, shift, rounding)
     low, high = (jnp.clip(b, qtype.qmin, qtype.qmax).astype(qtype.dtype) for b in (low, high))
     codes = to_codes(steps, jnp.clip(zero_point, qtype.qmin, qtype.qmax), qtype)
     return jnp.minimum(jnp.maximum(codes, low), high)

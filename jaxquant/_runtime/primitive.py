@@ -21,6 +21,12 @@ from jaxquant._types.qtype import QType
 
 BatchAxes = Sequence[int | None]
 
+_ATTRIBUTE_TYPES: dict[type, Callable[[Any], Any]] = {
+    int: np.int64,
+    float: np.float32,
+    tuple: functools.partial(np.array, dtype=np.int64),
+}
+
 
 class Operation:
     """A primitive whose operands have one rank and broadcast against each other.
@@ -34,6 +40,10 @@ class Operation:
             follows `vmap`.
         has_kernel: Whether there is a kernel for the given options.
         multiple_results: Whether the definition returns a tuple.
+        batches_in_front: Whether the last axes have roles, so that only those before them
+            broadcast. `vmap` then adds its axis in front.
+        implied: The options that the kernel reads from its buffers instead, as it does dtypes
+            and axes.
     """
 
     def __init__(
@@ -44,7 +54,10 @@ class Operation:
         version: int = 1,
         has_kernel: Callable[..., bool] = lambda **options: True,
         multiple_results: bool = False,
+        batches_in_front: bool = False,
+        implied: Sequence[str] = (),
     ) -> None:
+        self._batches_in_front, self._implied = batches_in_front, implied
         self._definition, self._has_kernel = definition, has_kernel
         self._kernel = jax.ffi.ffi_lowering(f"jaxquant_{name}_v{version}")
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
@@ -116,7 +129,7 @@ class Operation:
 
     def _batch(self, operands: Sequence[jax.Array], axes: BatchAxes, /, **options: Any) -> Any:
         # The data keeps its layout, and what is not mapped gets an axis of size 1.
-        place = axes[0] or 0
+        place = 0 if self._batches_in_front else axes[0] or 0
         aligned = [
             jnp.expand_dims(operand, place) if axis is None else jnp.moveaxis(operand, axis, place)
             for operand, axis in zip(operands, axes, strict=True)
@@ -141,7 +154,8 @@ class Operation:
         is_whole = _sees_whole_operands(ctx.module_context.axis_context)
         if backend == backends.JNP or not (is_whole and self._has_kernel(**options)):
             return self._lower_definition(ctx, *operands, backend=backend, **options)
-        return self._kernel(ctx, *operands, backend=backend, **_attributes(options))
+        stated = {name: option for name, option in options.items() if name not in self._implied}
+        return self._kernel(ctx, *operands, backend=backend, **_attributes(stated))
 
 
 def no_kernel(**options: Any) -> bool:
@@ -164,13 +178,14 @@ def _compiled(primitive: Primitive, **options: Any) -> Callable[..., Any]:
 
 
 def _attributes(options: dict[str, Any]) -> dict[str, Any]:
-    """Options as the handlers take them. They read dtypes and sizes from their buffers."""
+    """Options as the handlers take them."""
     attributes: dict[str, Any] = {}
     for name, option in options.items():
         if isinstance(option, QType):
             attributes.update(qmin=np.int32(option.qmin), qmax=np.int32(option.qmax))
         elif not (isinstance(option, np.dtype) or name.endswith("axes")):
-            attributes[name] = option
+            convert = _ATTRIBUTE_TYPES.get(type(option))
+            attributes[name] = convert(option) if convert else option
     return attributes
 
 

@@ -32,7 +32,7 @@ class Pytree:
             serialize_auxdata=lambda static: json.dumps(
                 static, default=dataclasses.asdict
             ).encode(),
-            deserialize_auxdata=lambda text: tuple(
+            deserialize_auxdata=lambda text: _with_tuples(
                 json.loads(text, object_hook=lambda fields: QType(**fields))
             ),
         )
@@ -63,6 +63,10 @@ class Pytree:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; make a new one to set {name}")
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def summarize(leaf: Any, squeeze: bool = False) -> str:

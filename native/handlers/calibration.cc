@@ -21,7 +21,7 @@ void measure(ffi::ThreadPool& pool, const Kernels& kernels, const Buffer& x, con
 ffi::Error extent(ffi::ThreadPool pool, std::string_view backend, Buffer x, Result above,
                   Result below) {
   return reporting_errors("extent", [&] {
-    measure(pool, dispatch(backend), x, typed(*above, kFloat, "a result"),
+    measure(pool, dispatch(backend).kernels, x, typed(*above, kFloat, "a result"),
             typed(*below, kFloat, "a result"));
   });
 }
@@ -43,7 +43,7 @@ ffi::Error quantize_dynamic(ffi::ThreadPool pool, std::string_view backend,
                             std::string_view rounding, int32_t qmin, int32_t qmax, bool symmetric,
                             Buffer x, Result codes, Result scale, Result zero_point) {
   return reporting_errors("quantize_dynamic", [&] {
-    const Kernels& kernels = dispatch(backend);
+    const Kernels& kernels = dispatch(backend).kernels;
     const CodeRange range = code_range(type_of(*codes), qmin, qmax);
     const auto* quantize = kernels.quantize(type_of(x), type_of(*codes), parse_rounding(rounding));
     const Shape shape = x.dimensions();

@@ -11,17 +11,19 @@ ffi::Error quantize(ffi::ThreadPool pool, std::string_view backend, std::string_
                     Result codes) {
   return reporting_errors("quantize", [&] {
     const Type output = type_of(*codes);
-    run_elementwise(pool, dispatch(backend).quantize(type_of(x), output, parse_rounding(rounding)),
-                    {x}, {typed(scale, kFloat, "scale"), typed(zero_point, kFloat, "zero_point")},
-                    code_range(output, qmin, qmax), *codes);
+    run_elementwise(
+        pool, dispatch(backend).kernels.quantize(type_of(x), output, parse_rounding(rounding)), {x},
+        {typed(scale, kFloat, "scale"), typed(zero_point, kFloat, "zero_point")},
+        code_range(output, qmin, qmax), *codes);
   });
 }
 
 ffi::Error dequantize(ffi::ThreadPool pool, std::string_view backend, Buffer codes, Buffer scale,
                       Buffer zero_point, Result x) {
   return reporting_errors("dequantize", [&] {
-    run_elementwise(pool, dispatch(backend).dequantize(type_of(codes), type_of(*x)), {codes},
-                    {typed(scale, kFloat, "scale"), typed(zero_point, kInt, "zero_point")}, {}, *x);
+    run_elementwise(pool, dispatch(backend).kernels.dequantize(type_of(codes), type_of(*x)),
+                    {codes}, {typed(scale, kFloat, "scale"), typed(zero_point, kInt, "zero_point")},
+                    {}, *x);
   });
 }
 
@@ -30,7 +32,7 @@ ffi::Error requantize(ffi::ThreadPool pool, std::string_view backend, std::strin
                       Buffer input_zero_point, Buffer scale, Buffer zero_point, Result codes) {
   return reporting_errors("requantize", [&] {
     const Type output = type_of(*codes);
-    const Kernels& kernels = dispatch(backend);
+    const Kernels& kernels = dispatch(backend).kernels;
     run_through_table(pool, kernels,
                       kernels.requantize(type_of(input), output, parse_rounding(rounding)), input,
                       {typed(input_scale, kFloat, "input scale"),
@@ -45,7 +47,7 @@ ffi::Error output_stage(ffi::ThreadPool pool, std::string_view backend, std::str
                         Buffer shift, Buffer zero_point, Buffer min, Buffer max, Result codes) {
   return reporting_errors("output_stage", [&] {
     const Type output = type_of(*codes);
-    run_elementwise(pool, dispatch(backend).output_stage(output, parse_rounding(rounding)),
+    run_elementwise(pool, dispatch(backend).kernels.output_stage(output, parse_rounding(rounding)),
                     {typed(acc, kInt, "acc")},
                     {typed(bias, kInt, "bias"), typed(multiplier, kInt, "multiplier"),
                      typed(shift, kInt, "shift"), typed(zero_point, kInt, "zero_point"),

@@ -29,6 +29,17 @@ inline auto bind_rounding_call() {
   return bind_call().Attr<std::string_view>("rounding").Attr<int32_t>("qmin").Attr<int32_t>("qmax");
 }
 
+// Adds the attributes of WindowOptions to a binding.
+template <class Binding>
+auto with_window(Binding&& binding) {
+  using Sizes = ffi::Span<const int64_t>;
+  return std::move(binding)
+      .template Attr<Sizes>("window")
+      .template Attr<Sizes>("strides")
+      .template Attr<Sizes>("dilation")
+      .template Attr<Sizes>("padding");
+}
+
 // Ends a binding with its operands and results.
 template <int kOperands, int kResults, class Binding>
 auto with_buffers(Binding&& binding) {

@@ -12,7 +12,7 @@ ffi::Error fake_quantize(ffi::ThreadPool pool, std::string_view backend, std::st
                          Result y) {
   return reporting_errors("fake_quantize", [&] {
     const Type type = type_of(*y);
-    run_elementwise(pool, dispatch(backend).fake_quantize(type, parse_rounding(rounding)),
+    run_elementwise(pool, dispatch(backend).kernels.fake_quantize(type, parse_rounding(rounding)),
                     {typed(x, type, "x")},
                     {typed(scale, kFloat, "scale"), typed(zero_point, kFloat, "zero_point")},
                     code_range(type, qmin, qmax), *y);
@@ -24,7 +24,8 @@ ffi::Error gradient(ffi::ThreadPool pool, std::string_view backend, std::string_
                     Buffer cotangent, Result of_x, Result of_scale, Result of_zero_point) {
   return reporting_errors("fake_quantize_gradient", [&] {
     const Type type = type_of(*of_x);
-    run_reduction(pool, dispatch(backend).fake_quantize_gradient(type, parse_rounding(rounding)),
+    run_reduction(pool,
+                  dispatch(backend).kernels.fake_quantize_gradient(type, parse_rounding(rounding)),
                   Combine::kSum, of_x->dimensions(),
                   {typed(x, type, "x"), typed(cotangent, type, "cotangent")},
                   {typed(scale, kFloat, "scale"), typed(zero_point, kFloat, "zero_point")},

@@ -59,9 +59,42 @@ struct ElementwiseKernel {
   void (*by_lane)(const Tile&);
 };
 
+// Products and windows give their int32 sums in blocks that stay in the L1 cache, in whole panels.
+constexpr int kPanelColumns = 16;
+constexpr int kBlockRows = 96, kBlockColumns = 64;
+
+struct SumBlock {
+  const int32_t* sums;
+  int rows, columns;
+  void* output;
+  int64_t output_stride;  // in elements
+  const FieldTable* fields;
+  int first_set;              // that of the block's first column
+  const float* input_scales;  // of each row; only float results use them
+  bool unusual;
+};
+
+struct FinishKernel {
+  // The offset is added first, and may wrap. `kLow` and `kHigh` are the activation's real bounds.
+  enum { kOffset, kBias, kInputScale, kWeightScale, kScale, kZeroPoint, kLow, kHigh };
+
+  bool (*prepare)(const ParameterTable&, int count, CodeRange, FieldTable&);
+  void (*finish)(const SumBlock&);
+};
+
+// Neighbouring windows on an image. Window i has the pixels from `pixels[i * step]` on, column by
+// column. A kernel reads whole panels of channels.
+struct WindowRun {
+  const uint8_t* const* pixels;
+  int64_t taps, step;
+  int count;
+  int64_t first_channel;
+  int columns;  // at most kBlockColumns
+  bool is_signed;
+};
+
 // One instruction set's kernels. Each selector returns null for a combination that it lacks.
 struct Kernels {
-  const char* name;
   const ElementwiseKernel* (*quantize)(Type input, Type output, Rounding);
   const ElementwiseKernel* (*dequantize)(Type input, Type output);
   const ElementwiseKernel* (*requantize)(Type input, Type output, Rounding);
@@ -75,6 +108,7 @@ struct Kernels {
   void (*params_for_extent)(float* above, float* below, int64_t count, CodeRange, bool symmetric);
   // output[i] = entries[input[i]], for 256 entries.
   void (*look_up)(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
+  const FinishKernel* (*finish)(Type output, Rounding);
 };
 
 }  // namespace jq

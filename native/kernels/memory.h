@@ -47,6 +47,11 @@ JQ_INLINE void prefetch_step(const T* from) {
   }
 }
 
+JQ_INLINE void store(int32_t* to, const I32* step) {
+  JQ_UNROLL
+  for (int i = 0; i < kUnroll; ++i) store_as(to + i * kLanes, step[i]);
+}
+
 JQ_INLINE void store(float* to, const F32* step) {
   JQ_UNROLL
   for (int i = 0; i < kUnroll; ++i) store_as(to + i * kLanes, step[i]);

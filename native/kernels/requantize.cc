@@ -13,7 +13,7 @@ struct Requantizer {
   static JQ_INLINE Requantizer prepare(Parameters given, CodeRange range) {
     return {OutputStage<kRounding>::make(
         -bounded_zero_point(given.integer(kInputZeroPoint)),
-        ratio_as_multiplier(given.real(kInputScale), given.real(kScale)),
+        ratio_as_multiplier(given.real(kInputScale), splat(1.0f), given.real(kScale)),
         nearest_code(given.real(kZeroPoint), range), splat(range.min), splat(range.max))};
   }
   JQ_INLINE I32 unusual() const { return stage.unusual(); }

@@ -18,14 +18,16 @@ struct Multiplier {
   JQ_INLINE F32 real() const { return to_float(value) * power_of_two(-31 - shift); }
 };
 
-// quantize_multiplier of a ratio formed in float64. Anything but a positive ratio gives zero.
-JQ_INLINE Multiplier ratio_as_multiplier(F32 numerator, F32 denominator) {
-  float above[kLanes], below[kLanes];
+// quantize_multiplier of a * b / denominator, formed in float64. Anything but a positive ratio
+// gives zero.
+JQ_INLINE Multiplier ratio_as_multiplier(F32 a, F32 b, F32 denominator) {
+  float first[kLanes], second[kLanes], below[kLanes];
   int32_t values[kLanes], shifts[kLanes];
-  store_as(above, numerator);
+  store_as(first, a);
+  store_as(second, b);
   store_as(below, denominator);
   for (int i = 0; i < kLanes; ++i) {
-    const double ratio = double{above[i]} / double{below[i]};
+    const double ratio = double{first[i]} * double{second[i]} / double{below[i]};
     // Rounding the bit pattern to 31 significant bits carries into the exponent by itself.
     const uint64_t bits = (bit_cast<uint64_t>(ratio) + (1 << 21)) >> 22;
     const int32_t shift = 1022 - static_cast<int32_t>(bits >> 30);
@@ -35,6 +37,30 @@ JQ_INLINE Multiplier ratio_as_multiplier(F32 numerator, F32 denominator) {
     shifts[i] = vanishes ? 0 : shift < kMinShift ? kMinShift : shift;
   }
   return {load(values), load(shifts)};
+}
+
+// a * b / denominator, as an OutputStage takes it.
+template <Rounding kRounding>
+JQ_INLINE auto product_ratio(F32 a, F32 b, F32 denominator) {
+  if constexpr (kIsFixedPoint<kRounding>) {
+    return ratio_as_multiplier(a, b, denominator);
+  } else {
+    const F32 ratio = a * b / denominator;
+    return ratio < 0x1p30f ? ratio : splat(0x1p30f);  // a zero sum times infinity would be NaN
+  }
+}
+
+struct Bounds {
+  I32 zero_point, low, high;
+};
+
+// The codes of an activation's real bounds.
+template <Rounding kRounding>
+JQ_INLINE Bounds activation_bounds(F32 low, F32 high, F32 scale, F32 zero_point, CodeRange range) {
+  constexpr Rounding kFloatRounding = kIsFixedPoint<kRounding> ? Rounding::kHalfAway : kRounding;
+  const auto quantize = Quantizer<kFloatRounding>::make(scale, zero_point, range);
+  return {quantize.zero_point, clamp(quantize(low, {range, true}), range),
+          clamp(quantize(high, {range, true}), range)};
 }
 
 // The fixed-point modes for any int32 and any shift.

@@ -35,6 +35,12 @@ const ffi::AnyBuffer& typed(const ffi::AnyBuffer& buffer, Type type, const char*
   return buffer;
 }
 
+bool is_signed_byte(const ffi::AnyBuffer& buffer) {
+  const Type type = type_of(buffer);
+  require(type == Type::kInt8 || type == Type::kUint8, "an operand is neither int8 nor uint8");
+  return type == Type::kInt8;
+}
+
 Rounding parse_rounding(std::string_view name) {
   if (name == "half_even") return Rounding::kHalfEven;
   if (name == "half_away") return Rounding::kHalfAway;

@@ -21,6 +21,9 @@ Type type_of(const ffi::AnyBuffer& buffer);
 // Returns `buffer`, which must hold `type`.
 const ffi::AnyBuffer& typed(const ffi::AnyBuffer& buffer, Type type, const char* name);
 
+// `buffer` must hold int8 or uint8.
+bool is_signed_byte(const ffi::AnyBuffer& buffer);
+
 Rounding parse_rounding(std::string_view name);
 
 // qmin and qmax, which must be codes of `type`.

@@ -5,9 +5,26 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
+#if defined(__linux__)
+#include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
 
 namespace jq {
 namespace {
+
+// Linux makes room for AMX's registers only in a process that asks for it.
+[[maybe_unused]] bool may_use_amx() {
+#if defined(__linux__) && defined(__x86_64__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
 
 std::vector<std::string> detect() {
   std::vector<std::string> features;
@@ -29,8 +46,26 @@ std::vector<std::string> detect() {
   add("avx512bw", saves_zmm && (ebx & bit_AVX512BW));
   add("avx512dq", saves_zmm && (ebx & bit_AVX512DQ));
   add("avx512vl", saves_zmm && (ebx & bit_AVX512VL));
+  add("avx512_vnni", saves_zmm && (ecx >> 11 & 1));
+  const bool saves_tiles = (saved_state >> 17 & 3) == 3;
+  add("amx_int8", saves_tiles && (edx >> 24 & 3) == 3 && may_use_amx());
+  if (eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx)) {
+    add("avx_vnni", saves_ymm && (eax >> 4 & 1));
+  }
 #elif defined(__aarch64__)
   add("neon", true);
+#if defined(__linux__)
+  add("dotprod", getauxval(AT_HWCAP) >> 20 & 1);
+  add("i8mm", getauxval(AT_HWCAP2) >> 13 & 1);
+#elif defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  add("dotprod", has("hw.optional.arm.FEAT_DotProd"));
+  add("i8mm", has("hw.optional.arm.FEAT_I8MM"));
+#endif
 #endif
   return features;
 }

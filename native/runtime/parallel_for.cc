@@ -15,6 +15,9 @@ constexpr int64_t kMinRangeSize = 1 << 16;
 // More tasks than threads, so that a thread that starts late still takes a share.
 constexpr int64_t kTasksPerThread = 8;
 
+// A thread's share must take this long to repay waking it.
+constexpr double kMinCycles = 30000;
+
 // Shared with the helpers, which may start after the call has returned and then find nothing to do.
 struct Work {
   const std::function<void(int64_t)>* task;
@@ -64,6 +67,25 @@ void parallel_for_ranges(xla::ffi::ThreadPool& pool, int64_t size,
   parallel_for_ranges(pool, divide_up(size, kUnit), kUnit, [&](int64_t begin, int64_t end) {
     task(begin * kUnit, std::min(size, end * kUnit));
   });
+}
+
+int64_t threads_for(xla::ffi::ThreadPool& pool, double cycles) {
+  if (cycles < 2 * kMinCycles) return 1;
+  return std::max(1.0, std::min<double>(cycles / kMinCycles, pool.num_threads()));
+}
+
+void parallel_work(xla::ffi::ThreadPool& pool, int64_t threads, int64_t count,
+                   const std::function<void(Claims&)>& worker) {
+  Claims claims(count, threads);
+  std::atomic<bool> failed{false};
+  parallel_for(pool, std::min(threads, count), [&](int64_t) {
+    try {
+      if (claims.are_left()) worker(claims);
+    } catch (const std::bad_alloc&) {
+      failed = true;
+    }
+  });
+  if (failed) throw std::bad_alloc();
 }
 
 }  // namespace jq

@@ -96,6 +96,11 @@ JQ_INLINE void store(Float16* to, const F32* step) {
   store_as(to + kLanes, _mm512_cvtps_ph(step[1], _MM_FROUND_TO_NEAREST_INT));
 }
 
+// A faster form of the one in kernels/panel.h.
+JQ_INLINE void store_panel(uint8_t* to, const I32* panel, int count) {
+  _mm_mask_storeu_epi8(to, (1 << count) - 1, _mm512_cvtepi32_epi8(raw(*panel)));
+}
+
 // Without VBMI the smallest thing to permute is a 16-bit word: here, a pair of entries.
 struct ByteTable {
   static constexpr int kStep = 64;

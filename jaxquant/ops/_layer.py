@@ -1,0 +1,138 @@
+"""What `matmul` and `conv` share: their weights, their bias and the kinds of result."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxquant._primitives.checks import check_params
+from jaxquant._types.arguments import (
+    FLOAT_DTYPES,
+    as_choice,
+    as_dtype,
+    as_integers,
+    as_numbers,
+    is_integer,
+)
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams, Shape
+from jaxquant._types.qtype import QASYMM8_SIGNED, QType
+from jaxquant._types.rounding import MODES
+from jaxquant.ops._clamp import NAMED_BOUNDS, UNBOUNDED, Bounds, as_bounds
+from jaxquant.ops._operands import check_bytes, operands_of, target_operands, to_rank
+from jaxquant.ops._packing import PackedWeights, check_packed, has_panels
+from jaxquant.ops._product import product
+from jaxquant.ops._window import Windows
+
+Weights = QArray | PackedWeights
+Target = QParams | DTypeLike
+
+# The kernels' limit, which bounds their scratch memory.
+_MAX_DEPTH = 2**17
+
+
+class Ending(NamedTuple):
+    """The static part of what follows the sums."""
+
+    dtype: np.dtype
+    bounds: Bounds
+    rounding: str
+
+
+def as_ending(to: Any, activation: Any, rounding: Any) -> tuple[QParams | None, Ending]:
+    bounds, rounding = as_bounds(activation), as_choice("rounding", rounding, MODES)
+    if isinstance(to, QParams):
+        check_params("to", to)
+        return to, Ending(to.qtype.dtype, bounds, rounding)
+    dtype = as_dtype(to)
+    if dtype is None or dtype not in (*FLOAT_DTYPES, np.int32):
+        came = type(to).__name__ if dtype is None else dtype
+        raise TypeError(f"to must be a QParams, float32, float16, bfloat16 or int32, got {came}")
+    if dtype == np.int32 and bounds not in (UNBOUNDED, NAMED_BOUNDS["relu"]):
+        raise ValueError(f"activation must be None or 'relu' for int32 sums, got {activation!r}")
+    return None, Ending(dtype, bounds, rounding)
+
+
+def check_weights(name: str, w: Weights) -> None:
+    if isinstance(w, PackedWeights):
+        check_packed(name, w)
+    else:
+        check_bytes(name, w)
+
+
+def check_depth(depth: Any, a: QType, b: QType) -> None:
+    def reach(qtype: QType) -> int:
+        return max(qtype.qmax, -qtype.qmin) if qtype.symmetric else qtype.qmax - qtype.qmin
+
+    limit = min((2**31 - 1) // (reach(a) * reach(b)), _MAX_DEPTH)
+    if isinstance(depth, int) and depth > limit:
+        raise ValueError(
+            f"the depth of a product of {a} and {b} must be at most {limit}, or its sum could "
+            f"overflow int32, got {depth}; split the contraction, or use narrower types"
+        )
+
+
+def as_bias(bias: Any, shape: Shape) -> jax.Array | None:
+    """For a result of `shape`."""
+    if bias is None:
+        return None
+    if not is_integer(array := as_numbers("bias", bias)) and array.size != 0:
+        raise TypeError(
+            f"bias must be int32, got {array.dtype}; jaxquant.ops.quantize_bias converts floats"
+        )
+    sizes = list(zip(array.shape[::-1], shape[::-1], strict=False))
+    fits = array.ndim <= max(len(shape), 1) and all(own in (1, size) for own, size in sizes)
+    if not fits or array.shape[-1:] not in ((), shape[-1:] or (1,)):
+        raise ValueError(
+            f"bias must have shape {shape[-1:]}, or end in it and broadcast to the result's shape "
+            f"{shape}, got shape {array.shape}"
+        )
+    codes = as_integers("bias", bias, np.int32)
+    return codes if shape else codes.reshape(())
+
+
+def run_layer(
+    inputs: list[jax.Array],
+    w: Weights,
+    bias: jax.Array | None,
+    to: QParams | None,
+    *,
+    shape: Shape,
+    missing_axes: tuple[int, ...],
+    as_hwio: Callable[[jax.Array], jax.Array],
+    windows: Windows,
+    groups: int,
+    ending: Ending,
+) -> Any:
+    """Binds the primitive, for NHWC `inputs` and a result of `shape`, which lacks some axes."""
+    packed = isinstance(w, PackedWeights) and has_panels(w.shape, groups)
+    if isinstance(w, PackedWeights):
+        zero_point = w.zero_point - 128 if packed and not w.qtype.signed else w.zero_point
+        weights = [w.values, *(jnp.expand_dims(p, (-4, -3, -2)) for p in (w.scale, zero_point))]
+    else:
+        weights = list(map(as_hwio, operands_of(w)))
+    unused = (np.ones((), np.float32),) * 2
+    of_result = [
+        jnp.expand_dims(to_rank(operand, len(shape)), missing_axes)
+        for operand in (
+            np.zeros((), np.int32) if bias is None else bias,
+            *(unused if to is None else target_operands(to, shape)),
+        )
+    ]
+    operands = [*inputs, *weights, *of_result]
+    result = product(
+        *(to_rank(operand, len(shape) + len(missing_axes)) for operand in operands),
+        **windows._asdict(),
+        groups=groups,
+        packed=packed,
+        columns=w.shape[-1] if isinstance(w, PackedWeights) else weights[0].shape[-1],
+        dtype=ending.dtype,
+        qtype=QASYMM8_SIGNED if to is None else to.qtype,
+        rounding=ending.rounding,
+        low=ending.bounds[0],
+        high=ending.bounds[1],
+    ).squeeze(missing_axes)
+    return result if to is None else QArray(result, to)

@@ -1,0 +1,99 @@
+"""The matrix product."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._primitives.checks import staged
+from jaxquant._types.arguments import ArrayLike
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams, Shape
+from jaxquant.ops._clamp import Activation
+from jaxquant.ops._layer import (
+    Ending,
+    Target,
+    Weights,
+    as_bias,
+    as_ending,
+    check_depth,
+    check_weights,
+    run_layer,
+)
+from jaxquant.ops._operands import check_bytes, operands_of, require_shared
+from jaxquant.ops._packing import PackedWeights
+from jaxquant.ops._window import POINTWISE
+
+
+def matmul(
+    a: QArray,
+    b: Weights,
+    *,
+    to: Target,
+    bias: ArrayLike | None = None,
+    activation: Activation = None,
+    rounding: str = "double",
+) -> Any:
+    """The exact integer product, with bias, rescaling and activation. Shapes are `jnp.matmul`'s.
+
+    Args:
+        a: Codes of at most 8 bits, (..., M, K) or (K,). Parameters may vary along any axis but K.
+        b: The same, (..., K, N) or (K,), or a matrix from `pack`.
+        to: The QParams of the result; or a float dtype; or int32 for the sums themselves.
+        bias: Int32 of shape (N,), as `quantize_bias` gives it.
+        activation: "relu", "relu6", or real bounds (low, high) of which either may be None.
+        rounding: Any fixed-point or float mode.
+
+    Example:
+        >>> a, b = QArray([130, 128], QParams(0.5, 128, "uint8")), QArray([[3], [9]], QParams(1, 1))
+        >>> ops.matmul(a, b, to=jnp.int32), ops.matmul(a, b, to=jnp.float32)
+        (Array([4], dtype=int32), Array([2.], dtype=float32))
+    """
+    check_bytes("a", a)
+    check_weights("b", b)
+    shape = _result_shape(a.shape, _shape_of(b))
+    require_shared("a", a, [-1], "per tensor or per row, not along the contracted axis")
+    if isinstance(b, QArray):
+        fits = "per tensor or per column, not along the contracted axis"
+        require_shared("b", b, [max(b.ndim - 2, 0)], fits)
+    check_depth(a.shape[-1], a.qtype, b.qtype)
+    params, ending = as_ending(to, activation, rounding)
+    return _matmul(a, b, as_bias(bias, shape), params, ending=ending)
+
+
+def _shape_of(b: Weights) -> Shape:
+    if isinstance(b, QArray):
+        return b.shape
+    if len(b.shape) != 2 or b.groups != 1:
+        raise ValueError(f"b must be packed from a matrix, with groups=1, got {b}")
+    return (*b.values.shape[:-4], *b.shape)
+
+
+def _result_shape(a: Shape, b: Shape) -> Shape:
+    came = f"got shapes {a} and {b}"
+    if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
+        raise ValueError(f"a and b must have shapes (..., M, K) and (..., K, N), or (K,), {came}")
+    try:
+        batch = jnp.broadcast_shapes(a[:-2], b[:-2])
+    except ValueError:
+        raise ValueError(f"the batch axes of a and b must broadcast, {came}") from None
+    return (*batch, *a[-2:-1], *b[1:][-1:])
+
+
+@staged("ending")
+def _matmul(
+    a: QArray, b: Weights, bias: jax.Array | None, to: QParams | None, *, ending: Ending
+) -> Any:
+    b_is_vector = not isinstance(b, PackedWeights) and b.ndim == 1
+    return run_layer(
+        [jnp.expand_dims(operand, (-3, -2)) for operand in operands_of(a)],
+        b,
+        bias,
+        to,
+        shape=_result_shape(a.shape, _shape_of(b)),
+        missing_axes=(-4,) * (a.ndim == 1) + (-3, -2) + (-1,) * b_is_vector,
+        as_hwio=lambda operand: jnp.expand_dims(operand, (-4, -3) + (-1,) * b_is_vector),
+        windows=POINTWISE,
+        groups=1,
+        ending=ending,
+    )

@@ -1,0 +1,44 @@
+"""Checks and layouts that the operators share."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._primitives.blocks import without_blocks
+from jaxquant._primitives.checks import check_qarray
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams, Shape, lay_out
+
+
+def check_bytes(name: str, q: QArray) -> None:
+    check_qarray(name, q)
+    if q.qtype.bits > 8:
+        raise TypeError(f"{name} must have codes of at most 8 bits, got {q.qtype}")
+
+
+def require_shared(name: str, q: QArray, axes: Iterable[int], fits: str) -> None:
+    """Refuses parameters that vary along any of `axes`."""
+    for axis in axes:
+        for field in ("scale", "zero_point"):
+            if getattr(q, field).shape[axis] != 1:
+                raise ValueError(
+                    f"{name} must be quantized {fits}, but its {field} varies along axis "
+                    f"{axis % q.ndim} of shape {q.shape}"
+                )
+
+
+def operands_of(q: QArray) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The codes, and the scale and zero point such that they broadcast to them."""
+    return q.values, without_blocks(q.scale, q.shape), without_blocks(q.zero_point, q.shape)
+
+
+def target_operands(to: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
+    """The scale and the float zero point such that they broadcast to a result of `shape`."""
+    scale, zero_point = lay_out(to, shape)
+    return without_blocks(scale, shape), without_blocks(zero_point, shape)
+
+
+def to_rank(array: Any, rank: int) -> jax.Array:
+    return jnp.expand_dims(array, range(rank - array.ndim))

@@ -1,0 +1,135 @@
+"""The primitive of matrix products and convolutions.
+
+Its operands have one rank. The last four axes are NHWC for the input and the result, and HWIO or
+panels for the weights. A matrix product is a convolution over images of one pixel.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._primitives.arithmetic import (
+    divide,
+    multiply,
+    narrow,
+    rescale,
+    round_float,
+    saturating_add,
+    scale_ratio,
+    to_codes,
+)
+from jaxquant._primitives.multiplier import split_multiplier
+from jaxquant._runtime.primitive import Operation
+from jaxquant._types.qparams import nearest_zero_point
+from jaxquant._types.qtype import QType
+from jaxquant._types.rounding import FLOAT_MODES
+from jaxquant.ops._clamp import clamp_codes
+from jaxquant.ops._packing import from_panels, has_panels, to_signed
+from jaxquant.ops._window import Windows, patches
+
+
+def _definition(
+    x: jax.Array,
+    x_scale: jax.Array,
+    x_zero_point: jax.Array,
+    w: jax.Array,
+    w_scale: jax.Array,
+    w_zero_point: jax.Array,
+    bias: jax.Array,
+    scale: jax.Array,
+    zero_point: jax.Array,
+    *,
+    groups: int,
+    packed: bool,
+    columns: int,
+    dtype: np.dtype,
+    qtype: QType,
+    rounding: str,
+    low: float,
+    high: float,
+    **windows: Any,
+) -> jax.Array:
+    x, x_zero_point = _signed(x, x_zero_point)
+    w, w_zero_point = _signed(w, w_zero_point)
+    taps = patches(x, x_zero_point, Windows(**windows))
+    if packed or has_panels(w.shape, groups):
+        depth = math.prod(taps.shape[-3:]) // groups
+        by_column = from_panels(w, depth, columns) if packed else _by_column(w, groups)
+        sums = _grouped_sums(taps, x_zero_point, by_column, w_zero_point)
+    else:
+        sums = _depthwise_sums(taps, x_zero_point, w, w_zero_point)
+    biased = saturating_add(sums, bias)
+
+    if dtype == np.int32:
+        result = jnp.maximum(biased, 0) if low == 0 else biased
+    elif jnp.issubdtype(dtype, jnp.floating):
+        reals = multiply(biased.astype(np.float32), multiply(x_scale, w_scale))
+        reals = jnp.where(low > reals, low, reals)
+        result = narrow(jnp.where(high < reals, high, reals), dtype)
+    else:
+        steps = rescale_product(biased, x_scale, w_scale, scale, rounding)
+        codes = to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
+        result = clamp_codes(codes, scale, zero_point, (low, high), qtype, rounding)
+    # Under vmap, an operand that this kind of result ignores may be the only one that is mapped.
+    shapes = (p.shape for p in (result, x_scale, w_scale, scale, zero_point))
+    return jnp.broadcast_to(result, jnp.broadcast_shapes(*shapes))
+
+
+def rescale_product(
+    sums: jax.Array, a_scale: jax.Array, b_scale: jax.Array, scale: jax.Array, rounding: str
+) -> jax.Array:
+    """`sums * a_scale * b_scale / scale`, rounded."""
+    if rounding in FLOAT_MODES:
+        ratio = divide(multiply(a_scale, b_scale), scale)
+        finite = jnp.where(ratio < 2.0**30, ratio, 2.0**30)  # zero times infinity would be NaN
+        return round_float(multiply(sums.astype(np.float32), finite), rounding)
+    ratio = scale_ratio(a_scale.astype(np.float64) * b_scale.astype(np.float64), scale)
+    return rescale(sums, *split_multiplier(ratio), rounding)
+
+
+def _signed(codes: jax.Array, zero_point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    lowest = jnp.iinfo(codes.dtype).min
+    return to_signed(codes), jnp.clip(zero_point, lowest, lowest + 255) - (lowest + 128)
+
+
+def _by_column(w: jax.Array, groups: int) -> jax.Array:
+    """From HWIO to (..., groups, columns of a group, depth)."""
+    matrix = w.reshape(*w.shape[:-4], math.prod(w.shape[-4:-1]), groups, w.shape[-1] // groups)
+    return jnp.moveaxis(matrix, -3, -1)
+
+
+def _grouped_sums(
+    taps: jax.Array, x_zero_point: jax.Array, w: jax.Array, w_zero_point: jax.Array
+) -> jax.Array:
+    """An int8 product, which accelerators have units for, and then the zero points' terms.
+
+    The terms may wrap, since their sum fits.
+    """
+    *places, height, width, channels = taps.shape
+    *stack, groups, group_columns, depth = w.shape
+    rows = taps.reshape(*places, height * width, groups, channels // groups)
+    rows = rows.swapaxes(-2, -3).reshape(*places, groups, depth)
+    raw = jnp.einsum("...nhwgk,...gok->...nhwgo", rows, w, preferred_element_type=np.int32)
+    raw = raw.reshape(*raw.shape[:-2], groups * group_columns)
+    column_sums = w.sum(-1, dtype=np.int32).reshape(*stack, 1, 1, 1, groups * group_columns)
+    row_sums = rows.sum(-1, dtype=np.int32)
+    if groups > 1:
+        row_sums = jnp.repeat(row_sums, group_columns, -1)
+    return raw - x_zero_point * column_sums - w_zero_point * (row_sums - depth * x_zero_point)
+
+
+def _depthwise_sums(
+    taps: jax.Array, x_zero_point: jax.Array, w: jax.Array, w_zero_point: jax.Array
+) -> jax.Array:
+    centred = taps.astype(np.int32) - x_zero_point[..., None, None]
+    if w.shape[-1] != taps.shape[-1]:
+        centred = jnp.repeat(centred, w.shape[-1] // taps.shape[-1], -1)
+    factors = (w.astype(np.int32) - w_zero_point).squeeze(-2)
+    return (centred * jnp.expand_dims(factors, (-6, -5, -4))).sum((-3, -2), dtype=np.int32)
+
+
+product = Operation("product", _definition, batches_in_front=True, implied=("columns",))
+product.refuse_gradients("ops.matmul or ops.conv")

@@ -1,0 +1,94 @@
+#include "runtime/window.h"
+
+#include <cstring>
+
+namespace jq {
+namespace {
+
+// Keeps every position far from overflow.
+constexpr int64_t kMaxWindowOption = 1 << 20;
+
+WindowAxis make_axis(int64_t size, int64_t outputs, const WindowOptions& options, int index) {
+  const WindowAxis axis = {size,
+                           outputs,
+                           options.window[index],
+                           options.strides[index],
+                           options.dilation[index],
+                           options.padding[2 * index]};
+  const int64_t behind = options.padding[2 * index + 1];
+  for (const int64_t option :
+       {axis.window - 1, axis.stride - 1, axis.dilation - 1, axis.padding, behind}) {
+    require(option >= 0 && option <= kMaxWindowOption, "a window's option is out of range");
+  }
+  const int64_t slack = axis.padding + size + behind - (axis.window - 1) * axis.dilation - 1;
+  require(outputs == (slack < 0 ? 0 : slack / axis.stride + 1),
+          "the result's shape does not match the windows");
+  return axis;
+}
+
+void copy_with_overrun(uint8_t* to, const uint8_t* from, int64_t size, const uint8_t* end) {
+  if (size > 4 * kPatchOverrun || end - from < size + kPatchOverrun) {
+    std::memcpy(to, from, size);
+    return;
+  }
+  int64_t at = 0;
+  do {
+    std::memcpy(to + at, from + at, kPatchOverrun);
+    __asm__("");  // or the compiler makes this loop a call of memcpy
+  } while ((at += kPatchOverrun) < size);
+}
+
+}  // namespace
+
+Windows::Windows(const ffi::AnyBuffer& images, Sizes result, const WindowOptions& options) {
+  const Sizes shape = images.dimensions();
+  const size_t rank = shape.size();
+  require(rank >= 4 && result.size() == rank,
+          "the images and the result need one rank, at least 4");
+  require(options.window.size() == 2 && options.strides.size() == 2 &&
+              options.dilation.size() == 2 && options.padding.size() == 4,
+          "a window's option has the wrong length");
+  height = make_axis(shape[rank - 3], result[rank - 3], options, 0);
+  width = make_axis(shape[rank - 2], result[rank - 2], options, 1);
+  channels = shape[rank - 1];
+  end = static_cast<const uint8_t*>(images.untyped_data()) + images.size_bytes();
+}
+
+void gather_patches(const Windows& shared, const uint8_t* images, int64_t channels,
+                    int64_t first_row, int rows, const int32_t* padding, uint8_t* patches,
+                    int64_t stride) {
+  const Windows windows = shared;  // a copy, which stores of bytes cannot alias
+  const WindowAxis height = windows.height, width = windows.width;
+  const int64_t line_size = width.window * channels;
+  const bool lines_are_whole = channels == windows.channels && width.dilation == 1;
+  windows.for_each_run(
+      first_row, rows, [&](int row, int count, int64_t image, int64_t y, int64_t x) {
+        for (int64_t line = 0; line < height.window; ++line) {
+          const int64_t at = height.start(y) + line * height.dilation;
+          uint8_t* to = patches + row * stride + line * line_size;
+          if (!height.contains(at)) {
+            for (int i = 0; i < count; ++i) std::memset(to + i * stride, padding[row], line_size);
+            continue;
+          }
+          const uint8_t* from = images + (image * height.size + at) * width.size * windows.channels;
+          for (int64_t i = 0, left = width.start(x); i < count;
+               ++i, left += width.stride, to += stride) {
+            if (lines_are_whole && left >= 0 && left + width.window <= width.size) {
+              copy_with_overrun(to, from + left * channels, line_size, windows.end);
+              continue;
+            }
+            for (int64_t tap = 0, column = left; tap < width.window;
+                 ++tap, column += width.dilation) {
+              if (width.contains(column)) {
+                copy_with_overrun(to + tap * channels, from + column * windows.channels, channels,
+                                  windows.end);
+              } else {
+                std::memset(to + tap * channels, padding[row], channels);
+              }
+            }
+          }
+        }
+      });
+}
+
+}  // namespace jq

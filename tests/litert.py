@@ -1,0 +1,131 @@
+"""Builds small .tflite models, and runs any in LiteRT. It shares no code with the library."""
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+ACTIVATIONS = {None: 0, "relu": 1, (-1, 1): 2, "relu6": 3}
+PADDINGS = {"SAME": 0, "VALID": 1}
+
+
+def _filled(kind, **fields):
+    made = getattr(schema, f"{kind}T")()
+    assert fields.keys() <= vars(made).keys(), (kind, fields.keys())
+    vars(made).update(fields)
+    return made
+
+
+class Builder:
+    """Tensors are indices. `params` is anything with a scale and a zero point."""
+
+    def __init__(self):
+        self.graph = _filled("SubGraph", tensors=[], inputs=[], outputs=[], operators=[])
+        self.model = _filled(
+            "Model", version=3, subgraphs=[self.graph], operatorCodes=[], buffers=[schema.BufferT()]
+        )
+
+    def tensor(self, shape, dtype, params=None, **fields):
+        if params is not None:
+            scale = np.asarray(params.scale, np.float32)
+            zero_point = np.asarray(params.zero_point).astype(np.int64)
+            fields["quantization"] = _filled(
+                "QuantizationParameters",
+                scale=scale.ravel(),
+                zeroPoint=np.broadcast_to(zero_point, scale.shape).ravel(),
+                quantizedDimension=int(np.argmax(scale.shape or [1])),
+            )
+        kind = getattr(schema.TensorType, np.dtype(dtype).name.upper())
+        name = f"t{len(self.graph.tensors)}"
+        self.graph.tensors.append(_filled("Tensor", shape=shape, type=kind, name=name, **fields))
+        return len(self.graph.tensors) - 1
+
+    def input(self, shape, dtype, params=None):
+        self.graph.inputs.append(self.tensor(shape, dtype, params))
+        return self.graph.inputs[-1]
+
+    def constant(self, values, params=None):
+        values = np.asarray(values)
+        self.model.buffers.append(_filled("Buffer", data=np.frombuffer(values.tobytes(), np.uint8)))
+        return self.tensor(values.shape, values.dtype, params, buffer=len(self.model.buffers) - 1)
+
+    def operator(self, name, inputs, output, options=None, intermediates=None, **fields):
+        """Adds an operator with options of the named kind, and returns `output`."""
+        code = getattr(schema.BuiltinOperator, name)
+        self.model.operatorCodes.append(
+            _filled("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127))
+        )
+        operator = _filled(
+            "Operator",
+            opcodeIndex=len(self.graph.operators),
+            inputs=inputs,
+            outputs=[output],
+            intermediates=intermediates,
+        )
+        if options is not None:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{options}Options")
+            operator.builtinOptions = _filled(f"{options}Options", **fields)
+        self.graph.operators.append(operator)
+        return output
+
+    def finish(self, *outputs):
+        self.graph.outputs = outputs
+        builder = flatbuffers.Builder()
+        builder.Finish(self.model.Pack(builder), b"TFL3")
+        return bytes(builder.Output())
+
+
+class Affine:
+    def __init__(self, scale, zero_point=0):
+        self.scale, self.zero_point = scale, zero_point
+
+
+def one_operator(name, inputs, to, options=None, *, constants=(), shape=(), **fields):
+    """A model of QArray `inputs`, then constants, each an array or (array, params)."""
+    model = Builder()
+    operands = [model.input(q.shape, q.qtype.dtype, q) for q in inputs]
+    operands += [
+        model.constant(*c) if isinstance(c, tuple) else model.constant(c) for c in constants
+    ]
+    output = model.tensor(shape, to.qtype.dtype, to)
+    return model.finish(model.operator(name, operands, output, options, **fields))
+
+
+def layer(x, w, bias, to, shape, groups=1, activation=None, **window):
+    """A dense layer for (K, N) weights, and a convolution for HWIO ones."""
+    fields = {"fusedActivationFunction": ACTIVATIONS[activation]}
+    is_depthwise = groups > 1 and w.shape[-2] == 1
+    name, options, order = "FULLY_CONNECTED", "FullyConnected", (1, 0)
+    if w.ndim == 4:
+        name, options, order = "CONV_2D", "Conv2D", (3, 0, 1, 2)
+        fields["padding"] = PADDINGS[window.get("padding", "SAME")]
+        fields["strideH"], fields["strideW"] = window.get("strides", (1, 1))
+        fields["dilationHFactor"], fields["dilationWFactor"] = window.get("dilation", (1, 1))
+    if is_depthwise:
+        name, options, order = "DEPTHWISE_CONV_2D", "DepthwiseConv2D", (2, 0, 1, 3)
+        fields["depthMultiplier"] = w.shape[-1] // groups
+    values, *parameters = (np.transpose(a, order) for a in (w.values, w.scale, w.zero_point))
+    bias_params = Affine(np.ravel(x.scale) * np.ravel(w.scale))
+    constants = [(values, Affine(*parameters)), (bias, bias_params)]
+    return one_operator(name, [x], to, options, constants=constants, shape=shape, **fields)
+
+
+def interpreter(model, *inputs, threads=None):
+    """With `threads`, it uses XNNPACK. Otherwise it uses the reference kernels, and keeps all."""
+    options = {
+        "experimental_op_resolver_type": OpResolverType.BUILTIN_REF,
+        "experimental_preserve_all_tensors": True,
+    }
+    made = Interpreter(model_content=model, **({"num_threads": threads} if threads else options))
+    made.allocate_tensors()
+    for details, values in zip(made.get_input_details(), inputs, strict=True):
+        made.set_tensor(details["index"], np.asarray(values))
+    made.invoke()
+    return made
+
+
+def run(model, *inputs):
+    """The reference kernels' output, or a tuple of several."""
+    made = interpreter(model, *inputs)
+    outputs = tuple(made.get_tensor(details["index"]) for details in made.get_output_details())
+    return outputs[0] if len(outputs) == 1 else outputs
