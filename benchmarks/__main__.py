@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report, timing
 
-SUITES = ("primitives", "training")
+SUITES = ("primitives", "training", "layers")
 
 
 def main() -> None:

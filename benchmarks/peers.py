@@ -10,6 +10,7 @@ import torch
 from onnx import helper, numpy_helper
 
 from benchmarks.timing import THREADS
+from tests import litert
 
 torch.set_num_threads(THREADS)
 warnings.filterwarnings("ignore", "torch.quantize_per_tensor.* deprecated")
@@ -37,3 +38,10 @@ def onnx_runtime(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     return lambda: session.run(None, inputs)[0]
+
+
+def lite_rt(model: bytes, *inputs: np.ndarray) -> Callable[[], np.ndarray]:
+    """With XNNPACK. Its inputs are set once and its output is a view, so nothing is copied."""
+    interpreter = litert.interpreter(model, *inputs, threads=THREADS)
+    output = interpreter.tensor(interpreter.get_output_details()[0]["index"])
+    return lambda: interpreter.invoke() or output()

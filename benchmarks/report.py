@@ -8,11 +8,14 @@ from pathlib import Path
 import cpuinfo
 import matplotlib.pyplot as plt
 
-import jaxquant as jq
-from benchmarks.timing import LIMIT, OURS, THREADS, Result
-from jaxquant._runtime.backend import AUTO, requested
+from benchmarks.timing import BACKEND, IN_MODEL, LIMIT, OURS, THREADS, Result
 
-_PACKAGES = {"jnp": "jax", "ONNX Runtime": "onnxruntime", "PyTorch": "torch"}
+_PACKAGES = {
+    "jnp": "jax",
+    "ONNX Runtime": "onnxruntime",
+    "LiteRT": "ai-edge-litert",
+    "PyTorch": "torch",
+}
 
 
 def _time(result: Result, name: str) -> str:
@@ -25,7 +28,13 @@ def _ratios(result: Result) -> dict[str, float]:
     """How many times faster we are. Below 1 we lose."""
     times = dict(result.microseconds)
     ours, limit = times.pop(OURS), times.pop(LIMIT, None)
+    in_model = times.pop(IN_MODEL, None)
     ratios = {"× jnp": times["jnp"] / ours, "× fastest": min(times.values()) / ours}
+    if result.row.tolerance:
+        exact = [time for name, time in times.items() if name not in result.inexact]
+        ratios["× fastest exact"] = min(exact) / ours
+        if in_model:
+            ratios["the same, in a model"] = min(exact) / in_model
     return ratios | ({"× limit": limit / ours} if limit else {})
 
 
@@ -36,8 +45,7 @@ def line(result: Result) -> str:
 
 
 def write(suite: str, results: list[Result], folder: Path) -> Path:
-    backend = jq.backends()[0] if requested() == AUTO else requested()
-    page = folder / f"{suite}-{backend}-{THREADS}-threads.md"
+    page = folder / f"{suite}-{BACKEND}-{THREADS}-threads.md"
     names = list(dict.fromkeys(name for result in results for name in result.microseconds))
     ratios = list(dict.fromkeys(name for result in results for name in _ratios(result)))
     table = [["", "", *names, *ratios], ["---"] * 2 + ["---:"] * (len(names) + len(ratios))]
@@ -50,16 +58,18 @@ def write(suite: str, results: list[Result], folder: Path) -> Path:
         table.append([*result.row[:2], *times, *(shown.get(name, "") for name in ratios)])
     packages = [_PACKAGES[name] for name in names if name in _PACKAGES]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
+    tolerance = max(result.row.tolerance for result in results)
+    leeway = f" by more than {tolerance} in a code" if tolerance else ""
 
     folder.mkdir(parents=True, exist_ok=True)
     _plot(results, names, page.with_suffix(".png"))
     page.write_text(
         f"# Benchmark: {suite}\n\n"
-        f"{cpuinfo.get_cpu_info()['brand_raw']}, {THREADS} threads, back end `{backend}`; "
+        f"{cpuinfo.get_cpu_info()['brand_raw']}, {THREADS} threads, back end `{BACKEND}`; "
         f"{versions}.\nWritten by `python -m benchmarks --suite {suite}`; see the "
         "[method](../performance.md).\n\n"
         "Times are microseconds per call. A ratio is the other's time over ours, in bold where we "
-        "are slower.\n† marks a result that differs from ours.\n\n"
+        f"are slower.\n† marks a result that differs from ours{leeway}.\n\n"
         f"![Speed relative to jnp]({page.stem}.png)\n\n"
         + "".join(f"| {' | '.join(cells)} |\n" for cells in table),
         encoding="utf-8",
@@ -92,7 +102,7 @@ def _plot(results: list[Result], names: list[str], path: Path) -> None:
         for index, name in enumerate(names):
             speeds = [r.microseconds["jnp"] / r.microseconds.get(name, math.nan) for r in rows]
             (markers[name],) = panel.plot(
-                speeds, [r.row.case for r in rows], "o|s^xD+"[index], zorder=9 - index
+                speeds, [r.row.case for r in rows], "o|s^xD+v*"[index], zorder=9 - index
             )
         panel.axvline(1, color="0.8")
         panel.set_xscale("log", base=2)

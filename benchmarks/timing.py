@@ -9,8 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+import jaxquant as jq
+from jaxquant._runtime.backend import AUTO, requested
+
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-OURS, LIMIT = "jaxquant", "limit"
+BACKEND = jq.backends()[0] if requested() == AUTO else requested()
+OURS, LIMIT, FLOAT = "jaxquant", "limit", "XLA float32"
+IN_MODEL, _REPEATS = "jaxquant, in a model", 16
 _TURN_SECONDS = 0.03
 # The peers' threads spin after a call, and would take cores from the next contender.
 _SETTLE_SECONDS = 0.06
@@ -23,6 +28,8 @@ class Row(NamedTuple):
     case: str
     contenders: Callable[[], Contenders]  # deferred, so that one row's arrays live at a time
     checks_results: bool = True
+    tolerance: int = 0  # steps by which a peer with another rounding may differ
+    limit: Callable[[], float] | None = None  # in microseconds, where it is not a contender
 
 
 class Result(NamedTuple):
@@ -39,6 +46,21 @@ def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     return lambda: jax.block_until_ready(compiled(*placed))
 
 
+def in_model(function: Callable[..., Any], first: Any, *others: Any) -> Callable[[], Any]:
+    """The contender IN_MODEL: calls that follow each other in one program, and share a dispatch."""
+
+    def repeated(first: Any, *others: Any) -> jax.Array:
+        def step(_: int, state: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+            # The barrier keeps the call in the loop.
+            operand, _ = jax.lax.optimization_barrier(state)
+            return operand, function(operand, *others)
+
+        result = jax.eval_shape(function, first, *others)
+        return jax.lax.fori_loop(0, _REPEATS, step, (first, jax.numpy.zeros_like(result)))[1]
+
+    return jitted(repeated, first, *others)
+
+
 def measure(row: Row, rounds: int) -> Result:
     contenders = row.contenders()
     turns: dict[str, list[float]] = {name: [] for name in contenders}
@@ -47,7 +69,14 @@ def measure(row: Row, rounds: int) -> Result:
             time.sleep(_SETTLE_SECONDS)
             turns[name].append(_turn(run))
     medians = {name: statistics.median(times) * 1e6 for name, times in turns.items()}
-    return Result(row, medians, _inexact(contenders) if row.checks_results else set())
+    if IN_MODEL in medians:
+        medians[IN_MODEL] /= _REPEATS
+    if row.limit is not None:
+        time.sleep(_SETTLE_SECONDS)
+        medians[LIMIT] = row.limit()
+    return Result(
+        row, medians, _inexact(contenders, row.tolerance) if row.checks_results else set()
+    )
 
 
 def _turn(run: Callable[[], Any]) -> float:
@@ -59,11 +88,15 @@ def _turn(run: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
-def _inexact(contenders: Contenders) -> set[str]:
+def _inexact(contenders: Contenders, tolerance: int) -> set[str]:
     def result(name: str) -> np.ndarray:
         value = contenders[name]()
-        is_quantized_tensor = getattr(value, "is_quantized", False)
-        return np.asarray(value.int_repr() if is_quantized_tensor else value).ravel()
+        if getattr(value, "is_quantized", False):
+            value = value.int_repr()
+        array = np.asarray(value).ravel()
+        # Some peers have their fast path for uint8, and get the same numbers in that type.
+        return array.astype(np.float64) - 128 * (array.dtype == np.uint8)
 
     ours = result(OURS)
-    return {name for name in contenders.keys() - {LIMIT} if not np.array_equal(result(name), ours)}
+    peers = contenders.keys() - {OURS, LIMIT, FLOAT}
+    return {name for name in peers if np.abs(result(name) - ours).max() > tolerance}

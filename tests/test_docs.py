@@ -71,3 +71,9 @@ def test_training_recovers_what_few_bits_lose(tmp_path):
     assert all(float(aware) > 90 for *_, aware in rows)
     assert float(rows[-1][1]) < 80
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.network
+def test_int8_embeddings_stay_close_to_float():
+    output = run_example("embeddings.py")
+    assert float(re.search(r"lowest ([\d.]+)", output)[1]) > 0.99

@@ -22,21 +22,22 @@ struct Multiplier {
 // gives zero.
 JQ_INLINE Multiplier ratio_as_multiplier(F32 a, F32 b, F32 denominator) {
   float first[kLanes], second[kLanes], below[kLanes];
-  int32_t values[kLanes], shifts[kLanes];
+  int32_t fractions[kLanes], exponents[kLanes];
   store_as(first, a);
   store_as(second, b);
   store_as(below, denominator);
+#pragma GCC unroll 1  // unrolled, it would not be vectorized
   for (int i = 0; i < kLanes; ++i) {
     const double ratio = double{first[i]} * double{second[i]} / double{below[i]};
     // Rounding the bit pattern to 31 significant bits carries into the exponent by itself.
-    const uint64_t bits = (bit_cast<uint64_t>(ratio) + (1 << 21)) >> 22;
-    const int32_t shift = 1022 - static_cast<int32_t>(bits >> 30);
-    const int32_t value = static_cast<int32_t>(bits & 0x3fffffff) | 1 << 30;
-    const bool vanishes = !(ratio > 0) || shift > kMaxShift;
-    values[i] = vanishes ? 0 : shift < kMinShift ? INT32_MAX : value;
-    shifts[i] = vanishes ? 0 : shift < kMinShift ? kMinShift : shift;
+    const uint64_t bits = bit_cast<uint64_t>(ratio > 0 ? ratio : 0) + (1 << 21);
+    fractions[i] = static_cast<int32_t>(bits >> 22 & 0x3fffffff);
+    exponents[i] = static_cast<int32_t>(bits >> 52);
   }
-  return {load(values), load(shifts)};
+  const I32 shift = 1022 - load(exponents), zero = splat(0);
+  const I32 value = shift < kMinShift ? splat(INT32_MAX) : load(fractions) | 1 << 30;
+  return {shift > kMaxShift ? zero : value,
+          shift > kMaxShift ? zero : max(shift, splat(kMinShift))};
 }
 
 // a * b / denominator, as an OutputStage takes it.

@@ -34,3 +34,5 @@ JQ_INLINE int8x16_t load_flipped(const uint8_t* codes, uint8_t flip) {
 }
 
 }  // namespace jq::JQ_ISA
+
+#include "isa/short_pairs.h"

@@ -49,4 +49,5 @@ JQ_INLINE void store_sums(int32_t* to, ShortSums sums) { store_as(to, sums); }
 
 }  // namespace jq::JQ_ISA
 
+#include "isa/short_pairs.h"
 #include "kernels/product/quads.h"

@@ -9,27 +9,38 @@ JQ_INLINE Shorts load_tap(const uint8_t* pixel, int64_t channel) {
   return load_shorts(reinterpret_cast<const Code*>(pixel + channel));
 }
 
-// Nine taps, of which each window has kNew that the one before it lacks. The weights and the shared
-// taps stay in registers.
+// Nine taps, as three columns of which each window has kNew that the one before it lacks. They are
+// multiplied as four pairs and a single tap. The weights and the shared taps stay in registers.
 template <class Code, int kNew>
 void nine_taps(const WindowRun run, const int16_t* weights, int64_t stride, int32_t* sums) {
-  for (int column = 0; column < run.columns; column += kShortLanes) {
+  for (int column = 0; column < run.columns; column += kShortLanes, weights += kShortLanes) {
     const int64_t channel = run.first_channel + column;
     const uint8_t* const* pixels = run.pixels;
-    Shorts factors[9], codes[9];
+    const auto codes = [&](int first, int second) JQ_LAMBDA {
+      return load_pair(reinterpret_cast<const Code*>(pixels[first] + channel),
+                       reinterpret_cast<const Code*>(pixels[second] + channel));
+    };
+    const auto factors = [&](int first, int second) JQ_LAMBDA {
+      return load_pair(weights + first * stride, weights + second * stride);
+    };
+    const ShortPair top_factors[] = {factors(0, 1), factors(3, 4), factors(6, 7)};
+    const ShortPair bottom_factors = factors(5, 8);
+    const Shorts corner_factor = load_shorts(weights + 2 * stride);
+    ShortPair tops[3] = {}, bottom = codes(2, 5);
     JQ_UNROLL
-    for (int tap = 0; tap < 9; ++tap) factors[tap] = load_shorts(weights + tap * stride + column);
-    JQ_UNROLL
-    for (int tap = kNew; tap < 9; ++tap) codes[tap] = load_tap<Code>(pixels[tap - kNew], channel);
+    for (int i = kNew; i < 3; ++i) tops[i] = codes(3 * (i - kNew), 3 * (i - kNew) + 1);
 #pragma GCC unroll 3
-    for (int window = 0; window < run.count; ++window, pixels += kNew) {
+    for (int window = 0; window < run.count; ++window, pixels += 3 * kNew) {
       ShortSums sum = {};
+      add_products(sum, kNew == 1 ? first_of(bottom) : load_tap<Code>(pixels[2], channel),
+                   corner_factor);
       JQ_UNROLL
-      for (int tap = 0; tap < 9; ++tap) {
-        codes[tap] =
-            tap + kNew < 9 ? codes[(tap + kNew) % 9] : load_tap<Code>(pixels[tap], channel);
-        add_products(sum, codes[tap], factors[tap]);
+      for (int i = 0; i < 3; ++i) {
+        tops[i] = i + kNew < 3 ? tops[(i + kNew) % 3] : codes(3 * i, 3 * i + 1);
+        add_products(sum, tops[i], top_factors[i]);
       }
+      bottom = codes(5, 8);
+      add_products(sum, bottom, bottom_factors);
       store_sums(sums + window * kBlockColumns + column, sum);
     }
   }
@@ -56,9 +67,9 @@ JQ_INLINE void any_taps(const WindowRun& run, int first, const int16_t* weights,
 
 template <class Code>
 void convolve(const WindowRun& run, const int16_t* weights, int64_t stride, int32_t* sums) {
-  if (run.taps == 9 && run.step == 3) return nine_taps<Code, 3>(run, weights, stride, sums);
-  if (run.taps == 9 && run.step == 6) return nine_taps<Code, 6>(run, weights, stride, sums);
-  if (run.taps == 9 && run.step == 9) return nine_taps<Code, 9>(run, weights, stride, sums);
+  if (run.taps == 9 && run.step == 3) return nine_taps<Code, 1>(run, weights, stride, sums);
+  if (run.taps == 9 && run.step == 6) return nine_taps<Code, 2>(run, weights, stride, sums);
+  if (run.taps == 9 && run.step == 9) return nine_taps<Code, 3>(run, weights, stride, sums);
   int first = 0;
   for (; first + 4 <= run.count; first += 4) any_taps<Code, 4>(run, first, weights, stride, sums);
   for (; first < run.count; ++first) any_taps<Code, 1>(run, first, weights, stride, sums);

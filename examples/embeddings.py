@@ -1,0 +1,123 @@
+"""Sentence embeddings from all-MiniLM-L6-v2 in plain JAX, with its dense layers in int8."""
+
+import argparse
+import json
+import statistics
+import timeit
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+from tokenizers import CompiledTokenizer, Tokenizer
+
+import jaxquant as jq
+
+SENTENCES = [
+    "The train to the coast leaves at seven and stops twice on the way.",
+    "A small network can recognize spoken words on a microcontroller.",
+    "She planted tomatoes, beans and basil along the southern wall.",
+    "Integers take a quarter of the memory that floats do.",
+    "Heavy rain is expected over the hills by tomorrow evening.",
+    "The committee put off its vote until the figures were checked.",
+    "Whisk the eggs with sugar until the mixture turns pale.",
+    "Our goalkeeper saved two penalties in the second half.",
+]
+Weights = dict[str, Any]
+
+
+def load(model: str) -> tuple[Weights, dict[str, Any], CompiledTokenizer]:
+    files = ["config.json", "model.safetensors", "tokenizer.json"]
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))
+    weights = {
+        name: array.T if is_matrix(name, array) else array
+        for name, array in load_file(folder / files[1]).items()
+        if not name.startswith(("pooler", "embeddings.position_ids"))
+    }
+    tokenizer = Tokenizer.from_file(str(folder / files[2]))
+    tokenizer.padding = None
+    return weights, json.loads((folder / files[0]).read_bytes()), tokenizer.compile()
+
+
+def is_matrix(name: str, array: Any) -> bool:
+    return name.startswith("encoder") and len(array.shape) == 2
+
+
+def to_int8(weights: Weights) -> Weights:
+    return {
+        name: jq.ops.pack(jq.quantize_dynamic(w, jq.QSYMM8, axis=1)) if is_matrix(name, w) else w
+        for name, w in weights.items()
+    }
+
+
+def embed(
+    weights: Weights, tokens: jax.Array, mask: jax.Array, config: dict[str, Any]
+) -> jax.Array:
+    def dense(name: str, x: jax.Array) -> jax.Array:
+        w, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
+        if isinstance(w, jq.ops.PackedWeights):
+            # Each token has its own scale, so that one large activation costs the others nothing.
+            return jq.ops.matmul(jq.quantize_dynamic(x, axis=0), w, to=jnp.float32) + bias
+        return x @ w + bias
+
+    def normalize(name: str, x: jax.Array) -> jax.Array:
+        x = jax.nn.standardize(x, epsilon=config["layer_norm_eps"])
+        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
+
+    x = (
+        weights["embeddings.word_embeddings.weight"][tokens]
+        + weights["embeddings.position_embeddings.weight"][: tokens.shape[1]]
+        + weights["embeddings.token_type_embeddings.weight"][0]
+    )
+    x = normalize("embeddings", x).reshape(tokens.size, -1)
+    for layer in (f"encoder.layer.{i}" for i in range(config["num_hidden_layers"])):
+        heads = (
+            dense(f"{layer}.attention.self.{part}", x).reshape(
+                *tokens.shape, config["num_attention_heads"], -1
+            )
+            for part in ("query", "key", "value")
+        )
+        mixed = jax.nn.dot_product_attention(*heads, mask=mask[:, None, None]).reshape(x.shape)
+        name = f"{layer}.attention.output"
+        x = normalize(name, x + dense(f"{name}.dense", mixed))
+        hidden = jax.nn.gelu(dense(f"{layer}.intermediate.dense", x), approximate=False)
+        x = normalize(f"{layer}.output", x + dense(f"{layer}.output.dense", hidden))
+    total = x.reshape(*tokens.shape, -1).sum(1, where=mask[..., None])
+    return total / jnp.linalg.norm(total, axis=-1, keepdims=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sentences", nargs="*", default=SENTENCES)
+    parser.add_argument(
+        "--model",
+        default="sentence-transformers/all-MiniLM-L6-v2",
+        help="a BERT model on Hugging Face, or a folder",
+    )
+    arguments = parser.parse_args()
+    weights, config, tokenizer = load(arguments.model)
+    rows = [tokenizer.encode(sentence).ids for sentence in arguments.sentences]
+    tokens = jnp.array([np.pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
+    mask = jnp.array([np.arange(tokens.shape[1]) < len(row) for row in rows])
+    run = jax.jit(lambda weights, tokens, mask: embed(weights, tokens, mask, config))
+
+    print(f"{len(tokens)} sentences of up to {tokens.shape[1]} tokens, back end {jq.backends()[0]}")
+    results = []
+    for label, held in jax.device_put({"float32": weights, "int8": to_int8(weights)}).items():
+        results.append(np.asarray(run(held, tokens, mask)))
+        times = timeit.repeat(lambda w=held: np.asarray(run(w, tokens, mask)), number=1, repeat=21)
+        matrices = [w for name, w in held.items() if is_matrix(name, w)]
+        dense, total = (sum(a.nbytes for a in jax.tree.leaves(w)) / 1e6 for w in (matrices, held))
+        print(
+            f"{label:8} {statistics.median(times) * 1e3:6.1f} ms   "
+            f"dense weights {dense:4.1f} MB, all {total:4.1f} MB"
+        )
+    cosines = (results[0] * results[1]).sum(-1)
+    print(f"cosine similarity to float32: mean {cosines.mean():.4f}, lowest {cosines.min():.4f}")
+
+
+if __name__ == "__main__":
+    main()
