@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report, timing
 
-SUITES = ("primitives", "training", "layers")
+SUITES = ("primitives", "training", "layers", "operators")
 
 
 def main() -> None:

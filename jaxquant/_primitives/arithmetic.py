@@ -80,6 +80,11 @@ def to_codes(steps: jax.Array, zero_point: jax.Array, qtype: QType) -> jax.Array
     return jnp.clip(shifted, qtype.qmin, qtype.qmax).astype(qtype.dtype)
 
 
+def saturate(a: jax.Array, bits: int = 32) -> jax.Array:
+    """Clamps wider integers to the range of a signed type."""
+    return a.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
 def rescale(a: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str) -> jax.Array:
     """The int32 `a` times `multiplier * 2**(-31 - shift)`, rounded: as float32, or as int64."""
     if rounding in FLOAT_MODES:

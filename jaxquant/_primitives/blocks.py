@@ -29,14 +29,6 @@ def _split_axis(operand: jax.Array, axis: int, size: Any, blocks: Any) -> jax.Ar
     return operand.reshape(*operand.shape[:axis], *split, *operand.shape[axis + 1 :])
 
 
-def without_blocks(parameter: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
-    """`parameter` repeated along each axis on which it does not broadcast to `shape`."""
-    for axis, (count, size) in enumerate(zip(parameter.shape, shape, strict=True)):
-        if count not in (1, size):
-            parameter = jnp.repeat(parameter, size // count, axis)
-    return parameter
-
-
 def apply_by_block(
     operation: Operation, data: jax.Array, *parameters: jax.Array, **options: Any
 ) -> jax.Array:

@@ -1,12 +1,13 @@
 """A real multiplier as a Q0.31 integer and a right shift."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import INT32_MAX, MAX_SHIFT, MIN_SHIFT
+from jaxquant._primitives.arithmetic import INT32_MAX, MAX_SHIFT, MIN_SHIFT, rescale, scale_ratio
 from jaxquant._primitives.checks import check
 from jaxquant._types.arguments import ArrayLike, Rule, as_numbers, cast, is_concrete
 
@@ -41,3 +42,11 @@ def split_multiplier(real: Any, xp: Any = jnp) -> tuple[Any, Any]:
     multiplier = xp.where(shift < MIN_SHIFT, INT32_MAX, multiplier)
     vanishes = shift > MAX_SHIFT
     return xp.where(vanishes, 0, multiplier), xp.where(vanishes, 0, xp.maximum(shift, MIN_SHIFT))
+
+
+def rescale_by_ratio(
+    a: jax.Array, factors: tuple[Any, ...], scale: jax.Array, rounding: str
+) -> jax.Array:
+    """`a` times one or two float32 factors over `scale`, with that ratio formed in float64."""
+    numerator = math.prod(jnp.asarray(factor, np.float64) for factor in factors)
+    return rescale(a, *split_multiplier(scale_ratio(jnp.asarray(numerator), scale)), rounding)

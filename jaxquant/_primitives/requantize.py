@@ -1,13 +1,12 @@
 """Codes to codes with other parameters."""
 
 import jax
-import numpy as np
 
-from jaxquant._primitives.arithmetic import centre, rescale, scale_ratio, to_codes
+from jaxquant._primitives.arithmetic import centre, to_codes
 from jaxquant._primitives.blocks import apply_by_block
 from jaxquant._primitives.checks import check_params, check_qarray, staged
 from jaxquant._primitives.dequantize import define_dequantize
-from jaxquant._primitives.multiplier import split_multiplier
+from jaxquant._primitives.multiplier import rescale_by_ratio
 from jaxquant._primitives.quantize import define_quantize
 from jaxquant._runtime.primitive import Operation
 from jaxquant._types.arguments import as_choice
@@ -38,7 +37,7 @@ def _requantize(q: QArray, params: QParams, *, rounding: str) -> QArray:
     return QArray(codes, params)
 
 
-def _definition(
+def define_requantize(
     codes: jax.Array,
     input_scale: jax.Array,
     input_zero_point: jax.Array,
@@ -51,10 +50,9 @@ def _definition(
     if rounding in FLOAT_MODES:
         x = define_dequantize(codes, input_scale, input_zero_point)
         return define_quantize(x, scale, zero_point, qtype=qtype, rounding=rounding)
-    ratio = scale_ratio(input_scale.astype(np.float64), scale)
-    steps = rescale(centre(codes, input_zero_point), *split_multiplier(ratio), rounding)
+    steps = rescale_by_ratio(centre(codes, input_zero_point), (input_scale,), scale, rounding)
     return to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
 
 
-_operation = Operation("requantize", _definition)
+_operation = Operation("requantize", define_requantize)
 _operation.refuse_gradients("requantize")

@@ -44,6 +44,11 @@ def is_concrete(array: AnyArray) -> bool:
     return not isinstance(array, jax.Array) or array.is_fully_addressable
 
 
+def on_host(array: AnyArray) -> Any:
+    """A concrete array in NumPy, where rearranging it compiles nothing."""
+    return np.asarray(array) if is_concrete(array) else array
+
+
 def as_numbers(name: str, value: Any) -> AnyArray:
     """`value` as an array of integers or floats, with its dtype unchanged."""
     try:
@@ -75,7 +80,7 @@ def cast(array: AnyArray, dtype: DTypeLike) -> jax.Array:
     """A JAX array that stays concrete inside `jit`, so that later checks can read it."""
     if isinstance(array, jax.core.Tracer):
         return jnp.asarray(array, dtype)
-    if isinstance(array, np.ndarray):
+    if isinstance(array, np.ndarray | np.generic):
         with np.errstate(over="ignore"):
             array = array.astype(dtype, copy=False)
     elif array.dtype == dtype and not array.weak_type:

@@ -9,7 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant._types.arguments import ArrayLike, as_axis, as_integers, in_range, require_instance
+from jaxquant._types.arguments import (
+    ArrayLike,
+    as_axis,
+    as_integers,
+    cast,
+    in_range,
+    is_concrete,
+    on_host,
+    require_instance,
+)
+from jaxquant._types.indexing import index_parameter, spelled_out
 from jaxquant._types.pytree import Pytree, summarize
 from jaxquant._types.qparams import QParams, Shape, lay_out, nearest_zero_point
 from jaxquant._types.qtype import QType
@@ -46,7 +56,8 @@ class QArray(Pytree):
         codes = as_integers("values", values, qtype.dtype)
         if qtype.narrow or qtype.bits % 8:
             in_range("values", qtype.qmin, qtype.qmax, repr(qtype)).enforce(codes)
-        scale, zero_point = _held_parameters(params, codes.shape)
+        held = _held_on_host if all(map(is_concrete, jax.tree.leaves(params))) else _held_parameters
+        scale, zero_point = held(params, codes.shape)
         vars(self).update(values=codes, scale=scale, zero_point=zero_point, qtype=qtype)
 
     @property
@@ -69,7 +80,7 @@ class QArray(Pytree):
         blocked = [i for i in varying if counts[i] != self.shape[i]]
         axis = blocked[-1] if blocked else varying[0] if len(varying) == 1 else None
 
-        def simplify(parameter: jax.Array) -> jax.Array:
+        def simplify(parameter: Any) -> Any:
             if parameter.size == 1:
                 return parameter.reshape(())
             if axis is not None and not blocked:
@@ -77,12 +88,13 @@ class QArray(Pytree):
             # A QParams has blocks along one axis only.
             for i in blocked:
                 wanted = counts[i] if i == axis else self.shape[i]
-                parameter = jnp.repeat(parameter, wanted // parameter.shape[i], i)
+                parameter = parameter.repeat(wanted // parameter.shape[i], i)
             return parameter
 
+        scale, zero_point = (simplify(on_host(p)) for p in parameters)
         return QParams._unchecked(
-            scale=simplify(self.scale),
-            zero_point=simplify(self.zero_point).astype(np.float32),
+            scale=cast(scale, np.float32),
+            zero_point=cast(zero_point, np.float32),
             qtype=self.qtype,
             axis=axis,
             block_size=self.shape[blocked[-1]] // counts[blocked[-1]] if blocked else None,
@@ -128,6 +140,17 @@ class QArray(Pytree):
             ]
         return super()._unflatten(static, (values, *parameters))
 
+    def __getitem__(self, index: Any) -> "QArray":
+        """Indexes as `jax.numpy` does. Per-axis parameters follow their axis."""
+        check_structure("this QArray", self)
+        entries = spelled_out(index, self.shape)
+        scale, zero_point = (
+            index_parameter(p, self.shape, entries) for p in (self.scale, self.zero_point)
+        )
+        return self._replace(
+            values=jnp.asarray(self.values)[entries], scale=scale, zero_point=zero_point
+        )
+
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(
             "a QArray is not a plain array: take .dequantize() for its real numbers, "
@@ -145,6 +168,12 @@ class QArray(Pytree):
 def _held_parameters(params: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
     scale, zero_point = lay_out(params, shape)
     return scale, nearest_zero_point(zero_point, params.qtype)
+
+
+def _held_on_host(params: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
+    """The same without a compilation for each shape."""
+    scale, zero_point = lay_out(params, shape, np)
+    return cast(scale, np.float32), cast(nearest_zero_point(zero_point, params.qtype, np), np.int32)
 
 
 def check_structure(name: str, q: QArray) -> None:

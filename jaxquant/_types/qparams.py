@@ -149,18 +149,26 @@ def _stretches(given: Shape, full: Shape) -> bool:
     return len(given) == len(full) and all(m in (1, n) for m, n in zip(given, full, strict=True))
 
 
-def lay_out(params: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
+def lay_out(params: QParams, shape: Shape, xp: Any = jnp) -> tuple[jax.Array, jax.Array]:
     """The float32 scale and zero point at the rank of data of `shape`."""
     scale, zero_point = (
-        at_rank(name, jnp.asarray(leaf, np.float32), shape, params.axis, params.block_size)
+        at_rank(name, xp.asarray(leaf, np.float32), shape, params.axis, params.block_size)
         for name, leaf in (("scale", params.scale), ("zero_point", params.zero_point))
     )
     if params.qtype.symmetric:
-        zero_point = jnp.zeros((1,) * len(shape), np.float32)
+        zero_point = xp.zeros((1,) * len(shape), np.float32)
     return scale, zero_point
 
 
-def nearest_zero_point(zero_point: jax.Array, qtype: QType) -> jax.Array:
+def without_blocks(parameter: jax.Array, shape: Shape) -> jax.Array:
+    """`parameter` repeated along each axis on which it does not broadcast to `shape`."""
+    for axis, (count, size) in enumerate(zip(parameter.shape, shape, strict=True)):
+        if count not in (1, size):
+            parameter = jnp.repeat(parameter, size // count, axis)
+    return parameter
+
+
+def nearest_zero_point(zero_point: jax.Array, qtype: QType, xp: Any = jnp) -> jax.Array:
     """The int32 code that a float zero point stands for."""
-    rounded = jnp.where(jnp.isnan(zero_point), 0, jnp.round(zero_point))
-    return jnp.clip(rounded, *zero_point_range(qtype)).astype(np.int32)
+    rounded = xp.where(xp.isnan(zero_point), 0, xp.round(zero_point))
+    return xp.clip(rounded, *zero_point_range(qtype)).astype(np.int32)

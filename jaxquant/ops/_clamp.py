@@ -19,7 +19,7 @@ UNBOUNDED = (-math.inf, math.inf)
 NAMED_BOUNDS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
-def as_bounds(activation: Any) -> Bounds:
+def as_bounds(activation: Any, name: str = "activation") -> Bounds:
     if activation is None:
         return UNBOUNDED
     if isinstance(activation, str) and activation.lower() in NAMED_BOUNDS:
@@ -30,11 +30,11 @@ def as_bounds(activation: Any) -> Bounds:
         raise error(f"{fits}, got {activation!r}")
     with np.errstate(over="ignore"):
         low, high = (
-            default if bound is None else float(np.float32(as_real("activation", bound)))
+            default if bound is None else float(np.float32(as_real(name, bound)))
             for bound, default in zip(activation, UNBOUNDED, strict=True)
         )
     if not low <= high:
-        raise ValueError(f"{fits}, got {activation!r}")
+        raise ValueError(f"{name} must be real bounds with low <= high, got {activation!r}")
     return low, high
 
 
@@ -46,12 +46,16 @@ def clamp_codes(
     qtype: QType,
     rounding: str,
 ) -> jax.Array:
-    """Clamps to the codes of the bounds. Fixed-point modes round those as LiteRT does."""
-    rounding = rounding if rounding in FLOAT_MODES else "half_away"
+    """Clamps to the codes of the bounds."""
     for bound, unbounded, limit in zip(bounds, UNBOUNDED, (jnp.maximum, jnp.minimum), strict=True):
         if bound != unbounded:
-            real = jnp.asarray(bound, np.float32)
-            codes = limit(
-                codes, define_quantize(real, scale, zero_point, qtype=qtype, rounding=rounding)
-            )
+            codes = limit(codes, bound_code(jnp.float32(bound), scale, zero_point, qtype, rounding))
     return codes
+
+
+def bound_code(
+    real: jax.Array, scale: jax.Array, zero_point: jax.Array, qtype: QType, rounding: str
+) -> jax.Array:
+    """Fixed-point modes round it as LiteRT does."""
+    rounding = rounding if rounding in FLOAT_MODES else "half_away"
+    return define_quantize(real, scale, zero_point, qtype=qtype, rounding=rounding)

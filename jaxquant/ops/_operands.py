@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxquant._primitives.blocks import without_blocks
-from jaxquant._primitives.checks import check_qarray
+from jaxquant._primitives.checks import check_params, check_qarray
+from jaxquant._types.arguments import as_axis
 from jaxquant._types.qarray import QArray
-from jaxquant._types.qparams import QParams, Shape, lay_out
+from jaxquant._types.qparams import QParams, Shape, lay_out, without_blocks
 
 
 def check_bytes(name: str, q: QArray) -> None:
@@ -38,6 +39,32 @@ def target_operands(to: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
     """The scale and the float zero point such that they broadcast to a result of `shape`."""
     scale, zero_point = lay_out(to, shape)
     return without_blocks(scale, shape), without_blocks(zero_point, shape)
+
+
+def check_optional(to: QParams | None) -> None:
+    if to is not None:
+        check_params("to", to)
+
+
+def result_operands(q: QArray, to: QParams | None, shape: Shape) -> tuple[jax.Array, jax.Array]:
+    """Those of `to`, or else those of `q`, whose rank the result has."""
+    if to is not None:
+        return target_operands(to, shape)
+    _, scale, zero_point = operands_of(q)
+    return scale, zero_point.astype(np.float32)
+
+
+def as_result(codes: jax.Array, q: QArray, to: QParams | None) -> QArray:
+    return q._replace(values=codes) if to is None else QArray(codes, to)
+
+
+def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    """One axis, several, or None for all."""
+    items = range(ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
+    axes = sorted(as_axis("axis", item, ndim) for item in items)
+    if len(set(axes)) != len(axes):
+        raise ValueError(f"axis must name each axis once, got {axis}")
+    return tuple(axes)
 
 
 def to_rank(array: Any, rank: int) -> jax.Array:

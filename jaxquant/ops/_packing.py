@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._primitives.checks import check
-from jaxquant._types.arguments import as_int, cast, is_concrete
+from jaxquant._types.arguments import as_int, cast, is_concrete, on_host
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import SCALE_RULE, Shape
@@ -42,7 +42,7 @@ class PackedWeights(Pytree):
     def unpack(self) -> QArray:
         """The weights that were packed."""
         check_packed("these weights", self)
-        values = np.asarray(self.values) if is_concrete(self.values) else self.values
+        values = on_host(self.values)
         stack = values.shape[:-4]
         if has_panels(self.shape, self.groups):
             depth = math.prod(self.shape[:-1])
@@ -80,17 +80,16 @@ def pack(w: QArray, groups: int = 1) -> PackedWeights:
         raise ValueError(f"w must have 2, 3 or 4 dimensions, got shape {w.shape}")
     require_shared("w", w, range(w.ndim - 1), "per tensor or per output channel")
     groups = as_groups(groups, w.shape[-1])
-    values, scale, zero_point = operands_of(w)
-    codes = np.asarray(values) if is_concrete(values) else values
+    codes, scale, zero_point = map(on_host, operands_of(w))
     if has_panels(w.shape, groups):
         matrix = to_signed(codes).reshape(math.prod(w.shape[:-1]), groups, w.shape[-1] // groups)
-        codes = _to_panels(matrix, np if is_concrete(values) else jnp)
+        codes = _to_panels(matrix, np if is_concrete(codes) else jnp)
     else:
         codes = codes.reshape(_stored_shape(w.shape, groups))
     return PackedWeights._unchecked(
         values=cast(codes, codes.dtype),
-        scale=scale.reshape(scale.shape[-1]),
-        zero_point=zero_point.reshape(zero_point.shape[-1]),
+        scale=cast(scale.ravel(), np.float32),
+        zero_point=cast(zero_point.ravel(), np.int32),
         qtype=w.qtype,
         shape=w.shape,
         groups=groups,

@@ -15,13 +15,11 @@ from jaxquant._primitives.arithmetic import (
     divide,
     multiply,
     narrow,
-    rescale,
     round_float,
     saturating_add,
-    scale_ratio,
     to_codes,
 )
-from jaxquant._primitives.multiplier import split_multiplier
+from jaxquant._primitives.multiplier import rescale_by_ratio
 from jaxquant._runtime.primitive import Operation
 from jaxquant._types.qparams import nearest_zero_point
 from jaxquant._types.qtype import QType
@@ -86,8 +84,7 @@ def rescale_product(
         ratio = divide(multiply(a_scale, b_scale), scale)
         finite = jnp.where(ratio < 2.0**30, ratio, 2.0**30)  # zero times infinity would be NaN
         return round_float(multiply(sums.astype(np.float32), finite), rounding)
-    ratio = scale_ratio(a_scale.astype(np.float64) * b_scale.astype(np.float64), scale)
-    return rescale(sums, *split_multiplier(ratio), rounding)
+    return rescale_by_ratio(sums, (a_scale, b_scale), scale, rounding)
 
 
 def _signed(codes: jax.Array, zero_point: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -132,4 +129,4 @@ def _depthwise_sums(
 
 
 product = Operation("product", _definition, batches_in_front=True, implied=("columns",))
-product.refuse_gradients("ops.matmul or ops.conv")
+product.refuse_gradients("ops")

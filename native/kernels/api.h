@@ -13,6 +13,17 @@ enum class Rounding { kHalfEven, kHalfAway, kTowardZero, kDouble, kDoubleUp, kSi
 // How a reduction joins two values. Both start from zero.
 enum class Combine { kSum, kMax };
 
+enum class Binary {
+  kAdd,
+  kSubtract,
+  kMultiply,
+  kDivide,
+  kMinimum,
+  kMaximum,
+  kSquaredDifference,
+  kPrelu
+};
+
 struct CodeRange {
   int32_t min, max;
 };
@@ -20,8 +31,8 @@ struct CodeRange {
 // A multiple of the number of elements that any instruction set handles in one loop step.
 constexpr int kMaxStep = 32;
 constexpr int kMaxInputs = 2;
-constexpr int kMaxParameters = 8;
-constexpr int kMaxFields = 12;
+constexpr int kMaxParameters = 9;
+constexpr int kMaxFields = 26;
 // How many parameter sets a table holds: few enough to stay in the L1 cache.
 constexpr int kTableSize = 512;
 
@@ -93,6 +104,34 @@ struct WindowRun {
   bool is_signed;
 };
 
+// Rows of bytes that share a table of exponentials. Entry 255 - d is for a code d below its row's
+// greatest. The other parameters are arrays, with an entry for each row.
+struct SoftmaxRows {
+  const uint8_t* codes;
+  int64_t rows, size;
+  bool is_signed;
+  const int32_t* table;
+  const float *exponent_step, *scale, *zero_point;
+  CodeRange range;
+  void* output;
+};
+using SoftmaxKernel = void (*)(const SoftmaxRows&);
+
+// A result's place on an axis: between two of the input's, with the second one's weight.
+constexpr int kBlendBits = 11;
+struct Blend {
+  int32_t first, second, weight;
+};
+
+struct ResizeKernel {
+  // Blends a line of pixels into `count` pixels of int32.
+  void (*along_width)(const uint8_t* line, const Blend*, int64_t count, int64_t channels,
+                      int32_t* to);
+  // Blends two such lines, which it may read kMaxStep past, and rounds.
+  void (*along_height)(const int32_t* first, const int32_t* second, int32_t weight, int64_t size,
+                       uint8_t* to);
+};
+
 // One instruction set's kernels. Each selector returns null for a combination that it lacks.
 struct Kernels {
   const ElementwiseKernel* (*quantize)(Type input, Type output, Rounding);
@@ -109,6 +148,15 @@ struct Kernels {
   // output[i] = entries[input[i]], for 256 entries.
   void (*look_up)(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
   const FinishKernel* (*finish)(Type output, Rounding);
+  // Both inputs have one type. See kernels/binary.h for the parameters.
+  const ElementwiseKernel* (*binary)(Binary, Type input, Type output, Rounding);
+  // Gives each window's sum as int32, or its greatest code. The stride is in elements.
+  void (*pool)(const WindowRun&, Combine, void* output, int64_t stride);
+  // Sums some columns of a matrix of `width`: all of them, or at least kPanelColumns.
+  void (*sum_columns)(const uint8_t* codes, bool is_signed, int64_t rows, int64_t width,
+                      int64_t columns, int32_t* sums);
+  SoftmaxKernel (*softmax)(Type output, Rounding, bool logarithm);
+  const ResizeKernel* (*resize)(Type, Rounding);
 };
 
 }  // namespace jq

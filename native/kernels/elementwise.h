@@ -3,7 +3,7 @@
 //
 //   static Op prepare(Parameters, CodeRange);    from kLanes parameter sets
 //   I32 unusual() const;                         nonzero in lanes that the fast arithmetic can't do
-//   Vector operator()(Vector, Mode) const;
+//   Vector operator()(Vector, Mode) const;       or with two vectors
 #pragma once
 
 #include "kernels/memory.h"
@@ -67,15 +67,25 @@ bool prepare(const ParameterTable& parameters, int count, CodeRange range, Field
   return any(unusual);
 }
 
-template <class In, class Out, class OpAt>
-JQ_INLINE void map_step(const In* from, Out* to, Mode mode, OpAt op_at) {
-  typename Widened<In>::Vector inputs[kUnroll];
+template <int kInputs, class In, class Out, class OpAt>
+JQ_INLINE void map_step(const Tile& tile, int64_t at, Mode mode, OpAt op_at) {
+  typename Widened<In>::Vector inputs[kInputs][kUnroll];
   typename Widened<Out>::Vector outputs[kUnroll];
-  prefetch_step(from);
-  load_step(from, inputs);
   JQ_UNROLL
-  for (int i = 0; i < kUnroll; ++i) outputs[i] = op_at(i * kLanes)(inputs[i], mode);
-  store(to, outputs);
+  for (int i = 0; i < kInputs; ++i) {
+    const In* from = static_cast<const In*>(tile.input[i]) + at;
+    prefetch_step(from);
+    load_step(from, inputs[i]);
+  }
+  JQ_UNROLL
+  for (int i = 0; i < kUnroll; ++i) {
+    if constexpr (kInputs == 1) {
+      outputs[i] = op_at(i * kLanes)(inputs[0][i], mode);
+    } else {
+      outputs[i] = op_at(i * kLanes)(inputs[0][i], inputs[1][i], mode);
+    }
+  }
+  store(static_cast<Out*>(tile.output) + at, outputs);
 }
 
 // Compiles `loop` twice, so that the usual arithmetic carries no trace of the general one.
@@ -109,31 +119,28 @@ JQ_INLINE void for_each_step(const Tile& tile, Visit visit) {
   }
 }
 
-template <class Op, class In, class Out>
+template <class Op, class In, class Out, int kInputs = 1>
 void by_row(const Tile& shared) {
   const Tile tile = shared;  // a copy, which stores of bytes cannot alias
-  const In* __restrict input = static_cast<const In*>(tile.input[0]);
-  Out* __restrict output = static_cast<Out*>(tile.output);
   with_mode(tile, [&](Mode mode) JQ_LAMBDA {
     for_each_row(tile, [&](int64_t row, int64_t at, int64_t end) JQ_LAMBDA {
       const Op op = load_row<Op>(*tile.fields, row);
       // A row's last step runs into the next row, which then overwrites those elements.
       for (; at < end; at += kStep) {
-        map_step(input + at, output + at, mode, [&](int) JQ_LAMBDA { return op; });
+        map_step<kInputs, In, Out>(tile, at, mode, [&](int) JQ_LAMBDA { return op; });
       }
     });
   });
 }
 
-template <class Op, class In, class Out>
+template <class Op, class In, class Out, int kInputs = 1>
 void by_lane(const Tile& shared) {
   const Tile tile = shared;
-  const In* __restrict input = static_cast<const In*>(tile.input[0]);
-  Out* __restrict output = static_cast<Out*>(tile.output);
   with_mode(tile, [&](Mode mode) JQ_LAMBDA {
     for_each_step(tile, [&](int64_t at, int64_t set) JQ_LAMBDA {
-      map_step(input + at, output + at, mode,
-               [&](int offset) JQ_LAMBDA { return load_lanes<Op>(*tile.fields, set + offset); });
+      map_step<kInputs, In, Out>(tile, at, mode, [&](int offset) JQ_LAMBDA {
+        return load_lanes<Op>(*tile.fields, set + offset);
+      });
     });
   });
 }

@@ -1,4 +1,4 @@
-// Stores of a panel's width of results, or of its first few.
+// Loads and stores of a panel's width of elements, or of its first few.
 #pragma once
 
 #include "kernels/memory.h"
@@ -17,6 +17,25 @@ JQ_INLINE void copy_short(void* to, const void* from, int count) {
       at += size;
     }
   }
+}
+
+template <class Code>
+JQ_INLINE void load_panel(const Code* from, I32* panel) {
+  if constexpr (kStep == kPanelColumns) {
+    load_step(from, panel);
+  } else {
+    JQ_UNROLL
+    for (int i = 0; i < kPanelVectors; ++i) panel[i] = load(from + i * kLanes);
+  }
+}
+
+// Stores what fits of a step in the `room` that is left.
+template <class Out>
+JQ_INLINE void store_within(Out* to, const I32* step, int64_t room) {
+  if (room >= kStep) return store(to, step);
+  Out results[kStep];
+  store(results, step);
+  copy_short(to, results, room % kStep * sizeof(Out));
 }
 
 template <class Out, class Vector>

@@ -45,11 +45,17 @@ auto with_float_rounding(Rounding rounding, Choose choose) {
 }
 
 template <class Choose>
-auto with_rounding(Rounding rounding, Choose choose) {
+auto with_fixed_point_rounding(Rounding rounding, Choose choose) {
   return rounding == Rounding::kDouble     ? choose(RoundingTag<Rounding::kDouble>{})
          : rounding == Rounding::kDoubleUp ? choose(RoundingTag<Rounding::kDoubleUp>{})
          : rounding == Rounding::kSingle   ? choose(RoundingTag<Rounding::kSingle>{})
-                                           : with_float_rounding(rounding, choose);
+                                           : nullptr;
+}
+
+template <class Choose>
+auto with_rounding(Rounding rounding, Choose choose) {
+  return rounding >= Rounding::kDouble ? with_fixed_point_rounding(rounding, choose)
+                                       : with_float_rounding(rounding, choose);
 }
 
 // What kernels.cc gathers; each is defined beside its kernel.
@@ -63,5 +69,11 @@ const ElementwiseKernel* select_extent(Type);
 void params_for_extent(float* above, float* below, int64_t count, CodeRange, bool symmetric);
 void look_up(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
 const FinishKernel* select_finish(Type output, Rounding);
+const ElementwiseKernel* select_binary(Binary, Type input, Type output, Rounding);
+void pool(const WindowRun&, Combine, void* output, int64_t stride);
+void sum_columns(const uint8_t* codes, bool is_signed, int64_t rows, int64_t width, int64_t columns,
+                 int32_t* sums);
+SoftmaxKernel select_softmax(Type output, Rounding, bool logarithm);
+const ResizeKernel* select_resize(Type, Rounding);
 
 }  // namespace jq::JQ_ISA

@@ -71,6 +71,27 @@ void require_broadcasts(const ffi::AnyBuffer& operand, ffi::Span<const int64_t> 
   }
 }
 
+const uint8_t* locate_slice(const ffi::AnyBuffer& operand, ffi::Span<const int64_t> shape,
+                            size_t axes, int64_t index) {
+  const auto sizes = operand.dimensions();
+  int64_t offset = 0, stride = ffi::ByteWidth(operand.element_type());
+  for (size_t axis = sizes.size(); axis-- > 0; stride *= sizes[axis]) {
+    if (axis >= axes) continue;
+    if (sizes[axis] != 1) offset += index % shape[axis] * stride;
+    index /= shape[axis];
+  }
+  return static_cast<const uint8_t*>(operand.untyped_data()) + offset;
+}
+
+void require_tables(const ffi::AnyBuffer& tables, ffi::Span<const int64_t> shape) {
+  const auto sizes = tables.dimensions();
+  require(sizes.size() > 0 && sizes.size() == shape.size() && sizes.back() == 256,
+          "a table needs the result's rank and 256 entries");
+  for (size_t axis = 0; axis + 1 < sizes.size(); ++axis) {
+    require(sizes[axis] == shape[axis] || sizes[axis] == 1, "the tables do not broadcast");
+  }
+}
+
 void advise_huge_pages([[maybe_unused]] const ffi::AnyBuffer& result) {
 #if defined(MADV_HUGEPAGE)
   constexpr uintptr_t kHugePage = 2 << 20;

@@ -32,6 +32,13 @@ CodeRange code_range(Type type, int32_t qmin, int32_t qmax);
 // `operand` must have the rank of `shape`, and in each dimension its size or 1.
 void require_broadcasts(const ffi::AnyBuffer& operand, ffi::Span<const int64_t> shape);
 
+// The same for all axes but the last, on which `tables` must have 256 entries.
+void require_tables(const ffi::AnyBuffer& tables, ffi::Span<const int64_t> shape);
+
+// Where `operand` holds slice `index` of the first `axes` axes of `shape`, to which it broadcasts.
+const uint8_t* locate_slice(const ffi::AnyBuffer& operand, ffi::Span<const int64_t> shape,
+                            size_t axes, int64_t index);
+
 // A large result is fresh memory, whose page faults can cost more than the arithmetic.
 void advise_huge_pages(const ffi::AnyBuffer& result);
 

@@ -102,14 +102,7 @@ Layer::Layer(const Backend& backend, const LayerOperands& operands, const LayerO
 Batch Layer::batch(int64_t index) const {
   const Sizes shape = operands.result.dimensions();
   const auto locate = [&](const ffi::AnyBuffer& operand) {
-    const Sizes sizes = operand.dimensions();
-    int64_t offset = 0, stride = 1, rest = index;
-    for (size_t axis = sizes.size(); axis-- > 0; stride *= sizes[axis]) {
-      if (axis >= batch_axes_) continue;
-      if (sizes[axis] != 1) offset += rest % shape[axis] * stride;
-      rest /= shape[axis];
-    }
-    return static_cast<const uint8_t*>(operand.untyped_data()) + offset;
+    return locate_slice(operand, shape, batch_axes_, index);
   };
   return {index * batch_rows, locate(operands.input), locate(operands.weights)};
 }

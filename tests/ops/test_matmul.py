@@ -16,9 +16,8 @@ RAGGED = [(1, 1, 1), (1, 301, 77), (2, 7, 16), (3, 64, 33), (5, 129, 130), (7, 2
 RAGGED += [(11, 67, 5), (17, 200, 65), (36, 128, 64), (97, 35, 531), (203, 96, 24)]
 
 
-@jax.jit
 def both_ways(a, b):
-    return ops.matmul(a, b, to=jnp.int32), ops.matmul(a, ops.pack(b), to=jnp.int32)
+    return jax.jit(lambda a, *bs: [ops.matmul(a, b, to=jnp.int32) for b in bs])(a, b, ops.pack(b))
 
 
 @pytest.mark.products

@@ -1,0 +1,86 @@
+"""The fixed-point functions with which integer devices compute softmax and LSTM gates.
+
+Numbers are int64 arrays, NumPy's or JAX's, that hold signed values of `bits` bits. A number with
+`k` integer bits has `bits - 1 - k` bits after the point. Every rounding is gemmlowp's.
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._primitives.arithmetic import saturate
+
+
+def high_multiply(a: Any, b: Any, bits: int = 32) -> Any:
+    """The product, which has the integer bits of both."""
+    return (a * b + (1 << bits - 2)) >> bits - 1
+
+
+def shift_right(a: Any, count: Any) -> Any:
+    """Rounds ties away from zero."""
+    return (2 * a + (1 << count) - (a < 0).astype(a.dtype)) >> count + 1
+
+
+def _constant(real: float, bits: int, integer_bits: int = 0) -> int:
+    """Narrow constants are rounded from the 32-bit ones."""
+    return int(shift_right(np.int64(round(real * 2 ** (31 - integer_bits))), 32 - bits))
+
+
+def exp_of_negative(a: Any, integer_bits: int, bits: int = 32, xp: Any = jnp) -> Any:
+    """With no integer bits. A Taylor series around -1/8, times a factor for each higher bit."""
+    multiply = functools.partial(high_multiply, bits=bits)
+    point = bits - 1 - integer_bits
+    quarter = 1 << point - 2
+    fraction = (a & quarter - 1) - quarter
+    x = (fraction << integer_bits) + (1 << bits - 4)
+    square = multiply(x, x)
+    higher = shift_right(multiply(square, square), 2) + multiply(square, x)
+    series = x + shift_right(multiply(higher, _constant(1 / 3, bits)) + square, 1)
+    centre = _constant(math.exp(-1 / 8), bits)
+    result = saturate(centre + multiply(centre, series), bits)
+    for power in range(-2, min(integer_bits, 5)):
+        factor = _constant(math.exp(-(2.0**power)), bits)
+        result = xp.where((fraction - a) & 1 << point + power, multiply(result, factor), result)
+    return xp.where(a == 0, 2 ** (bits - 1) - 1, xp.where(a < -32 << point, 0, result))
+
+
+def two_over_one_plus(a: Any, bits: int = 32) -> Any:
+    """With two integer bits, for `a` from 0 to 1. Three Newton steps."""
+    multiply = functools.partial(high_multiply, bits=bits)
+    half = (a + 2 ** (bits - 1)) >> 1
+    x = _constant(48 / 17, bits, 2) + multiply(half, _constant(-32 / 17, bits, 2))
+    for _ in range(3):
+        x += 4 * multiply(x, (1 << bits - 3) - multiply(half, x))
+    return x
+
+
+def inverse_square_root(n: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The multiplier and right shift of `n ** -0.5`, for a positive int32. Five Newton steps."""
+    pairs = (jax.lax.clz(n) - 33) // 2 - 1
+    scaled = jnp.where(pairs < 0, n >> -2 * jnp.minimum(pairs, 0), n << 2 * jnp.maximum(pairs, 0))
+    half, x = shift_right(scaled >> 1, 1), jnp.full_like(n, 1 << 28)
+    for _ in range(5):
+        cube = saturate(high_multiply(high_multiply(x, x), x) << 6)
+        x = saturate(high_multiply(3 << 27, x) - high_multiply(half, cube) << 3)
+    shift = 11 - pairs
+    multiplier = high_multiply(x, _constant(0.5**0.5, 32)) << jnp.maximum(-shift, 0)
+    return jnp.where(n > 1, multiplier, 2**31 - 1), jnp.where(n > 1, jnp.maximum(shift, 0), 0)
+
+
+@functools.cache
+def sigmoid_table() -> np.ndarray:
+    """Of every 16-bit number with 3 integer bits, from the lowest on."""
+    a = np.arange(-(2**15), 2**15)
+    upper = saturate(2 * two_over_one_plus(exp_of_negative(-abs(a), 3, 16, np), 16), 16)
+    return np.select([a > 0, a < 0], [upper, 2**15 - 1 - upper], 2**14).astype(np.int16)
+
+
+@functools.cache
+def tanh_table(integer_bits: int) -> np.ndarray:
+    a = np.arange(-(2**15), 2**15)
+    doubled = two_over_one_plus(exp_of_negative(-abs(a), integer_bits + 1, 16, np), 16)
+    return (np.sign(a) * saturate(4 * (doubled - 2**13), 16)).astype(np.int16)

@@ -1,0 +1,176 @@
+"""Bilinear and nearest resizing of images."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._primitives.arithmetic import multiply, round_float
+from jaxquant._primitives.checks import staged
+from jaxquant._primitives.requantize import requantize
+from jaxquant._runtime.primitive import Operation, no_kernel
+from jaxquant._types.arguments import as_choice, as_flag
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams
+from jaxquant._types.rounding import FLOAT_MODES
+from jaxquant.ops._operands import check_bytes, check_optional, require_shared, to_rank
+from jaxquant.ops._sums import round_sums
+from jaxquant.ops._window import Sizes, as_sizes
+
+# The weight of a whole pixel along one axis.
+_WHOLE = 2**11
+
+
+class Sampling(NamedTuple):
+    """Where the `pixels` of a result lie on an axis of `size` pixels."""
+
+    size: int
+    pixels: int
+    align_corners: bool
+    half_pixel_centers: bool
+
+    def step(self) -> tuple[int, int]:
+        """As a fraction."""
+        margin = self.align_corners and self.pixels > 1
+        return self.size - margin, self.pixels - margin
+
+    def centres(self) -> np.ndarray:
+        """In float32, as LiteRT has them."""
+        above, below = map(np.float32, self.step())
+        places = np.arange(self.pixels, dtype=np.float32) + np.float32(
+            0.5 * self.half_pixel_centers
+        )
+        return places * (above / below)
+
+    def nearest(self) -> np.ndarray:
+        places = np.floor(np.float64(self.centres()) + 0.5 * self.align_corners)
+        return np.minimum(places, self.size - 1).astype(np.int32)
+
+    def blends(self, is_fixed_point: bool) -> np.ndarray:
+        """For each pixel, two of the input's and the weight of the second."""
+        (above, below), half = self.step(), self.half_pixel_centers
+        if is_fixed_point:
+            step = (1024 * above + below // 2) // below
+            places = 2 * (np.arange(self.pixels) * step + half * (step // 2 - 512))
+        else:
+            places = np.rint(
+                ((np.arange(self.pixels) + half / 2) * above / below - half / 2) * _WHOLE
+            )
+        first, weight = np.divmod(np.clip(places, 0, (self.size - 1) * _WHOLE), _WHOLE)
+        return np.stack([first, first + (weight > 0), weight], -1).astype(np.int32)
+
+
+def resize(
+    q: QArray,
+    size: Sizes,
+    method: str = "bilinear",
+    *,
+    to: QParams | None = None,
+    align_corners: bool = False,
+    half_pixel_centers: bool | None = None,
+    rounding: str = "half_even",
+) -> QArray:
+    """Resizes images, with no antialiasing.
+
+    Args:
+        q: NHWC or HWC codes of at most 8 bits. Parameters may vary by example and by channel.
+        size: The result's (height, width).
+        method: "bilinear" or "nearest".
+        to: The parameters of the result; by default those of `q`.
+        align_corners: Whether the centres of the corner pixels coincide.
+        half_pixel_centers: Whether the outer edges coincide, as in `jax.image.resize`. That is the
+            default without `align_corners`. With neither, the top left pixels coincide.
+        rounding: A float mode, or "double" for LiteRT's integers.
+
+    Example:
+        >>> ops.resize(QArray([[[0], [8]]], QParams(1)), (1, 4)).values.ravel()
+        Array([0, 2, 6, 8], dtype=int8)
+    """
+    check_bytes("q", q)
+    check_optional(to)
+    if q.ndim < 3 or 0 in q.shape[-3:-1]:
+        raise ValueError(f"q must be NHWC or HWC images with pixels, got shape {q.shape}")
+    require_shared("q", q, (-3, -2), "alike over each image")
+    corners = as_flag("align_corners", align_corners)
+    half = (
+        not corners
+        if half_pixel_centers is None
+        else as_flag("half_pixel_centers", half_pixel_centers)
+    )
+    if corners and half:
+        raise ValueError(
+            "at most one of align_corners and half_pixel_centers may be True, got both"
+        )
+    sizes = zip(q.shape[-3:-1], as_sizes("size", size, 2), strict=True)
+    return _resized(
+        q,
+        to,
+        samplings=tuple(Sampling(*pair, corners, half) for pair in sizes),
+        method=as_choice("method", method, ("bilinear", "nearest")),
+        rounding=as_choice("rounding", rounding, (*FLOAT_MODES, "double")),
+    )
+
+
+@staged("samplings", "method", "rounding")
+def _resized(
+    q: QArray, to: QParams | None, *, samplings: Any, method: str, rounding: str
+) -> QArray:
+    is_fixed_point = rounding == "double"
+    blends = [to_rank(sampling.blends(is_fixed_point), q.ndim) for sampling in samplings]
+    if method == "nearest":
+        rows, columns = (sampling.nearest() for sampling in samplings)
+        codes = _take(_take(q.values, columns, -2), rows, -3)
+    elif is_fixed_point and not q.qtype.signed:
+        codes = _resize_in_float(q.values, samplings=samplings)
+    elif is_fixed_point or to is None:
+        codes = _resize(q.values, *blends, rounding="half_away" if is_fixed_point else rounding)
+    else:
+        sums, count = _blend(q.values, *blends), _WHOLE**2
+        return round_sums(sums, q, to, summands=count, divisor=count, rounding=rounding)
+    result = q._replace(values=codes)
+    return result if to is None else requantize(result, to, rounding=rounding)
+
+
+def _take(array: jax.Array, indices: Any, axis: int) -> jax.Array:
+    return array.at[(..., indices, *[slice(None)] * (-axis - 1))].get(mode="promise_in_bounds")
+
+
+def _blend(images: jax.Array, row_blends: jax.Array, column_blends: jax.Array) -> jax.Array:
+    for axis, blends in ((-2, column_blends), (-3, row_blends)):
+        first, second, weight = blends.reshape(-1, 3).T
+        a, b = (_take(images, indices, axis).astype(np.int32) for indices in (first, second))
+        images = a * _WHOLE + (b - a) * to_rank(weight.reshape(-1, *[1] * (-axis - 1)), images.ndim)
+    return images
+
+
+def _definition(images: jax.Array, *blends: jax.Array, rounding: str) -> jax.Array:
+    return round_float(_blend(images, *blends).astype(np.float64) / _WHOLE**2, rounding).astype(
+        images.dtype
+    )
+
+
+def _define_in_float(images: jax.Array, *, samplings: tuple[Sampling, Sampling]) -> jax.Array:
+    """LiteRT's recipe for uint8: four float32 products, summed in this order."""
+
+    def neighbours(sampling: Sampling, axis: int) -> list[tuple[np.ndarray, jax.Array]]:
+        places = sampling.centres() - np.float32(0.5 * sampling.half_pixel_centers)
+        first, second = (np.clip(f(places), 0, sampling.size - 1) for f in (np.floor, np.ceil))
+        weight = (places - first).reshape(-1, *[1] * (-axis - 1))
+        pairs = [(first, 1 - weight), (second, weight)]
+        return [(i.astype(np.int32), to_rank(w, images.ndim)) for i, w in pairs]
+
+    terms = [
+        multiply(
+            multiply(_take(_take(images, xs, -2), ys, -3).astype(np.float32), y_weight), x_weight
+        )
+        for xs, x_weight in neighbours(samplings[1], -2)
+        for ys, y_weight in neighbours(samplings[0], -3)
+    ]
+    return jnp.clip(sum(terms[1:], terms[0]) + 0.5, 0, 255).astype(images.dtype)
+
+
+_resize = Operation("resize", _definition, batches_in_front=True)
+_resize_in_float = Operation(
+    "resize_in_float", _define_in_float, has_kernel=no_kernel, batches_in_front=True
+)

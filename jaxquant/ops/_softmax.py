@@ -1,0 +1,164 @@
+"""Softmax and log-softmax, from a table of integer exponentials whose sum is exact."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._primitives.arithmetic import multiply, rescale, saturate, scale_ratio, to_codes
+from jaxquant._primitives.checks import staged
+from jaxquant._primitives.multiplier import split_multiplier
+from jaxquant._primitives.quantize import define_quantize
+from jaxquant._primitives.requantize import requantize
+from jaxquant._runtime.primitive import Operation, no_kernel
+from jaxquant._types.arguments import as_axis, as_choice, as_real
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams, nearest_zero_point
+from jaxquant._types.qtype import QType
+from jaxquant._types.rounding import FLOAT_MODES
+from jaxquant.ops._activations import spanning
+from jaxquant.ops._fixed_point import exp_of_negative, high_multiply, shift_right, two_over_one_plus
+from jaxquant.ops._operands import (
+    check_bytes,
+    check_optional,
+    operands_of,
+    require_shared,
+    target_operands,
+)
+
+
+def softmax(
+    q: QArray,
+    *,
+    to: QParams | None = None,
+    axis: int = -1,
+    beta: float = 1.0,
+    rounding: str = "half_even",
+) -> QArray:
+    """`softmax(beta * q)` along `axis`.
+
+    Args:
+        q: Codes of at most 8 bits, whose parameters do not vary along `axis`.
+        to: The parameters of the result. By default its codes span 0 to 1 in steps of 1/256.
+        axis: Any axis.
+        beta: Not negative.
+        rounding: A float mode, or "double" for LiteRT's integers, which are then requantized to
+            `to`.
+
+    Example:
+        >>> ops.softmax(QArray([0, 0, 7], QParams(0.1))).dequantize().tolist()
+        [0.25, 0.25, 0.5]
+    """
+    rounding = as_choice("rounding", rounding, (*FLOAT_MODES, "double"))
+    if rounding == "double" and to is not None:
+        check_optional(to)
+        return requantize(
+            softmax(q, axis=axis, beta=beta, rounding=rounding), to, rounding=rounding
+        )
+    return _normalize(q, to, axis, beta, rounding, logarithm=False)
+
+
+def log_softmax(
+    q: QArray,
+    *,
+    to: QParams | None = None,
+    axis: int = -1,
+    beta: float = 1.0,
+    rounding: str = "half_even",
+) -> QArray:
+    """The logarithm of `softmax`, in a float mode. By default its codes span -16 to 0."""
+    rounding = as_choice("rounding", rounding, FLOAT_MODES)
+    return _normalize(q, to, axis, beta, rounding, logarithm=True)
+
+
+def _normalize(
+    q: QArray, to: QParams | None, axis: int, beta: float, rounding: str, logarithm: bool
+) -> QArray:
+    check_bytes("q", q)
+    check_optional(to)
+    axis = as_axis("axis", axis, q.ndim)
+    require_shared("q", q, [axis], "alike along the axis of the softmax")
+    if not 0 <= (beta := as_real("beta", beta)) < 2.0**127:
+        raise ValueError(f"beta must be finite and not negative, got {beta}")
+    if to is None:
+        to = spanning(q.qtype, -16, 0) if logarithm else spanning(q.qtype, 0, 1)
+    beta = float(np.float32(beta))
+    return _normalized(q, to, axis=axis, beta=beta, rounding=rounding, logarithm=logarithm)
+
+
+@staged("axis", "beta", "rounding", "logarithm")
+def _normalized(q: QArray, to: QParams, *, axis: int, beta: float, **options: Any) -> QArray:
+    operands = (*operands_of(q)[:2], *target_operands(to, q.shape))
+    codes, input_scale, *target = (jnp.moveaxis(operand, axis, -1) for operand in operands)
+    if any(parameter.shape[-1] != 1 for parameter in target):
+        raise ValueError(f"to must be alike along the axis of the softmax, {axis}, got {to}")
+    table = _exponentials(input_scale, beta=beta, is_fixed_point=options["rounding"] == "double")
+    result = _softmax(codes, *table, *target, qtype=to.qtype, **options)
+    return QArray(jnp.moveaxis(result, -1, axis), to)
+
+
+def _define_exponentials(
+    scale: jax.Array, *, beta: float, is_fixed_point: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Entry 255 - d is for a code d below the greatest. Also gives the exponent of d = 1."""
+    step = jnp.minimum(scale.astype(np.float64) * beta, 2.0**100)
+    differences = np.arange(-255, 1).reshape((1,) * (scale.ndim - 1) + (-1,))
+    if is_fixed_point:
+        multiplier, shift = split_multiplier(step * 2**26)
+        exponents = rescale(jnp.asarray(differences), multiplier, shift, "double")
+        reach = (31 << 26) >> jnp.maximum(-shift, 0).astype(np.int64)
+        table = jnp.where(differences < -reach, 0, exp_of_negative(exponents, 5))
+    else:
+        table = jnp.round(jnp.exp(step * np.float64(differences)) * 2**30)
+    return table.astype(np.int32), step.astype(np.float32)
+
+
+def _definition(
+    codes: jax.Array,
+    table: jax.Array,
+    exponent_step: jax.Array,
+    scale: jax.Array,
+    zero_point: jax.Array,
+    *,
+    qtype: QType,
+    rounding: str,
+    logarithm: bool,
+) -> jax.Array:
+    differences = codes.astype(np.int32) - codes.astype(np.int32).max(
+        -1, keepdims=True, initial=-128
+    )
+    entries = jnp.take_along_axis(table, differences + 255, -1, mode="promise_in_bounds")
+    if rounding == "double":
+        steps = _divide_in_fixed_point(entries.astype(np.int64))
+        return to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
+    total = entries.sum(-1, np.int64, keepdims=True).astype(np.float64)
+    if logarithm:
+        exponents = multiply(differences.astype(np.float32), exponent_step)
+        reals = exponents - jnp.log(total * 2.0**-30).astype(np.float32)
+    else:
+        reals = multiply(
+            entries.astype(np.float32), scale_ratio(jnp.float64(1), total).astype(np.float32)
+        )
+    return define_quantize(reals, scale, zero_point, qtype=qtype, rounding=rounding)
+
+
+def _divide_in_fixed_point(entries: jax.Array) -> jax.Array:
+    """In 256ths. The sum has 19 bits after the point, and is scaled to between 1 and 2."""
+    total = shift_right(entries, 12).sum(-1, keepdims=True)
+    zeros = jax.lax.clz(total)
+    fraction = (total << zeros - 1 >> 31) - 2**31
+    reciprocal = saturate(2 * two_over_one_plus(fraction))
+    return shift_right(high_multiply(entries, reciprocal), 67 - zeros)
+
+
+_exponentials = Operation(
+    "exponentials",
+    _define_exponentials,
+    has_kernel=no_kernel,
+    multiple_results=True,
+    batches_in_front=True,
+)
+_exponentials.refuse_gradients("ops")
+_softmax = Operation("softmax", _definition, batches_in_front=True)
+_softmax.refuse_gradients("ops")

@@ -1,0 +1,101 @@
+// Add, subtract and multiply in a fixed-point mode.
+#include "kernels/binary.h"
+
+namespace jq::JQ_ISA {
+namespace {
+
+// Centres an input, shifts it left, and rescales it by at most one half.
+template <Rounding kRounding, int kShift>
+struct Addend {
+  I32 zero_point, small_factor;
+  SmallRescaler<kRounding> rescale_small;
+  GeneralRescaler<kRounding> rescale;
+
+  static JQ_INLINE Addend make(F32 scale, I32 zero_point, F32 greater_scale, CodeRange codes) {
+    const Multiplier m = ratio_as_multiplier(scale, splat(0.5f), greater_scale);
+    // One half has no right shift, but is exact, and so the same as twice the input times a
+    // quarter.
+    const I32 factor = m.shift == 0 ? splat(2 << kShift) : splat(1 << kShift);
+    const I32 small_shift = clamp(m.shift, CodeRange{1, 27});
+    return {clamp(zero_point, codes), m.shift > 27 ? splat(0) : factor,
+            SmallRescaler<kRounding>::make(m.value, small_shift, splat(0)),
+            GeneralRescaler<kRounding>::make(m)};
+  }
+  // Only bytes leave the room that the small rescaler needs.
+  JQ_INLINE I32 operator()(I32 code, Mode mode) const {
+    if (kShift == 20 && !mode.unusual) return rescale_small((code - zero_point) * small_factor);
+    return rescale((code - zero_point) * (1 << kShift));
+  }
+  JQ_INLINE I32 unusual() const { return small_factor == 0; }
+};
+
+template <class Code>
+constexpr CodeRange kCodes = sizeof(Code) == 2 ? CodeRange{INT16_MIN, INT16_MAX}
+                             : Code(-1) < 0    ? CodeRange{INT8_MIN, INT8_MAX}
+                                               : CodeRange{0, UINT8_MAX};
+
+template <Rounding kRounding, class Code, bool kSubtracts>
+struct Sum {
+  static constexpr int kShift = sizeof(Code) == 1 ? 20 : 15;
+  Addend<kRounding, kShift> a, b;
+  OutputStage<kRounding> stage;
+
+  static JQ_INLINE Sum prepare(Parameters given, CodeRange range) {
+    const F32 greater = max(given.real(kAScale), given.real(kBScale));
+    const Bounds bounds = result_bounds<kRounding>(given, range);
+    const Multiplier m =
+        ratio_as_multiplier(greater, splat(2.0f / (1 << kShift)), result_scale(given));
+    using Input = Addend<kRounding, kShift>;
+    return {Input::make(given.real(kAScale), given.integer(kAZeroPoint), greater, kCodes<Code>),
+            Input::make(given.real(kBScale), given.integer(kBZeroPoint), greater, kCodes<Code>),
+            OutputStage<kRounding>::make(splat(0), m, bounds.zero_point, bounds.low, bounds.high)};
+  }
+  JQ_INLINE I32 unusual() const { return a.unusual() | b.unusual() | stage.unusual(); }
+  JQ_INLINE I32 operator()(I32 x, I32 y, Mode mode) const {
+    const U32 first = bit_cast<U32>(a(x, mode)), second = bit_cast<U32>(b(y, mode));
+    return stage(bit_cast<I32>(kSubtracts ? first - second : first + second), mode);
+  }
+};
+
+template <Rounding kRounding, class Code>
+struct Product {
+  I32 a_zero_point, b_zero_point;
+  OutputStage<kRounding> stage;
+
+  static JQ_INLINE Product prepare(Parameters given, CodeRange range) {
+    const Bounds bounds = result_bounds<kRounding>(given, range);
+    const Multiplier m =
+        ratio_as_multiplier(given.real(kAScale), given.real(kBScale), result_scale(given));
+    return {clamp(given.integer(kAZeroPoint), kCodes<Code>),
+            clamp(given.integer(kBZeroPoint), kCodes<Code>),
+            OutputStage<kRounding>::make(splat(0), m, bounds.zero_point, bounds.low, bounds.high)};
+  }
+  JQ_INLINE I32 unusual() const { return stage.unusual(); }
+  // This could wrap with a 16-bit zero point, for which Python takes the jnp definition.
+  JQ_INLINE I32 operator()(I32 a, I32 b, Mode mode) const {
+    return stage(bit_cast<I32>(bit_cast<U32>(a - a_zero_point) * bit_cast<U32>(b - b_zero_point)),
+                 mode);
+  }
+};
+
+template <class Op, class In, class Out>
+constexpr const ElementwiseKernel* kKernelOf = &kBinary<Op, Op, In, Out>;
+
+}  // namespace
+
+const ElementwiseKernel* select_fixed_point_binary(Binary operation, Type input, Type output,
+                                                   Rounding rounding) {
+  return with_binary_types(input, output, [=](auto in, auto out) {
+    return with_fixed_point_rounding(rounding, [=](auto mode) {
+      using In = decltype(in);
+      using Out = decltype(out);
+      constexpr Rounding kRounding = decltype(mode)::value;
+      return operation == Binary::kAdd        ? kKernelOf<Sum<kRounding, In, false>, In, Out>
+             : operation == Binary::kSubtract ? kKernelOf<Sum<kRounding, In, true>, In, Out>
+             : operation == Binary::kMultiply ? kKernelOf<Product<kRounding, In>, In, Out>
+                                              : nullptr;
+    });
+  });
+}
+
+}  // namespace jq::JQ_ISA
