@@ -7,7 +7,7 @@ import numpy as np
 import jaxquant as jq
 
 
-class Array(ctypes.Structure):
+class Operand(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("type", ctypes.c_char_p),
@@ -20,7 +20,7 @@ class Array(ctypes.Structure):
 
 def _described(like, values):
     if like is None:
-        return Array()
+        return Operand()
     sizes = (*values.shape[::-1], 1, 1, 1, 1)[:4]
     kind, *parameters = (values.dtype.name, 1, 0)
     if isinstance(like, jq.QArray):
@@ -28,7 +28,7 @@ def _described(like, values):
             repr(like.qtype),
             *(np.ravel(p)[0].item() for p in (like.scale, like.zero_point)),
         )
-    return Array(values.ctypes.data, kind.encode(), values.ndim, sizes, *parameters)
+    return Operand(values.ctypes.data, kind.encode(), values.ndim, sizes, *parameters)
 
 
 def run(name, inputs, results, *options):
@@ -39,7 +39,7 @@ def run(name, inputs, results, *options):
         buffer[...] = 0
     status = ctypes.CDLL("libacl_driver.so").acl_run(
         name.encode(),
-        (Array * len(arrays))(*map(_described, arrays, buffers)),
+        (Operand * len(arrays))(*map(_described, arrays, buffers)),
         len(arrays),
         len(results),
         (ctypes.c_double * 8)(*map(float, options)),

@@ -113,7 +113,8 @@ def _avg_pool(
     sizes = ((1,) * (2 - rank) + q.shape[-rank - 1 : -1])[-2:]
     summands: Any = math.prod(windows.window)
     if sizes == windows.window and not any(windows.padding):
-        sums = sum_codes(q.values, tuple(range(q.ndim - rank - 1, q.ndim - 1))).astype(np.int32)
+        axes = tuple(range(q.ndim - rank - 1, q.ndim - 1))
+        sums = sum_codes(q.values, axes).sum(axes, np.int32, keepdims=True)
     else:
         sums = _pooled(q.values, windows=windows, rank=rank, dtype=np.dtype(np.int32))
     if any(windows.padding):

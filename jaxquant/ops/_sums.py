@@ -1,6 +1,7 @@
 """Exact sums of codes, and the one rounding that makes them a result."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,8 @@ def sum_codes(codes: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         fits = isinstance(count, int) and 0 < count <= MAX_SUMMANDS and codes.dtype.itemsize == 1
         if not fits or (taken and axis != taken[0] - 1):
             break
+        if count > 2**12 and count >= 64 * codes.shape[axis]:
+            break  # the threads can share these sums, which are few enough for XLA to finish
         taken.insert(0, axis)
     return _sum(codes, axes=tuple(taken)) if taken else codes
 
@@ -47,6 +50,10 @@ def round_sums(
     counts = (
         jnp.asarray(count, np.int32) for count in (summands, 1 if divisor is None else divisor)
     )
+    if to is None and rounding in FLOAT_MODES and _are_few(summands, divisor, q):
+        sums = sums.sum(axes, np.int32, keepdims=True)
+        operands = (sums, *(to_rank(count, q.ndim) for count in counts), operands_of(q)[2])
+        return q._replace(values=_small_average(*operands, dtype=q.qtype.dtype, rounding=rounding))
     codes = _round_sums(
         sums,
         *(to_rank(count, q.ndim) for count in counts),
@@ -58,6 +65,30 @@ def round_sums(
         rounding=rounding,
     )
     return as_result(codes, q, to)
+
+
+def _are_few(summands: Any, divisor: Any, q: QArray) -> bool:
+    """Whether this is an average that float32, which is twice as fast, gets right."""
+    is_known = not any(map(jax.export.is_symbolic_dim, (summands, divisor)))
+    return divisor is not None and q.qtype.bits <= 8 and is_known and np.max(divisor) <= 2**11
+
+
+def _define_small_average(
+    sums: jax.Array,
+    summands: jax.Array,
+    divisor: jax.Array,
+    zero_point: jax.Array,
+    *,
+    dtype: np.dtype,
+    rounding: str,
+) -> jax.Array:
+    total = (sums + (divisor - summands) * zero_point).astype(np.float32)
+    if rounding == "half_even":
+        return jnp.round(_quotient(total, divisor.astype(np.float32))).astype(dtype)
+    # A quotient is on a boundary or 2**-12 away from it, and these steps err by less than 2**-13.
+    nudge = np.float32(2.0**-13 + 0.5 * (rounding == "half_away"))
+    steps = total * (1 / divisor.astype(np.float32)) + jnp.where(total < 0, -nudge, nudge)
+    return steps.astype(np.int32).astype(dtype)
 
 
 def _define_round_sums(
@@ -104,5 +135,6 @@ def _quotient(above: jax.Array, below: jax.Array) -> jax.Array:
 
 
 _sum = Operation("sum", lambda codes, axes: codes.sum(axes, np.int32, keepdims=True))
+_small_average = Operation("small_average", _define_small_average, has_kernel=no_kernel)
 _round_sums = Operation("round_sums", _define_round_sums, has_kernel=no_kernel)
 _round_sums.refuse_gradients("ops")

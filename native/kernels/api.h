@@ -32,7 +32,7 @@ struct CodeRange {
 constexpr int kMaxStep = 32;
 constexpr int kMaxInputs = 2;
 constexpr int kMaxParameters = 9;
-constexpr int kMaxFields = 26;
+constexpr int kMaxFields = 32;
 // How many parameter sets a table holds: few enough to stay in the L1 cache.
 constexpr int kTableSize = 512;
 

@@ -73,8 +73,16 @@ template <Binary kOperation>
 const ElementwiseKernel* select(Type input, Type output, Rounding rounding) {
   return with_binary_types(input, output, [=](auto in, auto out) {
     return with_float_rounding(rounding, [](auto mode) {
-      return &kBinary<FloatPreparation<decltype(mode)::value>, FloatBinary<kOperation>,
-                      decltype(in), decltype(out)>;
+      constexpr Rounding kRounding = decltype(mode)::value;
+      constexpr bool kSubtracts = kOperation == Binary::kSubtract;
+      using Prepared = FloatPreparation<kRounding>;
+      using In = decltype(in);
+      if constexpr (sizeof(In) == 1 && (kSubtracts || kOperation == Binary::kAdd)) {
+        return &kBinary<Estimated<Prepared, kRounding, kSubtracts>,
+                        Estimated<FloatBinary<kOperation>>, In, decltype(out)>;
+      } else {
+        return &kBinary<Prepared, FloatBinary<kOperation>, In, decltype(out)>;
+      }
     });
   });
 }

@@ -81,6 +81,16 @@ struct Product {
 template <class Op, class In, class Out>
 constexpr const ElementwiseKernel* kKernelOf = &kBinary<Op, Op, In, Out>;
 
+template <Rounding kRounding, class In, class Out, bool kSubtracts>
+const ElementwiseKernel* sum_kernel() {
+  using Exact = Sum<kRounding, In, kSubtracts>;
+  if constexpr (sizeof(In) == 1) {
+    return kKernelOf<Estimated<Exact, kRounding, kSubtracts>, In, Out>;
+  } else {
+    return kKernelOf<Exact, In, Out>;
+  }
+}
+
 }  // namespace
 
 const ElementwiseKernel* select_fixed_point_binary(Binary operation, Type input, Type output,
@@ -90,8 +100,8 @@ const ElementwiseKernel* select_fixed_point_binary(Binary operation, Type input,
       using In = decltype(in);
       using Out = decltype(out);
       constexpr Rounding kRounding = decltype(mode)::value;
-      return operation == Binary::kAdd        ? kKernelOf<Sum<kRounding, In, false>, In, Out>
-             : operation == Binary::kSubtract ? kKernelOf<Sum<kRounding, In, true>, In, Out>
+      return operation == Binary::kAdd        ? sum_kernel<kRounding, In, Out, false>()
+             : operation == Binary::kSubtract ? sum_kernel<kRounding, In, Out, true>()
              : operation == Binary::kMultiply ? kKernelOf<Product<kRounding, In>, In, Out>
                                               : nullptr;
     });

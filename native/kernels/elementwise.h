@@ -47,12 +47,7 @@ JQ_INLINE Op load_row(const FieldTable& table, int64_t row) {
   return bit_cast<Op>(fields);
 }
 
-JQ_INLINE bool any(I32 flags) {
-  int32_t lanes[kLanes], combined = 0;
-  store_as(lanes, flags);
-  for (int32_t lane : lanes) combined |= lane;
-  return combined != 0;
-}
+JQ_INLINE bool any(I32 flags) { return any_negative(flags != 0 ? splat(-1) : splat(0)); }
 
 template <class Op>
 bool prepare(const ParameterTable& parameters, int count, CodeRange range, FieldTable& table) {
@@ -67,6 +62,10 @@ bool prepare(const ParameterTable& parameters, int count, CodeRange range, Field
   return any(unusual);
 }
 
+// Such an operation tries a cheaper `estimate` first, which says where it may be wrong.
+template <class Op>
+constexpr bool kHasEstimate = false;
+
 template <int kInputs, class In, class Out, class OpAt>
 JQ_INLINE void map_step(const Tile& tile, int64_t at, Mode mode, OpAt op_at) {
   typename Widened<In>::Vector inputs[kInputs][kUnroll];
@@ -76,6 +75,16 @@ JQ_INLINE void map_step(const Tile& tile, int64_t at, Mode mode, OpAt op_at) {
     const In* from = static_cast<const In*>(tile.input[i]) + at;
     prefetch_step(from);
     load_step(from, inputs[i]);
+  }
+  if constexpr (kHasEstimate<decltype(op_at(0))>) {
+    I32 doubt = splat(0);
+    JQ_UNROLL
+    for (int i = 0; i < kUnroll; ++i) {
+      outputs[i] = op_at(i * kLanes).estimate(inputs[0][i], inputs[1][i], doubt);
+    }
+    if (__builtin_expect(!mode.unusual && !any_negative(doubt), true)) {
+      return store(static_cast<Out*>(tile.output) + at, outputs);
+    }
   }
   JQ_UNROLL
   for (int i = 0; i < kUnroll; ++i) {

@@ -76,6 +76,21 @@ def test_all_pairs_in_the_other_modes(backend, name, rounding):
     check_all_pairs(name, (jq.QSYMM8, jq.QASYMM8)[len(rounding + name) % 2], rounding)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rounding", ["half_even", "double"])
+def test_sums_next_to_ties(backend, rounding):
+    """The kernels estimate a sum, and must know when that is not good enough."""
+    rng, codes = np.random.default_rng(5), samples.all_codes(jq.QASYMM8)
+    for _ in range(60):
+        ratios = rng.integers(1, 55, 2) / 16 * (1 + rng.normal(0, 10 ** rng.uniform(-7, -4), 2))
+        scales = np.append(ratios, 1) * samples.scales(rng)
+        first, second, to = (jq.QParams(s, rng.choice([0, 99, 255]), jq.QASYMM8) for s in scales)
+        a, b = map(jq.QArray, np.meshgrid(codes, codes), (first, second))
+        for name in ("add", "subtract"):
+            found = getattr(ops, name)(a, b, to=to, rounding=rounding)
+            assert_same(found.values, expected(name, a, b, to, rounding))
+
+
 @pytest.mark.parametrize("rounding", ["half_even", "double"])
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_16_bits_with_an_activation(backend, name, rounding):

@@ -11,7 +11,7 @@
 using namespace arm_compute;
 
 // The sizes are innermost first. An array with no data is absent.
-struct Array {
+struct Operand {
   char* data;
   const char* type;
   int rank, sizes[4];
@@ -93,7 +93,7 @@ Function configure(const std::string& name, Tensor** t, const double* o) {
 }
 
 // Row by row, since ACL may pad them.
-void copy(const Array& array, Tensor& tensor, bool inwards) {
+void copy(const Operand& array, Tensor& tensor, bool inwards) {
   const int* sizes = array.sizes;
   const size_t row_bytes = sizes[0] * tensor.info()->element_size();
   for (int row = 0; row < sizes[1] * sizes[2] * sizes[3]; ++row) {
@@ -106,7 +106,7 @@ void copy(const Array& array, Tensor& tensor, bool inwards) {
 }  // namespace
 
 // Runs a function on NHWC arrays, of which the last `results` are written. Returns 0 if ACL did.
-extern "C" int acl_run(const char* name, const Array* arrays, int count, int results, const double* options) try {
+extern "C" int acl_run(const char* name, const Operand* arrays, int count, int results, const double* options) try {
   const std::map<std::string, DataType> types = {
       {"QASYMM8", DataType::QASYMM8}, {"QASYMM8_SIGNED", DataType::QASYMM8_SIGNED},
       {"QSYMM8", DataType::QSYMM8},   {"QSYMM16", DataType::QSYMM16},

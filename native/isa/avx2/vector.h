@@ -22,6 +22,7 @@ JQ_INLINE I32 splat(int32_t x) { return I32(_mm256_set1_epi32(x)); }
 JQ_INLINE F32 to_float(I32 a) { return _mm256_cvtepi32_ps(raw(a)); }
 JQ_INLINE I32 min(I32 a, I32 b) { return I32(_mm256_min_epi32(raw(a), raw(b))); }
 JQ_INLINE I32 max(I32 a, I32 b) { return I32(_mm256_max_epi32(raw(a), raw(b))); }
+JQ_INLINE bool any_negative(I32 a) { return _mm256_movemask_ps(F32(a)) != 0; }
 JQ_INLINE F32 min(F32 a, F32 b) { return _mm256_min_ps(a, b); }
 JQ_INLINE F32 max(F32 a, F32 b) { return _mm256_max_ps(a, b); }
 // These return their second operand if it is NaN, and the conversions take NaN to INT32_MIN.

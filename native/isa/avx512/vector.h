@@ -29,6 +29,7 @@ JQ_INLINE I32 splat(int32_t x) { return I32(_mm512_set1_epi32(x)); }
 JQ_INLINE F32 to_float(I32 a) { return _mm512_cvtepi32_ps(raw(a)); }
 JQ_INLINE I32 min(I32 a, I32 b) { return I32(_mm512_min_epi32(raw(a), raw(b))); }
 JQ_INLINE I32 max(I32 a, I32 b) { return I32(_mm512_max_epi32(raw(a), raw(b))); }
+JQ_INLINE bool any_negative(I32 a) { return _mm512_movepi32_mask(raw(a)) != 0; }
 JQ_INLINE F32 min(F32 a, F32 b) { return _mm512_min_ps(a, b); }
 JQ_INLINE F32 max(F32 a, F32 b) { return _mm512_max_ps(a, b); }
 // These return their second operand if it is NaN, and the conversions take NaN to INT32_MIN.

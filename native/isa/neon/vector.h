@@ -20,6 +20,7 @@ JQ_INLINE I32 splat(int32_t x) { return vdupq_n_s32(x); }
 JQ_INLINE F32 to_float(I32 a) { return vcvtq_f32_s32(a); }
 JQ_INLINE I32 min(I32 a, I32 b) { return vminq_s32(a, b); }
 JQ_INLINE I32 max(I32 a, I32 b) { return vmaxq_s32(a, b); }
+JQ_INLINE bool any_negative(I32 a) { return vminvq_s32(a) < 0; }
 JQ_INLINE F32 min(F32 a, F32 b) { return vminq_f32(a, b); }
 JQ_INLINE F32 max(F32 a, F32 b) { return vmaxq_f32(a, b); }
 // NaN passes through, and the conversions to integer take it to 0.

@@ -20,6 +20,7 @@ JQ_INLINE I32 splat(int32_t x) { return x; }
 JQ_INLINE F32 to_float(I32 a) { return static_cast<float>(a); }
 JQ_INLINE I32 min(I32 a, I32 b) { return a < b ? a : b; }
 JQ_INLINE I32 max(I32 a, I32 b) { return a > b ? a : b; }
+JQ_INLINE bool any_negative(I32 a) { return a < 0; }
 // For floats, neither argument may be NaN.
 JQ_INLINE F32 min(F32 a, F32 b) { return a < b ? a : b; }
 JQ_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
