@@ -3,6 +3,7 @@ project(jaxquant LANGUAGES CXX)
 
 option(JAXQUANT_WERROR "Treat compiler warnings as errors" OFF)
 option(JAXQUANT_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+set(JAXQUANT_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc suits")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -90,5 +91,7 @@ elseif(targets_arm)
   add_instruction_set(dotprod neon -march=armv8.2-a+dotprod)
   add_instruction_set(i8mm neon -march=armv8.2-a+dotprod+i8mm)
 endif()
+
+include(native/cuda/build.cmake)
 
 install(TARGETS _native LIBRARY DESTINATION jaxquant)

@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find native -type f)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-gpu lint benchmark
 
 demo: .venv/has-examples
 	$(BIN)/python examples/digits.py
@@ -11,11 +11,19 @@ demo: .venv/has-examples
 test: .venv/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
 
+# On a machine with an NVIDIA GPU and nvcc. CUDA_JAX is jax's extra for its version of CUDA.
+CUDA_JAX ?= jax[cuda13]
+test-gpu: .venv/has-test
+	$(BIN)/python -m pip install '$(CUDA_JAX)'
+	$(BIN)/pytest -q -n auto --backends cuda,jnp -m 'not (acl or network or torch)'
+	compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
+	  --backends cuda tests/primitives/test_layouts.py tests/calibration
+
 lint: .venv/has-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.cc' '*.h')
+	$(BIN)/clang-format --dry-run --Werror $$(git ls-files '*.cc' '*.h' '*.cu' '*.cuh')
 
 benchmark: .venv/has-benchmark
 	$(BIN)/python -m benchmarks

@@ -12,7 +12,9 @@ SUITES = ("primitives", "training", "layers", "operators")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--suite", nargs="+", choices=SUITES, default=SUITES, type=str.lower)
+    parser.add_argument(
+        "--suite", nargs="+", choices=(*SUITES, "gpu"), default=SUITES, type=str.lower
+    )
     parser.add_argument("--rows", type=re.compile, help="time only matching rows; write nothing")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contender gets")
     parser.add_argument("--output", type=Path, default=Path("docs/benchmarks"), help="a folder")

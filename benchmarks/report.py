@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 
 import cpuinfo
+import jax
 import matplotlib.pyplot as plt
 
 from benchmarks.timing import BACKEND, IN_MODEL, LIMIT, OURS, THREADS, Result
@@ -16,6 +17,7 @@ _PACKAGES = {
     "LiteRT": "ai-edge-litert",
     "PyTorch": "torch",
 }
+_OUR_CHOICES = ("CUDA kernel", "jnp lowering")
 
 
 def _time(result: Result, name: str) -> str:
@@ -28,6 +30,7 @@ def _ratios(result: Result) -> dict[str, float]:
     """How many times faster we are. Below 1 we lose."""
     times = dict(result.microseconds)
     ours, limit = times.pop(OURS), times.pop(LIMIT, None)
+    times = {name: time for name, time in times.items() if name not in _OUR_CHOICES}
     in_model = times.pop(IN_MODEL, None)
     ratios = {"× jnp": times["jnp"] / ours, "× fastest": min(times.values()) / ours}
     if result.row.tolerance:
@@ -45,7 +48,10 @@ def line(result: Result) -> str:
 
 
 def write(suite: str, results: list[Result], folder: Path) -> Path:
+    hardware = f"{cpuinfo.get_cpu_info()['brand_raw']}, {THREADS} threads"
     page = folder / f"{suite}-{BACKEND}-{THREADS}-threads.md"
+    if suite == "gpu":
+        hardware, page = jax.devices()[0].device_kind, folder / "gpu.md"
     names = list(dict.fromkeys(name for result in results for name in result.microseconds))
     ratios = list(dict.fromkeys(name for result in results for name in _ratios(result)))
     table = [["", "", *names, *ratios], ["---"] * 2 + ["---:"] * (len(names) + len(ratios))]
@@ -65,7 +71,7 @@ def write(suite: str, results: list[Result], folder: Path) -> Path:
     _plot(results, names, page.with_suffix(".png"))
     page.write_text(
         f"# Benchmark: {suite}\n\n"
-        f"{cpuinfo.get_cpu_info()['brand_raw']}, {THREADS} threads, back end `{BACKEND}`; "
+        f"{hardware}, back end `{BACKEND}`; "
         f"{versions}.\nWritten by `python -m benchmarks --suite {suite}`; see the "
         "[method](../performance.md).\n\n"
         "Times are microseconds per call. A ratio is the other's time over ours, in bold where we "

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import jaxquant as jq
-from jaxquant._runtime.backend import AUTO, requested
+from jaxquant._runtime.backend import AUTO, CUDA, requested
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BACKEND = jq.backends()[0] if requested() == AUTO else requested()
@@ -30,6 +30,7 @@ class Row(NamedTuple):
     checks_results: bool = True
     tolerance: int = 0  # steps by which a peer with another rounding may differ
     limit: Callable[[], float] | None = None  # in microseconds, where it is not a contender
+    calls: int = 1  # that each run of a contender makes
 
 
 class Result(NamedTuple):
@@ -66,9 +67,9 @@ def measure(row: Row, rounds: int) -> Result:
     turns: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(0 if BACKEND == CUDA else _SETTLE_SECONDS)
             turns[name].append(_turn(run))
-    medians = {name: statistics.median(times) * 1e6 for name, times in turns.items()}
+    medians = {name: statistics.median(times) * 1e6 / row.calls for name, times in turns.items()}
     if IN_MODEL in medians:
         medians[IN_MODEL] /= _REPEATS
     if row.limit is not None:

@@ -2,8 +2,10 @@ version: str
 jaxlib_version: str
 
 def cpu_features() -> list[str]: ...
-def targets() -> dict[str, object]:
+def targets(platform: str) -> dict[str, object]:
     """The capsule of each XLA FFI handler, by its custom-call target."""
 
 def call_counts() -> dict[str, int]:
     """How many calls each usable instruction set has served, best set first."""
+
+def cuda_calls() -> int: ...

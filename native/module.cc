@@ -13,9 +13,9 @@ NB_MODULE(_native, module) {
   module.attr("version") = JQ_VERSION;
   module.attr("jaxlib_version") = JQ_JAXLIB_VERSION;
   module.def("cpu_features", jq::cpu_features);
-  module.def("targets", [] {
+  module.def("targets", [](const std::string& platform) {
     nb::dict capsules;
-    for (const auto& [name, handler] : jq::targets()) {
+    for (const auto& [name, handler] : jq::targets()[platform]) {
       capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
     }
     return capsules;
@@ -27,4 +27,5 @@ NB_MODULE(_native, module) {
     }
     return counts;
   });
+  module.def("cuda_calls", [] { return jq::cuda_calls.load(); });
 }

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -5,6 +7,7 @@ from hypothesis import HealthCheck, settings
 import jaxquant as jq
 from jaxquant import _native
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -37,6 +40,8 @@ def pytest_generate_tests(metafunc):
         chosen = metafunc.config.getoption("backends") or jq.backends()
         if not metafunc.definition.get_closest_marker("products"):
             chosen = [name for name in chosen if name not in EXTENSIONS]
+        if not metafunc.definition.get_closest_marker("cuda"):
+            chosen = [name for name in chosen if name != "cuda"]
         metafunc.parametrize("backend", chosen, indirect=True)
 
 
@@ -58,11 +63,25 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def call_counts():
+    return _native.call_counts() | {"cuda": _native.cuda_calls()}
+
+
 @pytest.fixture
 def backend(request):
-    """Selects each back end in turn, and fails unless its kernels, and no others, ran."""
-    before = _native.call_counts()
-    with jq.use_backend(request.param):
+    """Selects each back end in turn, and fails unless its kernels, and no others, ran.
+
+    "jnp" runs on the default device, which is a GPU if there is one.
+    """
+    device = None if request.param in ("cuda", "jnp") else jax.devices("cpu")[0]
+    before = call_counts()
+    with jq.use_backend(request.param), jax.default_device(device):
         yield request.param
-    ran = {name for name, count in _native.call_counts().items() if count != before[name]}
+    ran = {name for name, count in call_counts().items() if count != before[name]}
     assert ran == {request.param} - {"jnp"}
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield

@@ -77,3 +77,9 @@ def test_training_recovers_what_few_bits_lose(tmp_path):
 def test_int8_embeddings_stay_close_to_float():
     output = run_example("embeddings.py")
     assert float(re.search(r"lowest ([\d.]+)", output)[1]) > 0.99
+
+
+def test_two_processes_train_as_one_does():
+    output = run_example("data_parallel.py")
+    assert all(float(accuracy) > 75 for accuracy in re.findall(r"([\d.]+)%", output))
+    assert float(output.split()[-1]) < 0.02

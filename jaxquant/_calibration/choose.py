@@ -10,6 +10,7 @@ from jaxquant._calibration.clipping import clip_values
 from jaxquant._calibration.extent import Extent, measure, span
 from jaxquant._calibration.groups import as_data, into_groups
 from jaxquant._primitives.checks import staged
+from jaxquant._runtime.sharding import left_to_xla
 from jaxquant._types.arguments import ArrayLike, as_choice, as_real
 from jaxquant._types.qparams import QParams, as_granularity
 from jaxquant._types.qtype import QASYMM8_SIGNED, QType, QTypeLike, as_qtype
@@ -74,7 +75,8 @@ def _choose_params(
     if method == "minmax":
         extent = measure(groups.data, groups.axes)
     else:
-        extent = jax.vmap(lambda row: clip_values(row, qtype, method, percentile))(groups.rows())
+        clip = jax.vmap(lambda row: clip_values(row, qtype, method, percentile))
+        extent = left_to_xla(lambda data: clip(groups._replace(data=data).rows()), groups.data)
     shape = () if axis is None else (-1,) if block_size is None else groups.parameter_shape
     return spanning(Extent(*(side.reshape(shape) for side in extent)), qtype, axis, block_size)
 

@@ -55,9 +55,9 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 
 
 def count(values: jax.Array, bins: int = BINS) -> Histogram:
-    """The histogram of a vector. `bins` is a power of two."""
+    """The histogram of all the values. `bins` is a power of two."""
     values = values.astype(np.float32)
-    extent = Extent(*(side[0] for side in measure(values, (0,))))
+    extent = Extent(*(side.reshape(()) for side in measure(values, tuple(range(values.ndim)))))
     units = times_power_of_two(values, -exponent_of(extent))
     place = jnp.floor(units * (bins // 2)).astype(np.int32)
     place = jnp.where(values < 0, jnp.minimum(place, -1), place) + bins // 2  # if it underflowed

@@ -14,6 +14,7 @@ from jaxquant._calibration.extent import Extent, measure
 from jaxquant._calibration.groups import as_data, into_groups
 from jaxquant._calibration.histogram import BINS, Histogram, count
 from jaxquant._primitives.checks import check, staged
+from jaxquant._runtime.sharding import left_to_xla
 from jaxquant._types.arguments import (
     ArrayLike,
     Rule,
@@ -99,7 +100,10 @@ class _Observer(Pytree):
 
     @staged()
     def _merge(self, other: Self) -> Self:
-        pair = jax.tree.map(lambda *leaves: jnp.stack(leaves), self, other)
+        # The zeros give the two leaves one sharding.
+        pair = jax.tree.map(
+            lambda a, b: jnp.stack([a + jnp.zeros_like(b), b + jnp.zeros_like(a)]), self, other
+        )
         joined = pair._joined(lambda v: jnp.maximum(v, v[::-1]), lambda v: v + v[::-1])
         return jax.tree.map(lambda leaf: leaf[0], joined)
 
@@ -193,7 +197,7 @@ class HistogramObserver(_Observer):
 
     def _joined(self, largest: Collective, total: Collective) -> Self:
         merged = super()._joined(largest, total)
-        widened = self._per_channel(Histogram.widened)(self._histogram, merged._extent)
+        widened = left_to_xla(self._per_channel(Histogram.widened), self._histogram, merged._extent)
         return merged._replace(counts=total(widened.counts), zeros=total(self.zeros))
 
     def choose_params(
@@ -220,12 +224,12 @@ class HistogramObserver(_Observer):
         return function
 
     def _of_batch(self, x: jax.Array) -> Self:
-        rows = into_groups(x, self.axis).rows().reshape(*self.above.shape, -1)
-        (above, below), counts, zeros = self._per_channel(count)(rows)
+        channels_first = x if self.axis is None else jnp.moveaxis(x, self.axis, 0)
+        (above, below), counts, zeros = left_to_xla(self._per_channel(count), channels_first)
         batches = jnp.ones((), np.float32)
         return self._replace(batches=batches, above=above, below=below, counts=counts, zeros=zeros)
 
     @staged("qtype", "method", "percentile")
     def _clipped(self, *, qtype: QType, method: str, percentile: float) -> QParams:
         clip = self._per_channel(lambda one: clip_histogram(one, qtype, method, percentile))
-        return spanning(clip(self._histogram), qtype, self.axis)
+        return spanning(left_to_xla(clip, self._histogram), qtype, self.axis)

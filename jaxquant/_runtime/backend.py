@@ -14,6 +14,7 @@ from jaxquant._types.arguments import as_choice
 from jaxquant._version import __version__
 
 AUTO = "auto"
+CUDA = "cuda"
 JNP = "jnp"
 
 
@@ -35,8 +36,9 @@ def _load_extension() -> ModuleType | None:
             problem = f"need jaxlib {native.jaxlib_version}, not {jaxlib.version.__version__}"
             cure = f"Upgrade with: pip install 'jax>={native.jaxlib_version}'"
         else:
-            for target, handler in native.targets().items():
-                jax.ffi.register_ffi_target(target, handler, platform="cpu")
+            for platform, xla_name in (("cpu", "cpu"), (CUDA, "CUDA")):
+                for target, handler in native.targets(platform).items():
+                    jax.ffi.register_ffi_target(target, handler, platform=xla_name)
             return native
     warnings.warn(
         f"jaxquant's native kernels {problem}, so it will use its slower jnp path, which gives "
@@ -48,20 +50,37 @@ def _load_extension() -> ModuleType | None:
 
 
 extension = _load_extension()
+cuda_targets = set(extension.targets(CUDA) if extension else ())
 
 
 def backends() -> tuple[str, ...]:
     """The back ends usable on this machine, best first and "jnp" last."""
+    return (CUDA,) * _has_cuda() + _cpu_backends()
+
+
+def _cpu_backends() -> tuple[str, ...]:
     return (*(extension.call_counts() if extension else ()), JNP)
 
 
-def _as_backend(argument: str, name: str) -> str:
-    return as_choice(f"on this machine, {argument}", name, (*backends(), AUTO))
+def _has_cuda() -> bool:
+    try:
+        return bool(cuda_targets and jax.devices(CUDA))
+    except RuntimeError:
+        return False
 
 
-# Part of jit's cache key, so that a change of back end traces again.
+def _as_backend(argument: str, name: str, choices: tuple[str, ...]) -> str:
+    return as_choice(f"on this machine, {argument}", name, (*choices, AUTO))
+
+
+# Part of jit's cache key, so that a change of back end traces again. Looking for a GPU would start
+# JAX's back ends, which a program may yet want to configure.
 _requested = jax.make_user_context(
-    _as_backend("JAXQUANT_BACKEND", os.environ.get("JAXQUANT_BACKEND") or AUTO)
+    _as_backend(
+        "JAXQUANT_BACKEND",
+        os.environ.get("JAXQUANT_BACKEND") or AUTO,
+        (CUDA,) * bool(cuda_targets) + _cpu_backends(),
+    )
 )
 
 
@@ -73,7 +92,7 @@ def use_backend(name: str) -> contextlib.AbstractContextManager[None]:
     Args:
         name: One of `backends()`, or "auto" for the best.
     """
-    return _requested(_as_backend("the back end's name", name))
+    return _requested(_as_backend("the back end's name", name, backends()))
 
 
 def requested() -> str:

@@ -17,6 +17,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._runtime import backend as backends
+from jaxquant._runtime.sharding import Partition, explicit_mesh, unsharded, vary_alike
 from jaxquant._types.qtype import QType
 
 BatchAxes = Sequence[int | None]
@@ -40,8 +41,11 @@ class Operation:
             follows `vmap`.
         has_kernel: Whether there is a kernel for the given options.
         multiple_results: Whether the definition returns a tuple.
-        batches_in_front: Whether the last axes have roles, so that only those before them
-            broadcast. `vmap` then adds its axis in front.
+        roles: For a primitive whose last axes do not all just broadcast, a mark for each of those
+            axes, as in "##.,###->##.", or a function from the options to that text. "#" is an axis
+            that the primitive needs whole. The last operand's marks serve for any further ones.
+            `vmap` then adds its axis in front.
+        prefers_cuda: Whether its CUDA kernel, if it has one, is faster than what XLA fuses.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
     """
@@ -54,22 +58,26 @@ class Operation:
         version: int = 1,
         has_kernel: Callable[..., bool] = lambda **options: True,
         multiple_results: bool = False,
-        batches_in_front: bool = False,
+        roles: str | Callable[..., str] = "->",
+        prefers_cuda: bool = False,
         implied: Sequence[str] = (),
     ) -> None:
-        self._batches_in_front, self._implied = batches_in_front, implied
+        self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
         self._definition, self._has_kernel = definition, has_kernel
-        self._kernel = jax.ffi.ffi_lowering(f"jaxquant_{name}_v{version}")
+        target = f"jaxquant_{name}_v{version}"
+        self._kernel = jax.ffi.ffi_lowering(target)
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
         primitive.multiple_results = multiple_results
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
-        mlir.register_lowering(primitive, self._lower_definition)
+        mlir.register_lowering(primitive, self._lower_for_others)
         mlir.register_lowering(primitive, self._lower_for_cpu, platform="cpu")
+        if target in backends.cuda_targets:
+            mlir.register_lowering(primitive, self._lower_for_cuda, platform="cuda")
 
     def __call__(self, *operands: jax.Array, **options: Any) -> Any:
-        return self._primitive.bind(*_vary_alike(operands), backend=backends.requested(), **options)
+        return self._primitive.bind(*vary_alike(operands), backend=backends.requested(), **options)
 
     def define_jvp(self, tangent: Callable[..., Any]) -> None:
         """`tangent(operands, tangents, **options)` gets None for each tangent that is zero."""
@@ -124,12 +132,20 @@ class Operation:
 
     def _abstract_eval(self, *avals: Any, backend: str, **options: Any) -> Any:
         with jax.enable_x64(True):
-            traced = jax.make_jaxpr(functools.partial(self._definition, **options))(*avals)
-        return traced.out_avals if self._primitive.multiple_results else traced.out_avals[0]
+            trace = jax.make_jaxpr(functools.partial(self._definition, **options))
+            results = trace(*map(unsharded, avals)).out_avals
+        if explicit_mesh(avals) is not None:
+            shardings = self._partition(avals, results, options).results
+            results = [r.update(sharding=s) for r, s in zip(results, shardings, strict=True)]
+        return results if self._primitive.multiple_results else results[0]
+
+    def _partition(self, operands: Any, results: Any, options: dict[str, Any]) -> Partition:
+        roles = self._roles(**options) if callable(self._roles) else self._roles
+        return Partition(operands, results, roles)
 
     def _batch(self, operands: Sequence[jax.Array], axes: BatchAxes, /, **options: Any) -> Any:
         # The data keeps its layout, and what is not mapped gets an axis of size 1.
-        place = 0 if self._batches_in_front else axes[0] or 0
+        place = (axes[0] or 0) if self._roles == "->" else 0
         aligned = [
             jnp.expand_dims(operand, place) if axis is None else jnp.moveaxis(operand, axis, place)
             for operand, axis in zip(operands, axes, strict=True)
@@ -139,7 +155,7 @@ class Operation:
         result = self._primitive.bind(*aligned, **options)
         return result, [place] * len(result) if self._primitive.multiple_results else place
 
-    def _lower_definition(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
+    def _lower_definition(self, ctx: Any, operands: Any, options: dict[str, Any]) -> Any:
         # Symbolic sizes have the default integer type, which 64-bit mode changes.
         int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
         ctx = ctx.replace(dim_var_values=[stablehlo.convert(int64, v) for v in ctx.dim_var_values])
@@ -149,11 +165,36 @@ class Operation:
             )
             return lower(ctx, *operands, **options)
 
+    def _lower_for_others(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
+        return self._lower(ctx, operands, backends.JNP, options)
+
     def _lower_for_cpu(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
+        return self._lower(
+            ctx, operands, backends.AUTO if backend == backends.CUDA else backend, options
+        )
+
+    def _lower_for_cuda(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
+        # Only the default roundings have vector kernels.
+        is_fast = self._prefers_cuda and options.get("rounding", "double") in (
+            "half_even",
+            "double",
+        )
+        is_wanted = backend == backends.CUDA or (backend == backends.AUTO and is_fast)
+        return self._lower(ctx, operands, backend if is_wanted else backends.JNP, options)
+
+    def _lower(self, ctx: Any, operands: Any, backend: str, options: dict[str, Any]) -> Any:
+        if explicit_mesh(ctx.avals_in) is not None:
+
+            def bind(*shards: jax.Array) -> list[jax.Array]:
+                results = self._primitive.bind(*vary_alike(shards), backend=backend, **options)
+                return jax.tree.leaves(results)
+
+            partition = self._partition(ctx.avals_in, ctx.avals_out, options)
+            return mlir.lower_fun(functools.partial(partition.run, bind))(ctx, *operands)
         # XLA cannot partition a custom call, and would gather its operands on every device.
         is_whole = _sees_whole_operands(ctx.module_context.axis_context)
         if backend == backends.JNP or not (is_whole and self._has_kernel(**options)):
-            return self._lower_definition(ctx, *operands, backend=backend, **options)
+            return self._lower_definition(ctx, operands, options)
         stated = {name: option for name, option in options.items() if name not in self._implied}
         return self._kernel(ctx, *operands, backend=backend, **_attributes(stated))
 
@@ -195,13 +236,3 @@ def _sees_whole_operands(context: Any) -> bool:
         sizes = context.mesh.shape
         return all(size == 1 or axis in context.manual_axes for axis, size in sizes.items())
     return context.num_devices == 1
-
-
-def _vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, marks every operand as varying over the axes that any of them does."""
-    axes = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
-    union = frozenset().union(*axes)
-    return [
-        operand if own == union else jax.lax.pcast(operand, tuple(union - own), to="varying")
-        for operand, own in zip(operands, axes, strict=True)
-    ]

@@ -114,6 +114,8 @@ def run_layer(
         weights = [w.values, *(jnp.expand_dims(p, (-4, -3, -2)) for p in (w.scale, zero_point))]
     else:
         weights = list(map(as_hwio, operands_of(w)))
+    if w.qtype.symmetric and w.qtype.signed:
+        weights[2] = jnp.zeros((1,) * 4, np.int32)  # so that XLA can drop its term
     unused = (np.ones((), np.float32),) * 2
     of_result = [
         jnp.expand_dims(to_rank(operand, len(shape)), missing_axes)

@@ -82,5 +82,5 @@ def _truncating_divide(a: jax.Array, divisor: int) -> jax.Array:
 ratio = Operation("ratio", _define_ratio, has_kernel=no_kernel, multiple_results=True)
 ratio.refuse_gradients("ops")
 gates = Operation(
-    "lstm_gates", _define_gates, has_kernel=no_kernel, multiple_results=True, batches_in_front=True
+    "lstm_gates", _define_gates, has_kernel=no_kernel, multiple_results=True, roles="##->##"
 )

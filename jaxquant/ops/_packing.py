@@ -139,6 +139,13 @@ def from_panels(values: Any, depth: int, columns: int) -> Any:
     return padded[..., : columns // groups, :depth]
 
 
+def panel_sums(values: jax.Array, columns: int) -> jax.Array:
+    """Of each column, as (..., groups, columns of a group)."""
+    *lead, groups, panels = values.shape[:-2]
+    sums = values[..., -1, :].view(np.int32).reshape(*lead, groups, panels * _PANEL_COLUMNS)
+    return sums[..., : columns // groups]
+
+
 def check_packed(name: str, w: PackedWeights) -> None:
     """Checks the invariants, which `jax.tree.map` and its kin can break."""
     dtype = np.int8 if has_panels(w.shape, w.groups) else w.qtype.dtype

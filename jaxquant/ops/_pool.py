@@ -147,4 +147,4 @@ def _definition(
     )
 
 
-_pool = Operation("pool", _definition, batches_in_front=True)
+_pool = Operation("pool", _definition, roles="##.->##.")

@@ -25,7 +25,7 @@ from jaxquant._types.qparams import nearest_zero_point
 from jaxquant._types.qtype import QType
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._clamp import clamp_codes
-from jaxquant.ops._packing import from_panels, has_panels, to_signed
+from jaxquant.ops._packing import from_panels, has_panels, panel_sums, to_signed
 from jaxquant.ops._window import Windows, patches
 
 
@@ -54,9 +54,18 @@ def _definition(
     w, w_zero_point = _signed(w, w_zero_point)
     taps = patches(x, x_zero_point, Windows(**windows))
     if packed or has_panels(w.shape, groups):
-        depth = math.prod(taps.shape[-3:]) // groups
-        by_column = from_panels(w, depth, columns) if packed else _by_column(w, groups)
-        sums = _grouped_sums(taps, x_zero_point, by_column, w_zero_point)
+        depths = math.prod(taps.shape[-3:-1]), taps.shape[-1] // groups
+        if packed:
+            by_column, column_sums = (
+                from_panels(w, math.prod(depths), columns),
+                panel_sums(w, columns),
+            )
+            by_column = by_column.reshape(*by_column.shape[:-1], *depths)
+        else:
+            by_column = w.reshape(*w.shape[:-4], *depths, groups, w.shape[-1] // groups)
+            by_column = jnp.moveaxis(by_column, (-4, -3), (-2, -1))
+            column_sums = by_column.sum((-2, -1), dtype=np.int32)
+        sums = _grouped_sums(taps, x_zero_point, by_column, w_zero_point, column_sums)
     else:
         sums = _depthwise_sums(taps, x_zero_point, w, w_zero_point)
     biased = saturating_add(sums, bias)
@@ -92,27 +101,26 @@ def _signed(codes: jax.Array, zero_point: jax.Array) -> tuple[jax.Array, jax.Arr
     return to_signed(codes), jnp.clip(zero_point, lowest, lowest + 255) - (lowest + 128)
 
 
-def _by_column(w: jax.Array, groups: int) -> jax.Array:
-    """From HWIO to (..., groups, columns of a group, depth)."""
-    matrix = w.reshape(*w.shape[:-4], math.prod(w.shape[-4:-1]), groups, w.shape[-1] // groups)
-    return jnp.moveaxis(matrix, -3, -1)
-
-
 def _grouped_sums(
-    taps: jax.Array, x_zero_point: jax.Array, w: jax.Array, w_zero_point: jax.Array
+    taps: jax.Array,
+    x_zero_point: jax.Array,
+    w: jax.Array,
+    w_zero_point: jax.Array,
+    column_sums: jax.Array,
 ) -> jax.Array:
     """An int8 product, which accelerators have units for, and then the zero points' terms.
 
-    The terms may wrap, since their sum fits.
+    The terms may wrap, since their sum fits. The weights are (..., groups, columns, taps,
+    channels): taps and channels stay apart, so that the channels can be sharded.
     """
     *places, height, width, channels = taps.shape
-    *stack, groups, group_columns, depth = w.shape
+    *stack, groups, group_columns = w.shape[:-2]
+    depth = math.prod(w.shape[-2:])
     rows = taps.reshape(*places, height * width, groups, channels // groups)
-    rows = rows.swapaxes(-2, -3).reshape(*places, groups, depth)
-    raw = jnp.einsum("...nhwgk,...gok->...nhwgo", rows, w, preferred_element_type=np.int32)
+    raw = jnp.einsum("...nhwtgc,...gotc->...nhwgo", rows, w, preferred_element_type=np.int32)
     raw = raw.reshape(*raw.shape[:-2], groups * group_columns)
-    column_sums = w.sum(-1, dtype=np.int32).reshape(*stack, 1, 1, 1, groups * group_columns)
-    row_sums = rows.sum(-1, dtype=np.int32)
+    column_sums = column_sums.reshape(*stack, 1, 1, 1, groups * group_columns)
+    row_sums = rows.sum((-3, -1), dtype=np.int32)
     if groups > 1:
         row_sums = jnp.repeat(row_sums, group_columns, -1)
     return raw - x_zero_point * column_sums - w_zero_point * (row_sums - depth * x_zero_point)
@@ -128,5 +136,10 @@ def _depthwise_sums(
     return (centred * jnp.expand_dims(factors, (-6, -5, -4))).sum((-3, -2), dtype=np.int32)
 
 
-product = Operation("product", _definition, batches_in_front=True, implied=("columns",))
+def _roles(*, groups: int, packed: bool, **options: Any) -> str:
+    columns = "#" if packed or groups > 1 else "."
+    return f".###,....,....,###{columns},....->.##{columns}"
+
+
+product = Operation("product", _definition, roles=_roles, implied=("columns",))
 product.refuse_gradients("ops")

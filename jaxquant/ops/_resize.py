@@ -170,7 +170,7 @@ def _define_in_float(images: jax.Array, *, samplings: tuple[Sampling, Sampling])
     return jnp.clip(sum(terms[1:], terms[0]) + 0.5, 0, 255).astype(images.dtype)
 
 
-_resize = Operation("resize", _definition, batches_in_front=True)
+_resize = Operation("resize", _definition, roles="##.,###->##.")
 _resize_in_float = Operation(
-    "resize_in_float", _define_in_float, has_kernel=no_kernel, batches_in_front=True
+    "resize_in_float", _define_in_float, has_kernel=no_kernel, roles="##.->##."
 )

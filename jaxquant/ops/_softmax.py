@@ -157,8 +157,8 @@ _exponentials = Operation(
     _define_exponentials,
     has_kernel=no_kernel,
     multiple_results=True,
-    batches_in_front=True,
+    roles="#->#",
 )
 _exponentials.refuse_gradients("ops")
-_softmax = Operation("softmax", _definition, batches_in_front=True)
+_softmax = Operation("softmax", _definition, roles="#->#")
 _softmax.refuse_gradients("ops")

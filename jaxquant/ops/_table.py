@@ -80,6 +80,6 @@ _look_up = Operation(
     "look_up",
     _definition,
     has_kernel=lambda are_bytes: are_bytes,
-    batches_in_front=True,
+    roles=".,#->.",
     implied=("are_bytes",),
 )

@@ -9,9 +9,10 @@
 
 namespace jq {
 
-inline std::map<std::string, XLA_FFI_Handler*>& targets() {
-  static std::map<std::string, XLA_FFI_Handler*> by_name;
-  return by_name;
+// By platform, and then by name. A name means the same on each platform.
+inline std::map<std::string, std::map<std::string, XLA_FFI_Handler*>>& targets() {
+  static std::map<std::string, std::map<std::string, XLA_FFI_Handler*>> handlers;
+  return handlers;
 }
 
 using Buffer = ffi::AnyBuffer;
@@ -56,4 +57,5 @@ auto with_buffers(Binding&& binding) {
 
 #define JQ_REGISTER_TARGET(name, handler, ...)          \
   XLA_FFI_DEFINE_HANDLER(name, handler, (__VA_ARGS__)); \
-  [[maybe_unused]] const bool name##_is_registered = ::jq::targets().emplace(#name, name).second
+  [[maybe_unused]] const bool name##_is_registered =    \
+      ::jq::targets()["cpu"].emplace(#name, name).second

@@ -5,9 +5,17 @@
 
 #include "kernels/api.h"
 
+#if defined(__CUDACC__)
+#define JQ_INLINE __device__ __forceinline__
+#define JQ_LAMBDA
+#define JQ_UNROLL _Pragma("unroll")
+#define JQ_ROLLED
+#else
 #define JQ_INLINE inline __attribute__((always_inline))
 #define JQ_LAMBDA __attribute__((always_inline))
 #define JQ_UNROLL _Pragma("GCC unroll 32")
+#define JQ_ROLLED _Pragma("GCC unroll 1")  // unrolled, a short loop would not be vectorized
+#endif
 
 namespace jq::JQ_ISA {
 

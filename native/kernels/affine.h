@@ -1,7 +1,7 @@
 // The map between real numbers and codes, in both directions.
 #pragma once
 
-#include "kernels/elementwise.h"
+#include "kernels/operation.h"
 
 namespace jq::JQ_ISA {
 

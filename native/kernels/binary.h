@@ -1,6 +1,7 @@
 // What the kernels of two quantized inputs share.
 #pragma once
 
+#include "kernels/elementwise.h"
 #include "kernels/rescale.h"
 #include "kernels/select.h"
 

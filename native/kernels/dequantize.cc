@@ -1,4 +1,5 @@
 #include "kernels/affine.h"
+#include "kernels/elementwise.h"
 #include "kernels/select.h"
 
 namespace jq::JQ_ISA {

@@ -1,28 +1,9 @@
-// The loops shared by all elementwise kernels. An operation is a struct of vectors, its fields,
-// with
-//
-//   static Op prepare(Parameters, CodeRange);    from kLanes parameter sets
-//   I32 unusual() const;                         nonzero in lanes that the fast arithmetic can't do
-//   Vector operator()(Vector, Mode) const;       or with two vectors
+// The loops shared by all elementwise kernels.
 #pragma once
 
-#include "kernels/memory.h"
+#include "kernels/operation.h"
 
 namespace jq::JQ_ISA {
-
-// kLanes parameter sets, indexed in the order of the call's operands.
-struct Parameters {
-  const ParameterTable& table;
-  int first;
-
-  JQ_INLINE I32 integer(int index) const { return load(&table.column[index][first]); }
-  JQ_INLINE F32 real(int index) const { return bit_cast<F32>(integer(index)); }
-};
-
-struct Mode {
-  CodeRange range;
-  bool unusual;
-};
 
 template <class Op>
 struct Fields {
@@ -53,7 +34,9 @@ template <class Op>
 bool prepare(const ParameterTable& parameters, int count, CodeRange range, FieldTable& table) {
   I32 unusual = splat(0);
   for (int first = 0; first < count; first += kLanes) {
-    const Op op = Op::prepare(Parameters{parameters, first}, range);
+    const Op op = Op::prepare(
+        Parameters{parameters.column[0] + first, sizeof parameters.column[0] / sizeof(int32_t)},
+        range);
     unusual |= op.unusual();
     const auto fields = bit_cast<Fields<Op>>(op);
     JQ_UNROLL

@@ -1,5 +1,5 @@
 // How far data reaches above and below zero, and the parameters that span it.
-#include "kernels/affine.h"
+#include "kernels/primitives.h"
 #include "kernels/reduction.h"
 #include "kernels/select.h"
 
@@ -22,20 +22,6 @@ struct Extent {
     return inputs[0];
   }
 };
-
-// docs/numerics.md defines this, under "Choosing parameters".
-JQ_INLINE void span(F32& above_then_scale, F32& below_then_zero_point, CodeRange range,
-                    bool symmetric) {
-  const F32 above = above_then_scale, below = below_then_zero_point, zero = splat(0.0f);
-  const F32 qmin = to_float(splat(range.min)), qmax = to_float(splat(range.max));
-  const F32 steps = symmetric ? qmax : qmax - qmin;
-  const F32 width = !symmetric ? above + below : range.min < 0 ? max(above, below) : above;
-  F32 scale = width <= __FLT_MAX__ ? width / steps : (above * 0.5f + below * 0.5f) / (steps * 0.5f);
-  scale = width < __FLT_MIN__ ? splat(1.0f) : clamp(scale, splat(0x1p-125f), splat(0x1p126f));
-  const F32 zero_point = symmetric ? zero : to_float(nearest_code(qmin + below / scale, range));
-  above_then_scale = min(scale, 0x1.fffffcp127f / max(qmax - zero_point, zero_point - qmin));
-  below_then_zero_point = zero_point;
-}
 
 }  // namespace
 

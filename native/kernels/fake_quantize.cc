@@ -1,23 +1,9 @@
-#include "kernels/affine.h"
+#include "kernels/primitives.h"
 #include "kernels/reduction.h"
 #include "kernels/select.h"
 
 namespace jq::JQ_ISA {
 namespace {
-
-template <Rounding kRounding>
-struct FakeQuantizer {
-  Quantizer<kRounding> quantizer;
-
-  static JQ_INLINE FakeQuantizer prepare(Parameters given, CodeRange range) {
-    return {Quantizer<kRounding>::prepare(given, range)};
-  }
-  JQ_INLINE I32 unusual() const { return quantizer.unusual(); }
-  JQ_INLINE F32 operator()(F32 x, Mode mode) const {
-    const F32 real = to_float(round<kRounding>(quantizer.steps(x, mode))) * quantizer.divisor.scale;
-    return x == x ? real : x;
-  }
-};
 
 template <Rounding kRounding>
 struct FakeQuantizerGradient {

@@ -1,4 +1,5 @@
 // The end of a product: a block of int32 sums becomes codes, floats or biased sums.
+#include "kernels/elementwise.h"
 #include "kernels/panel.h"
 #include "kernels/rescale.h"
 #include "kernels/select.h"

@@ -26,7 +26,7 @@ JQ_INLINE Multiplier ratio_as_multiplier(F32 a, F32 b, F32 denominator) {
   store_as(first, a);
   store_as(second, b);
   store_as(below, denominator);
-#pragma GCC unroll 1  // unrolled, it would not be vectorized
+  JQ_ROLLED
   for (int i = 0; i < kLanes; ++i) {
     const double ratio = double{first[i]} * double{second[i]} / double{below[i]};
     // Rounding the bit pattern to 31 significant bits carries into the exponent by itself.

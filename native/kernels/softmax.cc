@@ -1,4 +1,5 @@
 // Softmax from a table of integer exponentials, whose sum is exact and so has no order.
+#include "kernels/elementwise.h"
 #include "kernels/panel.h"
 #include "kernels/rescale.h"
 #include "kernels/select.h"

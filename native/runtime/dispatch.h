@@ -28,6 +28,8 @@ struct CountedBackend : Backend {
   explicit CountedBackend(const Backend& backend) : Backend(backend) {}
 };
 
+inline std::atomic<int64_t> cuda_calls{0};
+
 // Those that this processor can run, best first.
 std::deque<CountedBackend>& usable_backends();
 

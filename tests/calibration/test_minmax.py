@@ -9,6 +9,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 TYPES = [*samples.NAMED_TYPES, jq.QType(2), jq.QType(4, False, True), jq.QType(8, narrow=True)]
 
 

@@ -76,7 +76,7 @@ def test_a_clear_error(message):
         ({"padding": np.int64([0])}, "wrong length"),
     ],
 )
-def test_the_handler_has_its_own_checks(change, message):
+def test_the_handler_has_its_own_checks(on_cpu, change, message):
     x, w = jax.tree.leaves(ones(1, 5, 5, 4)), jax.tree.leaves(ones(1, 1, 4, 4))
     attributes = dict.fromkeys(("window", "strides", "dilation"), np.int64([1, 1]))
     attributes.update(padding=np.int64([0] * 4), groups=np.int64(1), packed=False)

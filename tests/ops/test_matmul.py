@@ -133,9 +133,9 @@ def test_vmap_is_one_call(backend, in_axes, packed):
         assert_same(found, expected)
 
 
-def test_no_int32_array_is_stored():
+def test_no_int32_array_is_stored(on_cpu):
     rng = np.random.default_rng(4)
     a, b = (random_qarray(rng, jq.QASYMM8, (256, 256)) for _ in range(2))
     layer = jax.jit(lambda a, b: ops.matmul(a, b, to=jq.QParams(1)))
-    with jq.use_backend(jq.backends()[0]):
+    with jq.use_backend("auto"):
         assert layer.lower(a, b).compile().memory_analysis().temp_size_in_bytes < 1024

@@ -183,9 +183,13 @@ def test_layer(backend, name):
     assert steps_from_acl(ours, name, [x, jq.QArray(codes, w.params), options["bias"]]) <= 1
 
 
-@pytest.mark.parametrize("variant", ["plain", "everything"])
+@pytest.mark.parametrize(
+    "variant", ["plain", "coupled", "peephole", "norm", "projection", "everything"]
+)
 def test_lstm(backend, variant):
     weights, xs = float_weights(variant)
+    weights["bias"] *= "norm_weights" in weights
+    weights.pop("projection_clip", None)
     lstm = integer_lstm(**weights)
     gates, units = lstm.bias.shape
 

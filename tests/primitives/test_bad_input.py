@@ -9,6 +9,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 X = np.ones((2, 6), np.float32)
 ACC = np.ones((2, 6), np.int32)
 UNIT = jq.QParams(1)

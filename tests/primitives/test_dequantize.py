@@ -8,6 +8,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 
 @pytest.mark.parametrize("dtype", samples.FLOAT_DTYPES)
 @pytest.mark.parametrize("qtype", samples.STORAGE_TYPES, ids=repr)

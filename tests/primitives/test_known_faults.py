@@ -7,6 +7,8 @@ import pytest
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 
 @pytest.mark.parametrize(
     ("x", "params", "code"),

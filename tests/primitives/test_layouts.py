@@ -12,13 +12,15 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 
 @every_case
 def test_lengths_0_to_130(backend, case):
     """One exported program serves all lengths above 0, which saves tracing each of them."""
     rng = np.random.default_rng(0)
     data, *parameters = case.draw(rng, 130, ())
-    checks = [jax.export.DisabledSafetyCheck.custom_call(t) for t in jq._native.targets()]
+    checks = [jax.export.DisabledSafetyCheck.custom_call(t) for t in jq._native.targets("cpu")]
     any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), data.dtype)
     exported = jax.export.export(jax.jit(case.run), disabled_checks=checks)(any_length, *parameters)
 
@@ -46,6 +48,7 @@ def test_lengths_0_to_130(backend, case):
         ((2, 70001), (1, 70001)),
         ((601, 5, 2), (1, 5, 1)),
         ((7, 5, 41), (1, 5, 1)),
+        ((3, 32, 48), (3, 1, 48)),
     ],
     ids=str,
 )

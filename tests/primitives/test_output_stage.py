@@ -10,6 +10,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 
 @pytest.mark.parametrize("rounding", oracle.MODES)
 @pytest.mark.parametrize("qtype", samples.STORAGE_TYPES, ids=repr)

@@ -6,6 +6,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 # Pairs of scales: ratios full of ties, ordinary ones, and those past the multiplier's range.
 SHRINKING = [(0.05, 0.1), (0.3, 1.2), (0.0123, 0.0456), (1, 300), (1e-12, 1)]
 GROWING = [(1, 1), (0.3, 0.2), (0.7, 0.003), (1, 1e-9), (1, 1e-12)]

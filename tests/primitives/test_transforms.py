@@ -11,6 +11,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 
 def _in_scan(function, data):
     return jax.lax.scan(lambda _, row: (None, function(row)), None, data)[1]

@@ -12,6 +12,8 @@ from jaxquant import _native
 
 QUANTIZE = "import jaxquant as jq; print(jq.backends(), jq.quantize(1.7, jq.QParams(1)).values)"
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 
 def python(*arguments, **environment):
     return subprocess.run(
@@ -33,13 +35,14 @@ def test_a_jitted_function_follows_the_choice():
         function(1.0).block_until_ready()
         return [name for name, count in _native.call_counts().items() if count > before[name]]
 
+    best = next(iter(_native.call_counts()))
     with jq.use_backend("auto"):
-        assert served_by() == [jq.backends()[0]]
+        assert served_by() == [best]
         with jq.use_backend("PORTABLE"):
             assert served_by() == ["portable"]
             with jq.use_backend("jnp"):
                 assert served_by() == []
-        assert served_by() == [jq.backends()[0]]
+        assert served_by() == [best]
 
 
 def test_an_absent_back_end_is_an_error():
@@ -75,6 +78,6 @@ def test_an_unusable_extension_warns_once_and_falls_back(extension, words):
 
 def test_other_platforms_get_the_jnp_lowering():
     traced = jax.jit(jq.quantize).trace(np.float32([1]), jq.QParams(1))
-    assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
     with jq.use_backend("auto"):
         assert samples.kernel_calls(samples.compiled_text(jq.quantize, 1.0, jq.QParams(1))) == 1

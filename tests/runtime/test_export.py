@@ -7,9 +7,11 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.usefixtures("on_cpu")
+
 TARGETS = ["quantize_v1", "dequantize_v1", "requantize_v1", "output_stage_v1"]
 ALLOWED = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{name}") for name in TARGETS]
-EVERY_TARGET = [export.DisabledSafetyCheck.custom_call(name) for name in jq._native.targets()]
+EVERY_TARGET = [export.DisabledSafetyCheck.custom_call(name) for name in jq._native.targets("cpu")]
 
 
 @pytest.mark.parametrize("choice", ["auto", "jnp"])

@@ -3,7 +3,7 @@ import numpy as np
 import oracle
 import pytest
 import samples
-from cases import every_case
+from cases import CASES, every_case
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from samples import assert_same
@@ -25,6 +25,24 @@ def test_sharded_operands_stay_where_they_are(case, kind):
     with jax.set_mesh(mesh):
         assert "all-gather" not in samples.compiled_text(case.run, *placed)
         assert_same(jax.jit(case.run)(*placed), case.expect(*operands))
+
+
+@every_case
+def test_kernels_run_on_each_shard_of_an_explicit_mesh(backend, case):
+    mesh, operands = (
+        make_mesh(AxisType.Explicit),
+        case.draw(np.random.default_rng(0), (8, 64), (1, 64)),
+    )
+    data = jax.device_put(operands[0], NamedSharding(mesh, P("rows", "columns")))
+    found = jax.jit(case.run)(data, *operands[1:])
+    assert found.sharding.spec == P("rows", "columns")
+    assert_same(found, case.expect(*operands))
+
+
+def test_kernels_run_under_pmap(backend):
+    case = CASES["quantize"]
+    operands = case.draw(np.random.default_rng(0), (4, 64), (4, 1))
+    assert_same(jax.pmap(case.run, backend="cpu")(*operands), case.expect(*operands))
 
 
 @every_case

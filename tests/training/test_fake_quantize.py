@@ -8,6 +8,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.cuda
+
 
 @pytest.mark.parametrize("rounding", oracle.FLOAT_MODES)
 @pytest.mark.parametrize("dtype", samples.FLOAT_DTYPES)

@@ -12,7 +12,11 @@ using U32 = uint32_t;
 constexpr int kLanes = 1;
 // Vectors per loop step. Stores take a whole step, so that narrowing fills a register.
 constexpr int kUnroll = 1;
+#if defined(__CUDACC__)
+constexpr bool kHasFma = true;
+#else
 constexpr bool kHasFma = false;
+#endif
 constexpr int kPrefetchDistance = 0;  // in bytes; 0 leaves it to the processor
 
 JQ_INLINE F32 splat(float x) { return x; }

@@ -12,7 +12,7 @@ JQ_INLINE void pack_line(const uint8_t* __restrict from, int64_t stride, uint8_t
   for (int i = 0; i < kQuad; ++i) {
     store_as(rows[i], load_as<Bytes>(from + i * stride) ^ static_cast<int8_t>(flip));
   }
-#pragma GCC unroll 1  // unrolled, it would not be vectorized
+  JQ_ROLLED
   for (int column = 0; column < kPanelColumns; ++column) {
     for (int i = 0; i < kQuad; ++i) line[column * kQuad + i] = rows[i][column];
     sums[column] +=

@@ -1,0 +1,94 @@
+"""Runs a primitive on operands whose types say how they are sharded."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+WHOLE = "#"
+
+
+def explicit_mesh(avals: Iterable[Any]) -> Any:
+    meshes = (aval.sharding.mesh for aval in avals)
+    return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
+
+
+class Partition:
+    """How a primitive's results follow its operands over an explicit mesh.
+
+    Args:
+        operands: Their abstract values, of one rank.
+        results: The same, however sharded.
+        roles: As `Operation` takes them.
+    """
+
+    def __init__(self, operands: Sequence[Any], results: Sequence[Any], roles: str) -> None:
+        self._mesh, rank = explicit_mesh(operands), operands[0].ndim
+        *marks, of_result = (text.rjust(rank, ".") for text in roles.replace("->", ",").split(","))
+        marks += marks[-1:] * (len(operands) - len(marks))
+
+        self._entries: list[Any] = [None] * rank  # the mesh axes of each axis of the results
+        self._shards_are_independent = AxisType.Auto not in self._mesh.axis_types
+        for operand, own in zip(operands, marks, strict=True):
+            for axis, entry in enumerate(operand.sharding.spec):
+                if entry is None:
+                    continue
+                is_reduced = any(result.shape[axis] != operand.shape[axis] for result in results)
+                if is_reduced or WHOLE in (own[axis], of_result[axis]):
+                    self._shards_are_independent = False
+                is_free = self._entries[axis] is None and not _names(entry) & _names(self._entries)
+                if is_free and (own[axis] != WHOLE or of_result[axis] == WHOLE):
+                    self._entries[axis] = entry
+        self._operands = list(map(self._sharding, operands, marks))
+        self.results = [self._sharding(result, "." * rank) for result in results]
+
+    def _sharding(self, aval: Any, marks: str) -> NamedSharding:
+        def fits(size: Any, entry: Any) -> bool:
+            return size % math.prod(self._mesh.shape[name] for name in _names(entry)) == 0
+
+        axes = zip(aval.shape, self._entries, marks, strict=True)
+        entries = (
+            entry if mark != WHOLE and fits(size, entry) else None for size, entry, mark in axes
+        )
+        return NamedSharding(self._mesh, PartitionSpec(*entries))
+
+    def run(self, bind: Callable[..., list[jax.Array]], *operands: jax.Array) -> list[jax.Array]:
+        """Runs `bind` on each shard if those are independent, or else lets XLA partition it."""
+        out_specs = [sharding.spec for sharding in self.results]
+        with jax.sharding.use_abstract_mesh(self._mesh):
+            if not self._shards_are_independent:
+                return jax.sharding.auto_axes(bind, out_sharding=out_specs)(*operands)
+            return jax.shard_map(
+                bind,
+                in_specs=tuple(sharding.spec for sharding in self._operands),
+                out_specs=out_specs,
+                axis_names=set(self._mesh.explicit_axes),
+            )(*map(jax.reshard, operands, self._operands))
+
+
+def unsharded(aval: Any) -> Any:
+    return aval.update(sharding=aval.sharding.update(spec=PartitionSpec(*[None] * aval.ndim)))
+
+
+def left_to_xla(function: Callable[..., Any], *arguments: Any) -> Any:
+    """For sorts and scatters with small results, which have no rule for explicit meshes."""
+    if (mesh := explicit_mesh(map(jax.typeof, jax.tree.leaves(arguments)))) is None:
+        return function(*arguments)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(*arguments)
+
+
+def _names(entries: Any) -> set[Any]:
+    return set(jax.tree.leaves(entries))
+
+
+def vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Inside `shard_map`, marks every operand as varying over the axes that any of them does."""
+    axes = [jax.typeof(operand).manual_axis_type.varying for operand in operands]
+    union = frozenset().union(*axes)
+    return [
+        operand if own == union else jax.lax.pcast(operand, tuple(union - own), to="varying")
+        for operand, own in zip(operands, axes, strict=True)
+    ]

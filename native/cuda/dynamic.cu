@@ -1,0 +1,176 @@
+// The extent of data, and quantization with parameters chosen from it.
+#include "cuda/elementwise.cuh"
+
+namespace jq::cuda {
+namespace {
+
+// The bits of floats that are not negative have the order of integers.
+struct Extent {
+  float above = 0, below = 0;
+
+  JQ_INLINE void add(float x) {
+    if (fabsf(x) <= __FLT_MAX__) above = fmaxf(above, x), below = fmaxf(below, -x);
+  }
+  JQ_INLINE void hand_over(const Layout& layout, int64_t index) const {
+    int64_t offsets[2];
+    locate(layout, index, offsets);
+    const int32_t sides[] = {__float_as_int(above), __float_as_int(below)};
+    JQ_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      int32_t* total = layout.parameters[i] + offsets[1];
+      if (sides[i] > __ldcg(total)) atomicMax(total, sides[i]);  // most would only queue
+    }
+  }
+};
+
+template <class In>
+__global__ void measure_elements(const __grid_constant__ Layout layout, int64_t first) {
+  const int64_t index = first + int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index >= layout.size) return;
+  Extent extent;
+  extent.add(widen(static_cast<const In*>(layout.input)[index]));
+  extent.hand_over(layout, index);
+}
+
+template <class In, int kWidth, int kSets>
+__global__ void measure_vectors(const __grid_constant__ Layout layout, const Tiling tiling) {
+  const Tiling::Column column = tiling.column();
+  if (column.first >= column.end) return;
+  Extent extents[kSets];
+  for_each_vector(static_cast<const Vector<In, kWidth>*>(layout.input), column.first, column.end,
+                  tiling.width, [&](int64_t, const Vector<In, kWidth>& x) {
+                    JQ_UNROLL
+                    for (int i = 0; i < kWidth; ++i) extents[i % kSets].add(widen(x.element[i]));
+                  });
+  JQ_UNROLL
+  for (int i = 0; i < kSets; ++i) extents[i].hand_over(layout, column.first * kWidth + i);
+}
+
+int64_t parameter_count(const Layout& layout) {
+  int64_t count = 1;
+  for (int axis = 0; axis < layout.rank; ++axis) {
+    if (parameters_vary(layout, axis)) count *= layout.sizes[axis];
+  }
+  return count;
+}
+
+template <class In>
+void measure(const Call& call) {
+  const Layout& layout = call.layout;
+  for (int i = 0; i < 2; ++i) {
+    cudaMemsetAsync(layout.parameters[i], 0, parameter_count(layout) * sizeof(float), call.stream);
+  }
+  constexpr int kWidth = 16 / sizeof(In);
+  const Tiling tiling = make_tiling(layout, {kWidth, kWidth});
+  const auto kernel =
+      tiling.per_lane ? measure_vectors<In, kWidth, kWidth> : measure_vectors<In, kWidth, 1>;
+  if (tiling.covered > 0)
+    kernel<<<blocks_for(tiling.threads), kThreads, 0, call.stream>>>(layout, tiling);
+  if (const int64_t left = layout.size - tiling.covered; left > 0) {
+    measure_elements<In><<<blocks_for(left), kThreads, 0, call.stream>>>(layout, tiling.covered);
+  }
+}
+
+JQ_INLINE void store_parameters(const Layout& layout, int64_t index, float scale,
+                                float zero_point) {
+  layout.parameters[0][index] = __float_as_int(scale);
+  layout.parameters[1][index] = static_cast<int32_t>(zero_point);
+}
+
+__global__ void choose_parameters(const __grid_constant__ Layout layout, int64_t count,
+                                  bool symmetric) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index >= count) return;
+  float first = __int_as_float(layout.parameters[0][index]),
+        second = __int_as_float(layout.parameters[1][index]);
+  span(first, second, layout.range, symmetric);
+  store_parameters(layout, index, first, second);
+}
+
+struct ChosenQuantizer : Quantizer<Rounding::kHalfEven> {
+  static JQ_INLINE ChosenQuantizer prepare(Parameters given, CodeRange range) {
+    return {make(given.real(0), to_float(given.integer(1)), range)};
+  }
+};
+
+// A team of threads, a power of two, measures a row of `size` vectors and then quantizes it from
+// the cache.
+template <class In, class Out, int kWidth>
+__global__ void __launch_bounds__(kThreads)
+    quantize_rows(const __grid_constant__ Layout layout, int64_t rows, int size, int team,
+                  bool symmetric) {
+  const int64_t row = int64_t{blockIdx.x} * (kThreads / team) + threadIdx.x / team;
+  const int member = threadIdx.x % team;
+  const int64_t first = row * size + member, end = row < rows ? (row + 1) * size : 0;
+  const auto* input = static_cast<const Vector<In, kWidth>*>(layout.input);
+  Extent extent;
+  for_each_vector(input, first, end, team, [&](int64_t, const Vector<In, kWidth>& x) {
+    JQ_UNROLL
+    for (int i = 0; i < kWidth; ++i) extent.add(widen(x.element[i]));
+  });
+  for (int distance = 1; distance < team && distance < 32; distance *= 2) {
+    extent.above = fmaxf(extent.above, __shfl_xor_sync(~0u, extent.above, distance));
+    extent.below = fmaxf(extent.below, __shfl_xor_sync(~0u, extent.below, distance));
+  }
+  if (team > 32) {
+    __shared__ float2 of_warps[kThreads / 32];
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = {extent.above, extent.below};
+    __syncthreads();
+    for (int i = 0; i < team / 32; ++i) {
+      const float2 other = of_warps[(threadIdx.x - member) / 32 + i];
+      extent = {fmaxf(extent.above, other.x), fmaxf(extent.below, other.y)};
+    }
+  }
+  if (row >= rows) return;
+  float scale = extent.above, zero_point = extent.below;
+  span(scale, zero_point, layout.range, symmetric);
+  if (member == 0) store_parameters(layout, row, scale, zero_point);
+  const auto quantize = Quantizer<Rounding::kHalfEven>::make(scale, zero_point, layout.range);
+  const auto write = [&](bool unusual) {
+    for_each_vector(input, first, end, team, [&](int64_t index, const Vector<In, kWidth>& x) {
+      Vector<Out, kWidth> y;
+      JQ_UNROLL
+      for (int i = 0; i < kWidth; ++i)
+        y.element[i] = quantize(widen(x.element[i]), {layout.range, unusual});
+      static_cast<Vector<Out, kWidth>*>(layout.output)[index] = y;
+    });
+  };
+  quantize.unusual() ? write(true) : write(false);
+}
+
+template <class In, class Out, bool kSymmetric>
+void quantize_dynamic(const Call& call) {
+  constexpr int kWidth = 16 / sizeof(In), kMaxRowVectors = 32 * kThreads;
+  const Layout& layout = call.layout;
+  const int64_t count = parameter_count(layout), row = layout.size / count, size = row / kWidth;
+  const bool has_rows = layout.rank > 0 && !parameters_vary(layout, 0) && layout.sizes[0] == row;
+  if (has_rows && row % kWidth == 0 && size <= kMaxRowVectors && can_take_vectors(layout)) {
+    int team = 1;
+    while (team < kThreads && team < size && (team < 4 || 4 * team < size)) team *= 2;
+    quantize_rows<In, Out, kWidth><<<blocks_for(count * team), kThreads, 0, call.stream>>>(
+        layout, count, size, team, kSymmetric);
+    return;
+  }
+  measure<In>(call);
+  choose_parameters<<<blocks_for(count), kThreads, 0, call.stream>>>(layout, count, kSymmetric);
+  map<ChosenQuantizer, 2, In, Out>(call);
+}
+
+}  // namespace
+
+Launch select_extent(const Call& call) {
+  return with_float(call.input, [](auto in) -> Launch { return measure<decltype(in)>; });
+}
+
+Launch select_quantize_dynamic(const Call& call, bool symmetric) {
+  if (call.rounding != Rounding::kHalfEven) return nullptr;
+  return with_float(call.input, [&](auto in) {
+    return with_output_code(call.output, [&](auto out) -> Launch {
+      using In = decltype(in);
+      using Out = decltype(out);
+      return symmetric ? quantize_dynamic<In, Out, true> : quantize_dynamic<In, Out, false>;
+    });
+  });
+}
+
+}  // namespace jq::cuda
