@@ -63,14 +63,14 @@ def float_lstm(xs, input_weights, recurrent_weights, bias, **options):
     return np.stack(outputs, 1), cell
 
 
-def integer_lstm(input_weights, recurrent_weights, bias, **options):
+def integer_lstm(input_weights, recurrent_weights, bias, zero_point=-26, **options):
     """With plausible ranges, so that nothing has to be compiled to make it."""
 
     def symmetric(x, qtype=jq.QSYMM8):
         scale = np.float32(abs(x).max() / qtype.qmax)
         return jq.QArray(np.rint(x / scale).astype(int), jq.QParams(scale, 0, qtype))
 
-    ends = {"input": jq.QParams(0.0098, -26), "output": jq.QParams(0.0079, 0)}
+    ends = {"input": jq.QParams(0.0098, zero_point), "output": jq.QParams(0.0079, 0)}
     weights = [list(map(symmetric, w)) for w in (input_weights, recurrent_weights)]
     steps = [q.scale.item() * 0.0098 for q in weights[0]]
     for name in options.keys() & {"peephole", "norm_weights"}:

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "arm_compute/runtime/NEON/NEFunctions.h"
+#include "arm_compute/runtime/NEON/NEScheduler.h"
 #include "arm_compute/runtime/Tensor.h"
 
 using namespace arm_compute;
@@ -38,7 +39,6 @@ Function make_lstm(Tensor** t, const double* o) {
   if (t[14]) options.set_layer_normalization_params(t[13], t[14], t[15], t[16]);
   if (t[20]) options.set_projection_params(t[20], t[21]);
   options.set_matmul_scale_params(o[0], o[1], o[2], o[3]).set_hidden_state_params(o[4], o[5]);
-  options.set_cell_clip_params(o[6]).set_projection_clip_params(o[7]);
   return make<NEQLSTMLayer>(t[0], t[2], t[3], t[4], t[6], t[7], t[8], t[10], t[11], t[12], t[22],
                             t[23], t[24], t[25], t[26], options);
 }
@@ -111,6 +111,7 @@ extern "C" int acl_run(const char* name, const Operand* arrays, int count, int r
       {"QASYMM8", DataType::QASYMM8}, {"QASYMM8_SIGNED", DataType::QASYMM8_SIGNED},
       {"QSYMM8", DataType::QSYMM8},   {"QSYMM16", DataType::QSYMM16},
       {"int32", DataType::S32}, {"uint32", DataType::U32},       {"uint8", DataType::U8}};
+  NEScheduler::get().set_num_threads(1);
   std::vector<Tensor> tensors(count);
   std::vector<Tensor*> present(count);
   for (int i = 0; i < count; ++i) {

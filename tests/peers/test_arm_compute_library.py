@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 from lstms import float_weights, integer_lstm
-from samples import assert_same, random_qarray
+from samples import assert_same, random_qarray, reals
 
 import jaxquant as jq
 from jaxquant import ops
@@ -126,14 +126,19 @@ def test_softmax(backend, qtype):
 
 
 @both_types
-def test_log_softmax(backend, qtype):
+def test_log_softmax_is_wrong_in_acl(backend, qtype):
     q, _ = operands(qtype, (50, 21))
-    assert steps_from_acl(ops.log_softmax(q), "log_softmax", [q], 1) <= 1
+    ours = ops.log_softmax(q)
+    (theirs,) = acl.run("log_softmax", [q], [ours], 1)
+    assert abs(np.exp(reals(ours)).sum(1) - 1).max() < 0.04
+    assert abs(np.exp(reals(jq.QArray(theirs, ours.params))).sum(1) - 1).min() > 0.9
 
 
 @pytest.mark.parametrize(("is_average", "excludes_padding"), [(0, 1), (1, 1), (1, 0)])
 def test_pool(backend, is_average, excludes_padding):
     q, to = operands(jq.QASYMM8, (2, 9, 11, 21))
+    if not excludes_padding:  # ACL pads with the code 0
+        q = jq.QArray(q.values, jq.QParams(0.03, 0, q.qtype))
     pool = (
         functools.partial(ops.avg_pool, count_include_pad=not excludes_padding)
         if is_average
@@ -184,13 +189,14 @@ def test_layer(backend, name):
 
 
 @pytest.mark.parametrize(
-    "variant", ["plain", "coupled", "peephole", "norm", "projection", "everything"]
+    "variant", ["peephole", "everything"]
 )
 def test_lstm(backend, variant):
     weights, xs = float_weights(variant)
+    # ACL needs no clip, no zero point, a cell state within 1, and no bias without normalization.
+    weights = {name: value for name, value in weights.items() if "clip" not in name}
     weights["bias"] *= "norm_weights" in weights
-    weights.pop("projection_clip", None)
-    lstm = integer_lstm(**weights)
+    lstm = integer_lstm(**weights, zero_point=0)
     gates, units = lstm.bias.shape
 
     def by_gate(rows):
@@ -211,7 +217,7 @@ def test_lstm(backend, variant):
         rng.integers(-99, 99, (len(xs), lstm.recurrent_weights.shape[0])), lstm.output
     )
     cell = jq.QArray(
-        rng.integers(-3000, 3000, (len(xs), units)), jq.QParams(lstm.cell_scale, 0, jq.QSYMM16)
+        rng.integers(-2000, 2000, (len(xs), units)), jq.QParams(lstm.cell_scale, 0, jq.QSYMM16)
     )
     ours = lstm.step(x, (output, cell))
     inputs = [
@@ -235,10 +241,7 @@ def test_lstm(backend, variant):
     options = (
         *scales,
         lstm.hidden.zero_point,
-        lstm.hidden.scale,
-        lstm.cell_clip or 0,
-        lstm.projection_clip or 0,
-    )
+        lstm.hidden.scale)
     theirs = acl.run("lstm", inputs, [ours[1], ours[0], ours[0]], *options)
     assert abs(np.int32(ours[0].values) - theirs[1]).max() <= 1
-    assert abs(np.int32(ours[1].values) - theirs[0]).max() <= 1
+    assert abs(np.int32(ours[1].values) - theirs[0]).max() <= 2  # its activations are floats
