@@ -3,14 +3,14 @@
 
 constexpr int64_t kRounds = 2'000'000;
 
-#define TWELVE_TIMES(name, products, instructions, setup, teardown)              \
-  extern "C" int64_t name() {                                                    \
-    __asm__ volatile(setup);                                                     \
-    for (int64_t round = 0; round < kRounds; ++round) {                          \
+#define TWELVE_TIMES(name, products, instructions, setup, teardown)                  \
+  extern "C" int64_t name() {                                                        \
+    __asm__ volatile(setup);                                                         \
+    for (int64_t round = 0; round < kRounds; ++round) {                              \
       __asm__ volatile(".irp n,0,1,2,3,4,5,6,7,8,9,10,11\n" instructions "\n.endr"); \
-    }                                                                            \
-    __asm__ volatile(teardown);                                                  \
-    return kRounds * 12 * products;                                              \
+    }                                                                                \
+    __asm__ volatile(teardown);                                                      \
+    return kRounds * 12 * products;                                                  \
   }
 
 #if defined(__x86_64__)

@@ -1,12 +1,14 @@
 """Quantization for JAX that is exact, fast and native."""
 
 from jaxquant import ops as ops
+from jaxquant import tflite as tflite
 from jaxquant._calibration.choose import choose_params as choose_params
 from jaxquant._calibration.dynamic import quantize_dynamic as quantize_dynamic
 from jaxquant._calibration.learning import limit_updates as limit_updates
 from jaxquant._calibration.observers import HistogramObserver as HistogramObserver
 from jaxquant._calibration.observers import MinMaxObserver as MinMaxObserver
 from jaxquant._calibration.observers import MovingAverageObserver as MovingAverageObserver
+from jaxquant._model.model import Model as Model
 from jaxquant._primitives.dequantize import dequantize as dequantize
 from jaxquant._primitives.fake_quantize import fake_quantize as fake_quantize
 from jaxquant._primitives.multiplier import quantize_multiplier as quantize_multiplier

@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._calibration.extent import Extent, span
+from jaxquant._primitives.arithmetic import divide, multiply, round_float, to_codes
 from jaxquant._primitives.checks import check_qarray
 from jaxquant._primitives.requantize import requantize
+from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.arguments import as_axis, as_choice, as_int, is_concrete, on_host
 from jaxquant._types.qarray import QArray
-from jaxquant._types.qparams import QParams, Shape
+from jaxquant._types.qparams import QParams, Shape, nearest_zero_point
+from jaxquant._types.qtype import QASYMM8
 from jaxquant._types.rounding import MODES
 from jaxquant.ops._operands import as_axes, check_optional, operands_of, target_operands
 
@@ -30,7 +33,7 @@ def concatenate(
             array's if its range holds the others', and otherwise span all the ranges. Parameters
             that vary along `axis` are joined as the codes are.
         axis: Any axis.
-        rounding: Of the requantization.
+        rounding: Of the requantization. "double" gives LiteRT's integers.
 
     Example:
         >>> ops.concatenate([QArray([1], QParams(1)), QArray([6], QParams(0.5))]).values
@@ -61,8 +64,33 @@ def concatenate(
             p if p.shape[axis] == 1 else jax.lax.split(p, sizes, axis)[index] for p in target
         )
         own = to._replace(scale=scale, zero_point=zero_point, axis=None, block_size=None)
-        pieces.append((q if _are_same(q, to) else requantize(q, own, rounding=rounding)).values)
+        if _are_same(q, to):
+            pieces.append(q.values)
+        elif rounding == "double" and q.qtype == to.qtype == QASYMM8:
+            pieces.append(_requantize_in_float(*operands_of(q), scale, zero_point))
+        else:
+            pieces.append(requantize(q, own, rounding=rounding).values)
     return QArray(jnp.concatenate(pieces, axis), to)
+
+
+def _define_requantize_in_float(
+    codes: jax.Array,
+    input_scale: jax.Array,
+    input_zero_point: jax.Array,
+    scale: jax.Array,
+    zero_point: jax.Array,
+) -> jax.Array:
+    """LiteRT's recipe for joining uint8."""
+    ratio = multiply(input_scale, divide(jnp.float32(1), scale))
+    whole, offset = (multiply(n.astype(np.float32), ratio) for n in (codes, input_zero_point))
+    steps = round_float(whole - offset, "half_away")
+    return to_codes(steps, nearest_zero_point(zero_point, QASYMM8), QASYMM8)
+
+
+_requantize_in_float = Operation(
+    "requantize_in_float", _define_requantize_in_float, has_kernel=no_kernel
+)
+_requantize_in_float.refuse_gradients("ops")
 
 
 def _are_same(q: QArray, other: QArray | QParams) -> bool:

@@ -111,24 +111,26 @@ def _avg_pool(
     rounding: str,
 ) -> QArray:
     sizes = ((1,) * (2 - rank) + q.shape[-rank - 1 : -1])[-2:]
-    summands: Any = math.prod(windows.window)
+    size = math.prod(windows.window)
+    summands: Any = size
     if sizes == windows.window and not any(windows.padding):
         axes = tuple(range(q.ndim - rank - 1, q.ndim - 1))
         sums = sum_codes(q.values, axes).sum(axes, np.int32, keepdims=True)
     else:
         sums = _pooled(q.values, windows=windows, rank=rank, dtype=np.dtype(np.int32))
     if any(windows.padding):
-        counts = (_pixels_per_window(windows, axis, size) for axis, size in enumerate(sizes))
-        summands = np.outer(*counts).reshape(*sums.shape[-rank - 1 : -1], 1)
-    divisor = math.prod(windows.window) if counts_padding else summands
-    return round_sums(sums, q, to, summands=summands, divisor=divisor, rounding=rounding)
+        rows, columns = (_pixels_per_window(windows, *item) for item in enumerate(sizes))
+        summands = jnp.outer(rows, columns).reshape(*sums.shape[-rank - 1 : -1], 1)
+    divisor = size if counts_padding else summands
+    return round_sums(sums, q, to, summands=summands, divisor=divisor, most=size, rounding=rounding)
 
 
 def _pixels_per_window(windows: Windows, axis: int, size: int) -> np.ndarray:
     starts = (
         np.arange(windows.fitting(axis, size)) * windows.strides[axis] - windows.padding[2 * axis]
     )
-    return np.minimum(starts + windows.window[axis], size) - np.maximum(starts, 0)
+    counts = np.minimum(starts + windows.window[axis], size) - np.maximum(starts, 0)
+    return counts.astype(np.int32)
 
 
 def _definition(

@@ -44,13 +44,17 @@ def round_sums(
     divisor: ArrayLike | None,
     rounding: str,
     axes: tuple[int, ...] = (),
+    most: int | None = None,
 ) -> QArray:
-    """Finishes sums of `summands` codes of `q` each, along `axes`. A `divisor` makes averages."""
+    """Finishes sums of `summands` codes of `q` each, along `axes`.
+
+    A `divisor` makes averages. If it is an array, `most` bounds it.
+    """
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(sums.shape))
     counts = (
         jnp.asarray(count, np.int32) for count in (summands, 1 if divisor is None else divisor)
     )
-    if to is None and rounding in FLOAT_MODES and _are_few(summands, divisor, q):
+    if to is None and rounding in FLOAT_MODES and _are_few(most or divisor, q):
         sums = sums.sum(axes, np.int32, keepdims=True)
         operands = (sums, *(to_rank(count, q.ndim) for count in counts), operands_of(q)[2])
         return q._replace(values=_small_average(*operands, dtype=q.qtype.dtype, rounding=rounding))
@@ -67,10 +71,9 @@ def round_sums(
     return as_result(codes, q, to)
 
 
-def _are_few(summands: Any, divisor: Any, q: QArray) -> bool:
+def _are_few(divisor: Any, q: QArray) -> bool:
     """Whether this is an average that float32, which is twice as fast, gets right."""
-    is_known = not any(map(jax.export.is_symbolic_dim, (summands, divisor)))
-    return divisor is not None and q.qtype.bits <= 8 and is_known and np.max(divisor) <= 2**11
+    return isinstance(divisor, int) and divisor <= 2**11 and q.qtype.bits <= 8
 
 
 def _define_small_average(

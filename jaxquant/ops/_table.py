@@ -66,9 +66,16 @@ def through_table(compute: Callable[[QArray, QParams], QArray], q: QArray, to: Q
         q._replace(values=codes, scale=scale, zero_point=zero_point),
         to._replace(scale=to_scale, zero_point=to_zero_point, axis=None, block_size=None),
     ).values
-    are_bytes = width == table.dtype.itemsize == 1
-    found = _look_up(jnp.atleast_1d(q.values), to_rank(table, max(q.ndim, 1)), are_bytes=are_bytes)
-    return QArray(found if q.ndim else found[0], to)
+    return QArray(look_up(q.values, table), to)
+
+
+def look_up(codes: jax.Array, table: jax.Array) -> jax.Array:
+    """`table` has an entry for each code, in the order of their bits as unsigned numbers."""
+    if table.shape != (256**codes.dtype.itemsize,):
+        raise ValueError(f"a table must have an entry for each code, got shape {table.shape}")
+    are_bytes = codes.dtype.itemsize == table.dtype.itemsize == 1
+    found = _look_up(jnp.atleast_1d(codes), to_rank(table, max(codes.ndim, 1)), are_bytes=are_bytes)
+    return found if codes.ndim else found[0]
 
 
 def _definition(codes: jax.Array, tables: jax.Array, *, are_bytes: bool) -> jax.Array:

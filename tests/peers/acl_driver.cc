@@ -46,7 +46,8 @@ Function make_lstm(Tensor** t, const double* o) {
 Function configure(const std::string& name, Tensor** t, const double* o) {
   const auto saturate = ConvertPolicy::SATURATE;
   const auto activation = [&] {
-    return ActivationLayerInfo(static_cast<ActivationLayerInfo::ActivationFunction>(o[0]), o[1], o[2]);
+    return ActivationLayerInfo(static_cast<ActivationLayerInfo::ActivationFunction>(o[0]), o[1],
+                               o[2]);
   };
   if (name == "output_stage") {
     GEMMLowpOutputStageInfo stage;
@@ -60,27 +61,42 @@ Function configure(const std::string& name, Tensor** t, const double* o) {
     return make<NEGEMMLowpOutputStage>(t[0], t[1], t[2], stage);
   }
   if (name == "matmul") return make<NEFullyConnectedLayer>(t[0], t[1], t[2], t[3]);
-  if (name == "conv") return make<NEGEMMConvolutionLayer>(t[0], t[1], t[2], t[3], PadStrideInfo(1, 1, 1, 1));
-  if (name == "depthwise") return make<NEDepthwiseConvolutionLayer>(t[0], t[1], t[2], t[3], PadStrideInfo(1, 1, 1, 1));
+  if (name == "conv")
+    return make<NEGEMMConvolutionLayer>(t[0], t[1], t[2], t[3], PadStrideInfo(1, 1, 1, 1));
+  if (name == "depthwise")
+    return make<NEDepthwiseConvolutionLayer>(t[0], t[1], t[2], t[3], PadStrideInfo(1, 1, 1, 1));
   if (name == "add") return make<NEArithmeticAddition>(t[0], t[1], t[2], saturate);
   if (name == "subtract") return make<NEArithmeticSubtraction>(t[0], t[1], t[2], saturate);
-  if (name == "multiply") return make<NEPixelWiseMultiplication>(t[0], t[1], t[2], o[0], saturate, RoundingPolicy::TO_ZERO);
+  if (name == "multiply")
+    return make<NEPixelWiseMultiplication>(t[0], t[1], t[2], o[0], saturate,
+                                           RoundingPolicy::TO_ZERO);
   if (name == "minimum") return make<NEElementwiseMin>(t[0], t[1], t[2]);
   if (name == "maximum") return make<NEElementwiseMax>(t[0], t[1], t[2]);
   if (name == "squared_difference") return make<NEElementwiseSquaredDiff>(t[0], t[1], t[2]);
   if (name == "prelu") return make<NEPReluLayer>(t[0], t[1], t[2]);
-  if (name == "compare") return make<NEElementwiseComparison>(t[0], t[1], t[2], static_cast<ComparisonOperation>(o[0]));
+  if (name == "compare")
+    return make<NEElementwiseComparison>(t[0], t[1], t[2], static_cast<ComparisonOperation>(o[0]));
   if (name == "activation") return make<NEActivationLayer>(t[0], t[1], activation());
   if (name == "softmax") return make<NESoftmaxLayer>(t[0], t[1], o[0]);
   if (name == "log_softmax") return make<NELogSoftmaxLayer>(t[0], t[1], o[0]);
   if (name == "pool") {
-    return make<NEPoolingLayer>(t[0], t[1], PoolingLayerInfo(o[0] ? PoolingType::AVG : PoolingType::MAX, 3, DataLayout::NHWC, PadStrideInfo(2, 2, 1, 1), o[1]));
+    return make<NEPoolingLayer>(
+        t[0], t[1],
+        PoolingLayerInfo(o[0] ? PoolingType::AVG : PoolingType::MAX, 3, DataLayout::NHWC,
+                         PadStrideInfo(2, 2, 1, 1), o[1]));
   }
-  if (name == "reduce") return make<NEReductionOperation>(t[0], t[1], o[0], static_cast<ReductionOperation>(o[1]));
+  if (name == "reduce")
+    return make<NEReductionOperation>(t[0], t[1], o[0], static_cast<ReductionOperation>(o[1]));
   if (name == "resize") {
-    return make<NEScale>(t[0], t[1], ScaleKernelInfo(o[0] ? InterpolationPolicy::BILINEAR : InterpolationPolicy::NEAREST_NEIGHBOR, BorderMode::REPLICATE, PixelValue(), o[2] ? SamplingPolicy::CENTER : SamplingPolicy::TOP_LEFT, false, o[1]));
+    return make<NEScale>(
+        t[0], t[1],
+        ScaleKernelInfo(
+            o[0] ? InterpolationPolicy::BILINEAR : InterpolationPolicy::NEAREST_NEIGHBOR,
+            BorderMode::REPLICATE, PixelValue(),
+            o[2] ? SamplingPolicy::CENTER : SamplingPolicy::TOP_LEFT, false, o[1]));
   }
-  if (name == "concatenate") return make<NEConcatenateLayer>(std::vector<const ITensor*>{t[0], t[1]}, t[2], o[0]);
+  if (name == "concatenate")
+    return make<NEConcatenateLayer>(std::vector<const ITensor*>{t[0], t[1]}, t[2], o[0]);
   if (name == "pad") {
     const PixelValue zero(0, t[0]->info()->data_type(), t[0]->info()->quantization_info());
     return make<NEPadLayer>(t[0], t[1], PaddingList{{1, 2}, {1, 2}}, zero);
@@ -88,7 +104,8 @@ Function configure(const std::string& name, Tensor** t, const double* o) {
   if (name == "flip") return make<NEReverse>(t[0], t[2], t[1]);
   if (name == "transpose") return make<NEPermute>(t[0], t[1], PermutationVector(2, 0, 1));
   if (name == "reshape") return make<NEReshapeLayer>(t[0], t[1]);
-  if (name == "slice") return make<NEStridedSlice>(t[0], t[1], Coordinates(1, 2), Coordinates(9, 7), BiStrides(3, 2));
+  if (name == "slice")
+    return make<NEStridedSlice>(t[0], t[1], Coordinates(1, 2), Coordinates(9, 7), BiStrides(3, 2));
   return name == "lstm" ? make_lstm(t, o) : throw std::invalid_argument("no such function");
 }
 
@@ -97,7 +114,8 @@ void copy(const Operand& array, Tensor& tensor, bool inwards) {
   const int* sizes = array.sizes;
   const size_t row_bytes = sizes[0] * tensor.info()->element_size();
   for (int row = 0; row < sizes[1] * sizes[2] * sizes[3]; ++row) {
-    void* theirs = tensor.ptr_to_element({0, row % sizes[1], row / sizes[1] % sizes[2], row / sizes[1] / sizes[2]});
+    void* theirs = tensor.ptr_to_element(
+        {0, row % sizes[1], row / sizes[1] % sizes[2], row / sizes[1] / sizes[2]});
     void* ours = array.data + row * row_bytes;
     std::memcpy(inwards ? theirs : ours, inwards ? ours : theirs, row_bytes);
   }
@@ -106,11 +124,13 @@ void copy(const Operand& array, Tensor& tensor, bool inwards) {
 }  // namespace
 
 // Runs a function on NHWC arrays, of which the last `results` are written. Returns 0 if ACL did.
-extern "C" int acl_run(const char* name, const Operand* arrays, int count, int results, const double* options) try {
+extern "C" int acl_run(const char* name, const Operand* arrays, int count, int results,
+                       const double* options) try {
   const std::map<std::string, DataType> types = {
       {"QASYMM8", DataType::QASYMM8}, {"QASYMM8_SIGNED", DataType::QASYMM8_SIGNED},
       {"QSYMM8", DataType::QSYMM8},   {"QSYMM16", DataType::QSYMM16},
-      {"int32", DataType::S32}, {"uint32", DataType::U32},       {"uint8", DataType::U8}};
+      {"int32", DataType::S32},       {"uint32", DataType::U32},
+      {"uint8", DataType::U8}};
   NEScheduler::get().set_num_threads(1);
   std::vector<Tensor> tensors(count);
   std::vector<Tensor*> present(count);
@@ -118,7 +138,8 @@ extern "C" int acl_run(const char* name, const Operand* arrays, int count, int r
     if (!arrays[i].data) continue;
     TensorShape shape;
     for (int axis = 0; axis < arrays[i].rank; ++axis) shape.set(axis, arrays[i].sizes[axis]);
-    TensorInfo info(shape, 1, types.at(arrays[i].type), QuantizationInfo(arrays[i].scale, arrays[i].zero_point));
+    TensorInfo info(shape, 1, types.at(arrays[i].type),
+                    QuantizationInfo(arrays[i].scale, arrays[i].zero_point));
     if (arrays[0].rank == 4) info.set_data_layout(DataLayout::NHWC);
     tensors[i].allocator()->init(info);
     present[i] = &tensors[i];

@@ -188,9 +188,7 @@ def test_layer(backend, name):
     assert steps_from_acl(ours, name, [x, jq.QArray(codes, w.params), options["bias"]]) <= 1
 
 
-@pytest.mark.parametrize(
-    "variant", ["peephole", "everything"]
-)
+@pytest.mark.parametrize("variant", ["peephole", "everything"])
 def test_lstm(backend, variant):
     weights, xs = float_weights(variant)
     # ACL needs no clip, no zero point, a cell state within 1, and no bias without normalization.
@@ -238,10 +236,7 @@ def test_lstm(backend, variant):
         output,
     ]
     scales = [2.0**-12] * (4 - gates) + np.asarray(lstm.gate_scales).tolist()
-    options = (
-        *scales,
-        lstm.hidden.zero_point,
-        lstm.hidden.scale)
+    options = (*scales, lstm.hidden.zero_point, lstm.hidden.scale)
     theirs = acl.run("lstm", inputs, [ours[1], ours[0], ours[0]], *options)
     assert abs(np.int32(ours[0].values) - theirs[1]).max() <= 1
     assert abs(np.int32(ours[1].values) - theirs[0]).max() <= 2  # its activations are floats

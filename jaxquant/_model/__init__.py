@@ -1,0 +1,1 @@
+"""The integer graph, and the way to it from a float function."""

@@ -1,0 +1,163 @@
+"""Model: an integer graph over the operators."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._model.batches import is_resizable, varying_layers
+from jaxquant._model.layer import Graph, Layer, compute, with_meaning
+from jaxquant._model.text import as_table
+from jaxquant._primitives.checks import check_qarray
+from jaxquant._primitives.dequantize import dequantize
+from jaxquant._primitives.quantize import quantize
+from jaxquant._primitives.requantize import requantize
+from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_integer
+from jaxquant._types.pytree import Pytree
+from jaxquant._types.qarray import QArray
+
+
+class Model(Pytree):
+    """An integer graph, from `convert` or `tflite.load`. Its leaves are its weights and parameters.
+
+    Printing it lists its layers.
+
+    Attributes:
+        layers: In the order that they run, inputs first. Each has a `name`, `kind`, `shape`,
+            `dtype`, `params` and `nbytes`, and the names of its `inputs`.
+        outputs: The names of the layers whose tensors a call returns.
+    """
+
+    _leaves = ("layers",)
+    _static = ("outputs",)
+
+    layers: tuple[Layer, ...]
+    outputs: tuple[str, ...]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a Model comes from jaxquant.convert or jaxquant.tflite.load")
+
+    @classmethod
+    def _of(cls, graph: Graph, outputs: Sequence[Layer]) -> Self:
+        names = tuple(layer.name for layer in outputs)
+        return cls._unchecked(layers=tuple(graph.layers.values()), outputs=names)
+
+    @property
+    def inputs(self) -> tuple[Layer, ...]:
+        """The layers that stand for the arguments of a call."""
+        return tuple(layer for layer in self.layers if layer.kind == "input")
+
+    @property
+    def nbytes(self) -> int:
+        """Of all weights and parameters."""
+        return sum(layer.nbytes for layer in self.layers)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Gives a QArray, or floats where the graph ends in floats. Several come as a tuple.
+
+        Args:
+            inputs: For each of `self.inputs`, floats, a QArray, or integer codes. Axis 0 is the
+                batch, of any size. There may also be several batch axes, or none.
+        """
+        results = _run(self, self._checked(inputs), self.outputs)
+        return results[0] if len(results) == 1 else results
+
+    def intermediates(self, *inputs: Any) -> dict[str, Any]:
+        """The tensor of each layer that depends on the inputs, by name."""
+        names = tuple(varying_layers(self.layers))
+        return dict(zip(names, _run(self, self._checked(inputs), names), strict=True))
+
+    def _checked(self, given: Sequence[Any]) -> list[Any]:
+        wanted = self.inputs
+        if len(given) == 1 < len(wanted) and isinstance(given[0], tuple | list | dict):
+            given = jax.tree.leaves(given[0], is_leaf=lambda node: node is not given[0])
+        if len(given) != len(wanted):
+            names = [layer.name for layer in wanted]
+            raise TypeError(f"this model takes the inputs {names}, got {len(given)} arguments")
+        return list(map(_as_input, wanted, given))
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                layer.name,
+                layer.kind,
+                str(layer.shape),
+                repr(layer.params.qtype) if layer.params and "int" in layer.dtype else layer.dtype,
+                f"{layer.nbytes:,}" if _has_arrays(layer) else "",
+            )
+            for layer in self.layers
+        ]
+        total = f"{self.nbytes:,}" if all(map(_has_arrays, self.layers)) else ""
+        header = ("layer", "kind", "shape", "type", "bytes")
+        return as_table([header, *rows, ("total", "", "", "", total)], "<<<<>")
+
+
+def _has_arrays(layer: Layer) -> bool:
+    return all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(layer))
+
+
+def _as_input(layer: Layer, x: Any) -> Any:
+    name = f"the input {layer.name!r}"
+    if isinstance(x, QArray):
+        check_qarray(name, x)
+    elif not is_integer(numbers := as_numbers(name, x)) if layer.dtype != "bool" else False:
+        x = as_floats(name, numbers)
+    elif layer.params is not None:
+        return as_integers(f"{name}, unless it is floats,", x, layer.params.qtype.dtype)
+    elif layer.dtype == "bool" and jnp.asarray(x).dtype == bool:
+        return jnp.asarray(x)
+    else:
+        return as_integers(name, x, layer.dtype)
+    if layer.params is None and "float" not in layer.dtype:
+        raise TypeError(f"{name} must be {layer.dtype}, got real numbers")
+    return x
+
+
+def _as_tensor(layer: Layer, x: Any) -> jax.Array:
+    """What the graph takes, from what `_as_input` let through."""
+    if layer.params is None or "float" in layer.dtype:
+        x = x if isinstance(x, QArray) else with_meaning(x, layer.params)
+        return (dequantize(x) if isinstance(x, QArray) else x).astype(layer.dtype)
+    if isinstance(x, QArray):
+        return requantize(x, layer.params).values
+    return x if is_integer(x) else quantize(x, layer.params).values
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _run(model: Model, inputs: list[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
+    tensors = _over_batches(model, names, list(map(_as_tensor, model.inputs, inputs)))
+    params = {layer.name: layer.params for layer in model.layers}
+    return tuple(with_meaning(t, params[name]) for t, name in zip(tensors, names, strict=True))
+
+
+def _over_batches(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:
+    shapes = [layer.shape for layer in model.inputs]
+    again = functools.partial(_over_batches, model, names)
+    if [x.shape for x in xs] == shapes:
+        return _evaluate(model, names, xs)
+    resizable = is_resizable(model.layers)
+    takes_any_batch = resizable or {shape[:1] for shape in shapes} == {(1,)}
+    batch = xs[0].shape[: max(xs[0].ndim - len(shapes[0]) + 1, 0)]
+    if not takes_any_batch or [x.shape for x in xs] != [batch + shape[1:] for shape in shapes]:
+        fits = [str(("batch", *s[1:]) if takes_any_batch else s).replace("'", "") for s in shapes]
+        raise ValueError(
+            f"the input of this model must have shape {' and '.join(fits)}, "
+            f"got {' and '.join(str(x.shape) for x in xs)}"
+        )
+    if not batch:
+        return [y[0] if y.shape[:1] == (1,) else y for y in again([x[None] for x in xs])]
+    if resizable and len(batch) == 1 and batch != (0,):
+        return _evaluate(model, names, xs)
+    return jax.vmap(again)(xs)
+
+
+def _evaluate(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:
+    found = {x.name: (tensor, x.params) for x, tensor in zip(model.inputs, xs, strict=True)}
+    for layer in model.layers:
+        if layer.kind != "input":
+            inputs = [found[name] for name in layer.inputs]
+            tensor = compute(layer.arrays, inputs, kind=layer.kind, options=layer.options)
+            found[layer.name] = tensor, layer.params
+    return [found[name][0] for name in names]

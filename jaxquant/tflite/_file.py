@@ -1,0 +1,135 @@
+"""Reads the flatbuffer into plain records, trusting none of its sizes and indices."""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxquant.tflite._schema import IDENTIFIER, names_of, schema
+
+MAX_ITEMS = 2**16
+_MAX_OPERANDS, _MAX_RANK, _MAX_NAME = 256, 8, 2**12
+
+
+class Tensor(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    type: str  # the schema's name in lower case, which is NumPy's for the usual ones
+    scale: np.ndarray
+    zero_point: np.ndarray
+    data: np.ndarray  # bytes; none unless it is a constant
+
+
+class Operator(NamedTuple):
+    name: str
+    inputs: tuple[int, ...]  # -1 is an operand that is left out
+    outputs: tuple[int, ...]
+    intermediates: tuple[int, ...]
+    options: dict[str, Any]
+
+
+class File(NamedTuple):
+    tensors: list[Tensor]
+    operators: list[Operator]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class _Damage(Exception):
+    pass
+
+
+def parse(data: bytes) -> File:
+    if data[4:8] != IDENTIFIER:
+        came = f"starts with {data[:8]!r}" if data else "is empty"
+        raise ValueError(f"it is no .tflite file: it {came}")
+    try:
+        return _parse(schema().Model.GetRootAs(data), data)
+    except _Damage as damage:
+        raise ValueError(f"it is damaged or too large: {damage}") from None
+    except (struct.error, IndexError, OverflowError, TypeError, ValueError):
+        raise ValueError("it is truncated or damaged: it points past its own end") from None
+
+
+def _parse(model: Any, data: bytes) -> File:
+    if model.Version() != 3 or model.SubgraphsLength() == 0:
+        raise _Damage(f"it must have version 3 and a graph, got version {model.Version()}")
+    graph = model.Subgraphs(0)
+    buffers = [_buffer(buffer, data) for buffer in _tables(model, "Buffers")]
+    codes = list(map(_operator_name, _tables(model, "OperatorCodes")))
+    tensors = [_tensor(tensor, buffers) for tensor in _tables(graph, "Tensors")]
+
+    def indices(table: Any, field: str, least: int = 0) -> tuple[int, ...]:
+        found = tuple(_vector(table, field, _MAX_OPERANDS).tolist())
+        if not all(least <= index < len(tensors) for index in found):
+            raise _Damage(f"it has {len(tensors)} tensors, but names the tensors {found}")
+        return found
+
+    operators = [
+        Operator(
+            _item(codes, operator.OpcodeIndex(), "operator code"),
+            indices(operator, "Inputs", -1),
+            indices(operator, "Outputs"),
+            indices(operator, "Intermediates"),
+            _options(operator),
+        )
+        for operator in _tables(graph, "Operators")
+    ]
+    return File(tensors, operators, indices(graph, "Inputs"), indices(graph, "Outputs"))
+
+
+def _length(table: Any, field: str, limit: int) -> int:
+    if (length := getattr(table, f"{field}Length")()) > limit:
+        raise _Damage(f"a list of {field.lower()} may have {limit} entries, got {length}")
+    return length
+
+
+def _tables(table: Any, field: str) -> list[Any]:
+    read: Callable[[int], Any] = getattr(table, field)
+    return [read(index) for index in range(_length(table, field, MAX_ITEMS))]
+
+
+def _vector(table: Any, field: str, limit: int = 2**31) -> np.ndarray:
+    """A view of the file."""
+    is_empty = table is None or _length(table, field, limit) == 0
+    return np.zeros(0, np.uint8) if is_empty else getattr(table, f"{field}AsNumpy")()
+
+
+def _item(items: Sequence[Any], index: int, kind: str) -> Any:
+    if index >= len(items):
+        raise _Damage(f"it has {len(items)} {kind}s, but names {kind} {index}")
+    return items[index]
+
+
+def _text(name: bytes | None) -> str:
+    return (name or b"")[:_MAX_NAME].decode(errors="replace")
+
+
+def _buffer(buffer: Any, data: bytes) -> np.ndarray:
+    if buffer.Offset() > 1:  # the bytes follow the flatbuffer
+        return np.frombuffer(data, np.uint8, min(buffer.Size(), len(data)), buffer.Offset())
+    return _vector(buffer, "Data")
+
+
+def _operator_name(code: Any) -> str:
+    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    name = names_of("BuiltinOperator").get(number, f"operator {number}")
+    return f"CUSTOM {_text(code.CustomCode())!r}" if name == "CUSTOM" else name
+
+
+def _tensor(tensor: Any, buffers: list[np.ndarray]) -> Tensor:
+    kind = names_of("TensorType").get(tensor.Type(), f"type {tensor.Type()}").lower()
+    return Tensor(
+        _text(tensor.Name()),
+        tuple(_vector(tensor, "Shape", _MAX_RANK).tolist()),
+        kind if tensor.Sparsity() is None else f"sparse {kind}",
+        _vector(tensor.Quantization(), "Scale"),
+        _vector(tensor.Quantization(), "ZeroPoint"),
+        _item(buffers or [np.zeros(0, np.uint8)], tensor.Buffer(), "buffer"),
+    )
+
+
+def _options(operator: Any) -> dict[str, Any]:
+    made = schema().BuiltinOptionsCreator(operator.BuiltinOptionsType(), operator.BuiltinOptions())
+    return {} if made is None else vars(made)

@@ -1,0 +1,60 @@
+"""The format's schema, and the names that reading and writing share."""
+
+import functools
+import importlib
+import math
+from types import ModuleType
+
+IDENTIFIER = b"TFL3"
+PADDINGS = ("SAME", "VALID")
+FUSED_BOUNDS = (None, (0.0, math.inf), (-1.0, 1.0), (0.0, 6.0))
+CLIP_BOUNDS = {
+    "RELU": (0.0, math.inf),
+    "RELU6": (0.0, 6.0),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU_0_TO_1": (0.0, 1.0),
+}
+
+# The operator of each kind of layer that has just one, and the name of its table of options.
+OPERATORS = {
+    "add": ("ADD", "Add"),
+    "subtract": ("SUB", "Sub"),
+    "multiply": ("MUL", "Mul"),
+    "prelu": ("PRELU", None),
+    "dense": ("FULLY_CONNECTED", "FullyConnected"),
+    "matmul": ("BATCH_MATMUL", "BatchMatMul"),
+    "max_pool": ("MAX_POOL_2D", "Pool2D"),
+    "avg_pool": ("AVERAGE_POOL_2D", "Pool2D"),
+    "mean": ("MEAN", "Reducer"),
+    "sum": ("SUM", "Reducer"),
+    "max": ("REDUCE_MAX", "Reducer"),
+    "softmax": ("SOFTMAX", "Softmax"),
+    "sigmoid": ("LOGISTIC", None),
+    "tanh": ("TANH", None),
+    "hard_swish": ("HARD_SWISH", None),
+    "leaky_relu": ("LEAKY_RELU", "LeakyRelu"),
+    "gelu": ("GELU", "Gelu"),
+    "concatenate": ("CONCATENATION", "Concatenation"),
+    "transpose": ("TRANSPOSE", None),
+    "dequantize": ("DEQUANTIZE", None),
+    "lstm": ("UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM"),
+}
+RESIZES = {
+    "bilinear": ("RESIZE_BILINEAR", "ResizeBilinear"),
+    "nearest": ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor"),
+}
+
+
+def schema() -> ModuleType:
+    try:
+        return importlib.import_module("ai_edge_litert.schema_py_generated")
+    except ImportError as error:
+        raise ImportError(
+            "jaxquant.tflite needs the package ai-edge-litert: pip install 'jaxquant[tflite]'"
+        ) from error
+
+
+@functools.cache
+def names_of(enumeration: str) -> dict[int, str]:
+    members = vars(getattr(schema(), enumeration)).items()
+    return {value: name for name, value in members if not name.startswith("_")}
