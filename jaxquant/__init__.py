@@ -8,7 +8,12 @@ from jaxquant._calibration.learning import limit_updates as limit_updates
 from jaxquant._calibration.observers import HistogramObserver as HistogramObserver
 from jaxquant._calibration.observers import MinMaxObserver as MinMaxObserver
 from jaxquant._calibration.observers import MovingAverageObserver as MovingAverageObserver
+from jaxquant._model.calibrate import calibrate as calibrate
+from jaxquant._model.convert import convert as convert
 from jaxquant._model.model import Model as Model
+from jaxquant._model.recipe import Recipe as Recipe
+from jaxquant._model.report import report as report
+from jaxquant._model.simulate import simulate as simulate
 from jaxquant._primitives.dequantize import dequantize as dequantize
 from jaxquant._primitives.fake_quantize import fake_quantize as fake_quantize
 from jaxquant._primitives.multiplier import quantize_multiplier as quantize_multiplier

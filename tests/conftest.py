@@ -85,3 +85,10 @@ def backend(request):
 def on_cpu():
     with jax.default_device(jax.devices("cpu")[0]):
         yield
+
+
+@pytest.fixture
+def lenient():
+    """JAX's default promotion, on which users' functions and other libraries rely."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

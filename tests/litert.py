@@ -117,6 +117,9 @@ def interpreter(model, *inputs, threads=None):
         "experimental_preserve_all_tensors": True,
     }
     made = Interpreter(model_content=model, **({"num_threads": threads} if threads else options))
+    for details, values in zip(made.get_input_details(), inputs, strict=True):
+        if np.shape(values) != tuple(details["shape"]):
+            made.resize_tensor_input(details["index"], np.shape(values), strict=True)
     made.allocate_tensors()
     for details, values in zip(made.get_input_details(), inputs, strict=True):
         made.set_tensor(details["index"], np.asarray(values))

@@ -25,13 +25,17 @@ def narrow(x: jax.Array, dtype: np.dtype) -> jax.Array:
     return x if dtype == np.float32 else lax.optimization_barrier(x.astype(dtype))
 
 
-def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
-    """A product that XLA cannot fuse with, or regroup into, what is done with it next.
+def opaque(x: jax.Array) -> jax.Array:
+    """A float32 whose last step XLA cannot fuse with, or regroup into, what is done with it next.
 
     The minimum only turns one NaN into another, but the compiler cannot see through it.
     """
-    bits = lax.bitcast_convert_type(a * b, np.int32)
+    bits = lax.bitcast_convert_type(x, np.int32)
     return lax.bitcast_convert_type(jnp.minimum(bits, INT32_MAX - 1), np.float32)
+
+
+def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    return opaque(a * b)
 
 
 def divide(x: jax.Array, scale: jax.Array) -> jax.Array:

@@ -120,7 +120,7 @@ def _avg_pool(
         sums = _pooled(q.values, windows=windows, rank=rank, dtype=np.dtype(np.int32))
     if any(windows.padding):
         rows, columns = (_pixels_per_window(windows, *item) for item in enumerate(sizes))
-        summands = jnp.outer(rows, columns).reshape(*sums.shape[-rank - 1 : -1], 1)
+        summands = jnp.outer(rows, jnp.asarray(columns)).reshape(*sums.shape[-rank - 1 : -1], 1)
     divisor = size if counts_padding else summands
     return round_sums(sums, q, to, summands=summands, divisor=divisor, most=size, rounding=rounding)
 

@@ -1,0 +1,1 @@
+"""Finds the layers in a float function's jaxpr."""

@@ -1,0 +1,63 @@
+"""Small float functions, and the whole way from one to LiteRT."""
+
+import jax
+import litert
+import numpy as np
+from samples import assert_same
+
+import jaxquant as jq
+
+
+def normal(*shape, seed=0, spread=1.0):
+    return np.float32(np.random.default_rng([seed, *shape]).normal(0, spread, shape))
+
+
+def kernel(*shape, seed=0):
+    return normal(*shape, seed=seed, spread=np.prod(shape[:-1]) ** -0.5)
+
+
+def conv(x, w, strides=(1, 1), padding="SAME", **options):
+    return jax.lax.conv_general_dilated(
+        x, w, strides, padding, dimension_numbers=("NHWC", "HWIO", "NHWC"), **options
+    )
+
+
+def mlp(weights, x):
+    hidden = jax.nn.relu(x @ weights["hidden"]["w"] + weights["hidden"]["b"][None])
+    return hidden @ weights["head"]["w"] + weights["head"]["b"][None]
+
+
+def mlp_weights():
+    return {
+        "hidden": {"w": kernel(12, 20), "b": normal(20, spread=0.2)},
+        "head": {"w": kernel(20, 5), "b": normal(5, spread=0.2)},
+    }
+
+
+def calibrate(fn, weights, x, **options):
+    return jq.calibrate(fn, weights, [x], progress=False, **options)
+
+
+def kinds(model):
+    """Of the layers that compute something."""
+    return [x.kind for x in model.layers if x.kind not in ("input", "reshape", "constant")]
+
+
+def decibels(found, expected):
+    found, expected = np.asarray(found, np.float32), np.asarray(expected, np.float32)
+    assert found.shape == expected.shape
+    return 10 * np.log10(np.mean(expected**2) / np.mean((found - expected) ** 2))
+
+
+def check_conversion(fn, weights, x, folder=None, least_decibels=20, **options):
+    """The model is near `fn`, and equals `simulate` and, given a folder, LiteRT. Returns it."""
+    scales = calibrate(fn, weights, x, **options)
+    model = jq.convert(fn, scales, weights, x[:2])
+    found = model(x)
+    assert decibels(found.dequantize(), jax.jit(lambda x: fn(weights, x))(x)) > least_decibels
+    assert_same(jq.simulate(fn, scales)(weights, x), found.dequantize())
+    if folder is not None:
+        jq.tflite.save(model, folder / "model.tflite")
+        codes = jq.quantize(x, model.inputs[0].params).values
+        assert_same(litert.run((folder / "model.tflite").read_bytes(), codes), found.values)
+    return model
