@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -32,6 +33,12 @@ def pytest_addoption(parser):
         type=lambda names: jq.backends()[:-1] if names == "native" else names.split(","),
         help="run only the tests of these back ends, separated by commas, or 'native'",
     )
+    parser.addoption(
+        "--models",
+        type=Path,
+        default=Path(__file__).parents[2] / "shared" / "models",
+        help="the folder of the public .tflite models",
+    )
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
@@ -58,7 +65,8 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("no_skips"):
+    may_skip = "models" in item.fixturenames  # they are others' data, which a clone lacks
+    if report.skipped and item.config.getoption("no_skips") and not may_skip:
         report.outcome, report.longrepr = "failed", f"skipped: {report.longrepr[-1]}"
     return report
 
@@ -92,3 +100,10 @@ def lenient():
     """JAX's default promotion, on which users' functions and other libraries rely."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture
+def models(request):
+    if not (folder := request.config.getoption("models")).is_dir():
+        pytest.skip(f"the public models are not in {folder}; see docs/architecture.md")
+    return folder

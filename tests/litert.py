@@ -132,3 +132,17 @@ def run(model, *inputs):
     made = interpreter(model, *inputs)
     outputs = tuple(made.get_tensor(details["index"]) for details in made.get_output_details())
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def repaired(model):
+    """LiteRT refuses a vector that names a quantized dimension other than 0."""
+    parsed, builder = schema.ModelT.InitFromPackedBuf(model), flatbuffers.Builder()
+    for tensor in parsed.subgraphs[0].tensors:
+        if tensor.quantization is not None and np.size(tensor.shape) == 1:
+            tensor.quantization.quantizedDimension = 0
+    builder.Finish(parsed.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def count_operators(model):
+    return schema.Model.GetRootAs(model).Subgraphs(0).OperatorsLength()

@@ -32,10 +32,10 @@ def _(primals: Any, tangents: Any) -> Any:
     return with_gradient_of(*primals), tangents[1]
 
 
-def _definition(*operands: jax.Array, primitive: Primitive, params: Any, dtype: Any) -> jax.Array:
+def _definition(*operands: jax.Array, step: Primitive, params: Any, dtype: Any) -> jax.Array:
     wide = jnp.broadcast_arrays(*(widen(operand).astype(np.float64) for operand in operands))
-    is_cast = primitive.name == "convert_element_type"
-    result = wide[0] if is_cast else primitive.bind(*wide, **dict(params))
+    is_cast = step.name == "convert_element_type"
+    result = wide[0] if is_cast else step.bind(*wide, **dict(params))
     return narrow(opaque(result.astype(np.float32)), dtype)
 
 
@@ -49,7 +49,7 @@ _sum = Operation(
 
 def _rounded_once(primitive: Primitive, params: Any, operands: Any, plain: jax.Array) -> jax.Array:
     frozen = [to_rank(jax.lax.stop_gradient(operand), plain.ndim) for operand in operands]
-    value = _in_float64(*frozen, primitive=primitive, params=params, dtype=plain.dtype)
+    value = _in_float64(*frozen, step=primitive, params=params, dtype=plain.dtype)
     return with_gradient_of(*vary_alike([value, plain]))
 
 

@@ -1,0 +1,82 @@
+import pickle
+
+import jax
+import numpy as np
+import orbax.checkpoint
+import pytest
+from networks import calibrate, mlp, mlp_weights, normal
+from samples import assert_same
+
+import jaxquant as jq
+
+X = normal(6, 12)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jq.convert(mlp, calibrate(mlp, mlp_weights(), X), mlp_weights(), X[:4])
+
+
+def test_every_kind_of_input(model):
+    q, expected = jq.quantize(X, model.inputs[0].params), model(X).values
+    finer = jq.QParams(q.params.scale / 2, 0, jq.QSYMM16)
+    for x in (np.float64(X), X.tolist(), q, jq.requantize(q, finer), q.values, q.values.tolist()):
+        assert_same(model(x).values, expected)
+
+
+def test_every_kind_of_batch(model):
+    expected = model(X).values
+    assert_same(model(X[0]).values, expected[0])
+    assert_same(model(X[:0]).values, expected[:0])
+    assert_same(model(X.reshape(2, 3, 12)).values, expected.reshape(2, 3, 5))
+    assert_same(jax.jit(jax.vmap(model))(X).dequantize(), model(X).dequantize())
+    many = np.tile(X, (50001, 1))
+    assert_same(model(many).values, np.tile(expected, (50001, 1)))
+
+
+def test_intermediates_and_summary(model):
+    found = model.intermediates(X)
+    assert {name: q.shape for name, q in found.items()} == {
+        "input": (6, 12),
+        "hidden": (6, 20),
+        "head": (6, 5),
+    }
+    assert_same(found["head"].values, model(X).values)
+    assert str(model).splitlines()[3].split()[:5] == [
+        "head",
+        "dense",
+        "(4,",
+        "5)",
+        "QASYMM8_SIGNED",
+    ]
+    assert model.nbytes == sum(leaf.nbytes for leaf in jax.tree.leaves(model))
+
+
+def test_it_is_stored_whole(model, tmp_path):
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "model", model)
+        restored = checkpointer.restore(tmp_path / "model", jax.tree.map(np.zeros_like, model))
+    with jq.use_backend("jnp"):
+        any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 12"), np.float32)
+        stored = jax.export.export(jax.jit(lambda m, x: m(x)))(model, any_batch).serialize()
+    for y in (
+        restored(X),
+        pickle.loads(pickle.dumps(model))(X),
+        jax.export.deserialize(stored).call(model, X),
+    ):
+        assert_same(y.values, model(X).values)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ([X[:, 1:]], r"shape \(batch, 12\), got \(6, 11\)"),
+        ([X, X], r"inputs \['input'\], got 2"),
+        ([np.uint8(X > 0)], "must be int8, got uint8"),
+        ([np.full((1, 12), 200)], "from -128 to 127"),
+        (["image.png"], "real numbers, got str"),
+    ],
+)
+def test_bad_input(model, inputs, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        model(*inputs)

@@ -1,0 +1,48 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from networks import calibrate, decibels, kernel, mlp, mlp_weights, normal
+
+import jaxquant as jq
+
+NAME, X = "<b>$\\x$\n", normal(200, 4)
+WEIGHTS = {NAME: kernel(4, 16)}
+
+
+def fn(weights, x):
+    return jnp.sort(x @ weights[NAME])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jq.convert(fn, calibrate(fn, WEIGHTS, X / 2), WEIGHTS, X)
+
+
+def test_figures(model):
+    rows = jq.report(fn, model, WEIGHTS, X)
+    assert [(r.name, r.in_float) for r in rows] == [
+        ("input", False),
+        (NAME, False),
+        ("sort_0", True),
+    ]
+    assert rows[0].saturated == pytest.approx(
+        ((X.min() / 2 > X) | (X.max() / 2 < X)).mean(), abs=0.005
+    )
+    assert rows[2].snr == pytest.approx(decibels(model(X).dequantize(), fn(WEIGHTS, X)), abs=0.05)
+    assert 4 * 16 < rows[1].nbytes == model.nbytes - 16
+
+
+def test_names_stay_text(model, tmp_path):
+    rows = jq.report(fn, model, WEIGHTS, X)
+    assert len(str(rows).splitlines()) == 4
+    assert "&lt;b&gt;" in rows._repr_html_()
+    figure = rows.plot()
+    figure.savefig(tmp_path / "report.png")
+    assert [bar.get_width() for bar in figure.axes[0].patches] == [row.snr for row in rows]
+
+
+def test_bad_input(model):
+    with pytest.raises(ValueError, match="differ in .*head"):
+        jq.report(mlp, model, mlp_weights(), normal(2, 12))
+    with pytest.raises(ValueError, match="x must be finite"):
+        jq.report(fn, model, WEIGHTS, X * np.inf)
