@@ -58,6 +58,11 @@ def read_lstm(step: Step) -> None:
         cell_clip=step.option("cellClip") or None,
         **options,
     )
+    if cell.peephole is not None and cell.recurrent_weights.shape[0] != cell.bias.shape[1]:
+        raise ValueError(
+            "with a peephole it must have as many outputs as units, or LiteRT strides through the "
+            f"cell state wrongly, got {cell}"
+        )
     arrays = {"cell": cell._replace(hidden=hidden)}
     step.gives("lstm", [x], arrays, time_major=step.option("timeMajor"))
 

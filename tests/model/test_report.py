@@ -42,7 +42,7 @@ def test_names_stay_text(model, tmp_path):
 
 
 def test_bad_input(model):
-    with pytest.raises(ValueError, match="differ in .*head"):
+    with pytest.raises(ValueError, match="(?s)differ in .*head"):
         jq.report(mlp, model, mlp_weights(), normal(2, 12))
     with pytest.raises(ValueError, match="x must be finite"):
         jq.report(fn, model, WEIGHTS, X * np.inf)

@@ -27,24 +27,26 @@ def fake(x, params):
 
 def simulated_by_hand(scales, weights, x):
     x = fake(x, scales["input"])
-    for name, activation in (("hidden", jax.nn.relu), ("head", lambda y: y)):
+    for name in ("hidden", "head"):
         y = x @ fake(weights[name]["w"], scales[f"{name}/weights"]) + weights[name]["b"]
-        x = fake(activation(y), scales[name])
+        if name == "hidden":
+            y = jnp.where(y > 1e-5, y, 0)  # a sum of zero is not quite zero in float
+        x = fake(y, scales[name])
     return x
 
 
 @pytest.mark.usefixtures("lenient")
 def test_gradients_are_straight_through_and_lsq():
-    # Powers of two and no bias make the float simulation exact. Some of everything is clipped.
+    # With no bias to round, the float simulation agrees. Some of everything is clipped.
     weights = {name: layer | {"b": 0 * layer["b"]} for name, layer in WEIGHTS.items()}
     narrow = jq.QType(4, symmetric=True, narrow=True)
     scales = {
-        "input": jq.QParams(2**-6, 9),
-        "hidden": jq.QParams(2**-7, -128),
-        "head": jq.QParams(2**-7, 5),
+        "input": jq.QParams(0.01571, 9),
+        "hidden": jq.QParams(0.00793, -128),
+        "head": jq.QParams(0.00767, 5),
     }
     for name, layer in weights.items():
-        scales[f"{name}/weights"] = jq.QParams(np.full(len(layer["b"]), 2**-4), 0, narrow, axis=-1)
+        scales[f"{name}/weights"] = jq.QParams(np.full(len(layer["b"]), 0.0613), 0, narrow, axis=-1)
 
     def gradients(function):
         return jax.jit(jax.grad(lambda a: (function(*a) * normal(64, 5)).sum()))(
@@ -55,9 +57,9 @@ def test_gradients_are_straight_through_and_lsq():
     expected = gradients(simulated_by_hand)
     for name in scales:
         assert abs(found[0][name].scale).min() > 0
-        np.testing.assert_allclose(found[0][name].scale, expected[0][name].scale, 0.02, 0.02)
-    assert found[0]["input"].zero_point == pytest.approx(expected[0]["input"].zero_point, rel=0.02)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 0.01, 0.01), found[1:], expected[1:])
+        np.testing.assert_allclose(found[0][name].scale, expected[0][name].scale, 1e-3, 1e-3)
+    np.testing.assert_allclose(found[0]["input"].zero_point, expected[0]["input"].zero_point, 1e-3)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-3), found[1:], expected[1:])
 
 
 def test_stop_gradient_holds():

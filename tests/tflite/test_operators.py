@@ -242,7 +242,8 @@ def test_a_file_for_one_example_takes_a_batch(name):
     batch = case.codes((3, *case.data[0].shape[1:]))
     expected = np.stack([litert.run(content, example[None]) for example in batch])
     found = jq.tflite.load(content)(batch).values
-    assert_same(found, expected.squeeze(1) if expected.shape[1] == 1 else expected)
+    assert_same(np.reshape(found, expected.shape), expected)
+    assert len(found) == 3 * (4 if name == "reshape" else 1)
 
 
 def test_a_file_that_mixes_its_examples_keeps_its_batch():
@@ -254,7 +255,10 @@ def test_a_file_that_mixes_its_examples_keeps_its_batch():
 
 @pytest.mark.parametrize("variant", lstms.VARIANTS)
 def test_lstm(variant, tmp_path):
-    c, (weights, _) = Case("int8"), lstms.float_weights(variant)
+    c, (weights, _) = (
+        Case("int8"),
+        lstms.float_weights(variant, units=16 if variant == "everything" else 32),
+    )
     gates, outputs, units = weights["recurrent_weights"].shape
     time_major, c.shared = variant == "peephole", Affine(0.0098, -26)
     output = Affine(0.0079, 0 if "projection_clip" in weights else 3)

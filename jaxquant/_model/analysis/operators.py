@@ -104,8 +104,10 @@ def pool(nodes: Nodes, step: Step) -> bool:
         return False
     if not all(0 <= pad < size for size, _, padding, _ in window.values() for pad in padding):
         return False
-    after, area = step.output.sole_user, math.prod(size for size, *_ in window.values())
-    counts_padding = _divides_by(after, step.output, area)
+    total, area = step.output, math.prod(size for size, *_ in window.values())
+    while (after := total.sole_user) and moved_axes(after) is not None:
+        total = after.output
+    counts_padding = _divides_by(after, total, area)
     if step.name == "reduce_window_sum" and not (counts_padding or _counts_pixels(after, step)):
         return False
 
@@ -118,6 +120,7 @@ def pool(nodes: Nodes, step: Step) -> bool:
     images, ending = nodes.arrange(x, layout), Ending(nodes, step.output, layout)
     kind = "max_pool" if step.name == "reduce_window_max" else "avg_pool"
     if kind == "avg_pool" and after is not None:
+        ending.next_step()
         ending.take(after)
         if counts_padding and any(map(any, padding)):
             widths = ((0, 0), *padding, (0, 0))
