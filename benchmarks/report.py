@@ -12,12 +12,11 @@ import matplotlib.pyplot as plt
 from benchmarks.timing import BACKEND, IN_MODEL, LIMIT, OURS, THREADS, Result
 
 _PACKAGES = {
-    "jnp": "jax",
     "ONNX Runtime": "onnxruntime",
     "LiteRT": "ai-edge-litert",
     "PyTorch": "torch",
 }
-_OUR_CHOICES = ("CUDA kernel", "jnp lowering")
+_OUR_CHOICES = ("CUDA kernel", "jnp lowering", "jaxquant, without jit")
 
 
 def _time(result: Result, name: str) -> str:
@@ -32,7 +31,8 @@ def _ratios(result: Result) -> dict[str, float]:
     ours, limit = times.pop(OURS), times.pop(LIMIT, None)
     times = {name: time for name, time in times.items() if name not in _OUR_CHOICES}
     in_model = times.pop(IN_MODEL, None)
-    ratios = {"× jnp": times["jnp"] / ours, "× fastest": min(times.values()) / ours}
+    ratios = {"× jnp": times["jnp"] / ours} if "jnp" in times else {}
+    ratios["× fastest"] = min(times.values()) / ours
     if result.row.tolerance:
         exact = [time for name, time in times.items() if name not in result.inexact]
         ratios["× fastest exact"] = min(exact) / ours
@@ -62,22 +62,25 @@ def write(suite: str, results: list[Result], folder: Path) -> Path:
         }
         times = [_time(result, name) for name in names]
         table.append([*result.row[:2], *times, *(shown.get(name, "") for name in ratios)])
-    packages = [_PACKAGES[name] for name in names if name in _PACKAGES]
+    packages = ["jax", *(_PACKAGES[name] for name in names if name in _PACKAGES)]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     tolerance = max(result.row.tolerance for result in results)
     leeway = f" by more than {tolerance} in a code" if tolerance else ""
+    is_marked = any(result.inexact for result in results)
+    mark = f"† marks a result that differs from ours{leeway}.\n" * is_marked
 
     folder.mkdir(parents=True, exist_ok=True)
-    _plot(results, names, page.with_suffix(".png"))
+    figure = ""
+    if "jnp" in names:
+        _plot(results, names, page.with_suffix(".png"))
+        figure = f"![Speed relative to jnp]({page.stem}.png)\n\n"
     page.write_text(
         f"# Benchmark: {suite}\n\n"
         f"{hardware}, back end `{BACKEND}`; "
         f"{versions}.\nWritten by `python -m benchmarks --suite {suite}`; see the "
         "[method](../performance.md).\n\n"
         "Times are microseconds per call. A ratio is the other's time over ours, in bold where we "
-        f"are slower.\n† marks a result that differs from ours{leeway}.\n\n"
-        f"![Speed relative to jnp]({page.stem}.png)\n\n"
-        + "".join(f"| {' | '.join(cells)} |\n" for cells in table),
+        f"are slower.\n{mark}\n{figure}" + "".join(f"| {' | '.join(cells)} |\n" for cells in table),
         encoding="utf-8",
     )
     return page

@@ -70,9 +70,7 @@ class Builder:
 
     def finish(self, *outputs):
         self.graph.outputs = outputs
-        builder = flatbuffers.Builder()
-        builder.Finish(self.model.Pack(builder), b"TFL3")
-        return bytes(builder.Output())
+        return _packed(self.model)
 
 
 class Affine:
@@ -134,14 +132,33 @@ def run(model, *inputs):
     return outputs[0] if len(outputs) == 1 else outputs
 
 
+def _packed(parsed):
+    builder = flatbuffers.Builder()
+    builder.Finish(parsed.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def resized(model, batch):
+    """For a model whose tensors all have a batch of 1 in front."""
+    parsed = schema.ModelT.InitFromPackedBuf(model)
+    graph = parsed.subgraphs[0]
+    for index in [*graph.inputs, *(operator.outputs[0] for operator in graph.operators)]:
+        graph.tensors[index].shape = [batch, *graph.tensors[index].shape[1:]]
+    for operator in graph.operators:
+        code = parsed.operatorCodes[operator.opcodeIndex]
+        if code.deprecatedBuiltinCode == schema.BuiltinOperator.RESHAPE:
+            sizes = np.int32(graph.tensors[operator.outputs[0]].shape)
+            parsed.buffers[graph.tensors[operator.inputs[1]].buffer].data = sizes.view(np.uint8)
+    return _packed(parsed)
+
+
 def repaired(model):
     """LiteRT refuses a vector that names a quantized dimension other than 0."""
-    parsed, builder = schema.ModelT.InitFromPackedBuf(model), flatbuffers.Builder()
+    parsed = schema.ModelT.InitFromPackedBuf(model)
     for tensor in parsed.subgraphs[0].tensors:
         if tensor.quantization is not None and np.size(tensor.shape) == 1:
             tensor.quantization.quantizedDimension = 0
-    builder.Finish(parsed.Pack(builder), b"TFL3")
-    return bytes(builder.Output())
+    return _packed(parsed)
 
 
 def count_operators(model):

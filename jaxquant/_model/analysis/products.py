@@ -11,7 +11,7 @@ from jaxquant._model.analysis.ending import Ending, varying_axes
 from jaxquant._model.analysis.nodes import Layout, Node, Nodes, laid_out
 from jaxquant._model.analysis.program import Step, Var
 
-_GENERIC_ENDING = re.compile(r"(/(kernel|weights?|w|value))+$")
+_GENERIC_ENDING = re.compile(r"([/.](kernel|weights?|w|value))+$")
 
 
 def _finish(

@@ -1,0 +1,49 @@
+"""Whole .tflite models beside LiteRT with XNNPACK. JAXQUANT_MODELS names their folder."""
+
+import functools
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxquant as jq
+from benchmarks.peers import lite_rt
+from benchmarks.timing import OURS, Contenders, Row, jitted
+from tests import litert
+
+FOLDER = Path(os.environ.get("JAXQUANT_MODELS", "../shared/models"))
+MODELS = {
+    "MobileNetV2": "mobilenet_v2_quantized_1x3x224x224",
+    "person detection": "person_detect",
+    "ResNet-8": "pretrainedResnet_quant",
+    "keyword spotting": "kws_ref_model",
+    "micro speech": "micro_speech_quantized",
+    "LSTM": "trained_lstm_int8",
+}
+
+
+def contenders(name: str, batch: int) -> Contenders:
+    start, path = time.perf_counter(), FOLDER / f"{MODELS[name]}.tflite"
+    model = jq.tflite.load(path)
+    x = np.random.default_rng(0).integers(-128, 128, (batch, *model.inputs[0].shape[1:]), np.int8)
+    found = {OURS: jitted(lambda x: model(x).values, x)}
+    print(f"{name} is loaded and compiled after {time.perf_counter() - start:.1f} s")
+    on_device = jax.device_put(x)
+    found["jaxquant, without jit"] = lambda: model(on_device).values.block_until_ready()
+
+    content = litert.repaired(path.read_bytes())
+    single = lite_rt(content, x[:1])
+    found["LiteRT"] = lambda: [single() for _ in range(batch)]
+    if batch > 1:
+        found["LiteRT, resized"] = lite_rt(litert.resized(content, batch), x)
+    return found
+
+
+def rows() -> Iterator[Row]:
+    for batch in (1, 64):
+        for name in list(MODELS)[: None if batch == 1 else -1]:
+            make = functools.partial(contenders, name, batch)
+            yield Row(f"batch {batch}", name, make, checks_results=False)
