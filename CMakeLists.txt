@@ -37,7 +37,7 @@ if(JAXQUANT_SANITIZE)
 endif()
 
 file(GLOB host_sources CONFIGURE_DEPENDS native/*.cc native/handlers/*.cc native/runtime/*.cc)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${host_sources})
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${host_sources})
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
 target_compile_definitions(_native PRIVATE
   JQ_VERSION="${SKBUILD_PROJECT_VERSION}" JQ_JAXLIB_VERSION="${jaxlib_version}")

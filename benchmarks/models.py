@@ -36,7 +36,7 @@ def contenders(name: str, batch: int) -> Contenders:
 
     content = litert.repaired(path.read_bytes())
     single = lite_rt(content, x[:1])
-    found["LiteRT"] = lambda: [single() for _ in range(batch)]
+    found["LiteRT"] = lambda: [single().size for _ in range(batch)]
     if batch > 1:
         found["LiteRT, resized"] = lite_rt(litert.resized(content, batch), x)
     return found

@@ -1,7 +1,7 @@
 """Model: an integer graph over the operators."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
@@ -14,7 +14,7 @@ from jaxquant._primitives.checks import check_qarray
 from jaxquant._primitives.dequantize import dequantize
 from jaxquant._primitives.quantize import quantize
 from jaxquant._primitives.requantize import requantize
-from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_integer
+from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_concrete, is_integer
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 
@@ -44,7 +44,7 @@ class Model(Pytree):
         names = tuple(layer.name for layer in outputs)
         return cls._unchecked(layers=tuple(graph.layers.values()), outputs=names)
 
-    @property
+    @functools.cached_property
     def inputs(self) -> tuple[Layer, ...]:
         """The layers that stand for the arguments of a call."""
         return tuple(layer for layer in self.layers if layer.kind == "input")
@@ -61,13 +61,23 @@ class Model(Pytree):
             inputs: For each of `self.inputs`, floats, a QArray, or integer codes. Axis 0 is the
                 batch, of any size. There may also be several batch axes, or none.
         """
-        results = _run(self, self._checked(inputs), self.outputs)
+        results = self._run(self._checked(inputs), self.outputs)
         return results[0] if len(results) == 1 else results
 
     def intermediates(self, *inputs: Any) -> dict[str, Any]:
         """The tensor of each layer that depends on the inputs, by name."""
         names = tuple(varying_layers(self.layers))
-        return dict(zip(names, _run(self, self._checked(inputs), names), strict=True))
+        return dict(zip(names, self._run(self._checked(inputs), names), strict=True))
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., tuple[Any, ...]]:
+        """Concrete leaves are compiled in. Passing hundreds takes as long as a small model runs."""
+        if not all(map(_is_on_one_device, jax.tree.leaves(self))):
+            return functools.partial(_run_with_arguments, self)
+        return jax.jit(functools.partial(_run, self._replace()), static_argnums=1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self._leaves + self._static}
 
     def _checked(self, given: Sequence[Any]) -> list[Any]:
         wanted = self.inputs
@@ -92,6 +102,10 @@ class Model(Pytree):
         total = f"{self.nbytes:,}" if all(map(_has_arrays, self.layers)) else ""
         header = ("layer", "kind", "shape", "type", "bytes")
         return as_table([header, *rows, ("total", "", "", "", total)], "<<<<>")
+
+
+def _is_on_one_device(leaf: Any) -> bool:
+    return is_concrete(leaf) and (not isinstance(leaf, jax.Array) or len(leaf.devices()) == 1)
 
 
 def _has_arrays(layer: Layer) -> bool:
@@ -125,11 +139,13 @@ def _as_tensor(layer: Layer, x: Any) -> jax.Array:
     return x if is_integer(x) else quantize(x, layer.params).values
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def _run(model: Model, inputs: list[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
     tensors = _over_batches(model, names, list(map(_as_tensor, model.inputs, inputs)))
     params = {layer.name: layer.params for layer in model.layers}
     return tuple(with_meaning(t, params[name]) for t, name in zip(tensors, names, strict=True))
+
+
+_run_with_arguments = jax.jit(_run, static_argnums=2)
 
 
 def _over_batches(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:

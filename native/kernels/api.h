@@ -85,6 +85,9 @@ struct SumBlock {
   bool unusual;
 };
 
+// Such sums, and their offsets, stay below 2^29.
+constexpr int kMaxQuickDepth = 8192;
+
 struct FinishKernel {
   // The offset is added first, and may wrap. `kLow` and `kHigh` are the activation's real bounds.
   enum { kOffset, kBias, kInputScale, kWeightScale, kScale, kZeroPoint, kLow, kHigh };
@@ -148,6 +151,9 @@ struct Kernels {
   // output[i] = entries[input[i]], for 256 entries.
   void (*look_up)(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
   const FinishKernel* (*finish)(Type output, Rounding);
+  // For codes of a byte with one scale and zero point, from a depth of at most kMaxQuickDepth. If
+  // its `prepare` returns true, `finish` must serve instead.
+  const FinishKernel* (*quick_finish)(Rounding);
   // Both inputs have one type. See kernels/binary.h for the parameters.
   const ElementwiseKernel* (*binary)(Binary, Type input, Type output, Rounding);
   // Gives each window's sum as int32, or its greatest code. The stride is in elements.

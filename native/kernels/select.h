@@ -68,6 +68,7 @@ const ElementwiseKernel* select_fake_quantize_gradient(Type, Rounding);
 const ElementwiseKernel* select_extent(Type);
 void params_for_extent(float* above, float* below, int64_t count, CodeRange, bool symmetric);
 void look_up(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
+const FinishKernel* select_quick_finish(Rounding);
 const FinishKernel* select_finish(Type output, Rounding);
 const ElementwiseKernel* select_binary(Binary, Type input, Type output, Rounding);
 void pool(const WindowRun&, Combine, void* output, int64_t stride);

@@ -56,7 +56,11 @@ void Finisher::prepare(int64_t row, int column, int columns) {
   gather(FinishKernel::kWeightScale, layer_.weight_scale);
   gather(FinishKernel::kScale, layer_.scale);
   gather(FinishKernel::kZeroPoint, layer_.zero_point);
-  prepared_.unusual = layer_.finish->prepare(parameters_, padded, layer_.options.range, fields_);
+  for (const FinishKernel* kernel : {layer_.quick_finish, layer_.finish}) {
+    if (!(prepared_.kernel = kernel)) continue;
+    prepared_.unusual = kernel->prepare(parameters_, padded, layer_.options.range, fields_);
+    if (!prepared_.unusual) break;
+  }
   prepared_.begin = column;
   prepared_.end = column + columns;
 }
@@ -79,10 +83,10 @@ void Finisher::finish(int column, int32_t* sums) {
       prepared_.stage = stage;
     }
     const int64_t first = (first_row_ + row) * layer_.columns + first_column_ + column;
-    layer_.finish->finish({sums + row * kBlockColumns, rows, columns,
-                           static_cast<uint8_t*>(result.untyped_data()) + first * item_size,
-                           layer_.columns, &fields_, column - prepared_.begin, input_scales_ + row,
-                           prepared_.unusual});
+    prepared_.kernel->finish({sums + row * kBlockColumns, rows, columns,
+                              static_cast<uint8_t*>(result.untyped_data()) + first * item_size,
+                              layer_.columns, &fields_, column - prepared_.begin,
+                              input_scales_ + row, prepared_.unusual});
   }
 }
 

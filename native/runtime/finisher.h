@@ -45,6 +45,7 @@ class Finisher {
     int64_t stage = -1;
     int begin = 0, end = 0;  // columns of the strip
     bool unusual = false;
+    const FinishKernel* kernel = nullptr;
   } prepared_;
   int32_t input_zero_points_[kBlockRows + kSlack];
   int32_t row_terms_[2][kBlockRows] = {};

@@ -46,6 +46,11 @@ Layer::Layer(const Backend& backend, const LayerOperands& operands, const LayerO
           "the depth is too great");
   depth = windows.taps() * group_channels;
   panel_bytes = (round_up(depth, kDepthMultiple) / kQuad + 1) * kLineBytes;
+  if (gives_codes && ffi::ByteWidth(operands.result.element_type()) == 1 &&
+      depth <= kMaxQuickDepth && operands.scale.element_count() == 1 &&
+      operands.zero_point.element_count() == 1) {
+    quick_finish = backend.kernels.quick_finish(options.rounding);
+  }
   is_depthwise = groups > 1 && group_channels == 1 && !options.packed;
 
   const int64_t plain[] = {windows.height.window, windows.width.window, group_channels, columns};

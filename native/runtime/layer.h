@@ -48,7 +48,7 @@ struct Layer {
   const LayerOperands& operands;
   const LayerOptions& options;
   const Windows windows;
-  const FinishKernel* finish;
+  const FinishKernel *finish, *quick_finish = nullptr;
   bool input_is_signed, weights_are_signed, gives_codes, is_depthwise;
   int64_t columns, group_columns, group_channels, depth, panel_bytes;
   int64_t batches = 1, batch_rows = 1;

@@ -58,6 +58,18 @@ void PixelTable::point_at(const uint8_t* images, int64_t first_row, int rows, in
             int64_t column = width.start(x + i);
             for (int64_t tap = 0; tap < span;
                  ++tap, column += width.dilation, to += height.window) {
+              if (windows_overlap_ && column >= 0) {
+                // All but the last of the pixels that need no checks.
+                const int64_t inside = std::min<int64_t>(span - tap, size - column) - 1;
+                if (inside > 0 &&
+                    (start + column + inside) * channels + first_channel < last - images) {
+                  const uint8_t* pixel = images + (start + column) * channels + first_channel;
+                  for (int64_t n = 0; n < inside; ++n, to += height.window, pixel += channels) {
+                    *to = pixel;
+                  }
+                  tap += inside, column += inside;
+                }
+              }
               const uint8_t* pixel = padded;
               if (static_cast<uint64_t>(column) < size) {
                 pixel = images + (start + column) * channels + first_channel;

@@ -71,8 +71,22 @@ void gather_patches(const Windows& shared, const uint8_t* images, int64_t channe
             continue;
           }
           const uint8_t* from = images + (image * height.size + at) * width.size * windows.channels;
+          // Windows that start up to here are copied in one or two moves.
+          const int64_t last_short =
+              lines_are_whole && line_size <= 2 * kPatchOverrun &&
+                      windows.end - from >= width.size * channels + kPatchOverrun
+                  ? width.size - width.window
+                  : -1;
           for (int64_t i = 0, left = width.start(x); i < count;
                ++i, left += width.stride, to += stride) {
+            if (left >= 0 && left <= last_short) {
+              std::memcpy(to, from + left * channels, kPatchOverrun);
+              if (line_size > kPatchOverrun) {
+                std::memcpy(to + kPatchOverrun, from + left * channels + kPatchOverrun,
+                            kPatchOverrun);
+              }
+              continue;
+            }
             if (lines_are_whole && left >= 0 && left + width.window <= width.size) {
               copy_with_overrun(to, from + left * channels, line_size, windows.end);
               continue;
