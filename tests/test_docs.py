@@ -54,10 +54,46 @@ def test_links_lead_somewhere():
 def test_the_reference_has_every_public_name():
     for name in vars(jq):
         assert name.startswith("_") or re.search(rf"`{name}\b", PAGES[ROOT / "docs/api.md"]), name
+    for name in vars(jq.ops):
+        assert name.startswith("_") or f"`{name}`" in PAGES[ROOT / "docs/operators.md"], name
 
 
-def test_the_demo_keeps_its_accuracy():
+def accuracies(output):
+    return [float(figure) for figure in re.findall(r"^  \S.* ([\d.]+)%$", output, re.MULTILINE)]
+
+
+def test_the_demo():
     output = run_example("digits.py")
+    in_float, in_int8, narrow, tuned = accuracies(output)
+    assert in_int8 > in_float - 1 > 95
+    assert tuned > 90 > narrow
+    assert re.search(r"from simulate +0\n +from LiteRT +0\n", output)
+
+
+@pytest.mark.network
+def test_fashion_mnist(tmp_path):
+    output = run_example("fashion_mnist.py", "--steps", "40", "--output", tmp_path / "cnn.tflite")
+    in_float, in_int8, *_ = accuracies(output)
+    assert in_int8 > in_float - 0.5 > 70
+    assert re.search(r"from simulate +0\n +from LiteRT +0,", output)
+
+
+@pytest.mark.network
+def test_resnet18_agrees_with_float():
+    best, among_five = accuracies(run_example("resnet18.py"))
+    assert best > 80
+    assert among_five > 95
+
+
+def test_the_person_detector(models):
+    names = ("person_detect.tflite", "person.bmp", "no_person.bmp")
+    output = run_example("inspect_tflite.py", *(models / name for name in names))
+    assert re.findall(r"class (\d)", output) == ["1", "0"]
+    assert re.findall(r"^ +[\d,]+ +(\d+)  '", output, re.MULTILINE) == ["0"] * 64
+
+
+def test_the_primitives_alone_keep_their_accuracy():
+    output = run_example("by_hand.py")
     in_float, in_integers = map(float, re.findall(r"([\d.]+)%", output))
     assert in_float > 95
     assert in_integers > in_float - 1
