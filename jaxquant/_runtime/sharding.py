@@ -30,6 +30,7 @@ class Partition:
         marks += marks[-1:] * (len(operands) - len(marks))
 
         self._entries: list[Any] = [None] * rank  # the mesh axes of each axis of the results
+        self._sizes: list[Any] = [1] * rank  # of the operands that they come from
         self._shards_are_independent = AxisType.Auto not in self._mesh.axis_types
         for operand, own in zip(operands, marks, strict=True):
             for axis, entry in enumerate(operand.sharding.spec):
@@ -40,18 +41,17 @@ class Partition:
                     self._shards_are_independent = False
                 is_free = self._entries[axis] is None and not _names(entry) & _names(self._entries)
                 if is_free and (own[axis] != WHOLE or of_result[axis] == WHOLE):
-                    self._entries[axis] = entry
+                    self._entries[axis], self._sizes[axis] = entry, operand.shape[axis]
         self._operands = list(map(self._sharding, operands, marks))
         self.results = [self._sharding(result, "." * rank) for result in results]
 
     def _sharding(self, aval: Any, marks: str) -> NamedSharding:
-        def fits(size: Any, entry: Any) -> bool:
-            return size % math.prod(self._mesh.shape[name] for name in _names(entry)) == 0
+        def fits(axis: int, size: Any) -> bool:
+            shards = math.prod(self._mesh.shape[name] for name in _names(self._entries[axis]))
+            is_shared = size == 1 != self._sizes[axis]
+            return marks[axis] != WHOLE and size % shards == 0 and not is_shared
 
-        axes = zip(aval.shape, self._entries, marks, strict=True)
-        entries = (
-            entry if mark != WHOLE and fits(size, entry) else None for size, entry, mark in axes
-        )
+        entries = (self._entries[i] if fits(i, n) else None for i, n in enumerate(aval.shape))
         return NamedSharding(self._mesh, PartitionSpec(*entries))
 
     def run(self, bind: Callable[..., list[jax.Array]], *operands: jax.Array) -> list[jax.Array]:

@@ -139,3 +139,23 @@ def test_no_int32_array_is_stored(on_cpu):
     layer = jax.jit(lambda a, b: ops.matmul(a, b, to=jq.QParams(1)))
     with jq.use_backend("auto"):
         assert layer.lower(a, b).compile().memory_analysis().temp_size_in_bytes < 1024
+
+
+@pytest.mark.parametrize("rounding", ["double", "double_up", "single"])
+@pytest.mark.parametrize("activation", [None, "relu6"])
+@pytest.mark.parametrize("shifts", [(1, 30), (-2, 33)], ids=str)
+def test_ties_at_every_shift(backend, rounding, activation, shifts):
+    rng, to = np.random.default_rng(0), jq.QParams(1 / 16, 90, jq.QASYMM8)
+    shift = np.resize(np.arange(shifts[0], shifts[1] + 1), 171)
+    ratio = np.float32(np.where(np.arange(171) % 3, 0.5, rng.uniform(0.5, 1, 171)) * 2.0**-shift)
+    # Each column's sums run through a tie.
+    ties = (rng.integers(-80, 80, 171) + 0.5) / np.float64(ratio)
+    bias = np.int32(np.where(abs(ties) < 2**30, ties, np.sign(ties) * 2**30))
+    a = jq.QArray(samples.all_codes(jq.QSYMM8)[1:, None], jq.QParams(1, 3))
+    b = jq.QArray(np.ones((1, 171), np.int8), jq.QParams(ratio / 16, axis=1))
+    found = ops.matmul(a, b, to=to, bias=bias, activation=activation, rounding=rounding)
+    target = (*samples.target(to), rounding)
+    expected = oracle.product_codes(centred(a) + bias, 1, ratio / 16, *target)
+    assert_same(
+        found.values, oracle.clamp_codes(expected, (0, 6), *target) if activation else expected
+    )

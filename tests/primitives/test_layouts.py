@@ -53,6 +53,8 @@ def test_lengths_0_to_130(backend, case):
     ids=str,
 )
 def test_per_axis(backend, case, shape, held):
+    if case is CASES["output_stage"]:  # its parameters lie along one axis
+        held = (1, 1, 48) if held == (3, 1, 48) else held
     operands = case.draw(np.random.default_rng(1), shape, held)
     assert_same(jax.jit(case.run)(*operands), case.expect(*operands))
 
