@@ -12,7 +12,7 @@ import torch
 import jaxquant as jq
 from benchmarks.timing import OURS, Contenders, Row
 
-SIDE, CALLS = 2**14, 10
+SIDE, CALLS = 2**14, 30
 KERNEL, LOWERING = "CUDA kernel", "jnp lowering"
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import divide, widen
+from jaxquant._primitives.arithmetic import divide, narrow, widen
 from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.qparams import MAX_SCALE, MIN_SCALE, nearest_zero_point
 from jaxquant._types.qtype import QType
@@ -47,9 +47,7 @@ def define_span(above: jax.Array, below: jax.Array, *, qtype: QType) -> tuple[ja
     steps = jnp.asarray(count, np.float32)
     # A width that overflows float32 is rounded as a wider exponent would have rounded it.
     halves = (above.astype(np.float64) + below.astype(np.float64)) / 2
-    scale = jnp.where(
-        jnp.isfinite(width), divide(width, steps), divide(halves.astype(np.float32), steps / 2)
-    )
+    scale = jnp.where(jnp.isfinite(width), divide(width, steps), divide(narrow(halves), steps / 2))
     scale = jnp.where(width < _FLOAT32.smallest_normal, 1, jnp.clip(scale, MIN_SCALE, MAX_SCALE))
     zero_point = nearest_zero_point(qtype.qmin + divide(below, scale), qtype).astype(np.float32)
     # Every code must stand for a finite number.

@@ -3,6 +3,8 @@
 They run inside a lowering, with 64-bit types enabled.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,23 +17,24 @@ INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 MIN_SHIFT, MAX_SHIFT = -30, 31
 
 
-def widen(x: jax.Array) -> jax.Array:
-    """To float32. The barrier stops XLA from undoing an earlier rounding to 16 bits."""
-    return x if x.dtype == np.float32 else lax.optimization_barrier(x).astype(np.float32)
-
-
-def narrow(x: jax.Array, dtype: np.dtype) -> jax.Array:
-    """From float32. The barrier stops XLA from keeping the excess precision."""
-    return x if dtype == np.float32 else lax.optimization_barrier(x.astype(dtype))
-
-
 def opaque(x: jax.Array) -> jax.Array:
-    """A float32 whose last step XLA cannot fuse with, or regroup into, what is done with it next.
+    """Floats whose last rounding XLA cannot drop, or fuse with what is done with them next.
 
     The minimum only turns one NaN into another, but the compiler cannot see through it.
     """
-    bits = lax.bitcast_convert_type(x, np.int32)
-    return lax.bitcast_convert_type(jnp.minimum(bits, INT32_MAX - 1), np.float32)
+    integers = np.dtype(f"int{8 * x.dtype.itemsize}")
+    bits = jnp.minimum(lax.bitcast_convert_type(x, integers), np.iinfo(integers).max - 1)
+    return lax.bitcast_convert_type(bits, x.dtype)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """To float32, without undoing an earlier rounding to 16 bits."""
+    return x if x.dtype == np.float32 else opaque(x).astype(np.float32)
+
+
+def narrow(x: jax.Array, dtype: Any = np.float32) -> jax.Array:
+    """To a narrower float, without keeping the excess precision."""
+    return x if x.dtype == dtype else opaque(x.astype(dtype))
 
 
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -44,7 +47,7 @@ def divide(x: jax.Array, scale: jax.Array) -> jax.Array:
     A quotient of float32s is at least 2**-49 away, relatively, from where its rounding changes.
     The two float64 steps here err by at most 2**-52.
     """
-    return (x.astype(np.float64) * (1 / scale.astype(np.float64))).astype(np.float32)
+    return narrow(x.astype(np.float64) * (1 / scale.astype(np.float64)))
 
 
 def scale_ratio(numerator: jax.Array, scale: jax.Array) -> jax.Array:

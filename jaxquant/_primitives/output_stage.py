@@ -155,4 +155,5 @@ def _definition(
     return jnp.minimum(jnp.maximum(codes, low), high)
 
 
-_operation = Operation("output_stage", _definition)
+# In a model it stands between products, which XLA would not fuse it with.
+_operation = Operation("output_stage", _definition, prefers_cuda=True)

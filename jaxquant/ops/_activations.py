@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import centre, divide, multiply, saturate, to_codes
+from jaxquant._primitives.arithmetic import centre, divide, multiply, narrow, saturate, to_codes
 from jaxquant._primitives.checks import check_qarray, staged
 from jaxquant._primitives.dequantize import define_dequantize
 from jaxquant._primitives.multiplier import rescale_by_ratio, split_multiplier
@@ -153,7 +153,7 @@ def _activated(q: QArray, to: QParams | None, **options: Any) -> QArray:
 
 
 def _in_float64(function: Callable[..., jax.Array], x: jax.Array, *constants: Any) -> jax.Array:
-    return function(x.astype(np.float64), *constants).astype(np.float32)
+    return narrow(function(x.astype(np.float64), *constants))
 
 
 _IN_FLOAT: dict[str, Callable[..., jax.Array]] = {

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import centre, divide, multiply, saturate, to_codes
+from jaxquant._primitives.arithmetic import centre, divide, multiply, narrow, saturate, to_codes
 from jaxquant._primitives.dequantize import define_dequantize
 from jaxquant._primitives.multiplier import rescale_by_ratio
 from jaxquant._primitives.quantize import define_quantize
@@ -25,7 +25,7 @@ _IN_FLOAT: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "minimum": jnp.minimum,
     "maximum": jnp.maximum,
     "squared_difference": lambda a, b: multiply(a - b, a - b),
-    "power": lambda a, b: (a.astype(np.float64) ** b.astype(np.float64)).astype(np.float32),
+    "power": lambda a, b: narrow(a.astype(np.float64) ** b.astype(np.float64)),
     "prelu": lambda a, b: jnp.where(a > 0, a, multiply(a, b)),
 }
 

@@ -117,13 +117,30 @@ def _grouped_sums(
     *stack, groups, group_columns = w.shape[:-2]
     depth = math.prod(w.shape[-2:])
     rows = taps.reshape(*places, height * width, groups, channels // groups)
-    raw = jnp.einsum("...nhwtgc,...gotc->...nhwgo", rows, w, preferred_element_type=np.int32)
+    raw = jax.lax.platform_dependent(rows, w, cuda=_products_on_cuda, default=_products)
     raw = raw.reshape(*raw.shape[:-2], groups * group_columns)
     column_sums = column_sums.reshape(*stack, 1, 1, 1, groups * group_columns)
     row_sums = rows.sum((-3, -1), dtype=np.int32)
     if groups > 1:
         row_sums = jnp.repeat(row_sums, group_columns, -1)
     return raw - x_zero_point * column_sums - w_zero_point * (row_sums - depth * x_zero_point)
+
+
+def _products(rows: jax.Array, w: jax.Array, *, dtype: Any = np.int32) -> jax.Array:
+    return jnp.einsum("...nhwtgc,...gotc->...nhwgo", rows, w, preferred_element_type=dtype)
+
+
+def _products_on_cuda(rows: jax.Array, w: jax.Array) -> jax.Array:
+    """XLA's int8 product there gives twice the sum for some small or ragged depths.
+
+    Bfloat16 holds every code, and float32 every sum of 1024 products.
+    """
+    if math.prod(w.shape[-2:]) <= 1024:
+        rows, w = (operand.astype(jnp.bfloat16) for operand in (rows, w))
+        return _products(rows, w, dtype=np.float32).astype(np.int32)
+    ends = [(0, -w.shape[-1] % 16)]
+    rows, w = (jnp.pad(operand, [(0, 0)] * (operand.ndim - 1) + ends) for operand in (rows, w))
+    return _products(rows, w)
 
 
 def _depthwise_sums(

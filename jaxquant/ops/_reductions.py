@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._primitives.arithmetic import narrow
 from jaxquant._primitives.checks import check_params, check_qarray, staged
 from jaxquant._primitives.dequantize import define_dequantize
 from jaxquant._primitives.quantize import define_quantize
@@ -162,7 +163,7 @@ def _define_prod(
             fraction, carry = jnp.frexp(first * second)
             exponent += carry.sum(axes, np.int64, keepdims=True)
     power = jax.lax.bitcast_convert_type(exponent.clip(-200, 200) + 1023 << 52, np.float64)
-    reals = (fraction * power).astype(np.float32)
+    reals = narrow(fraction * power)
     return define_quantize(reals, *operands[3:], qtype=qtype, rounding=rounding)
 
 

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import multiply, rescale, saturate, scale_ratio, to_codes
+from jaxquant._primitives.arithmetic import (
+    multiply,
+    narrow,
+    rescale,
+    saturate,
+    scale_ratio,
+    to_codes,
+)
 from jaxquant._primitives.checks import staged
 from jaxquant._primitives.multiplier import split_multiplier
 from jaxquant._primitives.quantize import define_quantize
@@ -111,7 +118,7 @@ def _define_exponentials(
         table = jnp.where(differences < -reach, 0, exp_of_negative(exponents, 5))
     else:
         table = jnp.round(jnp.exp(step * np.float64(differences)) * 2**30)
-    return table.astype(np.int32), step.astype(np.float32)
+    return table.astype(np.int32), narrow(step)
 
 
 def _definition(

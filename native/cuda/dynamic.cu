@@ -93,27 +93,37 @@ struct ChosenQuantizer : Quantizer<Rounding::kHalfEven> {
   }
 };
 
+constexpr int kRowThreads = 512, kKeptVectors = 8;
+
 // A team of threads, a power of two, measures a row of `size` vectors and then quantizes it from
-// the cache.
+// their registers.
 template <class In, class Out, int kWidth>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kRowThreads, 2)
     quantize_rows(const __grid_constant__ Layout layout, int64_t rows, int size, int team,
                   bool symmetric) {
-  const int64_t row = int64_t{blockIdx.x} * (kThreads / team) + threadIdx.x / team;
+  const int64_t row = int64_t{blockIdx.x} * (kRowThreads / team) + threadIdx.x / team;
   const int member = threadIdx.x % team;
-  const int64_t first = row * size + member, end = row < rows ? (row + 1) * size : 0;
-  const auto* input = static_cast<const Vector<In, kWidth>*>(layout.input);
-  Extent extent;
-  for_each_vector(input, first, end, team, [&](int64_t, const Vector<In, kWidth>& x) {
+  const auto for_each_kept = [=](auto visit) {
     JQ_UNROLL
-    for (int i = 0; i < kWidth; ++i) extent.add(widen(x.element[i]));
+    for (int i = 0; i < kKeptVectors; ++i) {
+      if (row < rows && member + i * team < size) visit(i, row * size + (member + i * team));
+    }
+  };
+  Vector<In, kWidth> kept[kKeptVectors];
+  for_each_kept([&](int place, int64_t index) {
+    kept[place] = static_cast<const Vector<In, kWidth>*>(layout.input)[index];
+  });
+  Extent extent;
+  for_each_kept([&](int place, int64_t) {
+    JQ_UNROLL
+    for (int i = 0; i < kWidth; ++i) extent.add(widen(kept[place].element[i]));
   });
   for (int distance = 1; distance < team && distance < 32; distance *= 2) {
     extent.above = fmaxf(extent.above, __shfl_xor_sync(~0u, extent.above, distance));
     extent.below = fmaxf(extent.below, __shfl_xor_sync(~0u, extent.below, distance));
   }
   if (team > 32) {
-    __shared__ float2 of_warps[kThreads / 32];
+    __shared__ float2 of_warps[kRowThreads / 32];
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = {extent.above, extent.below};
     __syncthreads();
     for (int i = 0; i < team / 32; ++i) {
@@ -127,11 +137,11 @@ __global__ void __launch_bounds__(kThreads)
   if (member == 0) store_parameters(layout, row, scale, zero_point);
   const auto quantize = Quantizer<Rounding::kHalfEven>::make(scale, zero_point, layout.range);
   const auto write = [&](bool unusual) {
-    for_each_vector(input, first, end, team, [&](int64_t index, const Vector<In, kWidth>& x) {
+    for_each_kept([&](int place, int64_t index) {
       Vector<Out, kWidth> y;
       JQ_UNROLL
       for (int i = 0; i < kWidth; ++i)
-        y.element[i] = quantize(widen(x.element[i]), {layout.range, unusual});
+        y.element[i] = quantize(widen(kept[place].element[i]), {layout.range, unusual});
       static_cast<Vector<Out, kWidth>*>(layout.output)[index] = y;
     });
   };
@@ -140,15 +150,16 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class In, class Out, bool kSymmetric>
 void quantize_dynamic(const Call& call) {
-  constexpr int kWidth = 16 / sizeof(In), kMaxRowVectors = 32 * kThreads;
+  constexpr int kWidth = 16 / sizeof(In), kMaxRowVectors = kKeptVectors * kRowThreads;
   const Layout& layout = call.layout;
   const int64_t count = parameter_count(layout), row = layout.size / count, size = row / kWidth;
   const bool has_rows = layout.rank > 0 && !parameters_vary(layout, 0) && layout.sizes[0] == row;
   if (has_rows && row % kWidth == 0 && size <= kMaxRowVectors && can_take_vectors(layout)) {
     int team = 1;
-    while (team < kThreads && team < size && (team < 4 || 4 * team < size)) team *= 2;
-    quantize_rows<In, Out, kWidth><<<blocks_for(count * team), kThreads, 0, call.stream>>>(
-        layout, count, size, team, kSymmetric);
+    while (team < size && (team < 2 || kKeptVectors * team < size)) team *= 2;
+    quantize_rows<In, Out, kWidth>
+        <<<divide_up(count * team, kRowThreads), kRowThreads, 0, call.stream>>>(layout, count, size,
+                                                                                team, kSymmetric);
     return;
   }
   measure<In>(call);

@@ -125,7 +125,7 @@ inline unsigned blocks_for(int64_t threads) { return divide_up(threads, kThreads
 template <class Loaded, class Visit>
 JQ_INLINE void for_each_vector(const Loaded* __restrict__ vectors, int64_t first, int64_t end,
                                int64_t step, Visit visit) {
-  constexpr int kInFlight = 4;
+  constexpr int kInFlight = sizeof(Loaded) < 8 ? 8 : 4;
   for (; first < end; first += kInFlight * step) {
     Loaded loaded[kInFlight];
     JQ_UNROLL

@@ -45,7 +45,15 @@ def test_every_type(backend, qtype):
 @pytest.mark.parametrize("dtype", samples.FLOAT_DTYPES)
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((), None), ((200001,), None), ((50001, 3), 1), ((9001, 20), 0), ((131, 1031), -1)],
+    [
+        ((), None),
+        ((200001,), None),
+        ((50001, 3), 1),
+        ((9001, 20), 0),
+        ((131, 1031), -1),
+        ((5, 16384), 0),
+        ((37, 1000), 0),
+    ],
     ids=str,
 )
 def test_every_layout(backend, dtype, shape, axis):

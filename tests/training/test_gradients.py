@@ -167,7 +167,7 @@ def _in_scan(x, *parameters):
 
 
 def _in_shard_map(*point):
-    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,))
+    mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
     return jax.shard_map(fake, mesh=mesh, in_specs=(P("rows"), P(), P()), out_specs=P("rows"))(
         *point
     )

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 
 from jaxquant._model.analysis.primitives import ELEMENTWISE
 from jaxquant._model.analysis.program import Step, bind
-from jaxquant._primitives.arithmetic import narrow, opaque, widen
+from jaxquant._primitives.arithmetic import narrow, widen
 from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant.ops._operands import to_rank
@@ -36,13 +36,13 @@ def _definition(*operands: jax.Array, step: Primitive, params: Any, dtype: Any) 
     wide = jnp.broadcast_arrays(*(widen(operand).astype(np.float64) for operand in operands))
     is_cast = step.name == "convert_element_type"
     result = wide[0] if is_cast else step.bind(*wide, **dict(params))
-    return narrow(opaque(result.astype(np.float32)), dtype)
+    return narrow(narrow(result), dtype)
 
 
 _in_float64 = Operation("in_float64", _definition, has_kernel=no_kernel)
 _sum = Operation(
     "sum_in_float64",
-    lambda x, axes: opaque(widen(x).sum(axes, np.float64, keepdims=True).astype(np.float32)),
+    lambda x, axes: narrow(widen(x).sum(axes, np.float64, keepdims=True)),
     has_kernel=no_kernel,
 )
 
@@ -75,7 +75,7 @@ def combine(name: str, a: Any, b: Any) -> jax.Array:
 
 def _define_arithmetic(a: jax.Array, b: jax.Array, *, name: str) -> jax.Array:
     wide = getattr(jax.lax, name)(a.astype(np.float64), b.astype(np.float64))
-    return opaque(wide.astype(np.float32))
+    return narrow(wide)
 
 
 _arithmetic = Operation("arithmetic_in_float64", _define_arithmetic, has_kernel=no_kernel)
