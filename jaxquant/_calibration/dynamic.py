@@ -66,5 +66,7 @@ def _definition(
     return codes, scale, zero_point.astype(np.int32)
 
 
-_operation = Operation("quantize_dynamic", _definition, multiple_results=True, prefers_cuda=True)
+_operation = Operation(
+    "quantize_dynamic", _definition, multiple_results=True, prefers_cuda=["half_even"]
+)
 _operation.refuse_gradients("quantize_dynamic")

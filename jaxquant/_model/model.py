@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
-from jaxquant._model.batches import is_resizable, varying_layers
+from jaxquant._model.batches import in_chunks, is_resizable, varying_layers
 from jaxquant._model.layer import Graph, Layer, compute, with_meaning
 from jaxquant._model.text import as_table
 from jaxquant._primitives.checks import check_qarray
@@ -151,9 +151,9 @@ _run_with_arguments = jax.jit(_run, static_argnums=2)
 def _over_batches(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:
     shapes = [layer.shape for layer in model.inputs]
     again = functools.partial(_over_batches, model, names)
-    if [x.shape for x in xs] == shapes:
-        return _evaluate(model, names, xs)
     resizable = is_resizable(model.layers)
+    if [x.shape for x in xs] == shapes and not resizable:
+        return _evaluate(model, names, xs)
     takes_any_batch = resizable or {shape[:1] for shape in shapes} == {(1,)}
     batch = xs[0].shape[: max(xs[0].ndim - len(shapes[0]) + 1, 0)]
     if not takes_any_batch or [x.shape for x in xs] != [batch + shape[1:] for shape in shapes]:
@@ -165,7 +165,7 @@ def _over_batches(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> 
     if not batch:
         return [y[0] if y.shape[:1] == (1,) else y for y in again([x[None] for x in xs])]
     if resizable and len(batch) == 1 and batch != (0,):
-        return _evaluate(model, names, xs)
+        return in_chunks(functools.partial(_evaluate, model, names), model.layers, xs)
     return jax.vmap(again)(xs)
 
 

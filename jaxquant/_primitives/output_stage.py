@@ -156,4 +156,4 @@ def _definition(
 
 
 # In a model it stands between products, which XLA would not fuse it with.
-_operation = Operation("output_stage", _definition, prefers_cuda=True)
+_operation = Operation("output_stage", _definition, prefers_cuda=["double"])

@@ -45,7 +45,8 @@ class Operation:
             axes, as in "##.,###->##.", or a function from the options to that text. "#" is an axis
             that the primitive needs whole. The last operand's marks serve for any further ones.
             `vmap` then adds its axis in front.
-        prefers_cuda: Whether its CUDA kernel, if it has one, is faster than what XLA fuses.
+        prefers_cuda: The roundings for which its CUDA kernel is faster in a model than what XLA
+            fuses.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
     """
@@ -59,7 +60,7 @@ class Operation:
         has_kernel: Callable[..., bool] = lambda **options: True,
         multiple_results: bool = False,
         roles: str | Callable[..., str] = "->",
-        prefers_cuda: bool = False,
+        prefers_cuda: Sequence[str] = (),
         implied: Sequence[str] = (),
     ) -> None:
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
@@ -174,11 +175,7 @@ class Operation:
         )
 
     def _lower_for_cuda(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
-        # Only the default roundings have vector kernels.
-        is_fast = self._prefers_cuda and options.get("rounding", "double") in (
-            "half_even",
-            "double",
-        )
+        is_fast = options.get("rounding") in self._prefers_cuda
         is_wanted = backend == backends.CUDA or (backend == backends.AUTO and is_fast)
         return self._lower(ctx, operands, backend if is_wanted else backends.JNP, options)
 

@@ -26,7 +26,7 @@ WindowAxis make_axis(int64_t size, int64_t outputs, const WindowOptions& options
   return axis;
 }
 
-void copy_with_overrun(uint8_t* to, const uint8_t* from, int64_t size, const uint8_t* end) {
+inline void copy_with_overrun(uint8_t* to, const uint8_t* from, int64_t size, const uint8_t* end) {
   if (size > 4 * kPatchOverrun || end - from < size + kPatchOverrun) {
     std::memcpy(to, from, size);
     return;
@@ -36,6 +36,14 @@ void copy_with_overrun(uint8_t* to, const uint8_t* from, int64_t size, const uin
     std::memcpy(to + at, from + at, kPatchOverrun);
     __asm__("");  // or the compiler makes this loop a call of memcpy
   } while ((at += kPatchOverrun) < size);
+}
+
+inline void fill_with_overrun(uint8_t* to, uint8_t code, int64_t size) {
+  if (size > kPatchOverrun) {
+    std::memset(to, code, size);
+  } else if (size > 0) {
+    std::memset(to, code, kPatchOverrun);
+  }
 }
 
 }  // namespace
@@ -67,7 +75,8 @@ void gather_patches(const Windows& shared, const uint8_t* images, int64_t channe
           const int64_t at = height.start(y) + line * height.dilation;
           uint8_t* to = patches + row * stride + line * line_size;
           if (!height.contains(at)) {
-            for (int i = 0; i < count; ++i) std::memset(to + i * stride, padding[row], line_size);
+            for (int i = 0; i < count; ++i)
+              fill_with_overrun(to + i * stride, padding[row], line_size);
             continue;
           }
           const uint8_t* from = images + (image * height.size + at) * width.size * windows.channels;
@@ -87,8 +96,16 @@ void gather_patches(const Windows& shared, const uint8_t* images, int64_t channe
               }
               continue;
             }
-            if (lines_are_whole && left >= 0 && left + width.window <= width.size) {
-              copy_with_overrun(to, from + left * channels, line_size, windows.end);
+            if (lines_are_whole) {
+              const int64_t begin = std::clamp<int64_t>(-left, 0, width.window) * channels;
+              const int64_t end =
+                  std::clamp<int64_t>(width.size - left, 0, width.window) * channels;
+              fill_with_overrun(to, padding[row], begin);
+              if (begin < end) {
+                copy_with_overrun(to + begin, from + (left * channels + begin), end - begin,
+                                  windows.end);
+              }
+              fill_with_overrun(to + end, padding[row], line_size - end);
               continue;
             }
             for (int64_t tap = 0, column = left; tap < width.window;

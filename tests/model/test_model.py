@@ -30,8 +30,13 @@ def test_every_kind_of_batch(model):
     assert_same(model(X[:0]).values, expected[:0])
     assert_same(model(X.reshape(2, 3, 12)).values, expected.reshape(2, 3, 5))
     assert_same(jax.jit(jax.vmap(model))(X).dequantize(), model(X).dequantize())
-    many = np.tile(X, (50001, 1))
-    assert_same(model(many).values, np.tile(expected, (50001, 1)))
+
+
+def test_a_large_batch_runs_in_chunks_on_one_cpu(model, monkeypatch):
+    monkeypatch.setattr("jaxquant._model.batches._has_only_one_cpu", lambda: True)
+    many = np.resize(X, (700001, 12))
+    assert "while" in jax.jit(model).lower(many).as_text()
+    assert_same(model(many).values, np.resize(model(X).values, (700001, 5)))
 
 
 def test_intermediates_and_summary(model):
