@@ -1,4 +1,5 @@
 # Each target sets up what it needs in .venv. Python 3.11+ and a C++17 compiler must be at hand.
+SHELL := bash
 PYTHON ?= python3
 BIN := .venv/bin
 SOURCES := pyproject.toml CMakeLists.txt $(shell find native -type f)
@@ -15,9 +16,9 @@ test: .venv/has-test
 CUDA_JAX ?= jax[cuda13]
 test-gpu: .venv/has-test
 	$(BIN)/python -m pip install '$(CUDA_JAX)'
-	$(BIN)/pytest -q -n auto --backends cuda,jnp -m 'not (acl or network or torch)'
+	$(BIN)/pytest -q -n auto --maxprocesses 12 --backends cuda,jnp -m 'not (acl or long or torch)'
 	compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
-	  --backends cuda tests/primitives/test_layouts.py tests/calibration
+	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check

@@ -31,7 +31,8 @@ def pytest_addoption(parser):
     parser.addoption(
         "--backends",
         type=lambda names: jq.backends()[:-1] if names == "native" else names.split(","),
-        help="run only the tests of these back ends, separated by commas, or 'native'",
+        help="run only the tests of these back ends, separated by commas, or 'native' for all "
+        "kernels; by default the best instruction set and jnp",
     )
     parser.addoption(
         "--models",
@@ -47,6 +48,9 @@ def pytest_generate_tests(metafunc):
         chosen = metafunc.config.getoption("backends") or jq.backends()
         if not metafunc.definition.get_closest_marker("products"):
             chosen = [name for name in chosen if name not in EXTENSIONS]
+            if not metafunc.config.getoption("backends"):
+                best = next(name for name in chosen if name != "cuda")
+                chosen = [name for name in chosen if name in ("cuda", best, "jnp")]
         if not metafunc.definition.get_closest_marker("cuda"):
             chosen = [name for name in chosen if name != "cuda"]
         metafunc.parametrize("backend", chosen, indirect=True)

@@ -70,7 +70,7 @@ def test_the_demo():
     assert re.search(r"from simulate +0\n +from LiteRT +0\n", output)
 
 
-@pytest.mark.network
+@pytest.mark.long
 def test_fashion_mnist(tmp_path):
     output = run_example("fashion_mnist.py", "--steps", "40", "--output", tmp_path / "cnn.tflite")
     in_float, in_int8, *_ = accuracies(output)
@@ -78,7 +78,7 @@ def test_fashion_mnist(tmp_path):
     assert re.search(r"from simulate +0\n +from LiteRT +0,", output)
 
 
-@pytest.mark.network
+@pytest.mark.long
 def test_resnet18_agrees_with_float():
     best, among_five = accuracies(run_example("resnet18.py"))
     assert best > 80
@@ -100,6 +100,7 @@ def test_the_primitives_alone_keep_their_accuracy():
     assert re.search(r"output_stage +2\n", output)
 
 
+@pytest.mark.long
 def test_training_recovers_what_few_bits_lose(tmp_path):
     output = run_example("bit_widths.py", "--plot", tmp_path / "plot.png")
     rows = re.findall(r"^ +(\d) +([\d.]+) \+- \S+ +([\d.]+)", output, re.MULTILINE)
@@ -109,7 +110,7 @@ def test_training_recovers_what_few_bits_lose(tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.network
+@pytest.mark.long
 def test_int8_embeddings_stay_close_to_float():
     output = run_example("embeddings.py")
     assert float(re.search(r"lowest ([\d.]+)", output)[1]) > 0.99

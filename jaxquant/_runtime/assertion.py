@@ -4,7 +4,9 @@
 which `jax.export` cannot serialize. This twin of its primitive declares none, so it is dead code.
 """
 
+import functools
 import sys
+from typing import Any
 
 import jax
 from jax.experimental import checkify
@@ -29,9 +31,14 @@ _checkify_rules = getattr(sys.modules[checkify.checkify.__module__], "error_chec
 def report_to_checkify(holds: jax.Array, message: str) -> None:
     """Under `checkify`, fails with `message` unless all of `holds` is true."""
     holds = holds.all()
-    check = jax.make_jaxpr(lambda ok: checkify.debug_check(ok, message))(jax.typeof(holds))
+    jaxpr_as_fun(_check(jax.typeof(holds), message))(holds)
+
+
+@functools.lru_cache(maxsize=256)
+def _check(aval: Any, message: str) -> Any:
+    check = jax.make_jaxpr(lambda ok: checkify.debug_check(ok, message))(aval)
     last = check.eqns[-1]
     if last.primitive in _checkify_rules:
         _checkify_rules[_assertion] = _checkify_rules[last.primitive]
     check.eqns[-1] = last.replace(primitive=_assertion)
-    jaxpr_as_fun(check)(holds)
+    return check
