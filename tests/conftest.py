@@ -34,12 +34,6 @@ def pytest_addoption(parser):
         help="run only the tests of these back ends, separated by commas, or 'native' for all "
         "kernels; by default the best instruction set and jnp",
     )
-    parser.addoption(
-        "--models",
-        type=Path,
-        default=Path(__file__).parents[2] / "shared" / "models",
-        help="the folder of the public .tflite models",
-    )
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
@@ -107,7 +101,8 @@ def lenient():
 
 
 @pytest.fixture
-def models(request):
-    if not (folder := request.config.getoption("models")).is_dir():
+def models():
+    folder = Path(os.environ.get("JAXQUANT_MODELS", Path(__file__).parents[2] / "shared/models"))
+    if not folder.is_dir():
         pytest.skip(f"the public models are not in {folder}; see docs/architecture.md")
     return folder
