@@ -90,3 +90,9 @@ def test_equinox(tmp_path):
     )
     expected = "conv max_pool conv avg_pool transpose dense gelu dense"
     assert kinds(model) == expected.split()
+
+
+def test_flax_attention(tmp_path):
+    network = nnx.MultiHeadAttention(2, 8, decode=False, rngs=nnx.Rngs(0))
+    model = check_conversion(lambda m, x: m(x), network, IMAGES[:64], tmp_path, strict=True)
+    assert kinds(model).count("softmax") == 1

@@ -14,6 +14,7 @@ from jaxquant._model.analysis.primitives import (
     REDUCTIONS,
     is_reshape,
     long_axes,
+    paired_axes,
     unbroadcast,
 )
 from jaxquant._model.analysis.probing import erf, known_number, probe
@@ -113,7 +114,7 @@ def normalization(nodes: Nodes, step: Step) -> bool:
     found = [region for region in regions(source, admits)[::-1] if step in region.steps]
     whole = [region for region in found if reduces(region) and region.result.size == source.size]
     for region in whole:
-        if region.result.shape == source.shape and _softmax(nodes, region):
+        if _softmax(nodes, region):
             return True
     for region in whole:
         entries = region.steps.intersection(source.users)
@@ -133,8 +134,10 @@ def _softmax(nodes: Nodes, region: Region) -> bool:
     source = region.source
     x = np.random.default_rng(0).uniform(-8, 8, source.shape)
     y = probe(region.result, {source: x})
-    if y is None or not (y > 0).all() or region.steps & nodes.taken:
+    moved = paired_axes(source, region.result)
+    if moved is None or y is None or not (y > 0).all() or region.steps & nodes.taken:
         return False
+    y = y.reshape(source.shape)
     for axis in long_axes(source):
         reals, logarithms = (a - a.mean(axis, keepdims=True) for a in (x, np.log(y)))
         beta = float(np.float32((reals * logarithms).sum() / (reals**2).sum()))
@@ -144,7 +147,9 @@ def _softmax(nodes: Nodes, region: Region) -> bool:
             and np.allclose(logarithms, beta * reals, atol=1e-4)
         ):
             layout = [group for group in nodes.layout(source) if group != (axis,)] + [(axis,)]
-            nodes.give(region.result, layout, "softmax", [nodes.arrange(source, layout)], beta=beta)
+            logits = nodes.arrange(source, layout)
+            layout = [tuple(moved[a] for a in group) for group in layout]
+            nodes.give(region.result, layout, "softmax", [logits], beta=beta)
             nodes.taken |= region.steps
             return True
     return False

@@ -14,7 +14,7 @@ from jaxquant._model.analysis.precise import bind_precisely
 from jaxquant._model.analysis.program import Var, evaluate, flatten
 from jaxquant._model.analysis.rules import apply_rules
 from jaxquant._model.layer import unused_name
-from jaxquant._types.arguments import as_floats, as_numbers, is_integer
+from jaxquant._types.arguments import as_floats, as_numbers
 
 Function = Callable[[Any, Any], Any]
 
@@ -78,9 +78,9 @@ def as_input(name: str, x: Any) -> Any:
         return isinstance(node, list) and not any(map(is_array, jax.tree.leaves(node)))
 
     def as_array(leaf: Any) -> jax.Array:
-        if is_array(leaf) and (leaf.dtype == bool or is_integer(as_numbers(name, leaf))):
-            return jnp.asarray(leaf)
-        return as_floats(name, leaf)
+        if not is_array(leaf):
+            return as_floats(name, leaf)
+        return jnp.asarray(leaf if leaf.dtype == bool else as_numbers(name, leaf))
 
     if not jax.tree.leaves(x):
         raise TypeError(f"{name} must be an array or a pytree of arrays, got {x!r}")

@@ -49,11 +49,14 @@ def moved_axes(step: Step) -> dict[int, int] | None:
     """Where each long axis goes, if the step only moves whole axes."""
     if step.name == "transpose":
         return {axis: step.params["permutation"].index(axis) for axis in long_axes(step.inputs[0])}
-    if is_reshape(step):
-        before, after = step.inputs[0], step.output
-        if [n for n in before.shape if n != 1] == [n for n in after.shape if n != 1]:
-            return dict(zip(long_axes(before), long_axes(after), strict=True))
-    return None
+    return paired_axes(step.inputs[0], step.output) if is_reshape(step) else None
+
+
+def paired_axes(before: Var, after: Var) -> dict[int, int] | None:
+    """Their long axes, if the shapes differ only by axes of size 1."""
+    if [n for n in before.shape if n != 1] != [n for n in after.shape if n != 1]:
+        return None
+    return dict(zip(long_axes(before), long_axes(after), strict=True))
 
 
 def unbroadcast(var: Var) -> Var:
