@@ -116,7 +116,10 @@ class _Watch:
                     f"calibration needs finite values, but batch {index} has NaN or infinity "
                     f"in {node.name!r}"
                 )
-        if not self._is_verified and self._plan.is_batched and len(jax.tree.leaves(x)[0]) > 1:
+        if not self._is_verified and self._plan.is_batched:
+            if len(jax.tree.leaves(x)[0]) == 1:
+                x = jax.tree.map(lambda a: jnp.concatenate([a, jnp.flip(a)]), x)
+                result = self._step(self._observers, self._constants, x)[-1]
             _verify(self._fn, self._weights, x, result)
             self._is_verified = True
 
@@ -181,7 +184,7 @@ def _verify(fn: Function, weights: Any, x: Any, found: Any) -> None:
         if jnp.issubdtype(theirs.dtype, jnp.floating):
             a, b = np.asarray(ours, np.float64).ravel(), np.asarray(theirs, np.float64).ravel()
             # Wide enough for a function that computes in bfloat16.
-            if a.shape != b.shape or not np.linalg.norm(a - b) <= 0.05 * np.linalg.norm(b) + 1e-6:
+            if a.shape != b.shape or np.linalg.norm(a - b) > 0.05 * np.linalg.norm(b) + 1e-6:
                 raise ValueError(
                     "fn must treat each example along axis 0 of x on its own, but an example's "
                     "result depends on the rest of its batch; put batch normalization and dropout "

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxquant._model.batches import varying_layers
 from jaxquant._model.layer import Graph, Layer
 from jaxquant._model.model import Model
 from jaxquant.tflite._file import File, Operator, parse
@@ -107,6 +108,7 @@ def _to_model(file: File, size: int) -> Model:
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             raise ValueError(f"operator {place}, {operator.name}: {error}") from None
     outputs = [made.get(index) for index in file.outputs]
-    if not (file.inputs and outputs and all(isinstance(layer, Layer) for layer in outputs)):
-        raise ValueError("it must have inputs, and outputs that its operators compute in integers")
+    varying = varying_layers(list(graph.layers.values()))
+    if not (outputs and all(isinstance(y, Layer) and y.name in varying for y in outputs)):
+        raise ValueError("it must have outputs, which its operators compute from its inputs")
     return Model._of(graph, outputs)  # type: ignore[arg-type]

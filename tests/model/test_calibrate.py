@@ -124,6 +124,7 @@ BAD = {
         mlp, WEIGHTS, X, recipe=jq.Recipe(overrides={"haed": "float"})
     ),
     "on its own": lambda: calibrate(lambda w, x: mlp(w, x - x.mean(0, keepdims=True)), WEIGHTS, X),
+    "rest of its batch": lambda: calibrate(lambda w, x: x - x.mean(0, keepdims=True), (), X[:1]),
     "run in float: sort_0": lambda: calibrate(sorting, WEIGHTS, X, strict=True),
     "would run in float": lambda: jq.convert(sorting, other_scales(), WEIGHTS, X, strict=True),
     "lack sort_0/float": lambda: jq.simulate(sorting, other_scales())(WEIGHTS, X),

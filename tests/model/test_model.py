@@ -57,6 +57,19 @@ def test_intermediates_and_summary(model):
     assert model.nbytes == sum(leaf.nbytes for leaf in jax.tree.leaves(model))
 
 
+def test_checkpoints_keep_their_keys(model):
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(model)]
+    ends = [
+        "['bias']",
+        "['to'].scale",
+        "['to'].zero_point",
+        "['w'].values",
+        "['w'].scale",
+        "['w'].zero_point",
+    ]
+    assert paths[-6:] == [f".layers[2].arrays{end}" for end in ends]
+
+
 def test_it_is_stored_whole(model, tmp_path):
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "model", model)
