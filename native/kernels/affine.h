@@ -12,6 +12,10 @@ JQ_INLINE Vector clamp(Vector x, Vector low, Vector high) {
 
 JQ_INLINE I32 clamp(I32 a, CodeRange range) { return clamp(a, splat(range.min), splat(range.max)); }
 
+JQ_INLINE I32 wrapping_add(I32 a, I32 b) {
+  return bit_cast<I32>(bit_cast<U32>(a) + bit_cast<U32>(b));
+}
+
 template <Rounding kRounding>
 JQ_INLINE I32 round(F32 x) {
   if constexpr (kRounding == Rounding::kHalfEven) return round_half_even(x);
@@ -92,7 +96,7 @@ struct Quantizer {
 
   // Only the low 16 bits of the result count, since NaN can set others.
   JQ_INLINE I32 operator()(F32 x, Mode mode) const {
-    return round<kRounding>(steps(x, mode)) + zero_point;
+    return wrapping_add(round<kRounding>(steps(x, mode)), zero_point);
   }
 };
 

@@ -7,10 +7,6 @@
 namespace jq::JQ_ISA {
 namespace {
 
-JQ_INLINE I32 wrapping_add(I32 a, I32 b) {
-  return bit_cast<I32>(bit_cast<U32>(a) + bit_cast<U32>(b));
-}
-
 template <Rounding kRounding>
 struct ToCodes {
   I32 offset;
