@@ -10,6 +10,12 @@
 #define JQ_LAMBDA
 #define JQ_UNROLL _Pragma("unroll")
 #define JQ_ROLLED
+#elif defined(__SANITIZE_ADDRESS__)
+// Inlined and unrolled, the instrumented kernels would take minutes to compile.
+#define JQ_INLINE inline
+#define JQ_LAMBDA
+#define JQ_UNROLL
+#define JQ_ROLLED
 #else
 #define JQ_INLINE inline __attribute__((always_inline))
 #define JQ_LAMBDA __attribute__((always_inline))
