@@ -32,7 +32,7 @@ if(JAXQUANT_WERROR)
 endif()
 if(JAXQUANT_SANITIZE)
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
-  target_compile_options(settings INTERFACE ${sanitizers} -O1)
+  target_compile_options(settings INTERFACE ${sanitizers} -Og)
   target_link_options(settings INTERFACE ${sanitizers})
 endif()
 

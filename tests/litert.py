@@ -1,5 +1,10 @@
 """Builds small .tflite models, and runs any in LiteRT. It shares no code with the library."""
 
+import os
+import pickle
+import subprocess
+import sys
+
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -161,5 +166,17 @@ def repaired(model):
     return _packed(parsed)
 
 
-def count_operators(model):
-    return schema.Model.GetRootAs(model).Subgraphs(0).OperatorsLength()
+def all_tensors(model, *inputs):
+    """By name. LiteRT crashes under qemu, so there HOST_PYTHON names a Python to run it in."""
+    if python := os.environ.get("HOST_PYTHON"):
+        given = pickle.dumps((model, *inputs))
+        return pickle.loads(subprocess.check_output([python, __file__], input=given, env={}))
+    made = interpreter(model, *inputs)
+    graph = schema.Model.GetRootAs(model).Subgraphs(0)
+    computed = [graph.Operators(i).Outputs(0) for i in range(graph.OperatorsLength())]
+    indices = [*graph.InputsAsNumpy().tolist(), *computed]
+    return {graph.Tensors(i).Name().decode(): made.get_tensor(i) for i in indices}
+
+
+if __name__ == "__main__":
+    pickle.dump(all_tensors(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

@@ -80,8 +80,8 @@ def test_fashion_mnist(tmp_path):
 
 @pytest.mark.long
 def test_resnet18_agrees_with_float():
-    best, among_five = accuracies(run_example("resnet18.py"))
-    assert best > 80
+    best, among_five = accuracies(run_example("resnet18.py", "--method", "minmax"))
+    assert best > 70
     assert among_five > 95
 
 

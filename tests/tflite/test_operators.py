@@ -295,3 +295,20 @@ def test_lstm(variant, tmp_path):
         timeMajor=time_major,
     )
     assert_round_trip(c, y, tmp_path / "saved.tflite")
+
+
+def test_a_cnn(backend):
+    c = Case("int8")
+    x = c.op("CONV_2D", [c.x(1, 12, 9, 3), *c.weights(20, 3, 3, 3)], "Conv2D", **WINDOW)
+    inputs = [x, *c.weights(1, 3, 3, 20, axis=3)]
+    y = c.op(
+        "DEPTHWISE_CONV_2D", inputs, "DepthwiseConv2D", depthMultiplier=1, strideH=1, strideW=1
+    )
+    y = c.op("ADD", [x, y], "Add")
+    y = c.op("AVERAGE_POOL_2D", [y], "Pool2D", filterHeight=3, filterWidth=3, **WINDOW)
+    y = c.op("FULLY_CONNECTED", [y, *c.weights(30, 540)], "FullyConnected", c.params(0.3))
+    content = c.finish(c.op("SOFTMAX", [y], "Softmax", c.span(0), beta=0.3))
+    expected = litert.all_tensors(content, *c.data)
+    for name, q in jq.tflite.load(content).intermediates(*c.data).items():
+        assert len(np.unique(q.values)) > 5
+        assert_same(q.values, expected[name])

@@ -41,13 +41,11 @@ def test_every_tensor_equals_litert(backend, models, name):
     model, content = jq.tflite.load(path), litert.repaired(path.read_bytes())
     examples = inputs(models, model.inputs[0])
     found = model.intermediates(np.concatenate(examples))
-    assert len(found) == 1 + litert.count_operators(content)
     for index, example in enumerate(examples):
-        interpreter = litert.interpreter(content, example)
-        places = {tensor["name"]: tensor["index"] for tensor in interpreter.get_tensor_details()}
-        for layer, q in found.items():
-            expected = interpreter.get_tensor(places[layer])
-            assert_same(np.reshape(q.values, (3, *expected.shape))[index], expected)
+        expected = litert.all_tensors(content, example)
+        assert found.keys() == expected.keys()
+        for layer, tensor in expected.items():
+            assert_same(np.reshape(found[layer].values, (3, *tensor.shape))[index], tensor)
 
 
 @pytest.mark.parametrize("name", MODELS)
