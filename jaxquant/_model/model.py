@@ -114,19 +114,14 @@ def _has_arrays(layer: Layer) -> bool:
 
 def _as_input(layer: Layer, x: Any) -> Any:
     name = f"the input {layer.name!r}"
+    if layer.params is None and "float" not in layer.dtype:  # tokens or a mask, and no codes
+        return jnp.asarray(x, bool) if layer.dtype == "bool" else as_integers(name, x, layer.dtype)
     if isinstance(x, QArray):
         check_qarray(name, x)
-    elif not is_integer(numbers := as_numbers(name, x)) if layer.dtype != "bool" else False:
-        x = as_floats(name, numbers)
-    elif layer.params is not None:
+        return x
+    if layer.params is not None and is_integer(as_numbers(name, x)):
         return as_integers(f"{name}, unless it is floats,", x, layer.params.qtype.dtype)
-    elif layer.dtype == "bool" and jnp.asarray(x).dtype == bool:
-        return jnp.asarray(x)
-    else:
-        return as_integers(name, x, layer.dtype)
-    if layer.params is None and "float" not in layer.dtype:
-        raise TypeError(f"{name} must be {layer.dtype}, got real numbers")
-    return x
+    return as_floats(name, x)
 
 
 def _as_tensor(layer: Layer, x: Any) -> jax.Array:
