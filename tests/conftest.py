@@ -87,6 +87,14 @@ def backend(request):
     assert ran == {request.param} - {"jnp"}
 
 
+@pytest.fixture(autouse=True)
+def optimization(request):
+    """Compiling is most of the time, so LLVM optimizes only where that is under test."""
+    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
+    is_wanted = parameters.get("backend") == "jnp" or request.node.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", not is_wanted)
+
+
 @pytest.fixture
 def on_cpu():
     with jax.default_device(jax.devices("cpu")[0]):

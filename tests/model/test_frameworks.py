@@ -35,6 +35,7 @@ class Block(nnx.Module):
         return nnx.softmax(self.head(self.dropout(x.reshape(len(x), -1))))
 
 
+@pytest.mark.optimized
 def test_flax_nnx(tmp_path):
     network = Block(nnx.Rngs(0))
     network(IMAGES[..., None])  # so that it has statistics

@@ -77,6 +77,7 @@ def normalized(weights, x):
     return jax.nn.silu(conv(x, weights["w"]) * gain + weights["offset"]).mean((1, 2))
 
 
+@pytest.mark.optimized
 @pytest.mark.usefixtures("lenient")
 def test_training_helps_and_convert_still_agrees():
     x, weights = normal(32, 4, 4, 64), {"w": kernel(3, 3, 64, 200), "offset": normal(200)}

@@ -11,6 +11,8 @@ from samples import assert_same, random_qarray, reals
 import jaxquant as jq
 from jaxquant import ops
 
+pytestmark = pytest.mark.optimized
+
 # Each is exact, unless it is transcendental.
 ACTIVATIONS = {
     "relu": (ops.relu, lambda x: np.maximum(x, 0), 0),

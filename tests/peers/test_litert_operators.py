@@ -11,6 +11,8 @@ from samples import assert_same, random_qarray
 import jaxquant as jq
 from jaxquant import ops
 
+pytestmark = pytest.mark.optimized
+
 both_types = pytest.mark.parametrize("qtype", [jq.QASYMM8, jq.QASYMM8_SIGNED], ids=repr)
 
 

@@ -218,6 +218,7 @@ def assert_round_trip(case, outputs, path):
     return model
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 @pytest.mark.parametrize("name", CASES)
 def test_operator(name, dtype, tmp_path):

@@ -36,7 +36,7 @@ def inputs(folder, layer):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_tensor_equals_litert(backend, models, name):
+def test_every_tensor_equals_litert(models, backend, name):
     path = models / f"{name}.tflite"
     model, content = jq.tflite.load(path), litert.repaired(path.read_bytes())
     examples = inputs(models, model.inputs[0])
