@@ -11,6 +11,13 @@ struct Extent {
   JQ_INLINE void add(float x) {
     if (fabsf(x) <= __FLT_MAX__) above = fmaxf(above, x), below = fmaxf(below, -x);
   }
+  // Among `lanes` neighbours in a warp, a power of two.
+  JQ_INLINE void share(int lanes) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
+      above = fmaxf(above, __shfl_xor_sync(~0u, above, distance));
+      below = fmaxf(below, __shfl_xor_sync(~0u, below, distance));
+    }
+  }
   JQ_INLINE void hand_over(const Layout& layout, int64_t index) const {
     int64_t offsets[2];
     locate(layout, index, offsets);
@@ -37,11 +44,11 @@ __global__ void measure_vectors(const __grid_constant__ Layout layout, const Til
   const Tiling::Column column = tiling.column();
   if (column.first >= column.end) return;
   Extent extents[kSets];
-  for_each_vector(static_cast<const Vector<In, kWidth>*>(layout.input), column.first, column.end,
-                  tiling.width, [&](int64_t, const Vector<In, kWidth>& x) {
-                    JQ_UNROLL
-                    for (int i = 0; i < kWidth; ++i) extents[i % kSets].add(widen(x.element[i]));
-                  });
+  ColumnReader<Vector<In, kWidth>> reader(layout.input, column, tiling.width);
+  reader.for_each([&](int64_t, const Vector<In, kWidth>& x) {
+    JQ_UNROLL
+    for (int i = 0; i < kWidth; ++i) extents[i % kSets].add(widen(x.element[i]));
+  });
   JQ_UNROLL
   for (int i = 0; i < kSets; ++i) extents[i].hand_over(layout, column.first * kWidth + i);
 }
@@ -61,7 +68,7 @@ void measure(const Call& call) {
     cudaMemsetAsync(layout.parameters[i], 0, parameter_count(layout) * sizeof(float), call.stream);
   }
   constexpr int kWidth = 16 / sizeof(In);
-  const Tiling tiling = make_tiling(layout, {kWidth, kWidth});
+  const Tiling tiling = make_tiling(layout, {kWidth, 16}, {kWidth, 64});
   const auto kernel =
       tiling.per_lane ? measure_vectors<In, kWidth, kWidth> : measure_vectors<In, kWidth, 1>;
   if (tiling.covered > 0)
@@ -93,43 +100,42 @@ struct ChosenQuantizer : Quantizer<Rounding::kHalfEven> {
   }
 };
 
-constexpr int kRowThreads = 512, kKeptVectors = 8;
+// A thread's codes make a store of 16 bytes or more, and it keeps 128 bytes of input.
+constexpr int kRowThreads = 512, kRowLanes = 16;
+template <class In>
+constexpr int kKeptVectors = 128 / sizeof(Vector<In, kRowLanes>);
 
 // A team of threads, a power of two, measures a row of `size` vectors and then quantizes it from
 // their registers.
-template <class In, class Out, int kWidth>
+template <class In, class Out>
 __global__ void __launch_bounds__(kRowThreads, 2)
     quantize_rows(const __grid_constant__ Layout layout, int64_t rows, int size, int team,
                   bool symmetric) {
-  const int64_t row = int64_t{blockIdx.x} * (kRowThreads / team) + threadIdx.x / team;
-  const int member = threadIdx.x % team;
+  const int64_t row = (int64_t{blockIdx.x} * kRowThreads + threadIdx.x) >> (__ffs(team) - 1);
+  const int member = threadIdx.x & (team - 1);
   const auto for_each_kept = [=](auto visit) {
     JQ_UNROLL
-    for (int i = 0; i < kKeptVectors; ++i) {
+    for (int i = 0; i < kKeptVectors<In>; ++i) {
       if (row < rows && member + i * team < size) visit(i, row * size + (member + i * team));
     }
   };
-  Vector<In, kWidth> kept[kKeptVectors];
+  Vector<In, kRowLanes> kept[kKeptVectors<In>];
   for_each_kept([&](int place, int64_t index) {
-    kept[place] = static_cast<const Vector<In, kWidth>*>(layout.input)[index];
+    kept[place] = static_cast<const Vector<In, kRowLanes>*>(layout.input)[index];
   });
   Extent extent;
   for_each_kept([&](int place, int64_t) {
     JQ_UNROLL
-    for (int i = 0; i < kWidth; ++i) extent.add(widen(kept[place].element[i]));
+    for (int i = 0; i < kRowLanes; ++i) extent.add(widen(kept[place].element[i]));
   });
-  for (int distance = 1; distance < team && distance < 32; distance *= 2) {
-    extent.above = fmaxf(extent.above, __shfl_xor_sync(~0u, extent.above, distance));
-    extent.below = fmaxf(extent.below, __shfl_xor_sync(~0u, extent.below, distance));
-  }
+  extent.share(min(team, 32));
   if (team > 32) {
     __shared__ float2 of_warps[kRowThreads / 32];
     if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = {extent.above, extent.below};
     __syncthreads();
-    for (int i = 0; i < team / 32; ++i) {
-      const float2 other = of_warps[(threadIdx.x - member) / 32 + i];
-      extent = {fmaxf(extent.above, other.x), fmaxf(extent.below, other.y)};
-    }
+    const float2 other = of_warps[(threadIdx.x - member) / 32 + (member & (team / 32 - 1))];
+    extent = {other.x, other.y};
+    extent.share(team / 32);
   }
   if (row >= rows) return;
   float scale = extent.above, zero_point = extent.below;
@@ -138,11 +144,11 @@ __global__ void __launch_bounds__(kRowThreads, 2)
   const auto quantize = Quantizer<Rounding::kHalfEven>::make(scale, zero_point, layout.range);
   const auto write = [&](bool unusual) {
     for_each_kept([&](int place, int64_t index) {
-      Vector<Out, kWidth> y;
+      Vector<Out, kRowLanes> y;
       JQ_UNROLL
-      for (int i = 0; i < kWidth; ++i)
+      for (int i = 0; i < kRowLanes; ++i)
         y.element[i] = quantize(widen(kept[place].element[i]), {layout.range, unusual});
-      static_cast<Vector<Out, kWidth>*>(layout.output)[index] = y;
+      static_cast<Vector<Out, kRowLanes>*>(layout.output)[index] = y;
     });
   };
   quantize.unusual() ? write(true) : write(false);
@@ -150,16 +156,15 @@ __global__ void __launch_bounds__(kRowThreads, 2)
 
 template <class In, class Out, bool kSymmetric>
 void quantize_dynamic(const Call& call) {
-  constexpr int kWidth = 16 / sizeof(In), kMaxRowVectors = kKeptVectors * kRowThreads;
+  constexpr int kMaxRowVectors = kKeptVectors<In> * kRowThreads;
   const Layout& layout = call.layout;
-  const int64_t count = parameter_count(layout), row = layout.size / count, size = row / kWidth;
+  const int64_t count = parameter_count(layout), row = layout.size / count, size = row / kRowLanes;
   const bool has_rows = layout.rank > 0 && !parameters_vary(layout, 0) && layout.sizes[0] == row;
-  if (has_rows && row % kWidth == 0 && size <= kMaxRowVectors && can_take_vectors(layout)) {
+  if (has_rows && row % kRowLanes == 0 && size <= kMaxRowVectors && can_take_vectors(layout)) {
     int team = 1;
-    while (team < size && (team < 2 || kKeptVectors * team < size)) team *= 2;
-    quantize_rows<In, Out, kWidth>
-        <<<divide_up(count * team, kRowThreads), kRowThreads, 0, call.stream>>>(layout, count, size,
-                                                                                team, kSymmetric);
+    while (team < size && (team < 2 || kKeptVectors<In> * team < size)) team *= 2;
+    quantize_rows<In, Out><<<divide_up(count * team, kRowThreads), kRowThreads, 0, call.stream>>>(
+        layout, count, size, team, kSymmetric);
     return;
   }
   measure<In>(call);

@@ -1,21 +1,9 @@
 // Runs an operation of kernels/operation.h that has kCount parameters.
 #pragma once
 
-#include "cuda/walk.cuh"
+#include "cuda/tables.cuh"
 
 namespace jq::cuda {
-
-// Also gives the input's offset.
-template <class Op, int kCount>
-JQ_INLINE Op prepare_at(const Layout& layout, int64_t index, int64_t& offset) {
-  int64_t offsets[1 + kCount];
-  locate(layout, index, offsets);
-  int32_t words[kCount];
-  JQ_UNROLL
-  for (int i = 0; i < kCount; ++i) words[i] = layout.parameters[i][offsets[1 + i]];
-  offset = offsets[0];
-  return Op::prepare({words, 1}, layout.range);
-}
 
 // For any layout and any parameters.
 template <class Op, int kCount, class In, class Out>
@@ -37,25 +25,35 @@ __global__ void __launch_bounds__(kThreads)
     map_vectors(const __grid_constant__ Layout layout, const Tiling tiling) {
   const Tiling::Column column = tiling.column();
   if (column.first >= column.end) return;
+  ColumnReader<Vector<In, kWidth>> reader(layout.input, column, tiling.width);
+  int32_t words[kSets][kCount];
+  int64_t offsets[1 + kCount];
+  JQ_UNROLL
+  for (int set = 0; set < kSets; ++set) {
+    const bool may_start_row = set == 0 || layout.sizes[0] % kSets != 0;
+    if (may_start_row) locate(layout, column.first * kWidth + set, offsets);
+    JQ_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      words[set][i] = layout.parameters[i][offsets[1 + i]];
+      offsets[1 + i] += layout.strides[1 + i][0];
+    }
+  }
   Op ops[kSets];
   int32_t unusual = 0;
   JQ_UNROLL
-  for (int i = 0; i < kSets; ++i) {
-    int64_t offset;
-    ops[i] = prepare_at<Op, kCount>(layout, column.first * kWidth + i, offset);
-    unusual |= ops[i].unusual();
+  for (int set = 0; set < kSets; ++set) {
+    ops[set] = Op::prepare({words[set], 1}, layout.range);
+    unusual |= ops[set].unusual();
   }
   const auto map_column = [&](bool is_unusual) {
-    for_each_vector(static_cast<const Vector<In, kWidth>*>(layout.input), column.first, column.end,
-                    tiling.width, [&](int64_t index, const Vector<In, kWidth>& x) {
-                      Vector<Out, kWidth> y;
-                      JQ_UNROLL
-                      for (int i = 0; i < kWidth; ++i) {
-                        y.element[i] = narrow<Out>(
-                            ops[i % kSets](widen(x.element[i]), {layout.range, is_unusual}));
-                      }
-                      static_cast<Vector<Out, kWidth>*>(layout.output)[index] = y;
-                    });
+    reader.for_each([&](int64_t index, const Vector<In, kWidth>& x) {
+      Vector<Out, kWidth> y;
+      JQ_UNROLL
+      for (int i = 0; i < kWidth; ++i) {
+        y.element[i] = narrow<Out>(ops[i % kSets](widen(x.element[i]), {layout.range, is_unusual}));
+      }
+      static_cast<Vector<Out, kWidth>*>(layout.output)[index] = y;
+    });
   };
   if (!unusual) return map_column(false);
   // Multipliers from one half up are unusual, but not rare.
@@ -63,61 +61,39 @@ __global__ void __launch_bounds__(kThreads)
     return map_column(true);
   } else {
     for (int64_t vector = column.first; vector < column.end; vector += tiling.width) {
-#pragma unroll 1
+      JQ_ROLLED
       for (int i = 0; i < kWidth; ++i)
         map_element<Op, kCount, In, Out>(layout, vector * kWidth + i);
     }
   }
 }
 
-// From bytes to bytes with one set of parameters. Each thread makes one entry of a table.
-template <class Op, int kCount, class In>
-__global__ void __launch_bounds__(kThreads)
-    map_by_table(const __grid_constant__ Layout layout, const Tiling tiling) {
-  static_assert(kThreads == 256);
-  __shared__ uint8_t table[kThreads];
-  int64_t offset;
-  const Op op = prepare_at<Op, kCount>(layout, 0, offset);
-  table[threadIdx.x] = op(widen(static_cast<In>(threadIdx.x)), {layout.range, op.unusual() != 0});
-  __syncthreads();
-  const Tiling::Column column = tiling.column();
-  using Words = Vector<uint32_t, 4>;
-  for_each_vector(static_cast<const Words*>(layout.input), column.first, column.end, tiling.width,
-                  [&](int64_t index, Words words) {
-                    JQ_UNROLL
-                    for (uint32_t& word : words.element) {
-                      word = table[word & 255] | table[word >> 8 & 255] << 8 |
-                             table[word >> 16 & 255] << 16 | uint32_t{table[word >> 24]} << 24;
-                    }
-                    static_cast<Words*>(layout.output)[index] = words;
-                  });
+// Returns how many elements it took.
+template <class Op, int kCount, class In, class Out>
+int64_t map_by_vectors(const Call& call) {
+  constexpr int kWide = 16 / std::max(sizeof(In), sizeof(Out));
+  // Memory takes many writes best from threads that are soon done.
+  constexpr bool kWritesMuch = sizeof(Out) == 4;
+  const Tiling tiling =
+      make_tiling(call.layout, {kWide, kWritesMuch ? 4 : 8}, {4, kWritesMuch ? 4 : 32});
+  const auto kernel = tiling.per_lane ? map_vectors<Op, kCount, In, Out, 4, 4>
+                                      : map_vectors<Op, kCount, In, Out, kWide, 1>;
+  if (tiling.covered > 0)
+    kernel<<<blocks_for(tiling.threads), kThreads, 0, call.stream>>>(call.layout, tiling);
+  return tiling.covered;
 }
 
-// Only the default roundings are worth the time that the vector kernels take to compile.
 template <class Op, int kCount, class In, class Out, Rounding kRounding = Rounding::kHalfEven>
 void map(const Call& call) {
-  const Layout& layout = call.layout;
-  Tiling tiling = {};
-  constexpr int kWide = 16 / std::max(sizeof(In), sizeof(Out));
-  [[maybe_unused]] constexpr int kNarrow = std::min(kWide, 8);
-  if (kWide == 16 && layout.rank == 1 && !parameters_vary(layout, 0)) {
-    if constexpr (kWide == 16) {
-      tiling = make_tiling(layout, {kWide, kNarrow});
-      if (tiling.covered > 0) {
-        map_by_table<Op, kCount, In>
-            <<<blocks_for(tiling.threads), kThreads, 0, call.stream>>>(layout, tiling);
-      }
-    }
-  } else if constexpr (kRounding == Rounding::kHalfEven || kRounding == Rounding::kDouble) {
-    tiling = make_tiling(layout, {kWide, kNarrow});
-    const auto kernel = tiling.per_lane ? map_vectors<Op, kCount, In, Out, kNarrow, kNarrow>
-                                        : map_vectors<Op, kCount, In, Out, kWide, 1>;
-    if (tiling.covered > 0)
-      kernel<<<blocks_for(tiling.threads), kThreads, 0, call.stream>>>(layout, tiling);
+  int64_t done = 0;
+  if constexpr (sizeof(In) == 1 && sizeof(Out) == 1) done = map_by_tables<Op, kCount, In>(call);
+  // Only the default roundings are worth the time that the vector kernels take to compile.
+  if constexpr (kRounding == Rounding::kHalfEven || kRounding == Rounding::kDouble) {
+    if (done == 0) done = map_by_vectors<Op, kCount, In, Out>(call);
   }
-  if (const int64_t left = layout.size - tiling.covered; left > 0) {
+  if (const int64_t left = call.layout.size - done; left > 0) {
     map_elements<Op, kCount, In, Out>
-        <<<blocks_for(left), kThreads, 0, call.stream>>>(layout, tiling.covered);
+        <<<blocks_for(left), kThreads, 0, call.stream>>>(call.layout, done);
   }
 }
 

@@ -18,7 +18,7 @@ namespace jq::cuda {
 constexpr int kThreads = 256;
 
 template <class T, int kCount>
-struct alignas(sizeof(T) * kCount) Vector {
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
   T element[kCount];
 };
 
@@ -49,7 +49,7 @@ template <int kCount>
 JQ_INLINE void locate(const Layout& layout, int64_t index, int64_t (&offsets)[kCount]) {
   JQ_UNROLL
   for (int i = 0; i < kCount; ++i) offsets[i] = 0;
-#pragma unroll 1
+  JQ_ROLLED
   for (int axis = 0; axis < layout.rank; ++axis) {
     const int64_t rest = axis + 1 < layout.rank ? quotient(index, layout.sizes[axis]) : 0;
     const int64_t place = index - rest * layout.sizes[axis];
@@ -57,6 +57,18 @@ JQ_INLINE void locate(const Layout& layout, int64_t index, int64_t (&offsets)[kC
     for (int i = 0; i < kCount; ++i) offsets[i] += place * layout.strides[i][axis];
     index = rest;
   }
+}
+
+// Also gives the input's offset.
+template <class Op, int kCount>
+JQ_INLINE Op prepare_at(const Layout& layout, int64_t index, int64_t& offset) {
+  int64_t offsets[1 + kCount];
+  locate(layout, index, offsets);
+  int32_t words[kCount];
+  JQ_UNROLL
+  for (int i = 0; i < kCount; ++i) words[i] = layout.parameters[i][offsets[1 + i]];
+  offset = offsets[0];
+  return Op::prepare({words, 1}, layout.range);
 }
 
 // The result is a sequence of slabs, in each of which the parameters repeat with a period. A tile
@@ -92,22 +104,36 @@ inline bool can_take_vectors(const Layout& layout) {
          std::count(layout.strides[0], layout.strides[0] + layout.rank, 0) == 0;
 }
 
-// A vector has `lanes[per_lane]` elements.
-inline Tiling make_tiling(const Layout& layout, const int (&lanes)[2]) {
+struct Repetition {
+  int64_t period, slab;  // in elements
+};
+
+inline Repetition repetition_of(const Layout& layout) {
   int axis = 0;
   int64_t period = 1;
   for (; axis < layout.rank && parameters_vary(layout, axis); ++axis) period *= layout.sizes[axis];
   int64_t slab = period;
   for (; axis < layout.rank && !parameters_vary(layout, axis); ++axis) slab *= layout.sizes[axis];
+  return {period, slab};
+}
+
+// The elements of a vector, and the most vectors that a thread should take.
+struct ColumnShape {
+  int lanes, depth;
+};
+
+inline Tiling make_tiling(const Layout& layout, ColumnShape if_shared, ColumnShape if_per_lane) {
+  const auto [period, slab] = repetition_of(layout);
   const bool per_lane = period > 1;
-  const int64_t count = lanes[per_lane], vectors = slab / count, slabs = layout.size / slab;
+  const ColumnShape shape = per_lane ? if_per_lane : if_shared;
+  const int64_t count = shape.lanes, vectors = slab / count, slabs = layout.size / slab;
   if (!can_take_vectors(layout) || vectors == 0 || (slabs > 1 && slab % count != 0)) return {};
 
   // Deep tiles repay preparing, but must leave threads enough for the whole device.
-  const int64_t wanted_depth =
-      std::clamp<int64_t>(layout.size / count >> 18, 4, per_lane ? 64 : 16);
+  const int64_t wanted_depth = std::clamp<int64_t>(layout.size / count >> 18, 4, shape.depth);
+  constexpr int64_t kMostWidth = 4096;  // so that a thread's loads lie near one another
   const int64_t wanted_width =
-      std::min(vectors, std::clamp<int64_t>(vectors / wanted_depth, 4, kThreads));
+      std::min(vectors, std::clamp<int64_t>(vectors / wanted_depth, 4, kMostWidth));
   const int64_t width = round_up(wanted_width, std::lcm(period, count) / count);
   const int64_t tiles = divide_up(vectors, width * wanted_depth);
   return {vectors,
@@ -121,22 +147,44 @@ inline Tiling make_tiling(const Layout& layout, const int (&lanes)[2]) {
 
 inline unsigned blocks_for(int64_t threads) { return divide_up(threads, kThreads); }
 
-// Calls visit(index, vector) down a column, with several loads in flight.
-template <class Loaded, class Visit>
-JQ_INLINE void for_each_vector(const Loaded* __restrict__ vectors, int64_t first, int64_t end,
-                               int64_t step, Visit visit) {
-  constexpr int kInFlight = sizeof(Loaded) < 8 ? 8 : 4;
-  for (; first < end; first += kInFlight * step) {
-    Loaded loaded[kInFlight];
-    JQ_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * step < end) loaded[i] = vectors[first + i * step];
-    }
-    JQ_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * step < end) visit(first + i * step, loaded[i]);
+// Reads a column with several loads in flight. The first start at once, so that they overlap with
+// the preparing of parameters.
+template <class Loaded>
+class ColumnReader {
+ public:
+  JQ_INLINE ColumnReader(const void* vectors, Tiling::Column column, int64_t step)
+      : vectors_(static_cast<const Words*>(vectors)), column_(column), step_(step) {
+    load();
+  }
+
+  // Calls visit(index, vector).
+  template <class Visit>
+  JQ_INLINE void for_each(Visit visit) {
+    for (; column_.first < column_.end; column_.first += kInFlight * step_, load()) {
+      JQ_UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const int64_t index = column_.first + i * step_;
+        if (index < column_.end) visit(index, bit_cast<Loaded>(loaded_[i]));
+      }
     }
   }
-}
+
+ private:
+  static constexpr int kInFlight = sizeof(Loaded) == 8 ? 8 : 4;
+  // The compiler would unpack narrower elements at once, and so wait for each load.
+  using Words = Vector<uint32_t, sizeof(Loaded) / 4>;
+
+  JQ_INLINE void load() {
+    JQ_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (column_.first + i * step_ < column_.end) loaded_[i] = vectors_[column_.first + i * step_];
+    }
+  }
+
+  const Words* vectors_;
+  Tiling::Column column_;
+  int64_t step_;
+  Words loaded_[kInFlight];
+};
 
 }  // namespace jq::cuda

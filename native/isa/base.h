@@ -9,7 +9,7 @@
 #define JQ_INLINE __device__ __forceinline__
 #define JQ_LAMBDA
 #define JQ_UNROLL _Pragma("unroll")
-#define JQ_ROLLED
+#define JQ_ROLLED _Pragma("unroll 1")
 #elif defined(__SANITIZE_ADDRESS__)
 // Inlined and unrolled, the instrumented kernels would take minutes to compile.
 #define JQ_INLINE inline

@@ -31,7 +31,13 @@ JQ_INLINE F32 max(F32 a, F32 b) { return a > b ? a : b; }
 // Clamps to bounds that enclose zero. NaN becomes something whose roundings have 0 in their low
 // 16 bits.
 JQ_INLINE F32 clamp_or_zero(F32 x, F32 low, F32 high) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.ftz.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+  asm("min.NaN.ftz.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
+  return x;
+#else
   return x == x ? min(max(x, low), high) : 0.0f;
+#endif
 }
 // a * b + c and c - a * b, rounded once. Called only where kHasFma.
 JQ_INLINE F32 multiply_add(F32 a, F32 b, F32 c) { return __builtin_fmaf(a, b, c); }
@@ -44,10 +50,20 @@ JQ_INLINE F32 fold_lanes(F32 x, Combiner) {
 }
 
 // The roundings need |x| < 2^22.
-JQ_INLINE I32 round_toward_zero(F32 x) { return static_cast<int32_t>(x); }
+JQ_INLINE I32 round_toward_zero(F32 x) {
+#if defined(__CUDACC__)
+  return __float2int_rz(x);  // defined for NaN
+#else
+  return static_cast<int32_t>(x);
+#endif
+}
 JQ_INLINE I32 round_half_even(F32 x) {
+#if defined(__CUDACC__)
+  return __float2int_rn(x);
+#else
   constexpr float kUnitSpacing = 0x1.8p23f;  // floats around it are the integers
   return bit_cast<int32_t>(x + kUnitSpacing) - bit_cast<int32_t>(kUnitSpacing);
+#endif
 }
 
 // floor(a * b / 2^31), or with kRound floor(a * b / 2^31 + 1/2). Needs b >= 0.
