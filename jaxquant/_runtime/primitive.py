@@ -157,9 +157,14 @@ class Operation:
         return result, [place] * len(result) if self._primitive.multiple_results else place
 
     def _lower_definition(self, ctx: Any, operands: Any, options: dict[str, Any]) -> Any:
-        # Symbolic sizes have the default integer type, which 64-bit mode changes.
-        int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
-        ctx = ctx.replace(dim_var_values=[stablehlo.convert(int64, v) for v in ctx.dim_var_values])
+        if ctx.dim_var_values:
+            # Symbolic sizes have the default integer type, which 64-bit mode changes. So the
+            # functions that take them cannot be shared with the rest of the program.
+            int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+            ctx = ctx.replace(
+                dim_var_values=[stablehlo.convert(int64, size) for size in ctx.dim_var_values],
+                module_context=ctx.module_context.replace(lowering_cache={}),
+            )
         with jax.enable_x64(True):
             lower = mlir.lower_fun(
                 self._definition, multiple_results=self._primitive.multiple_results

@@ -7,14 +7,13 @@ from samples import assert_same
 
 import jaxquant as jq
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
-
+CHOICES = ["cuda" if "cuda" in jq.backends() else "auto", "jnp"]
 TARGETS = ["quantize_v1", "dequantize_v1", "requantize_v1", "output_stage_v1"]
 ALLOWED = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{name}") for name in TARGETS]
 EVERY_TARGET = [export.DisabledSafetyCheck.custom_call(name) for name in jq._native.targets("cpu")]
 
 
-@pytest.mark.parametrize("choice", ["auto", "jnp"])
+@pytest.mark.parametrize("choice", CHOICES)
 def test_round_trip_with_a_symbolic_batch(choice):
     def model(x, params):
         q = jq.requantize(
@@ -27,7 +26,7 @@ def test_round_trip_with_a_symbolic_batch(choice):
     params = jq.QParams(scale, 3, qtype, axis=-1)
     batch = jax.ShapeDtypeStruct(export.symbolic_shape("batch, 8"), np.float32)
     with jq.use_backend(choice):
-        allowed = ALLOWED if choice == "auto" else []
+        allowed = [] if choice == "jnp" else ALLOWED
         exported = export.export(jax.jit(model), disabled_checks=allowed)(batch, params)
     restored = export.deserialize(exported.serialize())
     assert restored.mlir_module().count("@jaxquant_") == len(allowed)
@@ -42,7 +41,18 @@ def test_round_trip_with_a_symbolic_batch(choice):
         assert_same(staged, oracle.output_stage(codes * np.int32(100), 2**30, 6, q.qtype))
 
 
-@pytest.mark.parametrize("choice", ["auto", "jnp"])
+def test_a_definition_beside_the_same_jnp_operation_with_a_symbolic_batch():
+    def both(x, scale):
+        return jax.numpy.where(x > 0, x, scale), jq.quantize(x, jq.QParams(scale)).values
+
+    batch = jax.ShapeDtypeStruct(export.symbolic_shape("batch, 2"), np.float32)
+    with jq.use_backend("jnp"):
+        exported = export.export(jax.jit(both))(batch, np.float32(0.5))
+    floats, codes = exported.call(np.float32([[-1, 3]]), np.float32(0.5))
+    assert (floats.tolist(), codes.tolist()) == ([[0.5, 3]], [[-2, 6]])
+
+
+@pytest.mark.parametrize("choice", CHOICES)
 def test_training_and_calibration_with_a_symbolic_batch(choice):
     def step(x, observer):
         def loss(params):
