@@ -83,6 +83,8 @@ def to_codes(steps: jax.Array, zero_point: jax.Array, qtype: QType) -> jax.Array
     """Adds the zero point to whole numbers of any dtype, and saturates. NaN counts as 0."""
     if jnp.issubdtype(steps.dtype, jnp.floating):
         steps = jnp.where(jnp.isnan(steps), 0, steps)
+    else:
+        steps = saturate(steps, 18).astype(np.int32)  # past every range, and quicker than int64
     shifted = steps + zero_point.astype(steps.dtype)
     return jnp.clip(shifted, qtype.qmin, qtype.qmax).astype(qtype.dtype)
 
@@ -98,13 +100,15 @@ def rescale(a: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str
         power_of_two = lax.bitcast_convert_type((127 - 31 - shift) << 23, np.float32)
         factor = multiplier.astype(np.float32) * power_of_two
         return round_float(multiply(a.astype(np.float32), factor), rounding)
-    a, multiplier, shift = (v.astype(np.int64) for v in (a, multiplier, shift))
+    multiplier = multiplier.astype(np.int64)
     if rounding == "single":
-        return (a * multiplier + (1 << 30 + shift)) >> 31 + shift
-    right = jnp.maximum(shift, 0)
-    a = jnp.clip(a << right - shift, INT32_MIN, INT32_MAX)
-    product = (a * multiplier + (1 << 30)) >> 31
-    half = (1 << right) >> 1
-    if rounding == "double":
-        half = jnp.where(product < 0, jnp.maximum(half - 1, 0), half)
-    return (product + half) >> right
+        shift = shift.astype(np.int64)
+        return (a.astype(np.int64) * multiplier + (1 << 30 + shift)) >> 31 + shift
+    # Only the product is int64, which is slow on a GPU. The masks spare XLA's checks of counts.
+    a, shift = a.astype(np.int32), shift.astype(np.int32)
+    left = jnp.maximum(-shift, 0) & 31
+    a = jnp.where(a << left >> left == a, a << left, a >> 31 ^ INT32_MAX)
+    product = ((a.astype(np.int64) * multiplier + (1 << 30)) >> 31).astype(np.int32)
+    nudged = product + (product >> 31) if rounding == "double" else product
+    rounded = ((nudged >> (shift - 1 & 31)) + 1) >> 1
+    return jnp.where(shift > 0, rounded, product).astype(np.int64)

@@ -22,7 +22,7 @@ from jaxquant._types.qparams import QParams, nearest_zero_point
 from jaxquant._types.qtype import QType
 from jaxquant._types.rounding import FLOAT_MODES, MODES
 from jaxquant.ops._clamp import as_bounds, clamp_codes
-from jaxquant.ops._fixed_point import high_multiply, shift_right
+from jaxquant.ops._fixed_point import high_multiply, shift_right, truncating_divide
 from jaxquant.ops._operands import check_bytes, check_optional, operands_of, target_operands
 from jaxquant.ops._table import apply, through_table
 
@@ -201,7 +201,7 @@ def _hard_swish_in_16_bits(x: jax.Array, input_scale: jax.Array, scale: jax.Arra
     gate = jnp.where(shift < 0, saturate(2 * gate, 16), shift_right(gate, jnp.maximum(shift, 0)))
     multiplier, shift = ratio_to(scale)
     product = ((gate + 2**15) >> 1) * high_multiply(x, multiplier, 16)
-    truncated = jnp.sign(product) * (abs(product) >> 15)
+    truncated = truncating_divide(product, 2**15)
     return shift_right(truncated << jnp.maximum(-shift, 0), jnp.maximum(shift, 0))
 
 

@@ -25,6 +25,13 @@ def shift_right(a: Any, count: Any) -> Any:
     return (2 * a + (1 << count) - (a < 0).astype(a.dtype)) >> count + 1
 
 
+def truncating_divide(a: jax.Array, divisor: int) -> jax.Array:
+    if divisor.bit_count() > 1:
+        return jax.lax.div(a, jnp.asarray(divisor, a.dtype))
+    # XLA would shift the magnitude and negate it, and that came out wrong on a GPU in hard_swish.
+    return jnp.where(a < 0, a + (divisor - 1), a) >> divisor.bit_length() - 1
+
+
 def _constant(real: float, bits: int, integer_bits: int = 0) -> int:
     """Narrow constants are rounded from the 32-bit ones."""
     return int(shift_right(np.int64(round(real * 2 ** (31 - integer_bits))), 32 - bits))

@@ -13,7 +13,13 @@ import numpy as np
 from jaxquant._primitives.arithmetic import divide, multiply, rescale, saturate
 from jaxquant._primitives.multiplier import split_multiplier
 from jaxquant._runtime.primitive import Operation, no_kernel
-from jaxquant.ops._fixed_point import inverse_square_root, shift_right, sigmoid_table, tanh_table
+from jaxquant.ops._fixed_point import (
+    inverse_square_root,
+    shift_right,
+    sigmoid_table,
+    tanh_table,
+    truncating_divide,
+)
 
 
 def _define_ratio(a: jax.Array, b: jax.Array, divisor: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -66,17 +72,13 @@ def _normalize(x: jax.Array, *operands: Any) -> jax.Array:
     """Layer normalization, with 10 more bits after the point along the way."""
     weights, multiplier, shift, bias, least_variance = operands
     units = x.shape[-1]
-    mean = _truncating_divide(1024 * x.sum(-1, keepdims=True), units)
+    mean = truncating_divide(1024 * x.sum(-1, keepdims=True), units)
     squares = (x * x).sum(-1, keepdims=True) * (2**20 // units)
-    variance = _truncating_divide(squares - mean * mean, 2**20)
+    variance = truncating_divide(squares - mean * mean, 2**20)
     variance = jnp.where(variance < 1, least_variance.max(-1, keepdims=True), variance)
     standard = _rescale(1024 * x - mean, *inverse_square_root(variance))
     scaled = saturate(shift_right(standard * weights + bias, 10))
     return saturate(_rescale(scaled, multiplier, jnp.maximum(shift - 12, -30)), 16)
-
-
-def _truncating_divide(a: jax.Array, divisor: int) -> jax.Array:
-    return jnp.sign(a) * (abs(a) // divisor)
 
 
 ratio = Operation("ratio", _define_ratio, has_kernel=no_kernel, multiple_results=True)
