@@ -92,6 +92,7 @@ def optimization(request):
     """Compiling is most of the time, so LLVM optimizes only where that is under test."""
     parameters = getattr(getattr(request.node, "callspec", None), "params", {})
     is_wanted = parameters.get("backend") == "jnp" or request.node.get_closest_marker("optimized")
+    is_wanted = is_wanted or jax.default_backend() != "cpu"
     jax.config.update("jax_disable_most_optimizations", not is_wanted)
 
 

@@ -52,7 +52,8 @@ def test_every_type(backend, qtype):
         ((9001, 20), 0),
         ((131, 1031), -1),
         ((5, 16384), 0),
-        ((37, 1000), 0),
+        ((37, 1008), 0),
+        ((7, 2064), 0),
     ],
     ids=str,
 )
@@ -72,7 +73,7 @@ def test_per_block(backend, axis, reshaped):
 def test_the_kernel_agrees_with_choose_params_at_every_magnitude(backend, qtype):
     rng = np.random.default_rng(3)
     exponents = np.r_[-149:128, [127] * 99][:, None]
-    x = np.float32(rng.uniform(-1.99, 1.99, (len(exponents), 4)) * 2.0**exponents)
+    x = np.float32(rng.uniform(-1.99, 1.99, (len(exponents), 16)) * 2.0**exponents)
     q, params = jq.quantize_dynamic(x, qtype, axis=0), jq.choose_params(x, qtype, axis=0)
     assert_same(q.scale[:, 0], params.scale)
     assert_same(q.values, jq.quantize(x, params).values)

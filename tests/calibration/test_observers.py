@@ -63,8 +63,8 @@ def test_as_a_scan_carry(kind):
 
 
 @every_kind
-def test_merging_across_devices(kind):
-    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+def test_merging_across_devices(kind, on_cpu):
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), ("data",))
 
     @jax.shard_map(mesh=mesh, in_specs=P("data"), out_specs=P())
     def on_each_device(x):

@@ -49,9 +49,9 @@ def test_gradients_are_straight_through_and_lsq():
         scales[f"{name}/weights"] = jq.QParams(np.full(len(layer["b"]), 0.0613), 0, narrow, axis=-1)
 
     def gradients(function):
-        return jax.jit(jax.grad(lambda a: (function(*a) * normal(64, 5)).sum()))(
-            (scales, weights, X)
-        )
+        with jax.default_matmul_precision("highest"):  # a GPU's default would move codes
+            gradient = jax.jit(jax.grad(lambda a: (function(*a) * normal(64, 5)).sum()))
+            return gradient((scales, weights, X))
 
     found = gradients(lambda scales, *arguments: jq.simulate(mlp, scales)(*arguments))
     expected = gradients(simulated_by_hand)

@@ -22,7 +22,9 @@ def test_lengths_0_to_130(backend, case):
     data, *parameters = case.draw(rng, 130, ())
     checks = [jax.export.DisabledSafetyCheck.custom_call(t) for t in jq._native.targets("cpu")]
     any_length = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), data.dtype)
-    exported = jax.export.export(jax.jit(case.run), disabled_checks=checks)(any_length, *parameters)
+    platform = jax.export.default_export_platform() if backend in ("cuda", "jnp") else "cpu"
+    export = jax.export.export(jax.jit(case.run), platforms=[platform], disabled_checks=checks)
+    exported = export(any_length, *parameters)
 
     @jax.jit
     def every_length(pieces):
@@ -56,6 +58,16 @@ def test_per_axis(backend, case, shape, held):
     if case is CASES["output_stage"]:  # its parameters lie along one axis
         held = (1, 1, 48) if held == (3, 1, 48) else held
     operands = case.draw(np.random.default_rng(1), shape, held)
+    assert_same(jax.jit(case.run)(*operands), case.expect(*operands))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape"), [("requantize", (1100, 4096)), ("requantize_fixed", (1500001, 3))], ids=str
+)
+def test_rows_enough_for_a_table_per_channel(backend, name, shape):
+    case = CASES[name]
+    operands = case.draw(np.random.default_rng(1), shape, (1, shape[1]))
     assert_same(jax.jit(case.run)(*operands), case.expect(*operands))
 
 

@@ -115,11 +115,13 @@ def test_new_parameters_compile_nothing(case):
 
 
 def test_eight_threads_at_once(backend):
+    device = jax.config.jax_default_device
+
     def work(seed):
         case = list(CASES.values())[seed % len(CASES)]
         operands = case.draw(np.random.default_rng(seed), (2100, 130), (1, 130))
         expected = case.expect(*operands)
-        with jq.use_backend(backend):
+        with jq.use_backend(backend), jax.default_device(device):
             for _ in range(10):
                 assert_same(case.run(*operands), expected)
 

@@ -40,9 +40,13 @@ def test_a_good_call():
         ({"rounding": "double"}, "no kernel takes"),
         ({"rounding": "up"}, "unknown rounding 'up'"),
         ({"qmax": np.int32(128)}, "qmin and qmax"),
-        ({"backend": "abacus"}, "'abacus' is not usable"),
     ],
 )
 def test_a_bad_call_is_an_exception(change, message):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
         call_quantize(**GOOD | change)
+
+
+def test_an_unknown_instruction_set_is_an_exception(on_cpu):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="'abacus' is not usable"):
+        call_quantize(**GOOD | {"backend": "abacus"})
