@@ -36,8 +36,14 @@ if(JAXQUANT_SANITIZE)
   target_link_options(settings INTERFACE ${sanitizers})
 endif()
 
-file(GLOB host_sources CONFIGURE_DEPENDS native/*.cc native/handlers/*.cc native/runtime/*.cc)
-nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS ${host_sources})
+nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS native/module.cc)
+# XLA's FFI header takes longer to compile than these files, so each folder is one unit.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(folder handlers runtime)
+  file(GLOB sources CONFIGURE_DEPENDS native/${folder}/*.cc)
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
+  target_sources(_native PRIVATE ${sources})
+endforeach()
 target_include_directories(_native SYSTEM PRIVATE "${jaxlib_folder}/include")
 target_compile_definitions(_native PRIVATE
   JQ_VERSION="${SKBUILD_PROJECT_VERSION}" JQ_JAXLIB_VERSION="${jaxlib_version}")
