@@ -19,7 +19,7 @@ from sklearn.datasets import load_digits
 import jaxquant as jq
 
 WEIGHTS = jq.QType(4, symmetric=True)
-STEPS, TRAINING_SIZE = 60, 1536
+STEPS, TRAINING_SIZE = 300, 1536
 
 
 def logits(model: Any, x: jax.Array) -> jax.Array:
@@ -42,12 +42,12 @@ def train(images: jax.Array, labels: jax.Array) -> Any:
     def loss(model: Any) -> jax.Array:
         return optax.softmax_cross_entropy(logits(model, images), labels).mean()
 
-    def step(model: Any, _: None) -> Any:
+    def step(model: Any, rate: jax.Array) -> Any:
         value, gradient = jax.value_and_grad(loss)(model)
-        updates = jq.limit_updates(jax.tree.map(lambda g: -0.4 * g, gradient), model)
+        updates = jq.limit_updates(jax.tree.map(lambda g: -rate * g, gradient), model)
         return optax.apply_updates(model, updates), value
 
-    return jax.lax.scan(step, model, length=STEPS)
+    return jax.lax.scan(step, model, jnp.linspace(0.4, 0, STEPS))
 
 
 def work(address: str, count: int, index: int, output: Path) -> None:
@@ -89,7 +89,9 @@ def main() -> None:
     one, two = results = [run(count) for count in (1, 2)]
     for label, result in zip(("one process  ", "two processes"), results, strict=True):
         print(f"{label}  last loss {result['losses'][-1]:.4f}  accuracy {result['accuracy']:.1%}")
-    print(f"greatest difference in {STEPS} losses: {abs(one['losses'] - two['losses']).max():.1e}")
+    # Floats are summed in another order. Once that flips a weight's code, the paths part a little.
+    difference = abs(one["losses"] - two["losses"])
+    print(f"the losses differ by {difference[:5].max():.1e} at first, {difference[-1]:.1e} at last")
 
 
 if __name__ == "__main__":

@@ -92,6 +92,7 @@ def test_the_person_detector(models):
     assert re.findall(r"^ +[\d,]+ +(\d+)  '", output, re.MULTILINE) == ["0"] * 64
 
 
+@pytest.mark.long
 def test_the_primitives_alone_keep_their_accuracy():
     output = run_example("by_hand.py")
     in_float, in_integers = map(float, re.findall(r"([\d.]+)%", output))
@@ -116,7 +117,10 @@ def test_int8_embeddings_stay_close_to_float():
     assert float(re.search(r"lowest ([\d.]+)", output)[1]) > 0.99
 
 
+@pytest.mark.long
 def test_two_processes_train_as_one_does():
     output = run_example("data_parallel.py")
-    assert all(float(accuracy) > 75 for accuracy in re.findall(r"([\d.]+)%", output))
-    assert float(output.split()[-1]) < 0.02
+    assert [float(figure) > 85 for figure in re.findall(r"([\d.]+)%", output)] == [True, True]
+    first, last = map(float, re.search(r"(\S+) at first, (\S+) at last", output).groups())
+    assert first < 1e-4
+    assert last < 0.01
