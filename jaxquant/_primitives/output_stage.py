@@ -155,5 +155,4 @@ def _definition(
     return jnp.minimum(jnp.maximum(codes, low), high)
 
 
-# In a model it stands between products, which XLA would not fuse it with.
-_operation = Operation("output_stage", _definition, prefers_cuda=["double"])
+_operation = Operation("output_stage", _definition)

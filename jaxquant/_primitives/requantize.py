@@ -54,5 +54,5 @@ def define_requantize(
     return to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
 
 
-_operation = Operation("requantize", define_requantize, prefers_cuda=["double"])
+_operation = Operation("requantize", define_requantize)
 _operation.refuse_gradients("requantize")

@@ -81,3 +81,14 @@ def test_other_platforms_get_the_jnp_lowering():
     assert "custom_call" not in traced.lower(lowering_platforms=("tpu",)).as_text()
     with jq.use_backend("auto"):
         assert samples.kernel_calls(samples.compiled_text(jq.quantize, 1.0, jq.QParams(1))) == 1
+
+
+def test_by_default_a_gpu_takes_only_the_kernel_that_beats_fusion():
+    def calls_a_kernel(function, *arguments):
+        with jq.use_backend("auto"):
+            traced = jax.jit(function).trace(np.ones(4, np.int32), *arguments)
+        return "custom_call @jaxquant" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+    assert not calls_a_kernel(jq.output_stage, 2**30, 0)
+    is_built = bool(_native.targets("cuda"))
+    assert calls_a_kernel(lambda x: jq.quantize_dynamic(x.astype(np.float32))) == is_built
