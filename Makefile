@@ -16,7 +16,8 @@ test: .venv/has-test
 CUDA_JAX ?= jax[cuda13]
 test-gpu: .venv/has-test
 	$(BIN)/python -m pip install '$(CUDA_JAX)'
-	$(BIN)/pytest -q -n auto --maxprocesses 14 $(PYTEST_OPTIONS) -m 'not (acl or long or torch)'
+	$(BIN)/pytest -q -n auto --maxprocesses 14 $(PYTEST_OPTIONS) --every-combination \
+	  -m 'not (acl or long or torch)'
 	compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
 	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py
 

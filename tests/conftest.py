@@ -3,6 +3,7 @@ from pathlib import Path
 
 import jax
 import pytest
+from combinations import covering, parameters_of
 from hypothesis import HealthCheck, settings
 
 import jaxquant as jq
@@ -34,6 +35,12 @@ def pytest_addoption(parser):
         help="run only the tests of these back ends, separated by commas, or 'native' for all "
         "kernels; by default the best instruction set and jnp",
     )
+    parser.addoption(
+        "--every-combination",
+        action="store_true",
+        help="run every combination of a test's parameters; by default each value runs at least "
+        "once on each back end",
+    )
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
 
 
@@ -50,14 +57,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", chosen, indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("backends"):
-        chosen = config.getoption("backends")
-        items[:] = [
-            item
-            for item in items
-            if "backend" in item.fixturenames and item.callspec.params["backend"] in chosen
-        ]
+    if chosen := config.getoption("backends"):
+        items[:] = [item for item in items if parameters_of(item).get("backend") in chosen]
+    if not config.getoption("every_combination"):
+        items[:] = covering(items)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -90,9 +95,11 @@ def backend(request):
 @pytest.fixture(autouse=True)
 def optimization(request):
     """Compiling is most of the time, so LLVM optimizes only where that is under test."""
-    parameters = getattr(getattr(request.node, "callspec", None), "params", {})
-    is_wanted = parameters.get("backend") == "jnp" or request.node.get_closest_marker("optimized")
-    is_wanted = is_wanted or jax.default_backend() != "cpu"
+    is_wanted = (
+        parameters_of(request.node).get("backend") == "jnp"
+        or request.node.get_closest_marker("optimized")
+        or jax.default_backend() != "cpu"
+    )
     jax.config.update("jax_disable_most_optimizations", not is_wanted)
 
 

@@ -30,7 +30,8 @@ def test_lengths_0_to_130(backend, case):
     def every_length(pieces):
         return [(exported.call if len(p) else case.run)(p, *parameters) for p in pieces]
 
-    pieces = [data[130 - length :] for length in range(131)]
+    lengths = (0, 1, 7, 33, 130) if backend == "jnp" else range(131)  # only kernels have tails
+    pieces = [data[130 - length :] for length in lengths]
     for piece, result in zip(pieces, every_length(pieces), strict=True):
         assert_same(result, case.expect(piece, *parameters))
 
