@@ -206,6 +206,7 @@ def test_sums_do_not_depend_on_the_thread_count():
     program = """
 import os, sys
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+os.environ["JAX_PLATFORMS"] = "cpu"
 import jax, numpy as np, jaxquant as jq
 x = np.float32(np.random.default_rng(0).normal(0, 3, (20000, 50)))
 for params in jq.QParams(0.03), jq.QParams([0.03] * 50, axis=1):
