@@ -87,7 +87,8 @@ class Walker {
     tile_.period = kTableSize;
     for (int64_t column = 0; column < length; column += kTableSize) {
       const int64_t width = std::min<int64_t>(kTableSize, length - column);
-      prepare(slab_start + column, width);
+      // A range can start anywhere in a strip, so its last step can end past the strip's last.
+      prepare(slab_start + column, width, kMaxStep);
       for (int64_t at = first_row + column; at < end; at += length) {
         compute(std::max(begin, at), std::min(end, at + width), at);
       }
@@ -103,8 +104,8 @@ class Walker {
     }
   }
 
-  void prepare(int64_t first, int64_t count) {
-    const int64_t padded = round_up(count, kMaxStep);
+  void prepare(int64_t first, int64_t count, int64_t overrun = 0) {
+    const int64_t padded = round_up(count + overrun, kMaxStep);
     if (shares_) {
       hand_over_totals();
       first_set_ = first;
