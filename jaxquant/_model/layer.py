@@ -48,8 +48,9 @@ class Layer(Pytree):
 
 def with_meaning(tensor: jax.Array, params: QParams | None) -> Any:
     """A QArray if `tensor` holds codes."""
-    is_plain = params is None or jnp.issubdtype(tensor.dtype, jnp.floating)
-    return tensor if params is None or is_plain else QArray(tensor, params)
+    if params is None or jnp.issubdtype(tensor.dtype, jnp.floating):
+        return tensor
+    return QArray(tensor, params)
 
 
 @staged("kind", "options")
