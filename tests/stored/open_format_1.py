@@ -1,0 +1,62 @@
+"""Opens one sort of stored thing, as a user's new process would, and compares the results."""
+
+import pickle
+import sys
+
+import format_1
+import jax
+import numpy as np
+from format_1 import FOLDER
+from samples import assert_same
+
+import jaxquant as jq
+
+EXPECTED = np.load(FOLDER / "results.npz")
+
+
+def compare(name, arrays):
+    assert len(arrays) == sum(key.startswith(f"{name}/") for key in EXPECTED) > 0, name
+    for index, array in enumerate(arrays):
+        assert_same(array, EXPECTED[f"{name}/{index}"])
+
+
+def compare_all(things):
+    for name, arrays in format_1.use_things(things).items():
+        compare(name, arrays)
+
+
+def unpickled():
+    return pickle.loads((FOLDER / "things.pickle").read_bytes())
+
+
+def open_pickles():
+    things = unpickled()
+    compare_all(things)
+    assert things["recipe"] == jq.Recipe(**format_1.RECIPE)
+    assert things["qtype"] == jq.QType(5, signed=False)
+    assert [row.name for row in things["report"]] == [x.name for x in things["model"].layers]
+    assert "softmax_0" in str(things["report"])
+
+
+def open_checkpoint_and_programs():
+    """Both need today's trees to have the structure that the release gave them."""
+    import orbax.checkpoint
+
+    things, stored = format_1.make_things(), unpickled()
+    for name, thing in things.items():
+        assert jax.tree.structure(thing) == jax.tree.structure(stored[name]), name
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        compare_all(checkpointer.restore(FOLDER / "orbax", jax.tree.map(np.zeros_like, things)))
+    for name, arguments in format_1.program_arguments(things).items():
+        program = jax.export.deserialize(bytearray((FOLDER / f"{name}.exported").read_bytes()))
+        compare(f"{name}.exported", jax.tree.leaves(program.call(*arguments)))
+
+
+def open_tflite():
+    model = jq.tflite.load(FOLDER / "model.tflite")
+    compare("model.tflite", jax.tree.leaves(model(format_1.IMAGES)))
+
+
+if __name__ == "__main__":
+    globals()[f"open_{sys.argv[1]}"]()
+    print("equal")
