@@ -23,7 +23,7 @@ def main() -> None:
         "cpu features": " ".join(native.cpu_features()) if native else "unknown",
         "back ends": " ".join(backend.backends()),
         "in use": backend.backends()[0] if requested == backend.AUTO else requested,
-        "targets": " ".join(native.targets("cpu")) if native else "none",
+        "targets": " ".join(backend.cpu_targets) or "none",
         "cuda targets": " ".join(sorted(backend.cuda_targets)) or "none",
     }
     for name, value in facts.items():

@@ -46,3 +46,4 @@ def _tangent(
 
 _operation = Operation("dequantize", define_dequantize)
 _operation.define_jvp(_tangent)
+QArray._dequantize = dequantize

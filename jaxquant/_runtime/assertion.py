@@ -23,7 +23,7 @@ batching.primitive_batchers[_assertion] = lambda operands, axes, **options: (
     [],
 )
 
-# The library's one use of a private name: checkify has no public way to give a primitive a rule.
+# `error_checks` is private, but checkify has no public way to give a primitive a rule.
 # Should this table go, checkify will pass over the assertions and nothing else will change.
 _checkify_rules = getattr(sys.modules[checkify.checkify.__module__], "error_checks", {})
 

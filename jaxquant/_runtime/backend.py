@@ -50,6 +50,7 @@ def _load_extension() -> ModuleType | None:
 
 
 extension = _load_extension()
+cpu_targets = list(extension.targets("cpu") if extension else ())
 cuda_targets = set(extension.targets(CUDA) if extension else ())
 
 

@@ -1,7 +1,4 @@
-"""Makes a JAX primitive from a jnp definition and a native kernel.
-
-This module and assertion.py are the only users of JAX's extension API.
-"""
+"""Makes a JAX primitive from a jnp definition and a native kernel."""
 
 import functools
 import itertools
@@ -159,7 +156,8 @@ class Operation:
     def _lower_definition(self, ctx: Any, operands: Any, options: dict[str, Any]) -> Any:
         if ctx.dim_var_values:
             # Symbolic sizes have the default integer type, which 64-bit mode changes. So the
-            # functions that take them cannot be shared with the rest of the program.
+            # functions that take them cannot be shared with the rest of the program. These fields
+            # of the lowering's context are not public.
             int64 = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
             ctx = ctx.replace(
                 dim_var_values=[stablehlo.convert(int64, size) for size in ctx.dim_var_values],

@@ -1,41 +1,48 @@
 """The base of the library's immutable pytrees."""
 
-import dataclasses
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
 from jaxquant._types.arguments import is_concrete
-from jaxquant._types.qtype import QType
+from jaxquant._types.stored import Stored, rebuild
 
 
-class Pytree:
+class Pytree(Stored):
     """Registers a subclass with `jax.tree` and `jax.export`.
 
     The names in `_leaves` and `_static` are a stored format: checkpoints, pickles and exported
-    programs hold them.
+    programs hold them. A static field that comes later goes last, and has an entry in `_added`:
+    the value that it takes in what was stored without it.
     """
 
     _leaves: ClassVar[tuple[str, ...]]
     _static: ClassVar[tuple[str, ...]]
+    _added: ClassVar[Mapping[str, Any]] = {}
 
     def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
         jax.tree_util.register_pytree_with_keys(
             cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
         )
-        jax.export.register_pytree_node_serialization(
-            cls,
-            serialized_name=f"jaxquant.{cls.__name__}",
-            serialize_auxdata=lambda static: json.dumps(
-                static, default=dataclasses.asdict
-            ).encode(),
-            deserialize_auxdata=lambda text: _with_tuples(
-                json.loads(text, object_hook=lambda fields: QType(**fields))
-            ),
-        )
+        register_for_export(cls, cls._with_added)
+
+    @classmethod
+    def _with_added(cls, static: tuple[Any, ...]) -> tuple[Any, ...]:
+        return (*static, *(cls._added[name] for name in cls._static[len(static) :]))
+
+    def _to_fields(self) -> dict[str, Any]:
+        return {name: vars(self)[name] for name in self._leaves + self._static}
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Self:
+        return cls._unchecked(**{**cls._added, **fields})
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(self._added, **fields)
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
@@ -45,7 +52,7 @@ class Pytree:
         return instance
 
     def _replace(self, **fields: Any) -> Self:
-        return self._unchecked(**(vars(self) | fields))
+        return self._unchecked(**(self._to_fields() | fields))
 
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         fields = vars(self)
@@ -63,6 +70,28 @@ class Pytree:
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; make a new one to set {name}")
+
+
+def register_for_export(cls: type, complete: Callable[[Any], Any] = tuple) -> None:
+    """Lets exported programs take and give `cls`. `complete` mends static data that they hold."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jaxquant.{cls.__name__}",
+        serialize_auxdata=lambda static: json.dumps(static, default=_to_json).encode(),
+        deserialize_auxdata=lambda text: complete(
+            _with_tuples(json.loads(text, object_hook=_from_json))
+        ),
+    )
+
+
+def _to_json(value: Any) -> dict[str, Any]:
+    _, (name, fields) = value.__reduce_ex__(0)  # what refuses to be pickled says why
+    return {"type": name, **fields}
+
+
+def _from_json(fields: dict[str, Any]) -> Any:
+    name = fields.pop("type", "QType")  # the only type in the first release's programs
+    return rebuild(name, {key: _with_tuples(value) for key, value in fields.items()})
 
 
 def _with_tuples(value: Any) -> Any:

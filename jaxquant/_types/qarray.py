@@ -1,8 +1,8 @@
 """QArray: integer codes together with what they mean."""
 
 import functools
-from collections.abc import Iterable
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +49,8 @@ class QArray(Pytree):
     scale: jax.Array
     zero_point: jax.Array
     qtype: QType
+    # The primitive builds on this type, so its module sets this.
+    _dequantize: ClassVar[Callable[["QArray", DTypeLike], jax.Array]]
 
     def __init__(self, values: ArrayLike, params: QParams) -> None:
         require_instance("params", params, QParams)
@@ -102,9 +104,7 @@ class QArray(Pytree):
 
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The real numbers; the same as `jaxquant.dequantize(self, dtype)`."""
-        from jaxquant._primitives.dequantize import dequantize  # that layer builds on this one
-
-        return dequantize(self, dtype)
+        return self._dequantize(dtype)
 
     def in_axes(self, axis: int = 0) -> Self:
         """The `in_axes` entry that maps `jax.vmap` over `axis`, sharing what is shared along it.
@@ -129,7 +129,8 @@ class QArray(Pytree):
     def _unflatten(cls, static: tuple[Any, ...], leaves: Iterable[Any]) -> Self:
         values, *parameters = leaves
         # Entering `vmap` through `in_axes`, shared parameters still have the axis that the values
-        # lost. Shapes cannot tell which one that was, but the values' tracer can.
+        # lost. Shapes cannot tell which one that was, but `batch_dim` of the values' tracer can. It
+        # is not public, so the tests of `in_axes` run on the oldest and the newest jax.
         if isinstance(values, jax.core.Tracer):
             axis = getattr(values, "batch_dim", None)
             parameters = [

@@ -6,10 +6,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxquant._types.arguments import Rule, as_dtype, as_flag, as_int, in_range
+from jaxquant._types.stored import Stored
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class QType:
+class QType(Stored):
     """A range of integer codes, stored in the smallest 8- or 16-bit dtype that holds it.
 
     Args:

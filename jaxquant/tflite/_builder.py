@@ -1,12 +1,13 @@
 """Collects the tensors and operators of a new file."""
 
-import importlib
 from collections.abc import Container, Sequence
 from typing import Any
 
+import flatbuffers
 import numpy as np
 
-from jaxquant._model.layer import Layer, unused_name
+from jaxquant._graph.layer import Layer
+from jaxquant._graph.names import unused_name
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.tflite._schema import IDENTIFIER, schema
 
@@ -61,7 +62,7 @@ class Builder:
         self._buffers = [_table("Buffer")]
 
     def index(self, layer: Layer) -> int:
-        """Of the layer's tensor."""
+        """The index of the layer's tensor, which is added on first use."""
         if layer.name not in self._indices:
             if layer.kind == "constant":
                 index = self.constant(layer.arrays["values"], layer.params)
@@ -72,7 +73,7 @@ class Builder:
 
     def like(self, layer: Layer, **changes: Any) -> int:
         """A new tensor like the layer's, but for the `shape`, `dtype` or `params` given."""
-        params = None if "float" in layer.dtype else layer.params
+        params = layer.params if layer.holds_codes else None
         fields: dict[str, Any] = {"shape": layer.shape, "dtype": layer.dtype, "params": params}
         fields |= changes
         if layer.name in self._resizable:
@@ -150,6 +151,6 @@ class Builder:
             subgraphs=[graph],
             buffers=self._buffers,
         )
-        builder = importlib.import_module("flatbuffers").Builder()
+        builder = flatbuffers.Builder()
         builder.Finish(model.Pack(builder), IDENTIFIER)
         return bytes(builder.Output())

@@ -4,13 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxquant._model.batches import varying_layers
-from jaxquant._model.layer import Graph, Layer
-from jaxquant._model.model import Model
+from jaxquant._graph.layer import Graph, Layer
+from jaxquant._graph.model import Model
+from jaxquant._graph.passes import varying_layers
+from jaxquant._graph.signature import ResultKeys
 from jaxquant.tflite._file import File, Operator, parse
+from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._readers import READERS
 from jaxquant.tflite._schema import schema
-from jaxquant.tflite._step import Step, check_shape
 from jaxquant.tflite._tensors import BYTES, params_of, values_of
 
 _MAX_BYTES = 2**31
@@ -104,11 +105,11 @@ def _to_model(file: File, size: int) -> Model:
         made[index] = graph.add_input(tensor.name or "input", tensor.shape, tensor.type, params)
     for place, operator in enumerate(file.operators):
         try:
-            READERS[operator.name](Step(file, operator, graph, made))
+            READERS[operator.name](OperatorReader(file, operator, graph, made))
         except (ValueError, TypeError, IndexError, OverflowError) as error:
             raise ValueError(f"operator {place}, {operator.name}: {error}") from None
     outputs = [made.get(index) for index in file.outputs]
     varying = varying_layers(list(graph.layers.values()))
     if not (outputs and all(isinstance(y, Layer) and y.name in varying for y in outputs)):
         raise ValueError("it must have outputs, which its operators compute from its inputs")
-    return Model._of(graph, outputs)  # type: ignore[arg-type]
+    return Model._of(graph, outputs, ResultKeys(()))  # type: ignore[arg-type]

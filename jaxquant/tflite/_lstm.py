@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from jaxquant import ops
-from jaxquant._model.layer import Layer
+from jaxquant._graph.layer import Layer
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM8, QSYMM16
 from jaxquant.tflite._builder import Builder
+from jaxquant.tflite._operator import OperatorReader
 from jaxquant.tflite._schema import OPERATORS
-from jaxquant.tflite._step import Step
 from jaxquant.tflite._tensors import params_of, values_of, weights_of
 
 # The places of the operands. Without an input gate, the first of each range is left out.
@@ -20,42 +20,42 @@ _PROJECTION, _PROJECTION_BIAS, _OUTPUT_STATE, _CELL_STATE, _NORM = 16, 17, 18, 1
 _TANH = 4
 
 
-def read_lstm(step: Step) -> None:
-    x, first = step.codes(0), int(not step.has(_INPUT[0]))
-    intermediates = [step.file.tensors[index] for index in step.operator.intermediates]
+def read_lstm(op: OperatorReader) -> None:
+    x, first = op.codes(0), int(not op.has(_INPUT[0]))
+    intermediates = [op.file.tensors[index] for index in op.operator.intermediates]
     if (
         len(intermediates) != 5
         or len(x.shape) != 3
-        or step.option("fusedActivationFunction") != _TANH
+        or op.option("fusedActivationFunction") != _TANH
     ):
         raise ValueError("it must be the integer LSTM with tanh, a 16-bit cell and 5 intermediates")
 
     def weights(place: int, *order: int) -> QArray:
-        params_of(tensor := step.tensor(place), dtype := "int8" if len(order) == 2 else "int16")
+        params_of(tensor := op.tensor(place), dtype := "int8" if len(order) == 2 else "int16")
         return weights_of(tensor, order, dtype)
 
-    output, hidden = params_of(step.tensor(_OUTPUT_STATE), "int8"), params_of(intermediates[4])
+    output, hidden = params_of(op.tensor(_OUTPUT_STATE), "int8"), params_of(intermediates[4])
     options: dict[str, Any] = {}
-    if step.has(_PEEPHOLE[-1]):
+    if op.has(_PEEPHOLE[-1]):
         options["peephole"] = [weights(place, 0) for place in _PEEPHOLE[first:]]
-    if step.has(_NORM[-1]):
+    if op.has(_NORM[-1]):
         options["norm_weights"] = [weights(place, 0) for place in _NORM[first:]]
         options["gate_scales"] = [params_of(t, t.type).scale for t in intermediates[first:4]]
-    if step.has(_PROJECTION):
+    if op.has(_PROJECTION):
         options |= {"projection": weights(_PROJECTION, 1, 0), "hidden": hidden}
-        options["projection_clip"] = step.option("projClip") or None
+        options["projection_clip"] = op.option("projClip") or None
         if options["projection_clip"] and output.zero_point != 0:
             raise ValueError("its projClip needs an output with the zero point 0")
-        if step.has(_PROJECTION_BIAS):
-            options["projection_bias"] = values_of(step.tensor(_PROJECTION_BIAS), "int32")
+        if op.has(_PROJECTION_BIAS):
+            options["projection_bias"] = values_of(op.tensor(_PROJECTION_BIAS), "int32")
     cell = ops.QLSTM(
         [weights(place, 1, 0) for place in _INPUT[first:]],
         [weights(place, 1, 0) for place in _RECURRENT[first:]],
-        [values_of(step.tensor(place), "int32") for place in _BIAS[first:]],
-        input=params_of(step.tensor(0)),
+        [values_of(op.tensor(place), "int32") for place in _BIAS[first:]],
+        input=params_of(op.tensor(0)),
         output=output,
-        cell_scale=float(params_of(step.tensor(_CELL_STATE), "int16").scale),
-        cell_clip=step.option("cellClip") or None,
+        cell_scale=float(params_of(op.tensor(_CELL_STATE), "int16").scale),
+        cell_clip=op.option("cellClip") or None,
         **options,
     )
     if cell.peephole is not None and cell.recurrent_weights.shape[0] != cell.bias.shape[1]:
@@ -64,7 +64,7 @@ def read_lstm(step: Step) -> None:
             f"cell state wrongly, got {cell}"
         )
     arrays = {"cell": cell._replace(hidden=hidden)}
-    step.gives("lstm", [x], arrays, time_major=step.option("timeMajor"))
+    op.gives("lstm", [x], arrays, time_major=op.option("timeMajor"))
 
 
 def write_lstm(file: Builder, layer: Layer, x: Layer, *, time_major: bool) -> None:

@@ -1,14 +1,13 @@
 """A Model to a .tflite file."""
 
 import os
-import uuid
-from pathlib import Path
 
 import jax
 
-from jaxquant._model.batches import is_resizable, varying_layers
-from jaxquant._model.layer import Layer
-from jaxquant._model.model import Model
+from jaxquant._graph.files import as_path, write_atomically
+from jaxquant._graph.layer import Layer
+from jaxquant._graph.model import Model
+from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
 from jaxquant._primitives.checks import check_params
 from jaxquant._types.arguments import is_concrete, require_instance
 from jaxquant.tflite._builder import Builder
@@ -22,30 +21,24 @@ _MAX_RANK = 6
 def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Writes a file on which LiteRT's reference kernels give the model's very integers.
 
-    The file appears whole or not at all.
+    The file appears whole or not at all, and an existing one keeps its permissions.
 
     Raises:
         ValueError: If the format cannot hold a layer, which the message names.
     """
     require_instance("model", model, Model)
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a str or a Path, got {type(path).__name__}")
+    target = as_path(path)
     if not all(map(is_concrete, jax.tree.leaves(model))):
         raise TypeError("model must have concrete weights, got traced ones; save outside jit")
-    _write_atomically(Path(path), _serialize(model))
+    write_atomically(target, _serialize(model))
 
 
 def _serialize(model: Model) -> bytes:
-    layers, needed = {layer.name: layer for layer in model.layers}, set(model.outputs)
-    for layer in reversed(model.layers):
-        if layer.name in needed:
-            needed.update(layer.inputs)
+    layers = {layer.name: layer for layer in model.layers}
     has_state = any(layer.kind == "lstm" for layer in model.layers)
     takes_any_batch = is_resizable(model.layers) and not has_state
     file = Builder(model.layers, varying_layers(model.layers) if takes_any_batch else ())
-    for layer in model.layers:
-        if layer.name not in needed and layer.kind != "input":
-            continue
+    for layer in without_unused(model.layers, model.outputs, lambda layer: layer.name):
         inputs = [layers[name] for name in layer.inputs]
         try:
             _check(layer, inputs)
@@ -59,6 +52,8 @@ def _serialize(model: Model) -> bytes:
 def _check(layer: Layer, inputs: list[Layer]) -> None:
     if layer.kind == "float":
         raise ValueError("it runs in float")
+    if layer.kind not in {"input", "constant", *WRITERS}:
+        raise ValueError(f"the format has no operator for its kind, {layer.kind}")
     if (params := layer.params) is not None:
         check_params("its parameters", params)
         if params.qtype.bits != 8 or params.qtype.narrow:
@@ -71,18 +66,3 @@ def _check(layer: Layer, inputs: list[Layer]) -> None:
     limit = _MAX_RANKS.get(layer.kind, _MAX_RANK)
     if (rank := max(len(x.shape) for x in (layer, *inputs))) > limit:
         raise ValueError(f"it must have at most {limit} axes, got {rank}")
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    target = path.resolve()
-    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("xb") as stream:
-            stream.write(data)
-            stream.flush()
-            os.fsync(stream.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
-    finally:
-        temporary.unlink(missing_ok=True)

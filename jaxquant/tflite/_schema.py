@@ -2,16 +2,17 @@
 
 import functools
 import importlib
-import math
 from types import ModuleType
+
+from jaxquant._graph.kinds.activations import RELU, RELU6, UNIT_CLAMP
 
 IDENTIFIER = b"TFL3"
 PADDINGS = ("SAME", "VALID")
-FUSED_BOUNDS = (None, (0.0, math.inf), (-1.0, 1.0), (0.0, 6.0))
+FUSED_ACTIVATIONS = (None, RELU, UNIT_CLAMP, RELU6)  # in the order of the schema's numbers
 CLIP_BOUNDS = {
-    "RELU": (0.0, math.inf),
-    "RELU6": (0.0, 6.0),
-    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU": RELU,
+    "RELU6": RELU6,
+    "RELU_N1_TO_1": UNIT_CLAMP,
     "RELU_0_TO_1": (0.0, 1.0),
 }
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._model.layer import Layer
+from jaxquant._graph.layer import Layer
 from jaxquant.ops._clamp import UNBOUNDED, as_bounds
 from jaxquant.ops._window import as_windows
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._lstm import write_lstm
-from jaxquant.tflite._schema import CLIP_BOUNDS, FUSED_BOUNDS, OPERATORS, PADDINGS, RESIZES
+from jaxquant.tflite._schema import CLIP_BOUNDS, FUSED_ACTIVATIONS, OPERATORS, PADDINGS, RESIZES
 
 
 def _write(file: Builder, layer: Layer, *inputs: Any, operator: Any = None, **options: Any) -> None:
@@ -25,7 +25,9 @@ def _write(file: Builder, layer: Layer, *inputs: Any, operator: Any = None, **op
 
 def _fused(activation: Any) -> dict[str, int]:
     bounds = as_bounds(activation)
-    return {"fusedActivationFunction": FUSED_BOUNDS.index(None if bounds == UNBOUNDED else bounds)}
+    return {
+        "fusedActivationFunction": FUSED_ACTIVATIONS.index(None if bounds == UNBOUNDED else bounds)
+    }
 
 
 def _weights_and_bias(file: Builder, layer: Layer, x: Any, order: tuple[int, ...]) -> list[int]:
@@ -146,12 +148,9 @@ def _resize(file: Builder, layer: Layer, x: Layer, *, size: Any, method: str, **
 
 
 def _concatenate(file: Builder, layer: Layer, *inputs: Layer, axis: int) -> None:
-    def meaning(params: Any) -> tuple[float, int]:
-        return params.scale.item(), round(params.zero_point.item())
-
     def alike(x: Layer) -> int:
         """The operator itself requantizes only uint8."""
-        if x.dtype == "uint8" or meaning(x.params) == meaning(layer.params):
+        if x.dtype == "uint8" or x.has_params_of(layer):
             return file.index(x)
         output = file.like(x, params=layer.params)
         return file.operator("QUANTIZE", inputs=[file.index(x)], output=output)

@@ -1,0 +1,1 @@
+"""From a float function to a Model: calibrate, simulate, convert and report."""

@@ -1,0 +1,31 @@
+"""Gains and offsets that no other layer takes in."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._convert.nodes import Nodes
+from jaxquant._convert.patterns.epilogue import Epilogue, varying_axes
+from jaxquant._tracing.primitives import is_affine
+from jaxquant._tracing.program import Step
+
+
+def affine(nodes: Nodes, step: Step) -> bool:
+    """They become a depthwise layer, which holds them exactly."""
+    if not is_affine(step):
+        return False
+    (x,) = step.varying
+    axes = set().union(*(varying_axes(var) for var in step.inputs if not var.varies))
+    if len(axes) > 1:
+        return False
+    order = nodes.locate(x).order
+    channels = tuple(axes or nodes.layout(x)[-1])
+    others = [axis for axis in order if axis not in channels]
+    layout = [(), tuple(others[:-1]), tuple(others[-1:]), channels]
+    images, epilogue = nodes.arrange(x, layout), Epilogue(nodes, x, layout)
+    epilogue.take_affine(step)
+    count = images.shape[-1]
+    options = {"strides": (1, 1), "dilation": (1, 1), "padding": "VALID", "groups": count}
+    node = epilogue.give("conv", [images], activation=epilogue.take_clamp(), **options)
+    node.constants = lambda read: epilogue.folded(jnp.ones((1, 1, 1, count), np.float32), read)
+    node.name = "affine_#"
+    return True

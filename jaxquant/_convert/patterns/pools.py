@@ -1,0 +1,70 @@
+"""Max and average pooling."""
+
+import math
+from typing import Any
+
+from jaxquant._convert.nodes import Layout, Nodes
+from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._tracing.primitives import (
+    moved_axes,
+)
+from jaxquant._tracing.probing import divides_by, known_number
+from jaxquant._tracing.program import Step
+
+
+def _window(step: Step) -> dict[int, Any]:
+    """The size, stride, padding and extent along each axis that the window acts on."""
+    names = ("window_dimensions", "window_strides", "padding")
+    triples = zip(*(step.params[name] for name in names), step.inputs[0].shape, strict=True)
+    return {
+        axis: (int(size), int(stride), tuple(map(int, padding)), extent)
+        for axis, (size, stride, padding, extent) in enumerate(triples)
+        if (size, stride, *padding) != (1, 1, 0, 0)
+    }
+
+
+def _counts_pixels(step: Step | None, pooling: Step) -> bool:
+    """Whether it divides by the same pooling of ones."""
+    source = step.inputs[1].source if step is not None and step.name == "div" else None
+    while source is not None and source.name == "broadcast_in_dim":
+        source = source.inputs[0].source
+    return (
+        source is not None
+        and source.name == pooling.name
+        and known_number(source.inputs[0]) == 1
+        and list(_window(source).values()) == list(_window(pooling).values())
+    )
+
+
+def pool(nodes: Nodes, step: Step) -> bool:
+    if step.name not in ("reduce_window_max", "reduce_window_sum"):
+        return False
+    x, window = step.inputs[0], _window(step)
+    if len(window) > 2 or {*step.params["base_dilation"], *step.params["window_dilation"]} != {1}:
+        return False
+    if not all(0 <= pad < size for size, _, padding, _ in window.values() for pad in padding):
+        return False
+    total, area = step.output, math.prod(size for size, *_ in window.values())
+    while (after := total.sole_user) and moved_axes(after) is not None:
+        total = after.output
+    counts_padding = divides_by(after, total, area)
+    if step.name == "reduce_window_sum" and not (counts_padding or _counts_pixels(after, step)):
+        return False
+
+    layout = nodes.layout(x, window)
+    if len(layout) != 4 or not window.keys() <= {*layout[1], *layout[2]}:
+        spatial: Layout = [(), (), *(group for group in layout if set(group) & window.keys())]
+        layout = [(), *spatial[-2:], tuple(a for a in nodes.locate(x).order if a not in window)]
+    options = [window.get(next(iter(group), -1), (1, 1, (0, 0), 1)) for group in layout[1:3]]
+    sizes, strides, padding, _ = zip(*options, strict=True)
+    images, epilogue = nodes.arrange(x, layout), Epilogue(nodes, step.output, layout)
+    kind = "max_pool" if step.name == "reduce_window_max" else "avg_pool"
+    if kind == "avg_pool" and after is not None:
+        epilogue.next_step()
+        epilogue.take(after)
+        if counts_padding and any(map(any, padding)):
+            widths = ((0, 0), *padding, (0, 0))
+            shape = tuple(n + sum(pair) for n, pair in zip(images.shape, widths, strict=True))
+            images, padding = nodes.add("pad", [images], shape, widths=widths), ((0, 0),) * 2
+    epilogue.give(kind, [images], window=sizes, strides=strides, padding=padding)
+    return True

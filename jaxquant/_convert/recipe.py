@@ -1,0 +1,97 @@
+"""Recipe: the choices that calibration makes for each layer."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxquant._calibration.choose import METHODS, as_method
+from jaxquant._types.arguments import as_choice, as_flag
+from jaxquant._types.qtype import QType, as_qtype
+from jaxquant._types.stored import Stored
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe(Stored):
+    """How `calibrate` quantizes. The default is what LiteRT deploys.
+
+    Args:
+        activations: The type of each layer's result, or a width: 8 is QASYMM8_SIGNED.
+        weights: The type of the weights, or the width of a symmetric one: 8 is -127 to 127.
+        per_channel: Whether each output channel's weights have their own scale.
+        method: For activations, one of the methods of `choose_params`.
+        weight_method: The same for weights.
+        percentile: For the method of that name.
+        overrides: From a layer's name, or a pattern with `*`, to a dict of the arguments above,
+            or to "float". Later entries win.
+
+    Example:
+        >>> Recipe(weights=4, overrides={"conv_0": {"weights": 8}, "head*": "float"}).weights
+        QType(4, symmetric=True, narrow=True)
+    """
+
+    activations: Any = 8
+    weights: Any = 8
+    per_channel: bool = True
+    method: str = "minmax"
+    weight_method: str = "minmax"
+    percentile: float = 99.99
+    overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.overrides, Mapping):
+            raise TypeError(f"overrides must be a dict, got {type(self.overrides).__name__}")
+        vars(self).update(
+            activations=_as_type("activations", self.activations, is_symmetric=False),
+            weights=_as_type("weights", self.weights, is_symmetric=True),
+            per_channel=as_flag("per_channel", self.per_channel),
+            method=as_choice("method", self.method, METHODS),
+            weight_method=as_choice("weight_method", self.weight_method, METHODS),
+            percentile=as_method(self.method, self.percentile)[1],
+            overrides={name: _as_override(name, value) for name, value in self.overrides.items()},
+        )
+        for value in self.overrides.values():
+            dataclasses.replace(self, overrides={}, **(value if value != "float" else {}))
+
+
+def _as_type(name: str, value: Any, is_symmetric: bool) -> QType:
+    is_width = isinstance(value, int | np.integer)
+    qtype = QType(value, True, is_symmetric, is_symmetric) if is_width else as_qtype(value)
+    if qtype.bits > 8:
+        raise ValueError(f"{name} must have at most 8 bits, got {qtype}")
+    return qtype
+
+
+def _as_override(name: Any, value: Any) -> Any:
+    if isinstance(name, str) and isinstance(value, str) and value.lower() == "float":
+        return "float"
+    fields = [field.name for field in dataclasses.fields(Recipe)[:-1]]
+    if isinstance(name, str) and isinstance(value, Mapping) and value.keys() <= set(fields):
+        return dict(value)
+    raise TypeError(
+        f"an override must map a name to 'float', or to a dict with keys among {fields}, "
+        f"got {name!r}: {value!r}"
+    )
+
+
+def by_layer(recipe: Recipe, names: Sequence[str]) -> tuple[dict[str, Recipe], set[str]]:
+    """Each layer's own recipe, and the layers to leave in float."""
+    recipes = dict.fromkeys(names, dataclasses.replace(recipe, overrides={}))
+    in_float = set()
+    for pattern, override in recipe.overrides.items():
+        matches = [
+            n for n in names if n == pattern or fnmatch.fnmatchcase(n.lower(), pattern.lower())
+        ]
+        if not matches:
+            raise ValueError(
+                f"the override {pattern!r} matches no layer; the layers are {', '.join(names)}"
+            )
+        for name in [pattern] if pattern in names else matches:
+            if override == "float":
+                in_float.add(name)
+            else:
+                in_float.discard(name)
+                recipes[name] = dataclasses.replace(recipes[name], **override)
+    return recipes, in_float

@@ -1,0 +1,1 @@
+"""A Model: its layers and their kinds, its signature, its storage, and passes over it."""

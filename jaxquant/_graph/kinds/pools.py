@@ -1,0 +1,53 @@
+"""Max and average pooling."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxquant import ops
+from jaxquant._graph.kind import (
+    REFERENCE,
+    Kind,
+    always,
+    no_arrays,
+)
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams
+
+
+def _pool(
+    operator: Any, x: QArray, *, to: QParams, activation: Any = None, **window: Any
+) -> QArray:
+    pooled = QArray(operator(x, **window).values, to)
+    return pooled if activation is None else ops.clip(pooled, *activation, rounding="double")
+
+
+def _slide(x: Any, start: float, combine: Any, *, window: Any, strides: Any, padding: Any) -> Any:
+    sizes, steps = (1, *window, 1), (1, *strides, 1)
+    return lax.reduce_window(x, start, combine, sizes, steps, ((0, 0), *padding, (0, 0)))
+
+
+def _average(x: jax.Array, **window: Any) -> jax.Array:
+    ones = np.ones((1, *x.shape[1:3], 1), np.float32)
+    return _slide(x, 0.0, lax.add, **window) / _slide(ones, 0.0, lax.add, **window)
+
+
+def _maximum(x: jax.Array, **window: Any) -> jax.Array:
+    return _slide(x, -np.inf, lax.max, **window)
+
+
+KINDS = [
+    Kind(
+        name=name,
+        in_integers={REFERENCE: functools.partial(_pool, getattr(ops, name))},
+        in_float=in_float,
+        integer_arrays=no_arrays,
+        result_params="kept",
+        has_weights=False,
+        keeps_examples_apart=always,
+    )
+    for name, in_float in [("max_pool", _maximum), ("avg_pool", _average)]
+]

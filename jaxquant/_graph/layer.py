@@ -1,0 +1,145 @@
+"""A layer of a Model, and the graph that collects layers."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.names import unused_name
+from jaxquant._primitives.checks import staged
+from jaxquant._types.pytree import Pytree
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams, Shape
+
+Options = tuple[tuple[str, Any], ...]
+
+
+class Layer(Pytree):
+    """An input or an operation, and the tensor that it gives, which has the layer's name.
+
+    A tensor holds codes if it has integers and parameters, and otherwise floats or plain integers.
+    Each further result of an operation is a layer of the kind "result", whose input is that layer.
+    """
+
+    _leaves = ("arrays",)
+    _static = ("name", "kind", "inputs", "options", "shape", "dtype")
+
+    arrays: dict[str, Any]
+    name: str
+    kind: str
+    inputs: tuple[str, ...]
+    options: Options
+    shape: Shape
+    dtype: str
+
+    @property
+    def params(self) -> QParams | None:
+        """The parameters of its codes. A float input has those with which it is quantized."""
+        return self.arrays.get("to")
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its weights and parameters."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.arrays))
+
+    @property
+    def holds_codes(self) -> bool:
+        return self.params is not None and "int" in self.dtype
+
+    def has_params_of(self, other: "Layer") -> bool:
+        """Whether equal codes of the two layers mean equal numbers."""
+        a, b = (QArray(np.zeros((), x.dtype), x.arrays["to"]) for x in (self, other))
+        return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Self:
+        if fields["kind"] not in KINDS:
+            raise ValueError(f"a layer of the kind {fields['kind']!r} needs a newer jaxquant")
+        return super()._from_fields(**fields)
+
+    def __repr__(self) -> str:
+        params = "" if self.params is None else f", {self.params}"
+        return f"Layer({self.name!r}, {self.kind}, {self.dtype}{list(self.shape)}{params})"
+
+
+def with_params(tensor: jax.Array, params: QParams | None) -> Any:
+    """A QArray if `tensor` holds codes, and otherwise `tensor`."""
+    if params is None or jnp.issubdtype(tensor.dtype, jnp.floating):
+        return tensor
+    return QArray(tensor, params)
+
+
+@staged("kind", "options")
+def compute(
+    arrays: dict[str, Any], inputs: Sequence[tuple[Any, Any]], *, kind: str, options: Options
+) -> tuple[jax.Array, ...]:
+    """From each input's tensor and parameters, to the layer's results."""
+    operands = itertools.starmap(with_params, inputs)
+    results = KINDS[kind].compute(*operands, **arrays, **dict(options))
+    listed = results if isinstance(results, tuple) else (results,)
+    return tuple(y.values if isinstance(y, QArray) else y for y in listed)
+
+
+def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.Array]:
+    """Every layer's tensor, from those of the inputs."""
+    params, given = {layer.name: layer.params for layer in layers}, iter(xs)
+    results: dict[str, tuple[jax.Array, ...]] = {}
+    for layer in layers:
+        if layer.kind == "input":
+            results[layer.name] = (next(given),)
+        elif layer.kind == "result":
+            results[layer.name] = (results[layer.inputs[0]][dict(layer.options)["index"]],)
+        else:
+            inputs = [(results[name][0], params[name]) for name in layer.inputs]
+            results[layer.name] = compute(
+                layer.arrays, inputs, kind=layer.kind, options=layer.options
+            )
+    return {name: tensors[0] for name, tensors in results.items()}
+
+
+class Graph:
+    """Layers by name, each after its inputs."""
+
+    def __init__(self) -> None:
+        self.layers: dict[str, Layer] = {}
+        self._results: dict[str, Sequence[Any]] = {}
+
+    def add_input(self, name: str, shape: Shape, dtype: Any, params: QParams | None) -> Layer:
+        arrays = {} if params is None else {"to": params}
+        return self._append(name, "input", (), arrays, (), jax.ShapeDtypeStruct(shape, dtype))
+
+    def add(
+        self, name: str, kind: str, inputs: Sequence[Layer], arrays: dict[str, Any], **options: Any
+    ) -> Layer:
+        """Raises what the operator raises if the layer does not fit its inputs."""
+        arrays = {key: value for key, value in arrays.items() if value is not None}
+        listed = tuple(sorted(options.items()))
+        described = [(jax.ShapeDtypeStruct(x.shape, x.dtype), x.params) for x in inputs]
+        results = compute.eval_shape(arrays, described, kind=kind, options=listed)
+        layer = self._append(name, kind, tuple(x.name for x in inputs), arrays, listed, results[0])
+        self._results[layer.name] = results
+        return layer
+
+    def add_result(self, name: str, source: Layer, index: int, params: QParams | None) -> Layer:
+        """Gives a name, and parameters if it holds codes, to a further result of `source`."""
+        arrays, result = {} if params is None else {"to": params}, self._results[source.name][index]
+        return self._append(name, "result", (source.name,), arrays, (("index", index),), result)
+
+    def _append(
+        self, name: str, kind: str, inputs: Any, arrays: Any, options: Options, result: Any
+    ) -> Layer:
+        layer = Layer._unchecked(
+            arrays=arrays,
+            name=unused_name(name, self.layers),
+            kind=kind,
+            inputs=inputs,
+            options=options,
+            shape=tuple(result.shape),
+            dtype=np.dtype(result.dtype).name,
+        )
+        self.layers[layer.name] = layer
+        return layer

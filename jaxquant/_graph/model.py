@@ -1,0 +1,170 @@
+"""Model: an integer graph over the operators."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._graph.batches import in_chunks
+from jaxquant._graph.layer import Graph, Layer, evaluate, with_params
+from jaxquant._graph.passes import is_resizable, varying_layers
+from jaxquant._graph.signature import ResultKeys, Results, match_inputs
+from jaxquant._graph.text import as_table
+from jaxquant._primitives.checks import check_qarray
+from jaxquant._primitives.dequantize import dequantize
+from jaxquant._primitives.quantize import quantize
+from jaxquant._primitives.requantize import requantize
+from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_concrete, is_integer
+from jaxquant._types.pytree import Pytree
+from jaxquant._types.qarray import QArray
+
+
+class Model(Pytree):
+    """An integer graph, from `convert` or `tflite.load`. Its leaves are its weights and parameters.
+
+    Printing it lists its layers.
+
+    Attributes:
+        layers: In the order that they run, inputs first. Each has a `name`, `kind`, `shape`,
+            `dtype`, `params` and `nbytes`, and the names of its `inputs`.
+        outputs: The names of the layers whose tensors a call returns.
+    """
+
+    _leaves = ("layers",)
+    _static = ("outputs", "_result_keys")
+    _added: ClassVar = {"_result_keys": ResultKeys(None)}
+
+    layers: tuple[Layer, ...]
+    outputs: tuple[str, ...]
+    _result_keys: ResultKeys
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("a Model comes from jaxquant.convert or jaxquant.tflite.load")
+
+    @classmethod
+    def _of(cls, graph: Graph, outputs: Sequence[Layer], keys: ResultKeys) -> Self:
+        layers, names = tuple(graph.layers.values()), tuple(layer.name for layer in outputs)
+        return cls._unchecked(layers=layers, outputs=names, _result_keys=keys)
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Layer, ...]:
+        """The layers that stand for the arguments of a call."""
+        return tuple(layer for layer in self.layers if layer.kind == "input")
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all weights and parameters."""
+        return sum(layer.nbytes for layer in self.layers)
+
+    def __call__(self, *inputs: Any) -> Any:
+        """Gives a QArray, or floats where the graph ends in floats.
+
+        Several results come as a tuple, which also answers to the keys that `fn` gave them.
+
+        Args:
+            inputs: One in the structure of `fn`'s argument, or one for each of `self.inputs`. Each
+                array is floats, a QArray, or integer codes. Axis 0 is the batch, of any size.
+                There may also be several batch axes, or none.
+        """
+        results = self._run(self._checked(inputs), self.outputs)
+        if paths := self._result_keys.paths:
+            return Results(results, paths)
+        return results[0] if len(results) == 1 else results
+
+    def intermediates(self, *inputs: Any) -> dict[str, Any]:
+        """The tensor of each layer that depends on the inputs, by name."""
+        names = tuple(varying_layers(self.layers))
+        return dict(zip(names, self._run(self._checked(inputs), names), strict=True))
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., tuple[Any, ...]]:
+        """Concrete leaves are compiled in. Passing hundreds takes as long as a small model runs."""
+        if not all(map(_is_on_one_device, jax.tree.leaves(self))):
+            return functools.partial(_run_with_arguments, self)
+        return jax.jit(functools.partial(_run, self._replace()), static_argnums=1)
+
+    def _checked(self, arguments: Sequence[Any]) -> list[Any]:
+        given = match_inputs([layer.name for layer in self.inputs], arguments)
+        return list(map(_as_input, self.inputs, given))
+
+    def __repr__(self) -> str:
+        rows = [
+            (
+                layer.name,
+                layer.kind,
+                str(layer.shape),
+                repr(layer.params.qtype) if layer.params and layer.holds_codes else layer.dtype,
+                f"{layer.nbytes:,}" if _has_arrays(layer) else "",
+            )
+            for layer in self.layers
+        ]
+        total = f"{self.nbytes:,}" if all(map(_has_arrays, self.layers)) else ""
+        header = ("layer", "kind", "shape", "type", "bytes")
+        return as_table([header, *rows, ("total", "", "", "", total)], "<<<<>")
+
+
+def _is_on_one_device(leaf: Any) -> bool:
+    return is_concrete(leaf) and (not isinstance(leaf, jax.Array) or len(leaf.devices()) == 1)
+
+
+def _has_arrays(layer: Layer) -> bool:
+    return all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(layer))
+
+
+def _as_input(layer: Layer, x: Any) -> Any:
+    name = f"the input {layer.name!r}"
+    if layer.params is None and "float" not in layer.dtype:  # tokens or a mask, and no codes
+        return jnp.asarray(x, bool) if layer.dtype == "bool" else as_integers(name, x, layer.dtype)
+    if isinstance(x, QArray):
+        check_qarray(name, x)
+        return x
+    if layer.params is not None and is_integer(as_numbers(name, x)):
+        return as_integers(f"{name}, unless it is floats,", x, layer.params.qtype.dtype)
+    return as_floats(name, x)
+
+
+def _as_tensor(layer: Layer, x: Any) -> jax.Array:
+    """What the graph takes, from what `_as_input` let through."""
+    if layer.params is None or "float" in layer.dtype:
+        x = x if isinstance(x, QArray) else with_params(x, layer.params)
+        return (dequantize(x) if isinstance(x, QArray) else x).astype(layer.dtype)
+    if isinstance(x, QArray):
+        return requantize(x, layer.params).values
+    return x if is_integer(x) else quantize(x, layer.params).values
+
+
+def _run(model: Model, inputs: list[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
+    tensors = _over_batches(model, names, list(map(_as_tensor, model.inputs, inputs)))
+    params = {layer.name: layer.params for layer in model.layers}
+    return tuple(with_params(t, params[name]) for t, name in zip(tensors, names, strict=True))
+
+
+_run_with_arguments = jax.jit(_run, static_argnums=2)
+
+
+def _over_batches(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:
+    shapes = [layer.shape for layer in model.inputs]
+    again = functools.partial(_over_batches, model, names)
+    resizable = is_resizable(model.layers)
+    if [x.shape for x in xs] == shapes and not resizable:
+        return _evaluate(model, names, xs)
+    takes_any_batch = resizable or {shape[:1] for shape in shapes} == {(1,)}
+    batch = xs[0].shape[: max(xs[0].ndim - len(shapes[0]) + 1, 0)]
+    if not takes_any_batch or [x.shape for x in xs] != [batch + shape[1:] for shape in shapes]:
+        fits = [str(("batch", *s[1:]) if takes_any_batch else s).replace("'", "") for s in shapes]
+        raise ValueError(
+            f"the input of this model must have shape {' and '.join(fits)}, "
+            f"got {' and '.join(str(x.shape) for x in xs)}"
+        )
+    if not batch:
+        return [y[0] if y.shape[:1] == (1,) else y for y in again([x[None] for x in xs])]
+    if resizable and len(batch) == 1 and batch != (0,):
+        return in_chunks(functools.partial(_evaluate, model, names), model.layers, xs)
+    return jax.vmap(again)(xs)
+
+
+def _evaluate(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:
+    tensors = evaluate(model.layers, xs)
+    return [tensors[name] for name in names]

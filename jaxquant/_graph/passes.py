@@ -1,0 +1,70 @@
+"""Questions about a graph, and rewritings of it, that do not depend on where it came from."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxquant._graph.kind import Usage
+from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.layer import Graph, Layer
+from jaxquant._types.qparams import Shape
+from jaxquant.ops._window import as_windows
+
+Item = TypeVar("Item")
+
+
+def without_unused(
+    layers: Sequence[Item], outputs: Iterable[Hashable], key: Callable[[Any], Hashable]
+) -> list[Item]:
+    """The inputs, and the layers that `outputs` need. `key(layer)` is what `.inputs` hold."""
+    needed, kept = set(outputs), list[Any]()
+    for layer in reversed(list[Any](layers)):
+        if key(layer) in needed or layer.kind == "input":
+            needed.update(layer.inputs)
+            kept.append(layer)
+    return kept[::-1]
+
+
+def varying_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
+    """The layers that depend on an input."""
+    found: dict[str, Layer] = {}
+    for layer in layers:
+        if layer.kind == "input" or any(name in found for name in layer.inputs):
+            found[layer.name] = layer
+    return found
+
+
+def is_resizable(layers: Sequence[Layer]) -> bool:
+    """True if examples lie one after another on axis 0 of each tensor, and never meet."""
+    varying, shapes = varying_layers(layers), {layer.name: layer.shape for layer in layers}
+    batches = {layer.shape[:1] for layer in layers if layer.kind == "input"}
+    if len(batches) != 1 or not all(layer.shape for layer in varying.values()):
+        return False
+    ((batch,),) = batches
+
+    def usage(layer: Layer) -> Usage:
+        vary = [name in varying for name in layer.inputs]
+        return Usage(dict(layer.options), layer.shape, [shapes[n] for n in layer.inputs], vary)
+
+    return all(
+        layer.shape[0] % batch == 0 and KINDS[layer.kind].keeps_examples_apart(usage(layer))
+        for layer in varying.values()
+    )
+
+
+def fold_padding(
+    graph: Graph, x: Layer, window: Shape, options: dict[str, Any]
+) -> tuple[Layer, dict[str, Any]]:
+    """The input and options of a convolution of `x`, which takes over the padding that made `x`.
+
+    A convolution pads as it reads, so the padded tensor is then made only when it is asked for.
+    """
+    if x.kind != "pad" or (pad := dict(x.options)).keys() != {"widths"}:
+        return x, options
+    source, (batch, *spatial, channels) = graph.layers[x.inputs[0]], pad["widths"]
+    if not (batch == channels == (0, 0) and source.has_params_of(x)):
+        return x, options
+    sliding = (options[name] for name in ("strides", "padding", "dilation"))
+    own = np.reshape(as_windows(x.shape[1:3], window, *sliding).padding, (2, 2))
+    return source, options | {"padding": tuple(map(tuple, (own + spatial).tolist()))}

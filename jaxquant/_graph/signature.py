@@ -1,0 +1,145 @@
+"""How a Model's flat inputs and results answer to the structure of its function."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import jax
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
+
+from jaxquant._graph.names import unique_names
+from jaxquant._types.pytree import register_for_export
+from jaxquant._types.stored import Stored
+
+INPUT = "input"  # an input's layer is named after its path in the argument, under this root
+Path = tuple[str | int, ...]
+
+
+def match_inputs(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[Any]:
+    """What the arguments of a call hold for each of the input layers `names`."""
+    if len(arguments) == len(names) and not any(map(_children, arguments)):
+        return arguments
+    argument = arguments[0] if len(arguments) == 1 else tuple(arguments)
+    # The inputs of a file that another converter wrote have no root.
+    wanted = [name if name.split("/")[0] == INPUT else f"{INPUT}/{name}" for name in names]
+    ends = {*wanted} - {INPUT} if len(arguments) != 1 else {*wanted}
+    paths, leaves, keyed = zip(*_walk(argument, INPUT, ends, False), strict=True)
+    for keys in wanted, [f"{INPUT}/{name}" for name in names]:
+        if (found := dict(zip(unique_names(paths), leaves, strict=True))).keys() == set(keys):
+            return [found[key] for key in keys] if any(keyed) else leaves
+    listed = argument if isinstance(argument, tuple | list) and len(names) > 1 else arguments
+    has_keys = any(name.startswith(f"{INPUT}/") and not name[6:7].isdigit() for name in names)
+    # A named tuple is a plain one to a model whose function had no keys.
+    if not any(keyed) or not (has_keys or any(isinstance(x, Mapping) for x in (argument, *listed))):
+        if len(listed) == len(names):
+            return listed
+        raise TypeError(f"this model takes the inputs {list(names)}, got {len(listed)} arguments")
+    fit, came = ([path.removeprefix(f"{INPUT}/") for path in group] for group in (wanted, paths))
+    if fit == [INPUT]:
+        raise TypeError(f"the input of this model must be one array, got the keys {came}")
+    raise ValueError(f"the input of this model must have the keys {fit}, got {came}")
+
+
+def _walk(node: Any, path: str, wanted: set[str], is_keyed: bool) -> Iterator[Any]:
+    """Gives each leaf's path, the leaf, and whether a key leads to it."""
+    children = _children(node)
+    if not children or (path in wanted and isinstance(node, list | tuple)):
+        yield path, node, is_keyed
+        return
+    is_keyed |= type(node) not in (tuple, list)
+    for key, child in children:
+        yield from _walk(child, f"{path}/{key}", wanted, is_keyed)
+
+
+def _children(node: Any) -> list[tuple[Any, Any]]:
+    """Empty for an array, or for what can only be one, such as a list of numbers."""
+    if hasattr(node, "__array__"):
+        return []
+    if isinstance(node, list) and all(isinstance(x, int | float) for x in node):
+        return []
+    if isinstance(node, Mapping):
+        pairs = list(node.items())
+    else:
+        flat = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+        pairs = [(jax.tree_util.keystr(path, simple=True), child) for path, child in flat if path]
+    return [(key, child) for key, child in pairs if child is not None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ResultKeys(Stored):
+    """The path of each result in what the function gave, or none if it has no keys at the top.
+
+    The first release did not record them. Its Models have None, which equals any paths, so that
+    they keep the tree structure of a new conversion.
+    """
+
+    paths: tuple[Path, ...] | None
+
+    @classmethod
+    def of(cls, structure: Any) -> Self:
+        flat = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
+        has_keys = len(flat) > 1 and isinstance(flat[0][0][0], DictKey | GetAttrKey)
+        return cls(tuple(tuple(map(_plain_key, path)) for path, _ in flat) if has_keys else ())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ResultKeys) and (
+            None in (self.paths, other.paths) or self.paths == other.paths
+        )
+
+    def __hash__(self) -> int:
+        return 0
+
+
+def _plain_key(entry: Any) -> str | int:
+    key: Any = entry.key if isinstance(entry, DictKey) else getattr(entry, "idx", None)
+    return key if type(key) in (str, int) else jax.tree_util.keystr((entry,), simple=True)
+
+
+class Results(tuple[Any, ...], Stored):
+    """A tuple of results, which also answers to the function's keys. An integer is a position."""
+
+    _paths: tuple[Path, ...]
+
+    def __new__(cls, values: Iterable[Any], paths: Sequence[Path]) -> Self:
+        results = super().__new__(cls, values)
+        results._paths = tuple(paths)
+        return results
+
+    def keys(self) -> list[str | int]:
+        return list(dict.fromkeys(path[0] for path in self._paths))
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return super().__getitem__(key)
+        if key not in self:
+            raise KeyError(f"the key of a result must be one of {self.keys()}, got {key!r}")
+        return _nested(list(zip(self._paths, self, strict=True)))[key]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __contains__(self, item: object) -> bool:
+        return item in self.keys() if isinstance(item, str) else super().__contains__(item)
+
+    def _to_fields(self) -> dict[str, Any]:
+        return {"values": tuple(self), "paths": self._paths}
+
+
+def _nested(pairs: list[tuple[Path, Any]]) -> Any:
+    """Dicts of the values by their paths, or tuples where the keys only count."""
+    if not pairs[0][0]:
+        return pairs[0][1]
+    keys = list(dict.fromkeys(path[0] for path, _ in pairs))
+    parts = [_nested([(path[1:], y) for path, y in pairs if path[0] == key]) for key in keys]
+    return tuple(parts) if keys == list(range(len(keys))) else dict(zip(keys, parts, strict=True))
+
+
+jax.tree_util.register_pytree_with_keys(
+    Results,
+    lambda results: ([(SequenceKey(i), y) for i, y in enumerate(results)], results._paths),
+    lambda paths, values: Results(values, paths),
+    lambda results: (tuple(results), results._paths),
+)
+register_for_export(Results)

@@ -1,1 +1,0 @@
-"""The integer graph, and the way to it from a float function."""

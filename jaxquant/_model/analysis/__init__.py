@@ -1,1 +1,0 @@
-"""Finds the layers in a float function's jaxpr."""

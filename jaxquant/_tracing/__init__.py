@@ -1,0 +1,1 @@
+"""A function's jaxpr as a list of steps. Nothing here knows of quantization."""

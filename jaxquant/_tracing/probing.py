@@ -1,0 +1,81 @@
+"""Runs a few steps in NumPy, to tell what they compute however they are written."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxquant._tracing.primitives import is_reshape, unbroadcast
+from jaxquant._tracing.program import Step, Var, evaluate
+from jaxquant._types.arguments import is_concrete
+
+erf = np.vectorize(math.erf)
+
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("abs", "add", "exp", "log", "sqrt", "square", "tanh")},
+    **{"sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative},
+    **{"max": np.maximum, "min": np.minimum, "pow": np.power, "eq": np.equal, "ne": np.not_equal},
+    **{"gt": np.greater, "ge": np.greater_equal, "lt": np.less, "le": np.less_equal},
+    "clamp": lambda low, x, high: np.clip(x, low, high),
+    "erf": erf,
+    "erfc": lambda x: 1 - erf(x),
+    "logistic": lambda x: 1 / (1 + np.exp(-x)),
+    "rsqrt": lambda x: x**-0.5,
+    "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
+    "stop_gradient": lambda x: x,
+}
+
+
+class _Unknown(Exception):
+    pass
+
+
+def _apply(step: Step, *operands: Any) -> Any:
+    if not all(operand is not None and is_concrete(operand) for operand in operands):
+        raise _Unknown
+    arrays, params = list(map(np.asarray, operands)), step.params
+    if step.name in _IN_NUMPY and (step.name != "div" or step.output.is_float):
+        return _IN_NUMPY[step.name](*arrays)
+    match step.name:
+        case "convert_element_type" | "copy":
+            return arrays[0].astype(np.float64 if step.output.is_float else step.output.dtype)
+        case "integer_pow":
+            return arrays[0] ** float(params["y"])
+        case "reduce_sum" | "reduce_max":
+            return getattr(np, step.name.removeprefix("reduce_"))(arrays[0], tuple(params["axes"]))
+        case "transpose":
+            return arrays[0].transpose(params["permutation"])
+        case "broadcast_in_dim":
+            new = set(range(len(step.output.shape))) - set(params["broadcast_dimensions"])
+            return np.broadcast_to(np.expand_dims(arrays[0], tuple(new)), step.output.shape)
+    if is_reshape(step):
+        return arrays[0].reshape(step.output.shape)
+    raise _Unknown
+
+
+def probe(result: Var, given: dict[Var, Any]) -> np.ndarray | None:
+    """None if it depends on a weight, or on a step that this module does not know."""
+    try:
+        with np.errstate(all="ignore"):
+            found = evaluate(result, dict(given), _apply)
+    except _Unknown:
+        return None
+    return np.asarray(found, np.float64) if found is not None and is_concrete(found) else None
+
+
+def known_number(var: Var) -> float | None:
+    """The one number that `var` holds everywhere, whatever the weights and the input."""
+    scalar = unbroadcast(var)
+    if scalar.size != 1 or scalar.varies or (found := probe(scalar, {})) is None:
+        return None
+    return found.item()
+
+
+def divides_by(step: Step | None, total: Var, count: int) -> bool:
+    """Whether the step makes a mean of `total`, which is a sum of `count` elements."""
+    if step is None or step.name not in ("div", "mul") or step.output.shape != total.shape:
+        return False
+    other = step.inputs[1] if step.name == "div" or step.inputs[0] is total else step.inputs[0]
+    wanted = count if step.name == "div" else 1 / count
+    return math.isclose(known_number(other) or 0, wanted, rel_tol=1e-6)

@@ -1,0 +1,144 @@
+"""A jaxpr as one flat list of steps, with its calls inlined."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, Primitive
+
+from jaxquant._runtime.sharding import vary_alike
+from jaxquant._types.qparams import Shape
+
+_CALLS = {
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "checkpoint",
+    "remat2",
+}
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Var:
+    """A value of the traced function."""
+
+    shape: Shape
+    dtype: Any
+    value: Any = None  # of a literal, or of an array that the function closes over
+    varies: bool = False  # with the function's input
+    weight: str | None = None  # the path of the first weight that it depends on
+    source: "Step | None" = None
+    users: list["Step | None"] = dataclasses.field(default_factory=list)  # None is the caller
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def is_float(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.floating)
+
+    @property
+    def sole_user(self) -> "Step | None":
+        return self.users[0] if len(self.users) == 1 else None
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Step:
+    """One equation of the jaxpr."""
+
+    index: int
+    primitive: Primitive
+    params: dict[str, Any]
+    inputs: list[Var]
+    outputs: list[Var]
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def output(self) -> Var:
+        return self.outputs[0]
+
+    @property
+    def varying(self) -> list[Var]:
+        return list(dict.fromkeys(var for var in self.inputs if var.varies))
+
+
+def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var]]:
+    """The steps that the results need, and those results."""
+    steps: list[Step] = []
+
+    def inline(jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Var]) -> list[Var]:
+        found = dict(zip(jaxpr.invars, arguments, strict=True))
+        for atom, value in zip(jaxpr.constvars, constants, strict=True):
+            found[atom] = Var(atom.aval.shape, atom.aval.dtype, value)
+
+        def read(atom: Any) -> Var:
+            aval = atom.aval
+            if isinstance(atom, Literal):
+                return Var(aval.shape, aval.dtype, np.asarray(atom.val, aval.dtype))
+            return found[atom]
+
+        for equation in jaxpr.eqns:
+            inputs = list(map(read, equation.invars))
+            if equation.primitive.name in _CALLS:
+                inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
+                outputs = inline(
+                    getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), inputs
+                )
+            else:
+                step = Step(len(steps), equation.primitive, equation.params, inputs, [])
+                weight = next((var.weight for var in inputs if var.weight is not None), None)
+                avals: list[Any] = [atom.aval for atom in equation.outvars]
+                outputs = step.outputs = [
+                    Var(a.shape, a.dtype, None, bool(step.varying), weight, step) for a in avals
+                ]
+                steps.append(step)
+            found.update(zip(equation.outvars, outputs, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    results = inline(closed.jaxpr, closed.consts, arguments)
+    needed = steps_to(results)
+    for step in needed:
+        for var in step.inputs:
+            var.users.append(step)
+    for var in results:
+        var.users.append(None)
+    return needed, results
+
+
+def steps_to(
+    results: Iterable[Var], is_given: Callable[[Var], bool] = lambda _: False
+) -> list[Step]:
+    """The steps that lead to `results` from what is given, in their order."""
+    found: set[Step] = set()
+    pending = list(results)
+    while pending:
+        var = pending.pop()
+        if var.source is not None and var.source not in found and not is_given(var):
+            found.add(var.source)
+            pending += var.source.inputs
+    return sorted(found, key=lambda step: step.index)
+
+
+def bind(step: Step, *operands: Any) -> Any:
+    return step.primitive.bind(*vary_alike(operands), **step.primitive.get_bind_params(step.params))
+
+
+def evaluate(result: Var, values: dict[Var, Any], apply: Callable[..., Any] = bind) -> Any:
+    """The value of `result`. What is computed on the way is added to `values`."""
+
+    def read(var: Var) -> Any:
+        return values.get(var, var.value)
+
+    for step in steps_to([result], values.__contains__):
+        outputs = apply(step, *map(read, step.inputs))
+        several = step.primitive.multiple_results
+        values.update(zip(step.outputs, outputs if several else [outputs], strict=True))
+    return read(result)

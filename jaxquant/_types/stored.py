@@ -1,0 +1,39 @@
+"""The base of the types that users store: in pickles, in exported programs and with `save`."""
+
+import dataclasses
+from typing import Any, Self
+
+TYPES: dict[str, type["Stored"]] = {}
+
+
+class Stored:
+    """Stored as the name of its class and its named fields, so the class can move between modules.
+
+    Those names are a stored format. By default the fields are those of a dataclass.
+    """
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("jaxquant."):
+            TYPES[cls.__name__] = cls
+
+    def _to_fields(self: Any) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Self:
+        return cls(**fields)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if not is_stored(self):
+            return super().__reduce_ex__(protocol)
+        return rebuild, (type(self).__name__, self._to_fields())
+
+
+def is_stored(value: Any) -> bool:
+    """False for a user's subclass, which no name of ours stands for."""
+    return TYPES.get(type(value).__name__) is type(value)
+
+
+def rebuild(name: str, fields: dict[str, Any]) -> Any:
+    """Pickles name this function, so it stays in this module."""
+    return TYPES[name]._from_fields(**fields)

@@ -1,0 +1,106 @@
+"""One operator of a file, on its way to becoming a layer."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxquant._graph.layer import Graph, Layer
+from jaxquant._types.arguments import cast
+from jaxquant.tflite._file import File, Operator, Tensor
+from jaxquant.tflite._schema import FUSED_ACTIVATIONS, PADDINGS
+from jaxquant.tflite._tensors import params_of, values_of
+
+_MAX_SIZE, _MAX_ELEMENTS = 2**24, 2**31 - 1
+
+
+def check_shape(name: str, shape: Sequence[int]) -> None:
+    if not all(0 < size <= _MAX_SIZE for size in shape) or math.prod(shape) > _MAX_ELEMENTS:
+        raise ValueError(
+            f"tensor {name!r} must have sizes from 1 to 2**24, and fewer than 2**31 elements, "
+            f"got shape {tuple(shape)}"
+        )
+
+
+class OperatorReader:
+    """Reads the operator's operands by their place, and adds its layer to the graph.
+
+    Args:
+        made: By tensor index, the layers so far, and the arrays that computations on shapes gave.
+    """
+
+    def __init__(self, file: File, operator: Operator, graph: Graph, made: dict[int, Any]) -> None:
+        if len(operator.outputs) != 1 or operator.outputs[0] in made:
+            raise ValueError(f"it must have one new output, got the tensors {operator.outputs}")
+        self.file, self.operator, self.graph, self._made = file, operator, graph, made
+        self.output = file.tensors[operator.outputs[0]]
+
+    def has(self, place: int) -> bool:
+        return place < len(self.operator.inputs) and self.operator.inputs[place] >= 0
+
+    def tensor(self, place: int) -> Tensor:
+        if not self.has(place):
+            raise ValueError(f"it lacks its input {place}")
+        return self.file.tensors[self.operator.inputs[place]]
+
+    def layer(self, place: int) -> Layer:
+        tensor, index = self.tensor(place), self.operator.inputs[place]
+        if not isinstance(self._made.get(index), Layer):
+            to, values = params_of(tensor), values_of(tensor, tensor.type)
+            check_shape(tensor.name, tensor.shape)
+            arrays = {"values": cast(values, values.dtype), "to": to}
+            self._made[index] = self.graph.add(tensor.name or "constant", "constant", [], arrays)
+        return self._made[index]
+
+    def codes(self, place: int) -> Layer:
+        """An input that has the type of the output."""
+        if (came := self.tensor(place).type) != self.output.type:
+            raise ValueError(f"its input must be {self.output.type} like its output, got {came}")
+        return self.layer(place)
+
+    def integers(self, place: int) -> np.ndarray:
+        """A small operand that is known while loading, such as a shape."""
+        tensor, known = self.tensor(place), self._made.get(self.operator.inputs[place])
+        values = known if isinstance(known, np.ndarray) else values_of(tensor, "int32", "int64")
+        if values.size > 64:
+            raise ValueError(f"tensor {tensor.name!r} must be short, got {values.size} integers")
+        return values
+
+    def option(self, name: str, default: Any = None) -> Any:
+        if (value := self.operator.options.get(name, default)) is None:
+            raise ValueError(f"it lacks its option {name}")
+        return value
+
+    def choice(self, name: str, choices: Sequence[Any], default: int | None = None) -> Any:
+        if not 0 <= (number := self.option(name, default)) < len(choices):
+            raise ValueError(f"its {name} must be from 0 to {len(choices) - 1}, got {number}")
+        return choices[number]
+
+    @property
+    def activation(self) -> tuple[float, float] | None:
+        return self.choice("fusedActivationFunction", FUSED_ACTIVATIONS, 0)
+
+    @property
+    def sliding(self) -> dict[str, Any]:
+        """The options that convolutions and pools share."""
+        return {
+            "strides": (self.option("strideH"), self.option("strideW")),
+            "padding": self.choice("padding", PADDINGS),
+            "activation": self.activation,
+        }
+
+    def gives(
+        self, kind: str, inputs: Sequence[Layer], arrays: Any = None, /, **options: Any
+    ) -> None:
+        to = None if kind == "dequantize" else params_of(self.output)
+        name = self.output.name or kind
+        layer = self.graph.add(name, kind, inputs, {"to": to, **(arrays or {})}, **options)
+        check_shape(name, layer.shape)
+        # LiteRT computes shapes too, so stale ones are harmless. They only bound the memory.
+        if math.prod(layer.shape) > max(math.prod(self.output.shape), 2**24):
+            raise ValueError(f"its output must have shape {self.output.shape}, got {layer.shape}")
+        self._made[self.operator.outputs[0]] = layer
+
+    def gives_integers(self, values: Any) -> None:
+        self._made[self.operator.outputs[0]] = np.asarray(values, np.int64)
