@@ -37,10 +37,10 @@ if(JAXQUANT_SANITIZE)
 endif()
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP NB_SUPPRESS_WARNINGS native/module.cc)
-# XLA's FFI header takes longer to compile than these files, so each folder is one unit.
+# The headers take longer to compile than these files, so each folder is one unit.
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder handlers runtime)
-  file(GLOB sources CONFIGURE_DEPENDS native/${folder}/*.cc)
+foreach(folder xla runtime operators)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/${folder}/*.cc)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
   target_sources(_native PRIVATE ${sources})
 endforeach()

@@ -3,9 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "handlers/registry.h"
-#include "runtime/cpu.h"
 #include "runtime/dispatch.h"
+#include "xla/targets.h"
 
 namespace nb = nanobind;
 
@@ -15,8 +14,8 @@ NB_MODULE(_native, module) {
   module.def("cpu_features", jq::cpu_features);
   module.def("targets", [](const std::string& platform) {
     nb::dict capsules;
-    for (const auto& [name, handler] : jq::targets()[platform]) {
-      capsules[name.c_str()] = nb::capsule(reinterpret_cast<void*>(handler));
+    for (const auto& [name, handler] : jq::targets[platform]) {
+      capsules[name.c_str()] = nb::capsule(handler);
     }
     return capsules;
   });

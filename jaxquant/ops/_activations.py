@@ -68,14 +68,14 @@ def leaky_relu(
     to: QParams | None = None,
     rounding: str = "half_even",
 ) -> QArray:
-    """As in `jax.nn`, in any mode; see `clip`."""
+    """Computes `jax.nn.leaky_relu`, in any mode; see `clip`."""
     if not abs(slope := as_real("negative_slope", negative_slope)) < 2.0**127:
         raise ValueError(f"negative_slope must be a finite float32, got {negative_slope}")
     return _activate("leaky_relu", q, to, rounding, MODES, (float(np.float32(slope)),))
 
 
 def hard_swish(q: QArray, *, to: QParams | None = None, rounding: str = "half_even") -> QArray:
-    """As in `jax.nn`, in a float mode or, for 8 bits, in "double"; see `clip`."""
+    """Computes `jax.nn.hard_swish`, in a float mode or, for 8 bits, in "double"; see `clip`."""
     if (rounding := as_choice("rounding", rounding, (*FLOAT_MODES, "double"))) == "double":
         check_bytes("q", q)
     return _activate("hard_swish", q, to, rounding, MODES)
@@ -84,7 +84,7 @@ def hard_swish(q: QArray, *, to: QParams | None = None, rounding: str = "half_ev
 def gelu(
     q: QArray, approximate: bool = True, *, to: QParams | None = None, rounding: str = "half_even"
 ) -> QArray:
-    """As in `jax.nn`, in a float mode; see `clip`."""
+    """Computes `jax.nn.gelu`, in a float mode; see `clip`."""
     return _activate("gelu", q, to, rounding, FLOAT_MODES, (as_flag("approximate", approximate),))
 
 
@@ -95,7 +95,7 @@ def sigmoid(q: QArray, *, to: QParams | None = None, rounding: str = "half_even"
 
 
 def tanh(q: QArray, *, to: QParams | None = None, rounding: str = "half_even") -> QArray:
-    """In a float mode. By default the result's codes span -1 to 1."""
+    """The hyperbolic tangent, in a float mode. By default the result's codes span -1 to 1."""
     check_qarray("q", q)
     return _activate("tanh", q, spanning(q.qtype, -1, 1) if to is None else to, rounding)
 

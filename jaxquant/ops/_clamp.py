@@ -56,6 +56,6 @@ def clamp_codes(
 def bound_code(
     real: jax.Array, scale: jax.Array, zero_point: jax.Array, qtype: QType, rounding: str
 ) -> jax.Array:
-    """Fixed-point modes round it as LiteRT does."""
+    """Gives the code of a real bound, which the fixed-point modes round as LiteRT does."""
     rounding = rounding if rounding in FLOAT_MODES else "half_away"
     return define_quantize(real, scale, zero_point, qtype=qtype, rounding=rounding)

@@ -11,18 +11,9 @@ from jaxquant._types.arguments import ArrayLike
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.ops._clamp import Activation
-from jaxquant.ops._layer import (
-    Ending,
-    Target,
-    Weights,
-    as_bias,
-    as_ending,
-    check_depth,
-    check_weights,
-    run_layer,
-)
+from jaxquant.ops._layer import Target, as_bias, as_finish, check_depth, run_layer
 from jaxquant.ops._operands import check_bytes, operands_of, require_shared, to_rank
-from jaxquant.ops._packing import PackedWeights, as_groups
+from jaxquant.ops._packing import Weights, as_groups, check_weights
 from jaxquant.ops._window import Padding, Sizes, Windows, as_windows, patches, spatial_rank
 
 
@@ -81,38 +72,27 @@ def conv(
         raise ValueError(f"w must be one layer, got a stack of {w.values.shape[:-4]}; use jax.vmap")
     check_depth(math.prod(w.shape[:-1]), x.qtype, w.qtype)
     windows = as_windows(x.shape[-rank - 1 : -1], w.shape[:rank], strides, padding, dilation)
-    params, ending = as_ending(to, activation, rounding)
+    params, finish = as_finish(to, activation, rounding)
     biases = as_bias(bias, _result_shape(x, w, windows))
-    return _conv(x, w, biases, params, windows=windows, groups=groups, ending=ending)
+    return _conv(x, w, biases, params, windows=windows, groups=groups, finish=finish)
 
 
 def _result_shape(x: QArray, w: Weights, windows: Windows) -> Shape:
     return (*windows.places(x.shape, len(w.shape) - 2), w.shape[-1])
 
 
-@staged("windows", "groups", "ending")
-def _conv(
-    x: QArray,
-    w: QArray | PackedWeights,
-    bias: jax.Array | None,
-    to: QParams | None,
-    *,
-    windows: Windows,
-    groups: int,
-    ending: Ending,
-) -> Any:
+@staged("windows", "groups", "finish")
+def _conv(x: QArray, w: Weights, bias: jax.Array | None, to: QParams | None, **options: Any) -> Any:
     missing_axes = (-4,) * (x.ndim < len(w.shape)) + (-3,) * (len(w.shape) == 3)
     return run_layer(
         [jnp.expand_dims(operand, missing_axes) for operand in operands_of(x)],
         w,
         bias,
         to,
-        shape=_result_shape(x, w, windows),
+        shape=_result_shape(x, w, options["windows"]),
         missing_axes=missing_axes,
         as_hwio=lambda operand: to_rank(operand, 4),
-        windows=windows,
-        groups=groups,
-        ending=ending,
+        **options,
     )
 
 

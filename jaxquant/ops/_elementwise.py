@@ -142,7 +142,7 @@ def _at_one_rank(a: QArray, b: QArray) -> list[list[jax.Array]]:
 
 
 def _has_room(q: QArray) -> bool:
-    """Whether its centred codes fit in an int16."""
+    """Whether the centred codes of `q` fit in an int16."""
     return q.qtype.bits < 16 or (q.qtype.symmetric and q.qtype.signed)
 
 

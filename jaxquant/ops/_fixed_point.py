@@ -16,12 +16,12 @@ from jaxquant._primitives.arithmetic import saturate
 
 
 def high_multiply(a: Any, b: Any, bits: int = 32) -> Any:
-    """The product, which has the integer bits of both."""
+    """Multiplies two numbers. The product has the integer bits of both."""
     return (a * b + (1 << bits - 2)) >> bits - 1
 
 
 def shift_right(a: Any, count: Any) -> Any:
-    """Rounds ties away from zero."""
+    """Divides by `2**count`, and rounds ties away from zero."""
     return (2 * a + (1 << count) - (a < 0).astype(a.dtype)) >> count + 1
 
 
@@ -38,7 +38,7 @@ def _constant(real: float, bits: int, integer_bits: int = 0) -> int:
 
 
 def exp_of_negative(a: Any, integer_bits: int, bits: int = 32, xp: Any = jnp) -> Any:
-    """With no integer bits. A Taylor series around -1/8, times a factor for each higher bit."""
+    """Gives exp(a) with no integer bits: a Taylor series at -1/8, times a factor per higher bit."""
     multiply = functools.partial(high_multiply, bits=bits)
     point = bits - 1 - integer_bits
     quarter = 1 << point - 2
@@ -56,7 +56,7 @@ def exp_of_negative(a: Any, integer_bits: int, bits: int = 32, xp: Any = jnp) ->
 
 
 def two_over_one_plus(a: Any, bits: int = 32) -> Any:
-    """With two integer bits, for `a` from 0 to 1. Three Newton steps."""
+    """Gives 2 / (1 + a) with two integer bits, for `a` from 0 to 1, in three Newton steps."""
     multiply = functools.partial(high_multiply, bits=bits)
     half = (a + 2 ** (bits - 1)) >> 1
     x = _constant(48 / 17, bits, 2) + multiply(half, _constant(-32 / 17, bits, 2))
@@ -66,7 +66,7 @@ def two_over_one_plus(a: Any, bits: int = 32) -> Any:
 
 
 def inverse_square_root(n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The multiplier and right shift of `n ** -0.5`, for a positive int32. Five Newton steps."""
+    """Gives the multiplier and right shift of `n ** -0.5`, for int32 `n` > 0, by Newton steps."""
     pairs = (jax.lax.clz(n) - 33) // 2 - 1
     scaled = jnp.where(pairs < 0, n >> -2 * jnp.minimum(pairs, 0), n << 2 * jnp.maximum(pairs, 0))
     half, x = shift_right(scaled >> 1, 1), jnp.full_like(n, 1 << 28)
@@ -80,7 +80,7 @@ def inverse_square_root(n: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @functools.cache
 def sigmoid_table() -> np.ndarray:
-    """Of every 16-bit number with 3 integer bits, from the lowest on."""
+    """Lists the sigmoid of every 16-bit number with 3 integer bits, from the lowest on."""
     a = np.arange(-(2**15), 2**15)
     upper = saturate(2 * two_over_one_plus(exp_of_negative(-abs(a), 3, 16, np), 16), 16)
     return np.select([a > 0, a < 0], [upper, 2**15 - 1 - upper], 2**14).astype(np.int16)

@@ -21,46 +21,39 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant._types.qtype import QASYMM8_SIGNED, QType
 from jaxquant._types.rounding import MODES
-from jaxquant.ops._clamp import NAMED_BOUNDS, UNBOUNDED, Bounds, as_bounds
-from jaxquant.ops._operands import check_bytes, operands_of, target_operands, to_rank
-from jaxquant.ops._packing import PackedWeights, check_packed, has_panels
+from jaxquant.ops._clamp import NAMED_BOUNDS, UNBOUNDED, as_bounds
+from jaxquant.ops._operands import operands_of, target_operands, to_rank
+from jaxquant.ops._packing import PackedWeights, Weights, has_panels
 from jaxquant.ops._product import product
 from jaxquant.ops._window import Windows
 
-Weights = QArray | PackedWeights
 Target = QParams | DTypeLike
 
 # The kernels' limit, which bounds their scratch memory.
 _MAX_DEPTH = 2**17
 
 
-class Ending(NamedTuple):
-    """The static part of what follows the sums."""
+class Finish(NamedTuple):
+    """The static options of the step that takes a layer's int32 sums to its result."""
 
     dtype: np.dtype
-    bounds: Bounds
     rounding: str
+    low: float  # These are the activation's real bounds.
+    high: float
 
 
-def as_ending(to: Any, activation: Any, rounding: Any) -> tuple[QParams | None, Ending]:
+def as_finish(to: Any, activation: Any, rounding: Any) -> tuple[QParams | None, Finish]:
     bounds, rounding = as_bounds(activation), as_choice("rounding", rounding, MODES)
     if isinstance(to, QParams):
         check_params("to", to)
-        return to, Ending(to.qtype.dtype, bounds, rounding)
+        return to, Finish(to.qtype.dtype, rounding, *bounds)
     dtype = as_dtype(to)
     if dtype is None or dtype not in (*FLOAT_DTYPES, np.int32):
         came = type(to).__name__ if dtype is None else dtype
         raise TypeError(f"to must be a QParams, float32, float16, bfloat16 or int32, got {came}")
     if dtype == np.int32 and bounds not in (UNBOUNDED, NAMED_BOUNDS["relu"]):
         raise ValueError(f"activation must be None or 'relu' for int32 sums, got {activation!r}")
-    return None, Ending(dtype, bounds, rounding)
-
-
-def check_weights(name: str, w: Weights) -> None:
-    if isinstance(w, PackedWeights):
-        check_packed(name, w)
-    else:
-        check_bytes(name, w)
+    return None, Finish(dtype, rounding, *bounds)
 
 
 def check_depth(depth: Any, a: QType, b: QType) -> None:
@@ -76,7 +69,7 @@ def check_depth(depth: Any, a: QType, b: QType) -> None:
 
 
 def as_bias(bias: Any, shape: Shape) -> jax.Array | None:
-    """For a result of `shape`."""
+    """Checks the bias of a result of `shape`, and gives it as int32."""
     if bias is None:
         return None
     if not is_integer(array := as_numbers("bias", bias)) and array.size != 0:
@@ -105,7 +98,7 @@ def run_layer(
     as_hwio: Callable[[jax.Array], jax.Array],
     windows: Windows,
     groups: int,
-    ending: Ending,
+    finish: Finish,
 ) -> Any:
     """Binds the primitive, for NHWC `inputs` and a result of `shape`, which lacks some axes."""
     packed = isinstance(w, PackedWeights) and has_panels(w.shape, groups)
@@ -131,10 +124,7 @@ def run_layer(
         groups=groups,
         packed=packed,
         columns=w.shape[-1] if isinstance(w, PackedWeights) else weights[0].shape[-1],
-        dtype=ending.dtype,
         qtype=QASYMM8_SIGNED if to is None else to.qtype,
-        rounding=ending.rounding,
-        low=ending.bounds[0],
-        high=ending.bounds[1],
+        **finish._asdict(),
     ).squeeze(missing_axes)
     return result if to is None else QArray(result, to)

@@ -39,8 +39,8 @@ class QLSTM(Pytree):
         bias: Int32 (gates, units), as `quantize_bias` gives it for the input. With `norm_weights`
             it follows the normalization instead, and has 1/1024 of their scale.
         input: The per-tensor parameters of the input.
-        output: Those of the output.
-        cell_scale: That of the cell state: a power of two from 2**-15 to 2**-9.
+        output: The per-tensor parameters of the output.
+        cell_scale: The scale of the cell state: a power of two from 2**-15 to 2**-9.
         cell_clip: A bound on the magnitude of the cell state.
         peephole: Vectors of up to 16 bits, for each gate but the cell's.
         norm_weights: Such vectors for each gate, which turn on layer normalization.
@@ -104,17 +104,16 @@ class QLSTM(Pytree):
             raise ValueError("projection and hidden must come together, got one of them")
         if projection is None and not (projection_bias is None and projection_clip is None):
             raise ValueError("projection_bias and projection_clip need a projection, got none")
-        scales = as_numbers(
-            "gate_scales", [GATE_SCALE] * count if gate_scales is None else gate_scales
-        )
+        gate_scales = [GATE_SCALE] * count if gate_scales is None else gate_scales
+        scales = as_numbers("gate_scales", gate_scales)
         SCALE_RULE._replace(name="gate_scales").enforce(scales)
         if scales.shape != (count,):
             raise ValueError(f"gate_scales must have shape {(count,)}, got {scales.shape}")
 
-        projected = (
-            None if projection is None else _joined("projection", [projection], 1, units, None)
-        )
-        outputs = units if projected is None else projected.shape[1]
+        projected, outputs = None, units
+        if projection is not None:
+            projected = _joined("projection", [projection], 1, units, None)
+            outputs = projected.shape[1]
         if projection_bias is not None:
             projection_bias = as_integers("projection_bias", projection_bias, np.int32)
             if projection_bias.shape != (outputs,):
@@ -144,28 +143,18 @@ class QLSTM(Pytree):
         )
 
     def step(self, x: QArray, state: State | None = None) -> State:
-        """From `x` (..., inputs) and the state (output, cell) to the next state. None is zeros."""
+        """Takes `x` (..., inputs) and a state (output, cell) to the next state. None is zeros."""
         check_qarray("x", x)
         return self.scan(x[..., None, :] if x.ndim else x, state)[1]
 
     def scan(self, xs: QArray, state: State | None = None) -> tuple[QArray, State]:
-        """From `xs` (..., steps, inputs) to the output of each step, and the last state."""
+        """Takes `xs` (..., steps, inputs) to the output of each step, and the last state."""
         check_qarray("xs", xs)
-        if xs.ndim < 2 or xs.shape[-1] != self.input_weights.shape[0]:
-            raise ValueError(
-                f"the input must have shape (..., steps, {self.input_weights.shape[0]}), "
-                f"got {xs.shape}"
-            )
-        shapes = [
-            (*xs.shape[:-2], size)
-            for size in (self.recurrent_weights.shape[0], self.bias.shape[-1])
-        ]
-        if state is not None:
-            parts = _listed("state", state, 2)
-            if [part.shape for part in parts] != shapes:
-                raise ValueError(
-                    f"state must have the shapes {shapes}, got {[part.shape for part in parts]}"
-                )
+        inputs, shapes = self.input_weights.shape[0], _state_shapes(self, xs)
+        if xs.ndim < 2 or xs.shape[-1] != inputs:
+            raise ValueError(f"the input must have shape (..., steps, {inputs}), got {xs.shape}")
+        if state is not None and (came := [q.shape for q in _listed("state", state, 2)]) != shapes:
+            raise ValueError(f"state must have the shapes {shapes}, got {came}")
         return _scan(self, xs, state)
 
     def __repr__(self) -> str:
@@ -174,16 +163,17 @@ class QLSTM(Pytree):
         return f"QLSTM({inputs=}, {units=}, {outputs=}, gates={count})"
 
 
+def _state_shapes(lstm: QLSTM, xs: QArray) -> list[tuple[int, ...]]:
+    return [(*xs.shape[:-2], n) for n in (lstm.recurrent_weights.shape[0], lstm.bias.shape[-1])]
+
+
 @jax.jit
 def _scan(lstm: QLSTM, xs: QArray, state: State | None) -> tuple[QArray, State]:
     batch, shape = xs.shape[:-2], lstm.bias.shape
     state_params = (lstm.output, QParams(lstm.cell_scale, 0, QSYMM16))
     if state is None:
-        sizes = (lstm.recurrent_weights.shape[0], shape[1])
-        start = [
-            quantize(jnp.zeros((*batch, n), np.float32), p)
-            for n, p in zip(sizes, state_params, strict=True)
-        ]
+        zeros = (jnp.zeros(sizes, np.float32) for sizes in _state_shapes(lstm, xs))
+        start = list(map(quantize, zeros, state_params))
     else:
         start = list(map(requantize, state, state_params))
 
@@ -193,10 +183,8 @@ def _scan(lstm: QLSTM, xs: QArray, state: State | None) -> tuple[QArray, State]:
     def by_gate(sums: jax.Array) -> jax.Array:
         return sums.reshape(*sums.shape[:-1], *shape)
 
-    gate_scales, unused = (
-        lstm.gate_scales[:, None],
-        QArray(np.zeros(shape, np.int16), state_params[1]),
-    )
+    gate_scales = lstm.gate_scales[:, None]
+    unused = QArray(np.zeros(shape, np.int16), state_params[1])
     peephole, norm = lstm.peephole or unused, lstm.norm_weights or unused
     input_factor = factor(by_gate(lstm.input_weights.scale), lstm.input.scale, gate_scales)
     state_factor = factor(by_gate(lstm.recurrent_weights.scale), lstm.output.scale, gate_scales)
@@ -208,27 +196,15 @@ def _scan(lstm: QLSTM, xs: QArray, state: State | None) -> tuple[QArray, State]:
     hidden_factor = factor(2.0**-15, 2.0**-15, lstm.hidden.scale)
 
     def finish(sums: jax.Array, factor: Any, to: QParams, **bounds: Any) -> QArray:
-        multiplier, shift = (part.ravel() for part in factor)
-        return QArray(
-            output_stage(
-                sums, multiplier, shift, zero_point=to.zero_point, qtype=to.qtype, **bounds
-            ),
-            to,
-        )
+        m, shift = (part.ravel() for part in factor)
+        codes = output_stage(sums, m, shift, zero_point=to.zero_point, qtype=to.qtype, **bounds)
+        return QArray(codes, to)
 
     def step(carry: Any, from_input: jax.Array) -> Any:
         output, cell = carry
-        from_state = by_gate(
-            matmul(QArray(output, lstm.output), lstm.recurrent_weights, to=np.int32)
-        )
-        operands = (
-            cell[..., None, :],
-            from_input,
-            *input_factor,
-            from_state,
-            *state_factor,
-            *constants,
-        )
+        from_state = matmul(QArray(output, lstm.output), lstm.recurrent_weights, to=np.int32)
+        terms = (from_input, *input_factor, by_gate(from_state), *state_factor)
+        operands = (cell[..., None, :], *terms, *constants)
         cell, product = gates(
             *(to_rank(operand, len(batch) + 2) for operand in operands),
             cell_point=-round(math.log2(lstm.cell_scale)),
@@ -239,27 +215,19 @@ def _scan(lstm: QLSTM, xs: QArray, state: State | None) -> tuple[QArray, State]:
         result = finish(product[..., 0, :], hidden_factor, lstm.hidden)
         if lstm.projection is not None:
             sums = matmul(result, lstm.projection, to=np.int32, bias=lstm.projection_bias)
-            result = finish(
-                sums,
-                factor(lstm.projection.scale, lstm.hidden.scale, lstm.output.scale),
-                lstm.output,
-                **bounds,
-            )
+            output_factor = factor(lstm.projection.scale, lstm.hidden.scale, lstm.output.scale)
+            result = finish(sums, output_factor, lstm.output, **bounds)
         return (result.values, cell[..., 0, :]), result.values
 
     bounds = {}
     if lstm.projection_clip is not None:
-        low, high = quantize(
-            [-lstm.projection_clip, lstm.projection_clip], lstm.output, rounding="toward_zero"
-        ).values
+        clips = [-lstm.projection_clip, lstm.projection_clip]
+        low, high = quantize(clips, lstm.output, rounding="toward_zero").values
         bounds = {"min": low, "max": high}
     bias = lstm.bias.ravel() if lstm.norm_weights is None else None
-    from_inputs = by_gate(
-        matmul(requantize(xs, lstm.input), lstm.input_weights, to=np.int32, bias=bias)
-    )
-    (output, cell), outputs = jax.lax.scan(
-        step, tuple(q.values for q in start), jnp.moveaxis(from_inputs, -3, 0)
-    )
+    from_inputs = matmul(requantize(xs, lstm.input), lstm.input_weights, to=np.int32, bias=bias)
+    steps = jnp.moveaxis(by_gate(from_inputs), -3, 0)
+    (output, cell), outputs = jax.lax.scan(step, tuple(q.values for q in start), steps)
     last = QArray(output, lstm.output), QArray(cell, state_params[1])
     return QArray(jnp.moveaxis(outputs, 0, -2), lstm.output), last
 
@@ -287,7 +255,7 @@ def _listed(name: str, qs: Any, count: int) -> list[QArray]:
 
 
 def _symmetric(q: QArray, limit: int) -> tuple[Any, Any]:
-    """Codes from `-limit - 1` to `limit`, with a scale for each column.
+    """Gives codes from `-limit - 1` to `limit`, with a scale for each column.
 
     The zero point is subtracted. Only if that leaves the range is the scale widened.
     """
@@ -310,9 +278,7 @@ def _joined(name: str, qs: Any, count: int, rows: int | None, columns: int | Non
                 f"got {[q.shape for q in qs]}"
             )
         require_shared(name, q, [0], "per tensor or per column")
-    codes, scales = (
-        _concatenate(parts) for parts in zip(*(_symmetric(q, 127) for q in qs), strict=True)
-    )
+    codes, scales = _side_by_side(qs, 127)
     return pack(QArray(codes.astype(np.int8), QParams(scales, 0, QSYMM8, axis=1)))
 
 
@@ -321,12 +287,10 @@ def _stacked(name: str, qs: Any, count: int, units: int) -> QArray | None:
         return None
     if any(q.shape != (units,) for q in _listed(name, qs, count)):
         raise ValueError(f"{name} must have shape {(units,)}, got {[q.shape for q in qs]}")
-    codes, scales = (
-        _concatenate(parts).reshape(count, units)
-        for parts in zip(*(_symmetric(q, 2**15 - 1) for q in qs), strict=True)
-    )
+    codes, scales = (joined.reshape(count, units) for joined in _side_by_side(qs, 2**15 - 1))
     return QArray(codes.astype(np.int16), QParams(scales, 0, QSYMM16))
 
 
-def _concatenate(parts: Sequence[Any]) -> Any:
-    return (np if all(map(is_concrete, parts)) else jnp).concatenate(parts, -1)
+def _side_by_side(qs: Sequence[QArray], limit: int) -> list[Any]:
+    fields = zip(*(_symmetric(q, limit) for q in qs), strict=True)
+    return [(np if all(map(is_concrete, f)) else jnp).concatenate(f, -1) for f in fields]

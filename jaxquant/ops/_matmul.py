@@ -10,18 +10,9 @@ from jaxquant._types.arguments import ArrayLike
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.ops._clamp import Activation
-from jaxquant.ops._layer import (
-    Ending,
-    Target,
-    Weights,
-    as_bias,
-    as_ending,
-    check_depth,
-    check_weights,
-    run_layer,
-)
+from jaxquant.ops._layer import Finish, Target, as_bias, as_finish, check_depth, run_layer
 from jaxquant.ops._operands import check_bytes, operands_of, require_shared
-from jaxquant.ops._packing import PackedWeights
+from jaxquant.ops._packing import PackedWeights, Weights, check_weights
 from jaxquant.ops._window import POINTWISE
 
 
@@ -57,8 +48,8 @@ def matmul(
         fits = "per tensor or per column, not along the contracted axis"
         require_shared("b", b, [max(b.ndim - 2, 0)], fits)
     check_depth(a.shape[-1], a.qtype, b.qtype)
-    params, ending = as_ending(to, activation, rounding)
-    return _matmul(a, b, as_bias(bias, shape), params, ending=ending)
+    params, finish = as_finish(to, activation, rounding)
+    return _matmul(a, b, as_bias(bias, shape), params, finish=finish)
 
 
 def _shape_of(b: Weights) -> Shape:
@@ -80,9 +71,9 @@ def _result_shape(a: Shape, b: Shape) -> Shape:
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 
-@staged("ending")
+@staged("finish")
 def _matmul(
-    a: QArray, b: Weights, bias: jax.Array | None, to: QParams | None, *, ending: Ending
+    a: QArray, b: Weights, bias: jax.Array | None, to: QParams | None, *, finish: Finish
 ) -> Any:
     b_is_vector = not isinstance(b, PackedWeights) and b.ndim == 1
     return run_layer(
@@ -95,5 +86,5 @@ def _matmul(
         as_hwio=lambda operand: jnp.expand_dims(operand, (-4, -3) + (-1,) * b_is_vector),
         windows=POINTWISE,
         groups=1,
-        ending=ending,
+        finish=finish,
     )

@@ -80,7 +80,7 @@ def _define_requantize_in_float(
     scale: jax.Array,
     zero_point: jax.Array,
 ) -> jax.Array:
-    """LiteRT's recipe for joining uint8."""
+    """Follows LiteRT's recipe for joining uint8."""
     ratio = multiply(input_scale, divide(jnp.float32(1), scale))
     whole, offset = (multiply(n.astype(np.float32), ratio) for n in (codes, input_zero_point))
     steps = round_float(whole - offset, "half_away")
@@ -94,7 +94,7 @@ _requantize_in_float.refuse_gradients("ops")
 
 
 def _are_same(q: QArray, other: QArray | QParams) -> bool:
-    """True only where that is known while tracing."""
+    """Whether the two are known, while tracing, to have the same parameters."""
 
     def match(a: Any, b: Any) -> bool:
         is_known = a.size == np.size(b) == 1 and is_concrete(a) and is_concrete(b)
@@ -174,7 +174,7 @@ def transpose(q: QArray, axes: Sequence[int] | None = None) -> QArray:
 
 
 def reshape(q: QArray, shape: Any) -> QArray:
-    """One size may be -1. An axis along which the parameters vary must stay whole."""
+    """Reshapes; one size may be -1. An axis along which the parameters vary must stay whole."""
     check_qarray("q", q)
     sizes = [
         size if jax.export.is_symbolic_dim(size) else as_int("shape", size)

@@ -31,12 +31,12 @@ def require_shared(name: str, q: QArray, axes: Iterable[int], fits: str) -> None
 
 
 def operands_of(q: QArray) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The codes, and the scale and zero point such that they broadcast to them."""
+    """Gives the codes of `q`, and its scale and zero point laid out to broadcast to them."""
     return q.values, without_blocks(q.scale, q.shape), without_blocks(q.zero_point, q.shape)
 
 
 def target_operands(to: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """The scale and the float zero point such that they broadcast to a result of `shape`."""
+    """Gives the scale and float zero point of `to`, laid out for a result of `shape`."""
     scale, zero_point = lay_out(to, shape)
     return without_blocks(scale, shape), without_blocks(zero_point, shape)
 
@@ -47,7 +47,7 @@ def check_optional(to: QParams | None) -> None:
 
 
 def result_operands(q: QArray, to: QParams | None, shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """Those of `to`, or else those of `q`, whose rank the result has."""
+    """Gives the `target_operands` of `to`, or else those of `q`, whose rank the result has."""
     if to is not None:
         return target_operands(to, shape)
     _, scale, zero_point = operands_of(q)
@@ -59,7 +59,7 @@ def as_result(codes: jax.Array, q: QArray, to: QParams | None) -> QArray:
 
 
 def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
-    """One axis, several, or None for all."""
+    """Gives sorted axes from one axis, several, or None for all."""
     items = range(ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
     axes = sorted(as_axis("axis", item, ndim) for item in items)
     if len(set(axes)) != len(axes):

@@ -1,4 +1,4 @@
-"""Weights in the order that the kernels read. native/kernels/product/api.h describes it."""
+"""Weights as "quad panels", the format that native/kernels/product/api.h describes."""
 
 import math
 from typing import Any
@@ -40,8 +40,8 @@ class PackedWeights(Pytree):
         raise TypeError("PackedWeights come from jaxquant.ops.pack")
 
     def unpack(self) -> QArray:
-        """The weights that were packed."""
-        check_packed("these weights", self)
+        """Gives back the weights that were packed."""
+        check_weights("these weights", self)
         values = on_host(self.values)
         stack = values.shape[:-4]
         if has_panels(self.shape, self.groups):
@@ -63,13 +63,16 @@ class PackedWeights(Pytree):
         return f"PackedWeights(shape={self.shape}, groups={self.groups}, qtype={self.qtype})"
 
 
+Weights = QArray | PackedWeights
+
+
 def pack(w: QArray, groups: int = 1) -> PackedWeights:
     """Rearranges one layer's weights, which `matmul` and `conv` would otherwise do in each call.
 
     Args:
         w: A matrix (K, N), or the WIO or HWIO weights of a convolution. For a stack of layers,
             use `jax.vmap(pack)`.
-        groups: Those of the convolution.
+        groups: The number of groups in the convolution.
 
     Example:
         >>> ops.pack(QArray([[1, 2], [3, 4], [5, 6]], QParams(0.5)))
@@ -103,12 +106,12 @@ def as_groups(groups: Any, columns: int) -> int:
 
 
 def has_panels(shape: Shape, groups: int) -> bool:
-    """False for depthwise weights, which their kernel reads as they are."""
+    """Whether weights are packed into panels. The depthwise kernel reads them as they are."""
     return groups == 1 or shape[-2] != 1
 
 
 def to_signed(codes: Any) -> Any:
-    """Bytes as int8, with 128 taken from unsigned ones."""
+    """Gives bytes as int8, with 128 taken from unsigned ones."""
     return codes if codes.dtype == np.int8 else (codes ^ np.uint8(128)).view(np.int8)
 
 
@@ -120,7 +123,7 @@ def _stored_shape(shape: Shape, groups: int) -> Shape:
 
 
 def _to_panels(matrix: Any, xp: Any) -> Any:
-    """From (depth, groups, columns of a group)."""
+    """Packs a matrix of shape (depth, groups, columns of a group)."""
     depth, groups, columns = matrix.shape
     padded = xp.pad(matrix, [(0, -depth % _DEPTH_MULTIPLE), (0, 0), (0, -columns % _PANEL_COLUMNS)])
     lines, panels = padded.shape[0] // _QUAD, padded.shape[2] // _PANEL_COLUMNS
@@ -130,24 +133,24 @@ def _to_panels(matrix: Any, xp: Any) -> Any:
 
 
 def from_panels(values: Any, depth: int, columns: int) -> Any:
-    """To (..., groups, columns of a group, depth)."""
+    """Unpacks panels to the shape (..., groups, columns of a group, depth)."""
     *lead, groups, panels, lines, _ = values.shape
     quads = values[..., :-1, :].reshape(*lead, groups, panels, lines - 1, _PANEL_COLUMNS, _QUAD)
-    padded = quads.swapaxes(-2, -3).reshape(
-        *lead, groups, panels * _PANEL_COLUMNS, (lines - 1) * _QUAD
-    )
-    return padded[..., : columns // groups, :depth]
+    padded = (*lead, groups, panels * _PANEL_COLUMNS, (lines - 1) * _QUAD)
+    return quads.swapaxes(-2, -3).reshape(padded)[..., : columns // groups, :depth]
 
 
 def panel_sums(values: jax.Array, columns: int) -> jax.Array:
-    """Of each column, as (..., groups, columns of a group)."""
+    """Gives the stored sum of each column, as (..., groups, columns of a group)."""
     *lead, groups, panels = values.shape[:-2]
     sums = values[..., -1, :].view(np.int32).reshape(*lead, groups, panels * _PANEL_COLUMNS)
     return sums[..., : columns // groups]
 
 
-def check_packed(name: str, w: PackedWeights) -> None:
+def check_weights(name: str, w: Weights) -> None:
     """Checks the invariants, which `jax.tree.map` and its kin can break."""
+    if not isinstance(w, PackedWeights):
+        return check_bytes(name, w)
     dtype = np.int8 if has_panels(w.shape, w.groups) else w.qtype.dtype
     stack, stored = np.shape(w.values)[:-4], _stored_shape(w.shape, w.groups)
     vectors = [(*stack, 1), (*stack, w.shape[-1])]

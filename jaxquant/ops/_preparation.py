@@ -12,9 +12,8 @@ from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.arguments import ArrayLike, Rule, as_floats, as_real
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
-from jaxquant.ops._layer import check_weights
 from jaxquant.ops._operands import operands_of, to_rank
-from jaxquant.ops._packing import PackedWeights
+from jaxquant.ops._packing import PackedWeights, check_weights
 
 _FITS_RULE = Rule(
     "bias / (scale of x * scale of w)", "within int32", lambda v: (v >= -(2.0**31)) & (v < 2.0**31)
@@ -54,7 +53,7 @@ def quantize_bias(
 
 
 def _scale_of(name: str, source: Any) -> jax.Array:
-    """Without leading axes of size 1."""
+    """Gives the scale of `source`, without leading axes of size 1."""
     if isinstance(source, QParams):
         check_params(name, source)
         scale = jnp.asarray(source.scale, np.float32)
@@ -87,7 +86,7 @@ def fold_batch_norm(
     offset: ArrayLike = 0.0,
     epsilon: float = 1e-5,
 ) -> tuple[jax.Array, jax.Array]:
-    """The float32 weights and bias of a layer together with the normalization that follows it.
+    """Gives the float32 weights and bias of a layer merged with the normalization that follows it.
 
     That is `(y - mean) / sqrt(variance + epsilon) * scale + offset`. Output channels lie on the
     last axis of `w`, and each other array is a scalar or has one entry per channel.

@@ -56,10 +56,8 @@ def _definition(
     if packed or has_panels(w.shape, groups):
         depths = math.prod(taps.shape[-3:-1]), taps.shape[-1] // groups
         if packed:
-            by_column, column_sums = (
-                from_panels(w, math.prod(depths), columns),
-                panel_sums(w, columns),
-            )
+            column_sums = panel_sums(w, columns)
+            by_column = from_panels(w, math.prod(depths), columns)
             by_column = by_column.reshape(*by_column.shape[:-1], *depths)
         else:
             by_column = w.reshape(*w.shape[:-4], *depths, groups, w.shape[-1] // groups)
@@ -88,7 +86,7 @@ def _definition(
 def rescale_product(
     sums: jax.Array, a_scale: jax.Array, b_scale: jax.Array, scale: jax.Array, rounding: str
 ) -> jax.Array:
-    """`sums * a_scale * b_scale / scale`, rounded."""
+    """Rounds `sums * a_scale * b_scale / scale`."""
     if rounding in FLOAT_MODES:
         ratio = divide(multiply(a_scale, b_scale), scale)
         finite = jnp.where(ratio < 2.0**30, ratio, 2.0**30)  # zero times infinity would be NaN
@@ -108,7 +106,7 @@ def _grouped_sums(
     w_zero_point: jax.Array,
     column_sums: jax.Array,
 ) -> jax.Array:
-    """An int8 product, which accelerators have units for, and then the zero points' terms.
+    """Takes an int8 product, which accelerators have units for, and adds the zero points' terms.
 
     The terms may wrap, since their sum fits. The weights are (..., groups, columns, taps,
     channels): taps and channels stay apart, so that the channels can be sharded.
@@ -131,7 +129,7 @@ def _products(rows: jax.Array, w: jax.Array, *, dtype: Any = np.int32) -> jax.Ar
 
 
 def _products_on_cuda(rows: jax.Array, w: jax.Array) -> jax.Array:
-    """XLA's int8 product there gives twice the sum for some small or ragged depths.
+    """XLA's int8 product on a GPU gives twice the sum for some small or ragged depths.
 
     Bfloat16 holds every code, and float32 every sum of 1024 products.
     """

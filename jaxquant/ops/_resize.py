@@ -31,32 +31,29 @@ class Sampling(NamedTuple):
     half_pixel_centers: bool
 
     def step(self) -> tuple[int, int]:
-        """As a fraction."""
+        """Gives the distance between the result's pixels, as a numerator and a denominator."""
         margin = self.align_corners and self.pixels > 1
         return self.size - margin, self.pixels - margin
 
     def centres(self) -> np.ndarray:
-        """In float32, as LiteRT has them."""
+        """Gives the places of the result's pixels in float32, as LiteRT has them."""
         above, below = map(np.float32, self.step())
-        places = np.arange(self.pixels, dtype=np.float32) + np.float32(
-            0.5 * self.half_pixel_centers
-        )
-        return places * (above / below)
+        half = np.float32(0.5 * self.half_pixel_centers)
+        return (np.arange(self.pixels, dtype=np.float32) + half) * (above / below)
 
     def nearest(self) -> np.ndarray:
         places = np.floor(np.float64(self.centres()) + 0.5 * self.align_corners)
         return np.minimum(places, self.size - 1).astype(np.int32)
 
     def blends(self, is_fixed_point: bool) -> np.ndarray:
-        """For each pixel, two of the input's and the weight of the second."""
+        """Gives, for each pixel, two of the input's and the weight of the second."""
         (above, below), half = self.step(), self.half_pixel_centers
         if is_fixed_point:
             step = (1024 * above + below // 2) // below
             places = 2 * (np.arange(self.pixels) * step + half * (step // 2 - 512))
         else:
-            places = np.rint(
-                ((np.arange(self.pixels) + half / 2) * above / below - half / 2) * _WHOLE
-            )
+            centres = (np.arange(self.pixels) + half / 2) * above / below
+            places = np.rint((centres - half / 2) * _WHOLE)
         first, weight = np.divmod(np.clip(places, 0, (self.size - 1) * _WHOLE), _WHOLE)
         return np.stack([first, first + (weight > 0), weight], -1).astype(np.int32)
 
@@ -93,11 +90,8 @@ def resize(
         raise ValueError(f"q must be NHWC or HWC images with pixels, got shape {q.shape}")
     require_shared("q", q, (-3, -2), "alike over each image")
     corners = as_flag("align_corners", align_corners)
-    half = (
-        not corners
-        if half_pixel_centers is None
-        else as_flag("half_pixel_centers", half_pixel_centers)
-    )
+    half = not corners if half_pixel_centers is None else half_pixel_centers
+    half = as_flag("half_pixel_centers", half)
     if corners and half:
         raise ValueError(
             "at most one of align_corners and half_pixel_centers may be True, got both"
@@ -145,13 +139,12 @@ def _blend(images: jax.Array, row_blends: jax.Array, column_blends: jax.Array) -
 
 
 def _definition(images: jax.Array, *blends: jax.Array, rounding: str) -> jax.Array:
-    return round_float(_blend(images, *blends).astype(np.float64) / _WHOLE**2, rounding).astype(
-        images.dtype
-    )
+    blended = _blend(images, *blends).astype(np.float64) / _WHOLE**2
+    return round_float(blended, rounding).astype(images.dtype)
 
 
 def _define_in_float(images: jax.Array, *, samplings: tuple[Sampling, Sampling]) -> jax.Array:
-    """LiteRT's recipe for uint8: four float32 products, summed in this order."""
+    """Follows LiteRT's recipe for uint8: four float32 products, summed in this order."""
 
     def neighbours(sampling: Sampling, axis: int) -> list[tuple[np.ndarray, jax.Array]]:
         places = sampling.centres() - np.float32(0.5 * sampling.half_pixel_centers)

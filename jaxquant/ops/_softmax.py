@@ -60,9 +60,8 @@ def softmax(
     rounding = as_choice("rounding", rounding, (*FLOAT_MODES, "double"))
     if rounding == "double" and to is not None:
         check_optional(to)
-        return requantize(
-            softmax(q, axis=axis, beta=beta, rounding=rounding), to, rounding=rounding
-        )
+        result = softmax(q, axis=axis, beta=beta, rounding=rounding)
+        return requantize(result, to, rounding=rounding)
     return _normalize(q, to, axis, beta, rounding, logarithm=False)
 
 
@@ -132,9 +131,8 @@ def _definition(
     rounding: str,
     logarithm: bool,
 ) -> jax.Array:
-    differences = codes.astype(np.int32) - codes.astype(np.int32).max(
-        -1, keepdims=True, initial=-128
-    )
+    codes = codes.astype(np.int32)
+    differences = codes - codes.max(-1, keepdims=True, initial=-128)
     entries = jnp.take_along_axis(table, differences + 255, -1, mode="promise_in_bounds")
     if rounding == "double":
         steps = _divide_in_fixed_point(entries.astype(np.int64))
@@ -144,14 +142,13 @@ def _definition(
         exponents = multiply(differences.astype(np.float32), exponent_step)
         reals = exponents - jnp.log(total * 2.0**-30).astype(np.float32)
     else:
-        reals = multiply(
-            entries.astype(np.float32), scale_ratio(jnp.float64(1), total).astype(np.float32)
-        )
+        reciprocal = scale_ratio(jnp.float64(1), total).astype(np.float32)
+        reals = multiply(entries.astype(np.float32), reciprocal)
     return define_quantize(reals, scale, zero_point, qtype=qtype, rounding=rounding)
 
 
 def _divide_in_fixed_point(entries: jax.Array) -> jax.Array:
-    """In 256ths. The sum has 19 bits after the point, and is scaled to between 1 and 2."""
+    """Gives 256ths. The sum has 19 bits after the point, and is scaled to between 1 and 2."""
     total = shift_right(entries, 12).sum(-1, keepdims=True)
     zeros = jax.lax.clz(total)
     fraction = (total << zeros - 1 >> 31) - 2**31
@@ -160,11 +157,7 @@ def _divide_in_fixed_point(entries: jax.Array) -> jax.Array:
 
 
 _exponentials = Operation(
-    "exponentials",
-    _define_exponentials,
-    has_kernel=no_kernel,
-    multiple_results=True,
-    roles="#->#",
+    "exponentials", _define_exponentials, has_kernel=no_kernel, multiple_results=True, roles="#->#"
 )
 _exponentials.refuse_gradients("ops")
 _softmax = Operation("softmax", _definition, roles="#->#")

@@ -18,7 +18,7 @@ MAX_OPTION = 2**20
 
 
 class Windows(NamedTuple):
-    """Options by the handlers' names. One dimension is a width, with a height of 1."""
+    """A window's options, by the handlers' names. One dimension is a width, with a height of 1."""
 
     window: tuple[int, ...]
     strides: tuple[int, ...]
@@ -58,7 +58,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def spatial_rank(shape: Shape, window: Any) -> int:
-    """The length of `window`. For an integer, 1 if the images are NWC and otherwise 2."""
+    """Counts the spatial axes: the length of `window`, or for an integer, 1 if NWC and else 2."""
     rank = len(window) if _is_sequence(window) else 1 if len(shape) <= 3 else 2
     if rank not in (1, 2) or len(shape) <= rank:
         raise ValueError(
@@ -69,7 +69,7 @@ def spatial_rank(shape: Shape, window: Any) -> int:
 
 
 def as_windows(sizes: Shape, window: Any, strides: Any, padding: Any, dilation: Any = 1) -> Windows:
-    """For images with one or two spatial `sizes`."""
+    """Checks the options of windows over images with one or two spatial `sizes`."""
     count, lead = len(sizes), (1,) * (2 - len(sizes))
     options = {"window": window, "strides": strides, "dilation": dilation}
     window, strides, dilation = (lead + as_sizes(*item, count) for item in options.items())
@@ -120,7 +120,7 @@ def taps_along(padded: jax.Array, windows: Windows, axis: int, dimension: int) -
 
 
 def patches(images: jax.Array, code: jax.Array, windows: Windows) -> jax.Array:
-    """From (..., H, W, C) to (..., H', W', window height, window width, C)."""
+    """Takes (..., H, W, C) to (..., H', W', window height, window width, C)."""
     padded, height = pad_images(images, code, windows), images.ndim - 3
     lines = jnp.stack(taps_along(padded, windows, 1, height + 1), -2)
     return jnp.stack(taps_along(lines, windows, 0, height), -3)

@@ -142,16 +142,16 @@ __global__ void __launch_bounds__(kRowThreads, 2)
   span(scale, zero_point, layout.range, symmetric);
   if (member == 0) store_parameters(layout, row, scale, zero_point);
   const auto quantize = Quantizer<Rounding::kHalfEven>::make(scale, zero_point, layout.range);
-  const auto write = [&](bool unusual) {
+  const auto write = [&](bool general) {
     for_each_kept([&](int place, int64_t index) {
       Vector<Out, kRowLanes> y;
       JQ_UNROLL
       for (int i = 0; i < kRowLanes; ++i)
-        y.element[i] = quantize(widen(kept[place].element[i]), {layout.range, unusual});
+        y.element[i] = quantize(widen(kept[place].element[i]), {layout.range, general});
       static_cast<Vector<Out, kRowLanes>*>(layout.output)[index] = y;
     });
   };
-  quantize.unusual() ? write(true) : write(false);
+  quantize.needs_general() ? write(true) : write(false);
 }
 
 template <class In, class Out, bool kSymmetric>

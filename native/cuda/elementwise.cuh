@@ -11,7 +11,8 @@ __device__ __noinline__ void map_element(const Layout& layout, int64_t index) {
   int64_t offset;
   const Op op = prepare_at<Op, kCount>(layout, index, offset);
   const auto x = widen(static_cast<const In*>(layout.input)[offset]);
-  static_cast<Out*>(layout.output)[index] = narrow<Out>(op(x, {layout.range, op.unusual() != 0}));
+  static_cast<Out*>(layout.output)[index] =
+      narrow<Out>(op(x, {layout.range, op.needs_general() != 0}));
 }
 
 template <class Op, int kCount, class In, class Out>
@@ -39,24 +40,24 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   Op ops[kSets];
-  int32_t unusual = 0;
+  int32_t general = 0;
   JQ_UNROLL
   for (int set = 0; set < kSets; ++set) {
     ops[set] = Op::prepare({words[set], 1}, layout.range);
-    unusual |= ops[set].unusual();
+    general |= ops[set].needs_general();
   }
-  const auto map_column = [&](bool is_unusual) {
+  const auto map_column = [&](bool is_general) {
     reader.for_each([&](int64_t index, const Vector<In, kWidth>& x) {
       Vector<Out, kWidth> y;
       JQ_UNROLL
       for (int i = 0; i < kWidth; ++i) {
-        y.element[i] = narrow<Out>(ops[i % kSets](widen(x.element[i]), {layout.range, is_unusual}));
+        y.element[i] = narrow<Out>(ops[i % kSets](widen(x.element[i]), {layout.range, is_general}));
       }
       static_cast<Vector<Out, kWidth>*>(layout.output)[index] = y;
     });
   };
-  if (!unusual) return map_column(false);
-  // Multipliers from one half up are unusual, but not rare.
+  if (!general) return map_column(false);
+  // Multipliers from one half up need the general arithmetic, and are not rare.
   if constexpr (std::is_same_v<Op, Requantizer<Rounding::kDouble>> && sizeof(Out) == 1) {
     return map_column(true);
   } else {

@@ -1,53 +1,53 @@
-// The CUDA handlers of the targets in native/handlers that have a kernel here.
-#include <algorithm>
-
+// The CUDA handlers of the targets in native/xla that have a kernel here.
 #include "cuda/api.h"
-#include "handlers/registry.h"
+#include "operators/dequantize.h"
+#include "operators/output_stage.h"
+#include "operators/quantize.h"
+#include "operators/requantize.h"
 #include "runtime/dispatch.h"
+#include "xla/call.h"
 
 namespace jq::cuda {
 namespace {
 
-using Shape = ffi::Span<const int64_t>;
-
-// The input comes first.
-Layout make_layout(Shape shape, std::initializer_list<Buffer> operands, void* output,
-                   CodeRange range) {
+// The input is the first of the operands.
+Layout make_layout(Tensors operands, Tensor result, CodeRange range) {
+  const Shape shape = result.shape;
   Layout layout = {};
-  layout.input = operands.begin()->untyped_data();
-  layout.output = output;
-  layout.range = range;
-  layout.size = 1;
+  layout.input = operands[0].data;
+  layout.output = result.data;
+  layout.range = checked(range, result.type);
+  layout.size = result.size();
   int64_t strides[kMaxOperands];
-  for (size_t i = 0; i < operands.size(); ++i) {
-    require_broadcasts(operands.begin()[i], shape);
+  for (size_t i = 0; i < operands.count; ++i) {
+    require_broadcasts(operands[i].shape, shape);
     strides[i] = 1;
-    if (i > 0) layout.parameters[i - 1] = static_cast<int32_t*>(operands.begin()[i].untyped_data());
+    if (i > 0) layout.parameters[i - 1] = static_cast<int32_t*>(operands[i].data);
   }
   unsigned stored_before = ~0u;
-  for (size_t axis = shape.size(); axis-- > 0;) {
+  for (size_t axis = shape.count; axis-- > 0;) {
     if (shape[axis] == 1) continue;
     unsigned stored = 0;
-    for (size_t i = 0; i < operands.size(); ++i)
-      stored |= (operands.begin()[i].dimensions()[axis] != 1) << i;
+    for (size_t i = 0; i < operands.count; ++i) stored |= (operands[i].shape[axis] != 1) << i;
     if (stored != stored_before) {
       require(layout.rank < kMaxRank, "the operands broadcast along too many axes");
-      for (size_t i = 0; i < operands.size(); ++i)
+      for (size_t i = 0; i < operands.count; ++i)
         layout.strides[i][layout.rank] = stored >> i & 1 ? strides[i] : 0;
       layout.sizes[layout.rank++] = 1;
     }
-    for (size_t i = 0; i < operands.size(); ++i)
-      strides[i] *= operands.begin()[i].dimensions()[axis];
+    for (size_t i = 0; i < operands.count; ++i) strides[i] *= operands[i].shape[axis];
     layout.sizes[layout.rank - 1] *= shape[axis];
-    layout.size *= shape[axis];
     stored_before = stored;
   }
   return layout;
 }
 
-void run(Launch launch, const Call& call) {
+template <class Select>
+void run(cudaStream_t stream, Select select, Tensors operands, Tensor result, CodeOptions options) {
+  const Call call = {stream, make_layout(operands, result, options.range), operands[0].type,
+                     result.type, options.rounding};
   cuda_calls.fetch_add(1, std::memory_order_relaxed);
-  require(launch != nullptr, "no kernel takes these dtypes with this rounding");
+  const Launch launch = required(select(call));
   if (call.layout.size > 0) launch(call);
   if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
     throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(error) +
@@ -55,125 +55,52 @@ void run(Launch launch, const Call& call) {
   }
 }
 
-struct Rounded {
-  std::string_view rounding = "half_even";
-  int32_t qmin = 0, qmax = 0;
-};
-
-Call make_call(cudaStream_t stream, Rounded options, std::initializer_list<Buffer> operands,
-               const Buffer& result) {
-  const Type output = type_of(result);
-  const CodeRange range = code_range(output, options.qmin, options.qmax);
-  return {stream, make_layout(result.dimensions(), operands, result.untyped_data(), range),
-          type_of(*operands.begin()), output, parse_rounding(options.rounding)};
+// Serves the operators whose operands are one input and then its parameters.
+template <Launch (*kSelect)(const Call&), const Signature& kSignature, bool kMakesCodes = true>
+void unary(cudaStream_t stream, const CustomCall& call) {
+  checked(call.in.after(1), kSignature);
+  run(stream, kSelect, call.in, call.out[0], kMakesCodes ? call.code_options() : CodeOptions{});
 }
 
-template <Launch (*kSelect)(const Call&)>
-ffi::Error from_floats(cudaStream_t stream, std::string_view, std::string_view rounding,
-                       int32_t qmin, int32_t qmax, Buffer x, Buffer scale, Buffer zero_point,
-                       Result result) {
-  return reporting_errors(kSelect == select_quantize ? "quantize" : "fake_quantize", [&] {
-    const Call call = make_call(
-        stream, {rounding, qmin, qmax},
-        {x, typed(scale, kFloat, "scale"), typed(zero_point, kFloat, "zero_point")}, *result);
-    run(kSelect(call), call);
-  });
+// The two last results take the place of parameters.
+template <class Select>
+void measure(cudaStream_t stream, Select select, Tensor x, Tensors found, Tensor result,
+             CodeOptions options) {
+  require(x.size() > 0, "x is empty");
+  require(found[0].shape == found[1].shape && result.shape == x.shape,
+          "the results' shapes do not match");
+  const Tensor operands[] = {x, found[0], found[1]};
+  run(stream, select, {operands, std::size(operands)}, result, options);
 }
 
-ffi::Error dequantize(cudaStream_t stream, std::string_view, Buffer codes, Buffer scale,
-                      Buffer zero_point, Result x) {
-  return reporting_errors("dequantize", [&] {
-    const Call call = make_call(
-        stream, {}, {codes, typed(scale, kFloat, "scale"), typed(zero_point, kInt, "zero_point")},
-        *x);
-    run(select_dequantize(call), call);
-  });
+void extent(cudaStream_t stream, const CustomCall& call) {
+  checked(call.out, {{"a result", kFloat}, {"a result", kFloat}});
+  measure(stream, select_extent, call.in[0], call.out, call.in[0], {});
 }
 
-ffi::Error requantize(cudaStream_t stream, std::string_view, std::string_view rounding,
-                      int32_t qmin, int32_t qmax, Buffer input, Buffer input_scale,
-                      Buffer input_zero_point, Buffer scale, Buffer zero_point, Result codes) {
-  return reporting_errors("requantize", [&] {
-    const Call call =
-        make_call(stream, {rounding, qmin, qmax},
-                  {input, typed(input_scale, kFloat, "input scale"),
-                   typed(input_zero_point, kInt, "input zero_point"), typed(scale, kFloat, "scale"),
-                   typed(zero_point, kFloat, "zero_point")},
-                  *codes);
-    run(select_requantize(call), call);
-  });
+void quantize_dynamic(cudaStream_t stream, const CustomCall& call) {
+  const auto select = [&](const Call& made) {
+    return select_quantize_dynamic(made, call.get<bool>("symmetric"));
+  };
+  measure(stream, select, call.in[0], checked(call.out.after(1), kDequantizeSignature), call.out[0],
+          call.code_options());
 }
 
-ffi::Error output_stage(cudaStream_t stream, std::string_view, std::string_view rounding,
-                        int32_t qmin, int32_t qmax, Buffer acc, Buffer bias, Buffer multiplier,
-                        Buffer shift, Buffer zero_point, Buffer min, Buffer max, Result codes) {
-  return reporting_errors("output_stage", [&] {
-    const Call call =
-        make_call(stream, {rounding, qmin, qmax},
-                  {acc, typed(bias, kInt, "bias"), typed(multiplier, kInt, "multiplier"),
-                   typed(shift, kInt, "shift"), typed(zero_point, kInt, "zero_point"),
-                   typed(min, kInt, "min"), typed(max, kInt, "max")},
-                  *codes);
-    run(select_output_stage(call), call);
-  });
+// The attribute `backend` names an instruction set, which means nothing here.
+ffi::Ffi* bind_cuda(const char* name, size_t operands, size_t results,
+                    void (*handler)(cudaStream_t, const CustomCall&)) {
+  return bind<ffi::PlatformStream<cudaStream_t>>(name, operands, results, handler,
+                                                 {ffi::Traits::kCmdBufferCompatible});
 }
 
-void require_measurable(const Buffer& x, const Buffer& first, const Buffer& second) {
-  require(x.element_count() > 0, "x is empty");
-  require(first.dimensions() == second.dimensions(), "the results' shapes do not match");
-}
-
-ffi::Error extent(cudaStream_t stream, std::string_view, Buffer x, Result above, Result below) {
-  return reporting_errors("extent", [&] {
-    require_measurable(x, *above, *below);
-    const Call call = make_call(
-        stream, {}, {x, typed(*above, kFloat, "a result"), typed(*below, kFloat, "a result")}, x);
-    run(select_extent(call), call);
-  });
-}
-
-ffi::Error quantize_dynamic(cudaStream_t stream, std::string_view, std::string_view rounding,
-                            int32_t qmin, int32_t qmax, bool symmetric, Buffer x, Result codes,
-                            Result scale, Result zero_point) {
-  return reporting_errors("quantize_dynamic", [&] {
-    require_measurable(x, *scale, *zero_point);
-    require(codes->dimensions() == x.dimensions(), "the results' shapes do not match");
-    const Call call = make_call(
-        stream, {rounding, qmin, qmax},
-        {x, typed(*scale, kFloat, "scale"), typed(*zero_point, kInt, "zero_point")}, *codes);
-    run(select_quantize_dynamic(call, symmetric), call);
-  });
-}
-
-// The back end names an instruction set, which means nothing here.
-auto bind_stream() {
-  return ffi::Ffi::Bind().Ctx<ffi::PlatformStream<cudaStream_t>>().Attr<std::string_view>(
-      "backend");
-}
-
-auto bind_rounding_stream() {
-  return bind_stream()
-      .Attr<std::string_view>("rounding")
-      .Attr<int32_t>("qmin")
-      .Attr<int32_t>("qmax");
-}
-
-#define JQ_REGISTER_CUDA_TARGET(name, handler, ...)                                          \
-  XLA_FFI_DEFINE_HANDLER(name, handler, (__VA_ARGS__), {ffi::Traits::kCmdBufferCompatible}); \
-  [[maybe_unused]] const bool name##_is_registered = targets()["cuda"].emplace(#name, name).second
-
-JQ_REGISTER_CUDA_TARGET(jaxquant_quantize_v1, from_floats<select_quantize>,
-                        with_buffers<3, 1>(bind_rounding_stream()));
-JQ_REGISTER_CUDA_TARGET(jaxquant_fake_quantize_v1, from_floats<select_fake_quantize>,
-                        with_buffers<3, 1>(bind_rounding_stream()));
-JQ_REGISTER_CUDA_TARGET(jaxquant_dequantize_v1, dequantize, with_buffers<3, 1>(bind_stream()));
-JQ_REGISTER_CUDA_TARGET(jaxquant_requantize_v1, requantize,
-                        with_buffers<5, 1>(bind_rounding_stream()));
-JQ_REGISTER_CUDA_TARGET(jaxquant_output_stage_v1, output_stage,
-                        with_buffers<7, 1>(bind_rounding_stream()));
-JQ_REGISTER_CUDA_TARGET(jaxquant_extent_v1, extent, with_buffers<1, 2>(bind_stream()));
-JQ_REGISTER_CUDA_TARGET(jaxquant_quantize_dynamic_v1, quantize_dynamic,
-                        with_buffers<1, 3>(bind_rounding_stream().Attr<bool>("symmetric")));
+JQ_TARGET(cuda, jaxquant_quantize_v1, 3, 1, unary<select_quantize, kQuantizeSignature>);
+JQ_TARGET(cuda, jaxquant_fake_quantize_v1, 3, 1, unary<select_fake_quantize, kQuantizeSignature>);
+JQ_TARGET(cuda, jaxquant_dequantize_v1, 3, 1,
+          unary<select_dequantize, kDequantizeSignature, false>);
+JQ_TARGET(cuda, jaxquant_requantize_v1, 5, 1, unary<select_requantize, kRequantizeSignature>);
+JQ_TARGET(cuda, jaxquant_output_stage_v1, 7, 1, unary<select_output_stage, kOutputStageSignature>);
+JQ_TARGET(cuda, jaxquant_extent_v1, 1, 2, extent);
+JQ_TARGET(cuda, jaxquant_quantize_dynamic_v1, 1, 3, quantize_dynamic);
 
 }  // namespace
 }  // namespace jq::cuda

@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kThreads)
   ColumnReader<Words> reader(layout.input, tiling.column(), tiling.width);
   int64_t offset;
   const Op op = prepare_at<Op, kCount>(layout, 0, offset);
-  table[threadIdx.x] = op(widen(static_cast<In>(threadIdx.x)), {layout.range, op.unusual() != 0});
+  table[threadIdx.x] =
+      op(widen(static_cast<In>(threadIdx.x)), {layout.range, op.needs_general() != 0});
   __syncthreads();
   reader.for_each([&](int64_t index, Words words) {
     JQ_UNROLL
@@ -49,7 +50,8 @@ __global__ void __launch_bounds__(kStripThreads, 2)
   const Op op = prepare_at<Op, kCount>(layout, 4 * left + column, offset);
   JQ_ROLLED
   for (int code = threadIdx.x / kStripBytes; code < 256; code += kStripThreads / kStripBytes)
-    tables[code][column] = op(widen(static_cast<In>(code)), {layout.range, op.unusual() != 0});
+    tables[code][column] =
+        op(widen(static_cast<In>(code)), {layout.range, op.needs_general() != 0});
   __syncthreads();
   reader.for_each([&](int64_t index, Bytes bytes) {
     JQ_UNROLL

@@ -11,7 +11,7 @@
 #include "cuda/api.h"
 #include "kernels/primitives.h"
 #include "kernels/select.h"
-#include "runtime/sizes.h"
+#include "runtime/tensor.h"
 
 namespace jq::cuda {
 

@@ -44,7 +44,7 @@ struct Dequantizer {
   static JQ_INLINE Dequantizer prepare(Parameters given, CodeRange) {
     return make(given.real(0), given.integer(1));
   }
-  JQ_INLINE I32 unusual() const { return splat(0); }
+  JQ_INLINE I32 needs_general() const { return splat(0); }
   JQ_INLINE F32 operator()(I32 code, Mode) const { return to_float(code - zero_point) * scale; }
 };
 
@@ -56,7 +56,7 @@ struct Divisor {
   static JQ_INLINE Divisor make(F32 scale) { return {scale, 1.0f / scale}; }
 
   // Outside these bounds the remainder could underflow, or a clamped x overflow.
-  JQ_INLINE I32 unusual() const {
+  JQ_INLINE I32 needs_general() const {
     const I32 bits = bit_cast<I32>(scale);
     return bits ^
            clamp(bits, splat(bit_cast<int32_t>(0x1p-64f)), splat(bit_cast<int32_t>(0x1p64f)));
@@ -85,11 +85,11 @@ struct Quantizer {
   static JQ_INLINE Quantizer prepare(Parameters given, CodeRange range) {
     return make(given.real(0), given.real(1), range);
   }
-  JQ_INLINE I32 unusual() const { return divisor.unusual(); }
+  JQ_INLINE I32 needs_general() const { return divisor.needs_general(); }
 
   // x / scale, limited to what rounds into the range.
   JQ_INLINE F32 steps(F32 x, Mode mode) const {
-    if (!mode.unusual) return divisor.divide(clamp_or_zero(x, low, high));
+    if (!mode.general) return divisor.divide(clamp_or_zero(x, low, high));
     return clamp_or_zero(x / divisor.scale, to_float(mode.range.min - zero_point),
                          to_float(mode.range.max - zero_point));
   }

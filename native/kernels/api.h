@@ -35,6 +35,8 @@ constexpr int kMaxParameters = 9;
 constexpr int kMaxFields = 32;
 // How many parameter sets a table holds: few enough to stay in the L1 cache.
 constexpr int kTableSize = 512;
+// A table that is indexed by a byte has this many entries.
+constexpr int kByteValues = 256;
 
 // Parameter sets as columns of 32-bit words. The slack takes the overrun of the last step, and
 // keeps columns from sharing cache sets.
@@ -56,7 +58,7 @@ struct Tile {
   int64_t period;  // see ElementwiseKernel
   int64_t phase;   // added to an element's index before its parameter set is looked up
   CodeRange range;
-  bool unusual;  // what `prepare` returned
+  bool general;  // `prepare` asked for the general arithmetic
   TotalTable* totals;
 };
 
@@ -82,7 +84,7 @@ struct SumBlock {
   const FieldTable* fields;
   int first_set;              // that of the block's first column
   const float* input_scales;  // of each row; only float results use them
-  bool unusual;
+  bool general;
 };
 
 // Such sums, and their offsets, stay below 2^29.
@@ -161,6 +163,8 @@ struct Kernels {
   // Sums some columns of a matrix of `width`: all of them, or at least kPanelColumns.
   void (*sum_columns)(const uint8_t* codes, bool is_signed, int64_t rows, int64_t width,
                       int64_t columns, int32_t* sums);
+  // Takes int32 sums to codes. See operators/round_sums.h for the parameters.
+  const ElementwiseKernel* (*round_sums)(Type output, Rounding);
   SoftmaxKernel (*softmax)(Type output, Rounding, bool logarithm);
   const ResizeKernel* (*resize)(Type, Rounding);
 };

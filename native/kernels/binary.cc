@@ -23,13 +23,14 @@ struct FloatFields {
   F32 lowest_real, highest_real, lowest_step, highest_step;
   I32 zero_point, rounding;
 
-  JQ_INLINE I32 unusual() const {
+  JQ_INLINE I32 needs_general() const {
     const I32 is_huge = max(a.scale, b.scale) < 0x1p64f ? splat(0) : splat(1);
-    return divisor.unusual() | is_huge | (rounding ^ static_cast<int32_t>(Rounding::kHalfEven));
+    return divisor.needs_general() | is_huge |
+           (rounding ^ static_cast<int32_t>(Rounding::kHalfEven));
   }
 
   JQ_INLINE I32 quantize(F32 x, Mode mode) const {
-    if (!mode.unusual) {
+    if (!mode.general) {
       return round_half_even(divisor.divide(clamp(x, lowest_real, highest_real))) + zero_point;
     }
     const F32 quotient = x / divisor.scale;
@@ -57,7 +58,7 @@ struct FloatPreparation {
              Divisor::make(scale), low * scale, high * scale, low, high, bounds.zero_point,
              splat(static_cast<int32_t>(kRounding))}};
   }
-  JQ_INLINE I32 unusual() const { return fields.unusual(); }
+  JQ_INLINE I32 needs_general() const { return fields.needs_general(); }
 };
 
 template <Binary kOperation>

@@ -67,7 +67,7 @@ struct Estimated {
   static JQ_INLINE Estimated prepare(Parameters given, CodeRange range) {
     return {SumEstimate::make<kRounding>(given, range, kSubtracts), Exact::prepare(given, range)};
   }
-  JQ_INLINE I32 unusual() const { return exact.unusual(); }
+  JQ_INLINE I32 needs_general() const { return exact.needs_general(); }
   JQ_INLINE I32 operator()(I32 a, I32 b, Mode mode) const { return exact(a, b, mode); }
 };
 template <class Exact, Rounding kRounding, bool kSubtracts>

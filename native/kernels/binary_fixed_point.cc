@@ -23,10 +23,10 @@ struct Addend {
   }
   // Only bytes leave the room that the small rescaler needs.
   JQ_INLINE I32 operator()(I32 code, Mode mode) const {
-    if (kShift == 20 && !mode.unusual) return rescale_small((code - zero_point) * small_factor);
+    if (kShift == 20 && !mode.general) return rescale_small((code - zero_point) * small_factor);
     return rescale((code - zero_point) * (1 << kShift));
   }
-  JQ_INLINE I32 unusual() const { return small_factor == 0; }
+  JQ_INLINE I32 needs_general() const { return small_factor == 0; }
 };
 
 template <class Code>
@@ -50,7 +50,9 @@ struct Sum {
             Input::make(given.real(kBScale), given.integer(kBZeroPoint), greater, kCodes<Code>),
             OutputStage<kRounding>::make(splat(0), m, bounds.zero_point, bounds.low, bounds.high)};
   }
-  JQ_INLINE I32 unusual() const { return a.unusual() | b.unusual() | stage.unusual(); }
+  JQ_INLINE I32 needs_general() const {
+    return a.needs_general() | b.needs_general() | stage.needs_general();
+  }
   JQ_INLINE I32 operator()(I32 x, I32 y, Mode mode) const {
     const U32 first = bit_cast<U32>(a(x, mode)), second = bit_cast<U32>(b(y, mode));
     return stage(bit_cast<I32>(kSubtracts ? first - second : first + second), mode);
@@ -70,7 +72,7 @@ struct Product {
             clamp(given.integer(kBZeroPoint), kCodes<Code>),
             OutputStage<kRounding>::make(splat(0), m, bounds.zero_point, bounds.low, bounds.high)};
   }
-  JQ_INLINE I32 unusual() const { return stage.unusual(); }
+  JQ_INLINE I32 needs_general() const { return stage.needs_general(); }
   // This could wrap with a 16-bit zero point, for which Python takes the jnp definition.
   JQ_INLINE I32 operator()(I32 a, I32 b, Mode mode) const {
     return stage(bit_cast<I32>(bit_cast<U32>(a - a_zero_point) * bit_cast<U32>(b - b_zero_point)),

@@ -32,17 +32,17 @@ JQ_INLINE bool any(I32 flags) { return any_negative(flags != 0 ? splat(-1) : spl
 
 template <class Op>
 bool prepare(const ParameterTable& parameters, int count, CodeRange range, FieldTable& table) {
-  I32 unusual = splat(0);
+  I32 general = splat(0);
   for (int first = 0; first < count; first += kLanes) {
     const Op op = Op::prepare(
         Parameters{parameters.column[0] + first, sizeof parameters.column[0] / sizeof(int32_t)},
         range);
-    unusual |= op.unusual();
+    general |= op.needs_general();
     const auto fields = bit_cast<Fields<Op>>(op);
     JQ_UNROLL
     for (int i = 0; i < fields.kCount; ++i) store_as(&table.column[i][first], fields.vector[i]);
   }
-  return any(unusual);
+  return any(general);
 }
 
 // Such an operation tries a cheaper `estimate` first, which says where it may be wrong.
@@ -65,7 +65,7 @@ JQ_INLINE void map_step(const Tile& tile, int64_t at, Mode mode, OpAt op_at) {
     for (int i = 0; i < kUnroll; ++i) {
       outputs[i] = op_at(i * kLanes).estimate(inputs[0][i], inputs[1][i], doubt);
     }
-    if (__builtin_expect(!mode.unusual && !any_negative(doubt), true)) {
+    if (__builtin_expect(!mode.general && !any_negative(doubt), true)) {
       return store(static_cast<Out*>(tile.output) + at, outputs);
     }
   }
@@ -83,7 +83,7 @@ JQ_INLINE void map_step(const Tile& tile, int64_t at, Mode mode, OpAt op_at) {
 // Compiles `loop` twice, so that the usual arithmetic carries no trace of the general one.
 template <class Loop>
 JQ_INLINE void with_mode(const Tile& tile, Loop loop) {
-  if (__builtin_expect(tile.unusual, false)) {
+  if (__builtin_expect(tile.general, false)) {
     loop(Mode{tile.range, true});
   } else {
     loop(Mode{tile.range, false});

@@ -14,7 +14,7 @@ struct Extent {
   I32 unused;  // a table needs a column
 
   static JQ_INLINE Extent prepare(Parameters, CodeRange) { return {splat(0)}; }
-  JQ_INLINE I32 unusual() const { return splat(0); }
+  JQ_INLINE I32 needs_general() const { return splat(0); }
   JQ_INLINE F32 operator()(const F32* inputs, Mode, Totals& maxima) const {
     const auto is_finite = (bit_cast<I32>(inputs[0]) & INT32_MAX) < 0x7f800000;
     maxima.first = is_finite ? max(maxima.first, inputs[0]) : maxima.first;

@@ -22,13 +22,13 @@ struct FakeQuantizerGradient {
     return {Divisor::make(scale), lowest, highest, (lowest - 1.25f) * scale,
             (highest + 1.25f) * scale};
   }
-  JQ_INLINE I32 unusual() const { return divisor.unusual(); }
+  JQ_INLINE I32 needs_general() const { return divisor.needs_general(); }
 
   JQ_INLINE F32 operator()(const F32* inputs, Mode mode, Totals& sums) const {
     const F32 zero = splat(0.0f);
     const auto is_number = inputs[0] == inputs[0];
     const F32 x = is_number ? inputs[0] : zero, cotangent = is_number ? inputs[1] : zero;
-    const F32 steps = mode.unusual ? clamp_or_zero(x / divisor.scale, lowest - 1, highest + 1)
+    const F32 steps = mode.general ? clamp_or_zero(x / divisor.scale, lowest - 1, highest + 1)
                                    : divisor.divide(clamp(x, low, high));
     const F32 rounded = to_float(round<kRounding>(steps)), kept = clamp(rounded, lowest, highest);
     const auto inside = rounded == kept;

@@ -24,7 +24,7 @@ struct ToCodes {
                                          product_ratio<kRounding>(input_scale, weight_scale, scale),
                                          bounds.zero_point, bounds.low, bounds.high)};
   }
-  JQ_INLINE I32 unusual() const { return stage.unusual(); }
+  JQ_INLINE I32 needs_general() const { return stage.needs_general(); }
   JQ_INLINE I32 operator()(I32 sum, float, Mode mode) const {
     return stage(wrapping_add(sum, offset), mode);
   }
@@ -37,7 +37,7 @@ struct ToSums {
     return {given.integer(FinishKernel::kOffset), given.integer(FinishKernel::kBias),
             given.real(FinishKernel::kLow) == 0 ? splat(0) : splat(INT32_MIN)};
   }
-  JQ_INLINE I32 unusual() const { return splat(0); }
+  JQ_INLINE I32 needs_general() const { return splat(0); }
   JQ_INLINE I32 operator()(I32 sum, float, Mode) const {
     return max(saturating_add(wrapping_add(sum, offset), bias), low);
   }
@@ -52,7 +52,7 @@ struct ToFloats {
             given.real(FinishKernel::kWeightScale), given.real(FinishKernel::kLow),
             given.real(FinishKernel::kHigh)};
   }
-  JQ_INLINE I32 unusual() const { return splat(0); }
+  JQ_INLINE I32 needs_general() const { return splat(0); }
   JQ_INLINE F32 operator()(I32 sum, float input_scale, Mode) const {
     const I32 biased = saturating_add(wrapping_add(sum, offset), bias);
     const F32 x = to_float(biased) * (splat(input_scale) * weight_scale);
@@ -86,7 +86,7 @@ void finish(const SumBlock& shared) {
   const SumBlock block = shared;  // a copy, which stores of bytes cannot alias
   for (int column = 0; column < block.columns; column += kPanelColumns) {
     const int left = block.columns - column, count = left < kPanelColumns ? left : kPanelColumns;
-    if (block.unusual) {
+    if (block.general) {
       finish_panel<Op, Out>(block, column, count, {{}, true});
     } else if (count == kPanelColumns) {
       finish_panel<Op, Out>(block, column, kPanelColumns, {{}, false});

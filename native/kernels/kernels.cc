@@ -2,23 +2,26 @@
 
 namespace jq::JQ_ISA {
 
-extern const Kernels kKernels = {
-    select_quantize,
-    select_dequantize,
-    select_requantize,
-    select_output_stage,
-    select_fake_quantize,
-    select_fake_quantize_gradient,
-    select_extent,
-    params_for_extent,
-    look_up,
-    select_finish,
-    select_quick_finish,
-    select_binary,
-    pool,
-    sum_columns,
-    select_softmax,
-    select_resize,
-};
+extern constexpr Kernels kKernels = [] {
+  Kernels table{};
+  table.quantize = select_quantize;
+  table.dequantize = select_dequantize;
+  table.requantize = select_requantize;
+  table.output_stage = select_output_stage;
+  table.fake_quantize = select_fake_quantize;
+  table.fake_quantize_gradient = select_fake_quantize_gradient;
+  table.extent = select_extent;
+  table.params_for_extent = params_for_extent;
+  table.look_up = look_up;
+  table.finish = select_finish;
+  table.quick_finish = select_quick_finish;
+  table.binary = select_binary;
+  table.pool = pool;
+  table.sum_columns = sum_columns;
+  table.round_sums = select_round_sums;
+  table.softmax = select_softmax;
+  table.resize = select_resize;
+  return table;
+}();
 
 }  // namespace jq::JQ_ISA

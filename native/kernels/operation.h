@@ -2,8 +2,10 @@
 // fields, with
 //
 //   static Op prepare(Parameters, CodeRange);    from kLanes parameter sets
-//   I32 unusual() const;                         nonzero in lanes that the fast arithmetic can't do
+//   I32 needs_general() const;                   nonzero in the lanes that need general arithmetic
 //   Vector operator()(Vector, Mode) const;       or with two vectors
+//
+// Its quick arithmetic is right for common parameters only. The general one is right for all.
 #pragma once
 
 #include "kernels/memory.h"
@@ -21,7 +23,7 @@ struct Parameters {
 
 struct Mode {
   CodeRange range;
-  bool unusual;
+  bool general;
 };
 
 }  // namespace jq::JQ_ISA

@@ -16,7 +16,7 @@ struct Requantizer {
         ratio_as_multiplier(given.real(kInputScale), splat(1.0f), given.real(kScale)),
         nearest_code(given.real(kZeroPoint), range), splat(range.min), splat(range.max))};
   }
-  JQ_INLINE I32 unusual() const { return stage.unusual(); }
+  JQ_INLINE I32 needs_general() const { return stage.needs_general(); }
   JQ_INLINE I32 operator()(I32 code, Mode mode) const { return stage(code, mode); }
 };
 
@@ -30,7 +30,7 @@ struct Requantizer<kRounding, false> {
     return {Dequantizer::make(given.real(kInputScale), given.integer(kInputZeroPoint)),
             Quantizer<kRounding>::make(given.real(kScale), given.real(kZeroPoint), range)};
   }
-  JQ_INLINE I32 unusual() const { return quantize.unusual(); }
+  JQ_INLINE I32 needs_general() const { return quantize.needs_general(); }
   JQ_INLINE I32 operator()(I32 code, Mode mode) const {
     return quantize(dequantize(code, mode), mode);
   }
@@ -48,7 +48,7 @@ struct GivenStage {
         given.integer(kBias), multiplier, clamp(given.integer(kZeroPoint), range),
         clamp(given.integer(kMin), range), clamp(given.integer(kMax), range))};
   }
-  JQ_INLINE I32 unusual() const { return stage.unusual(); }
+  JQ_INLINE I32 needs_general() const { return stage.needs_general(); }
   JQ_INLINE I32 operator()(I32 accumulator, Mode mode) const { return stage(accumulator, mode); }
 };
 
@@ -59,7 +59,7 @@ struct FakeQuantizer {
   static JQ_INLINE FakeQuantizer prepare(Parameters given, CodeRange range) {
     return {Quantizer<kRounding>::prepare(given, range)};
   }
-  JQ_INLINE I32 unusual() const { return quantizer.unusual(); }
+  JQ_INLINE I32 needs_general() const { return quantizer.needs_general(); }
   JQ_INLINE F32 operator()(F32 x, Mode mode) const {
     const F32 real = to_float(round<kRounding>(quantizer.steps(x, mode))) * quantizer.divisor.scale;
     return x == x ? real : x;

@@ -66,7 +66,7 @@ struct QuickStage {
         ties_away,
         ((shift != m.shift) & (m.value != 0)) | (bias ^ small_bias) | (bounds.high < bounds.low)};
   }
-  JQ_INLINE I32 unusual() const { return misfit; }
+  JQ_INLINE I32 needs_general() const { return misfit; }
 };
 
 using Stage = QuickStage<Rounding::kDouble>;  // the modes differ only in how they are prepared

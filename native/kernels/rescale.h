@@ -129,9 +129,9 @@ struct OutputStage {
             high - zero_point,
             zero_point};
   }
-  JQ_INLINE I32 unusual() const { return lowest_input == INT32_MAX; }
+  JQ_INLINE I32 needs_general() const { return lowest_input == INT32_MAX; }
   JQ_INLINE I32 operator()(I32 a, Mode mode) const {
-    if (!mode.unusual) return rescale_small(clamp(a, lowest_input, highest_input) + bias);
+    if (!mode.general) return rescale_small(clamp(a, lowest_input, highest_input) + bias);
     return clamp(rescale(saturating_add(a, bias)), low, high) + zero_point;
   }
 };
@@ -148,7 +148,7 @@ struct OutputStage<kRounding, false> {
   static JQ_INLINE OutputStage make(I32 bias, Multiplier m, I32 zero_point, I32 low, I32 high) {
     return make(bias, m.real(), zero_point, low, high);
   }
-  JQ_INLINE I32 unusual() const { return splat(0); }
+  JQ_INLINE I32 needs_general() const { return splat(0); }
   JQ_INLINE I32 operator()(I32 a, Mode) const {
     const F32 steps = to_float(saturating_add(a, bias)) * factor;
     return round<kRounding>(clamp(steps, low, high)) + zero_point;

@@ -74,6 +74,7 @@ const ElementwiseKernel* select_binary(Binary, Type input, Type output, Rounding
 void pool(const WindowRun&, Combine, void* output, int64_t stride);
 void sum_columns(const uint8_t* codes, bool is_signed, int64_t rows, int64_t width, int64_t columns,
                  int32_t* sums);
+const ElementwiseKernel* select_round_sums(Type output, Rounding);
 SoftmaxKernel select_softmax(Type output, Rounding, bool logarithm);
 const ResizeKernel* select_resize(Type, Rounding);
 

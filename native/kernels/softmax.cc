@@ -82,7 +82,7 @@ JQ_INLINE void normalize(const SoftmaxRows& rows) {
   alignas(64) int32_t kept[kKeptSize + kStep];
   const int64_t size = rows.size;
   Op op;
-  bool unusual = false;
+  bool general = false;
   for (int64_t row = 0; row < rows.rows; ++row) {
     const Code* codes = reinterpret_cast<const Code*>(rows.codes) + row * size;
     Out* output = static_cast<Out*>(rows.output) + row * size;
@@ -90,7 +90,7 @@ JQ_INLINE void normalize(const SoftmaxRows& rows) {
         rows.zero_point[row] != rows.zero_point[row - 1]) {
       op.quantize =
           op.quantize.make(splat(rows.scale[row]), splat(rows.zero_point[row]), rows.range);
-      unusual = any(op.quantize.unusual());
+      general = any(op.quantize.needs_general());
     }
     Code greatest = codes[0];
     for (int64_t i = 0; i < size; ++i) greatest = codes[i] > greatest ? codes[i] : greatest;
@@ -114,7 +114,7 @@ JQ_INLINE void normalize(const SoftmaxRows& rows) {
         I32 step[kUnroll];
         load_step(kept + at, step);
         JQ_UNROLL
-        for (I32& lanes : step) lanes = op(lanes, {rows.range, unusual});
+        for (I32& lanes : step) lanes = op(lanes, {rows.range, general});
         store_within(output + first + at, step, count - at);
       }
     }

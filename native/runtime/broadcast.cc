@@ -1,22 +1,19 @@
 #include "runtime/broadcast.h"
 
-#include <algorithm>
 #include <cstring>
 
 namespace jq {
 
-BroadcastView::BroadcastView(const xla::ffi::AnyBuffer& operand,
-                             xla::ffi::Span<const int64_t> shape)
-    : rank_(0),
-      data_(static_cast<const std::byte*>(operand.untyped_data())),
-      item_size_(xla::ffi::ByteWidth(operand.element_type())) {
+Broadcast::Broadcast(Spec operand, Shape shape)
+    : rank_(0), item_size_(Spec{operand.type, operand.shape.after(shape.count)}.bytes()) {
   int64_t stride = 1;
-  for (size_t axis = shape.size(); axis-- > 0;) {
+  for (size_t axis = shape.count; axis-- > 0;) {
     if (shape[axis] == 1) continue;
-    const bool repeated = operand.dimensions()[axis] == 1;
+    const bool repeated = operand.shape[axis] == 1;
     if (rank_ > 0 && (runs_[rank_ - 1].stride == 0) == repeated) {
       runs_[rank_ - 1].size *= shape[axis];
     } else {
+      require(rank_ < kMaxRuns, "an operand broadcasts along too many axes");
       runs_[rank_++] = {shape[axis], repeated ? 0 : stride};
     }
     if (!repeated) stride *= shape[axis];
@@ -24,7 +21,7 @@ BroadcastView::BroadcastView(const xla::ffi::AnyBuffer& operand,
   if (rank_ == 0) runs_[rank_++] = {1, 1};
 }
 
-int64_t BroadcastView::offset(int64_t index) const {
+int64_t Broadcast::offset(int64_t index) const {
   int64_t offset = 0;
   for (int i = 0; i + 1 < rank_; ++i) {
     offset += index % runs_[i].size * runs_[i].stride;
@@ -33,7 +30,7 @@ int64_t BroadcastView::offset(int64_t index) const {
   return offset + index * runs_[rank_ - 1].stride;
 }
 
-BroadcastView::Range BroadcastView::enclosing_offsets(Range indices) const {
+Broadcast::Range Broadcast::enclosing_offsets(Range indices) const {
   int64_t slice = 1, stored = 1;
   for (int i = 0; i + 1 < rank_; ++i) {
     slice *= runs_[i].size;
@@ -44,8 +41,8 @@ BroadcastView::Range BroadcastView::enclosing_offsets(Range indices) const {
 }
 
 template <class T>
-void BroadcastView::gather_as(int64_t first, int64_t count, T* to) const {
-  const T* data = reinterpret_cast<const T*>(data_);
+void Broadcast::gather_as(const void* from, int64_t first, int64_t count, T* to) const {
+  const T* data = static_cast<const T*>(from);
   for_each_run(first, count, [&](int64_t offset, int64_t length, bool is_repeated) {
     if (!is_repeated) {
       std::memcpy(to, data + offset, length * sizeof(T));
@@ -58,18 +55,18 @@ void BroadcastView::gather_as(int64_t first, int64_t count, T* to) const {
   });
 }
 
-void BroadcastView::gather(int64_t first, int64_t count, void* to) const {
-  if (item_size_ == 1) return gather_as(first, count, static_cast<uint8_t*>(to));
-  if (item_size_ == 2) return gather_as(first, count, static_cast<uint16_t*>(to));
-  gather_as(first, count, static_cast<uint32_t*>(to));
+void Broadcast::gather(const void* data, int64_t first, int64_t count, void* to) const {
+  if (item_size_ == 1) return gather_as(data, first, count, static_cast<uint8_t*>(to));
+  if (item_size_ == 2) return gather_as(data, first, count, static_cast<uint16_t*>(to));
+  gather_as(data, first, count, static_cast<uint32_t*>(to));
 }
 
-const void* BroadcastView::window(int64_t first, int64_t count, void* scratch) const {
-  if (is_dense()) return data_ + first * item_size_;
+const void* Broadcast::window(const void* data, int64_t first, int64_t count, void* scratch) const {
+  if (is_dense()) return static_cast<const uint8_t*>(data) + first * item_size_;
   if (runs_[0].stride != 0 && first % runs_[0].size + count <= runs_[0].size) {
-    return data_ + offset(first) * item_size_;
+    return locate(data, first);
   }
-  gather(first, count, scratch);
+  gather(data, first, count, scratch);
   return scratch;
 }
 

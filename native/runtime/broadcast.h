@@ -1,32 +1,32 @@
 // An operand read as if it had been broadcast, without storing the broadcast.
 #pragma once
 
-#include <algorithm>
-#include <cstddef>
-#include <cstdint>
-
-#include "xla/ffi/api/ffi.h"
+#include "runtime/tensor.h"
 
 namespace jq {
 
-class BroadcastView {
+// It holds no address, so each method that reads takes the operand's `data`.
+class Broadcast {
  public:
-  // How many elements past its count `gather` may write.
+  // `gather` may write this many elements past its count.
   static constexpr int kOverrun = 8;
 
-  BroadcastView() {}
-  // `operand` broadcast to `shape`, which must not be empty. The operand's dimensions beyond that
-  // rank must be 1.
-  BroadcastView(const xla::ffi::AnyBuffer& operand, xla::ffi::Span<const int64_t> shape);
+  Broadcast() {}
+  // The operand's axes beyond the rank of `shape` make up one element, which is then a slice.
+  Broadcast(Spec operand, Shape shape);
 
-  // True if nothing is repeated.
+  // A dense operand repeats nothing.
   bool is_dense() const { return rank_ == 1 && runs_[0].stride != 0; }
 
-  // Copies `count` elements, from flat index `first` on.
-  void gather(int64_t first, int64_t count, void* to) const;
+  const uint8_t* locate(const void* data, int64_t index) const {
+    return static_cast<const uint8_t*>(data) + offset(index) * item_size_;
+  }
 
-  // The same elements: in place if they are contiguous there, and otherwise copied to `scratch`.
-  const void* window(int64_t first, int64_t count, void* scratch) const;
+  // Copies `count` elements, from flat index `first` on.
+  void gather(const void* data, int64_t first, int64_t count, void* to) const;
+
+  // Gives those elements in place if they are contiguous there, or else copies them to `scratch`.
+  const void* window(const void* data, int64_t first, int64_t count, void* scratch) const;
 
   // Calls visit(offset, length, is_repeated) for each run of those elements. A run is one stored
   // element `length` times, or `length` stored neighbours.
@@ -49,25 +49,35 @@ class BroadcastView {
   struct Range {
     int64_t begin, end;
   };
-  // Offsets that enclose those of a range of flat indices, by whole slices of the outermost run.
+  // Gives offsets that enclose those of a range of flat indices, by whole slices of the outermost
+  // run.
   Range enclosing_offsets(Range indices) const;
 
  private:
-  // Where the element at a flat index is stored, in elements.
+  // Says where the element at a flat index is stored, in elements.
   int64_t offset(int64_t index) const;
 
   template <class T>
-  void gather_as(int64_t first, int64_t count, T* to) const;
+  void gather_as(const void* data, int64_t first, int64_t count, T* to) const;
 
-  // Neighbouring dimensions that are all repeated or all stored, merged; innermost first. Each has
-  // a size of at least 2, so a 64-bit element count bounds their number.
+  // Neighbouring dimensions that are all repeated or all stored, merged; innermost first. Unless
+  // the array is empty, each has a size of at least 2, so a 64-bit count bounds their number.
   struct Run {
     int64_t size, stride;
   };
-  Run runs_[64];
+  static constexpr int kMaxRuns = 64;
+  Run runs_[kMaxRuns];
   int rank_;
-  const std::byte* data_;
-  size_t item_size_;
+  int64_t item_size_;
+};
+
+// An operand whose address the plan keeps.
+struct Parameter : Broadcast {
+  Parameter() {}
+  Parameter(Tensor operand, Shape shape) : Broadcast(operand, shape), data(operand.data) {}
+  void gather(int64_t at, int64_t count, void* to) const { Broadcast::gather(data, at, count, to); }
+
+  const void* data;
 };
 
 }  // namespace jq

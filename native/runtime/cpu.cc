@@ -1,6 +1,5 @@
-#include "runtime/cpu.h"
-
-#include <cstdint>
+// Asks the processor and the operating system which instruction sets may be used.
+#include "runtime/dispatch.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>

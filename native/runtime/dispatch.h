@@ -1,37 +1,39 @@
-// The choice of instruction set, made each time a call runs.
+// The choice of instruction set, which is made in the process that runs a call.
 #pragma once
 
 #include <atomic>
 #include <deque>
-#include <string_view>
+#include <string>
+#include <vector>
 
 #include "kernels/product/api.h"
 
 namespace jq {
 
 struct Backend {
+  Backend(const char* name, const Kernels& kernels, const ProductKernels& product)
+      : name(name), kernels(kernels), product(product) {}
+
   const char* name;
   const Kernels& kernels;
   const ProductKernels& product;
-  // A matrix unit is slower than vectors on fewer rows or less depth than this.
-  const ProductKernels& thin_product;
-  int64_t min_rows, min_depth;
+  // A matrix unit is slower than these vector kernels on fewer rows or less depth than this.
+  const ProductKernels* thin_product = nullptr;
+  int64_t min_rows = 0, min_depth = 0;
+  std::atomic<int64_t> calls{0};  // With this, a test can prove that these kernels ran.
 
   const ProductKernels& product_for(int64_t rows, int64_t depth) const {
-    return rows < min_rows || depth < min_depth ? thin_product : product;
+    return rows < min_rows || depth < min_depth ? *thin_product : product;
   }
-};
-
-struct CountedBackend : Backend {
-  std::atomic<int64_t> calls{0};  // lets a test prove that these kernels ran
-
-  explicit CountedBackend(const Backend& backend) : Backend(backend) {}
 };
 
 inline std::atomic<int64_t> cuda_calls{0};
 
-// Those that this processor can run, best first.
-std::deque<CountedBackend>& usable_backends();
+// Lists the extensions that this processor has and its operating system enables.
+const std::vector<std::string>& cpu_features();
+
+// Lists the back ends that this processor can run, best first.
+std::deque<Backend>& usable_backends();
 
 // Finds a back end by name, or the best one for "auto", and counts a call to it.
 const Backend& dispatch(std::string_view name);

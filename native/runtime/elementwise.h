@@ -1,19 +1,42 @@
-// Runs an elementwise kernel on XLA's threads.
+// The plan that every elementwise operator prepares.
 #pragma once
 
+#include <numeric>
+
+#include "runtime/executor.h"
 #include "runtime/walk.h"
 
 namespace jq {
 
-// Parameters are 32-bit, in the order that the kernel expects. A null kernel is reported as an
-// unsupported combination of dtypes and rounding.
-void run_elementwise(ffi::ThreadPool& pool, const ElementwiseKernel* kernel, Buffers inputs,
-                     Buffers parameters, CodeRange range, const ffi::AnyBuffer& result);
+class ElementwisePlan {
+ public:
+  // With a `look_up` kernel, a plan from bytes to bytes with one parameter set makes a table.
+  ElementwisePlan(const ElementwiseKernel* kernel, Specs inputs, Tensors parameters, Spec result,
+                  CodeRange range, decltype(Kernels::look_up) look_up = nullptr)
+      : walk_(kernel, result, inputs, parameters, range) {
+    constexpr int64_t kMinTableUse = 2048;  // From this size on, a table repays its making.
+    if (!look_up || walk_.size < kMinTableUse || !walk_.is_uniform || !walk_.inputs_are_dense ||
+        inputs.begin()->item_size() != 1 || result.item_size() != 1) {
+      return;
+    }
+    uint8_t codes[kByteValues];
+    std::iota(codes, codes + kByteValues, 0);
+    walk_.run(0, kByteValues, {{codes}, table_});
+    look_up_ = look_up;
+  }
 
-// The same. From bytes to bytes with one set of parameters, it computes the 256 possible results
-// and looks each element up.
-void run_through_table(ffi::ThreadPool& pool, const Kernels& kernels,
-                       const ElementwiseKernel* kernel, const ffi::AnyBuffer& input,
-                       Buffers parameters, CodeRange range, const ffi::AnyBuffer& result);
+  void run(Executor& executor, const WalkData& data) const {
+    parallel_for_ranges(executor, walk_.size, [&](int64_t begin, int64_t end) {
+      if (!look_up_) return walk_.run(begin, end, data);
+      look_up_(table_, static_cast<const uint8_t*>(data.inputs[0]) + begin,
+               static_cast<uint8_t*>(data.output) + begin, end - begin);
+    });
+  }
+
+ private:
+  Walk walk_;
+  decltype(Kernels::look_up) look_up_ = nullptr;
+  uint8_t table_[kByteValues];
+};
 
 }  // namespace jq

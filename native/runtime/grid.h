@@ -2,10 +2,7 @@
 // Cells are numbered down each strip, so that a thread's next cell mostly has the same weights.
 #pragma once
 
-#include <algorithm>
-
-#include "kernels/api.h"
-#include "runtime/sizes.h"
+#include "runtime/executor.h"
 
 namespace jq {
 
@@ -21,15 +18,19 @@ class Grid {
     int64_t size, max_step, unit;  // a step is a multiple of the unit
   };
 
-  Grid(int64_t matrices, Axis rows, Axis columns, int64_t threads)
-      : matrices_(matrices), rows_(rows), columns_(columns) {
-    // Several cells a thread, since threads start late and run at different speeds.
-    while (threads > 1 && count() < 4 * threads) {
+  Grid() = default;
+  // Cuts cells for the threads of `job`, and tells it their count.
+  Grid(int64_t matrices, Axis rows, Axis columns, Job& job) : rows_(rows), columns_(columns) {
+    // Threads start late and run at different speeds, so each should get several cells. Halving
+    // the rows is only for want of a few, since it makes each cell read its weights for less work.
+    constexpr int64_t kWantedCells = 4, kNeededCells = 2;
+    const auto count = [&] { return job.count = matrices * columns_.steps * rows_.steps; };
+    while (count() < kWantedCells * job.threads && job.threads > 1) {
       const bool strips_divide = columns_.step > std::max<int64_t>(columns_.unit, kBlockColumns);
       const bool blocks_divide = rows_.step > rows_.unit;
       if (strips_divide && (columns_.step >= rows_.step || !blocks_divide)) {
         columns_.limit_step(columns_.step / 2);
-      } else if (blocks_divide && count() < 2 * threads) {
+      } else if (blocks_divide && count() < kNeededCells * job.threads) {
         rows_.limit_step(rows_.step / 2);
       } else {
         break;
@@ -37,7 +38,6 @@ class Grid {
     }
   }
 
-  int64_t count() const { return matrices_ * columns_.steps * rows_.steps; }
   int64_t max_rows() const { return rows_.step; }
   int64_t max_columns() const { return columns_.step; }
 
@@ -54,6 +54,7 @@ class Grid {
 
  private:
   struct Cut {
+    Cut() = default;
     explicit Cut(Axis axis) : size(axis.size), unit(axis.unit) { limit_step(axis.max_step); }
 
     void limit_step(int64_t most) {
@@ -64,7 +65,6 @@ class Grid {
     int64_t size, unit, step, steps;
   };
 
-  int64_t matrices_;
   Cut rows_, columns_;
 };
 

@@ -1,10 +1,7 @@
 #include "runtime/walk.h"
 
-#include <algorithm>
 #include <cstring>
 #include <numeric>
-
-#include "runtime/sizes.h"
 
 namespace jq {
 namespace {
@@ -15,11 +12,28 @@ constexpr int64_t kMinRowLength = 8;
 constexpr int64_t kWindowSize = 2048;
 // Elements that a reduction's kernel takes at a time, which bounds the error of its float32 sums.
 constexpr int64_t kMaxReductionSize = 8192;
+// A table is laid out for reuse only if it will serve this many times.
+constexpr int64_t kMinReuse = 2;
+// A short period is repeated up to this length, so that the loop seldom wraps around.
+constexpr int64_t kMinPeriod = kTableSize / 4;
+
+// Fills `padded` sets from `count` of the parameters', and says if they need general arithmetic.
+bool derive_fields(const Walk& plan, const void* const* addresses, int64_t first, int64_t count,
+                   int64_t padded, FieldTable& fields) {
+  ParameterTable given;
+  for (int i = 0; i < plan.parameter_count; ++i) {
+    const Broadcast& parameter = plan.parameters[i];
+    int32_t* column = given.column[i];
+    parameter.gather(addresses ? addresses[i] : plan.parameters[i].data, first, count, column);
+    std::fill(column + count, column + padded, int32_t{column[0]});
+  }
+  return plan.kernel.prepare(given, padded, plan.range, fields);
+}
 
 // One thread's walk over a range of the result.
 class Walker {
  public:
-  Walker(const Plan& plan, const Share* shares) : plan_(plan), shares_(shares) {
+  Walker(const Walk& plan, const WalkData& data) : plan_(plan), data_(data), shares_(data.shares) {
     tile_.totals = &totals_;
     tile_.fields = &fields_;
     tile_.range = plan.range;
@@ -27,13 +41,13 @@ class Walker {
 
   void walk(int64_t begin, int64_t end) {
     if (plan_.by_row) return walk_rows(begin, end);
-    if (plan_.slab <= 2 * kTableSize) return walk_without_reuse(begin, end);
+    if (plan_.slab <= kMinReuse * kTableSize) return walk_without_reuse(begin, end);
     for (int64_t stop; begin < end; begin = stop) {
       const int64_t slab_start = begin / plan_.slab * plan_.slab;
       stop = std::min(end, slab_start + plan_.slab);
       if (plan_.period <= kTableSize) {
         walk_short_period(begin, stop, slab_start);
-      } else if (stop - begin >= 2 * plan_.period) {
+      } else if (stop - begin >= kMinReuse * plan_.period) {
         walk_columns(begin, stop, slab_start);
       } else {
         walk_without_reuse(begin, stop);
@@ -46,20 +60,18 @@ class Walker {
     for (int i = 0; shares_ && i < 2; ++i) {
       const Share share = shares_[i];
       const float* from = totals_.column[i];
-      plan_.totals[i].for_each_run(first_set_, set_count_,
-                                   [&](int64_t offset, int64_t length, bool is_repeated) {
-                                     double* to = share.values + (offset - share.first);
-                                     if (is_repeated) {
-                                       double total = *to;
-                                       for (int64_t k = 0; k < length; ++k)
-                                         total = combine(share.combine, total, from[k]);
-                                       *to = total;
-                                     } else {
-                                       for (int64_t k = 0; k < length; ++k)
-                                         to[k] = combine(share.combine, to[k], from[k]);
-                                     }
-                                     from += length;
-                                   });
+      const auto add = [&](int64_t offset, int64_t length, bool is_repeated) {
+        double* to = share.values + (offset - share.first);
+        if (is_repeated) {
+          double total = *to;
+          for (int64_t k = 0; k < length; ++k) total = combine(share.combine, total, from[k]);
+          *to = total;
+        } else {
+          for (int64_t k = 0; k < length; ++k) to[k] = combine(share.combine, to[k], from[k]);
+        }
+        from += length;
+      };
+      plan_.totals[i].for_each_run(first_set_, set_count_, add);
     }
   }
 
@@ -76,7 +88,7 @@ class Walker {
   void walk_short_period(int64_t begin, int64_t end, int64_t slab_start) {
     // Whole steps per period keep the table's loads aligned.
     const int64_t aligned = std::lcm(plan_.period, kMaxStep);
-    tile_.period = aligned <= kTableSize ? aligned : round_up(kTableSize / 4, plan_.period);
+    tile_.period = aligned <= kTableSize ? aligned : round_up(kMinPeriod, plan_.period);
     prepare(slab_start, tile_.period + kMaxStep);
     compute(begin, end, slab_start);
   }
@@ -112,12 +124,12 @@ class Walker {
       set_count_ = count;
       for (float* column : totals_.column) std::fill_n(column, padded + kMaxStep, 0.0f);
     }
-    for (int i = 0; i < plan_.parameter_count; ++i) {
-      int32_t* column = parameters_.column[i];
-      plan_.parameters[i].gather(first, count, column);
-      std::fill(column + count, column + padded, int32_t{column[0]});
+    if (!plan_.is_uniform) {
+      tile_.general = derive_fields(plan_, data_.parameters, first, count, padded, fields_);
+      return;
     }
-    tile_.unusual = plan_.kernel.prepare(parameters_, padded, plan_.range, fields_);
+    for (int i = 0; i < kMaxFields; ++i) fields_.column[i][0] = plan_.fields[i];
+    tile_.general = plan_.is_general;
   }
 
   // Elements `begin` to `end`, where the table starts at element `origin`.
@@ -132,9 +144,9 @@ class Walker {
       const int64_t tail = whole_steps ? count % kMaxStep : std::min<int64_t>(count, kMaxStep);
       if (const int64_t body = count - tail; body > 0) {
         for (int i = 0; i < plan_.input_count; ++i) {
-          tile_.input[i] = plan_.inputs[i].window(begin, count, windows_[i]);
+          tile_.input[i] = plan_.inputs[i].window(data_.inputs[i], begin, count, windows_[i]);
         }
-        call(body, begin - origin, plan_.output + begin * plan_.output_item_size);
+        call(body, begin - origin, output_at(begin));
       }
       if (tail > 0) compute_in_scratch(begin + count - tail, tail, origin);
     }
@@ -144,13 +156,16 @@ class Walker {
     alignas(64) int32_t output[2 * kMaxStep];
     for (int i = 0; i < plan_.input_count; ++i) {
       std::memset(windows_[i], 0, sizeof output);
-      plan_.inputs[i].gather(first, count, windows_[i]);
+      plan_.inputs[i].gather(data_.inputs[i], first, count, windows_[i]);
       tile_.input[i] = windows_[i];
     }
     call(count, first - origin, output);
-    if (!plan_.output) return;
-    std::memcpy(plan_.output + first * plan_.output_item_size, output,
-                count * plan_.output_item_size);
+    if (data_.output) std::memcpy(output_at(first), output, count * plan_.output_item_size);
+  }
+
+  void* output_at(int64_t index) const {
+    return data_.output ? static_cast<char*>(data_.output) + index * plan_.output_item_size
+                        : nullptr;
   }
 
   void call(int64_t size, int64_t phase, void* output) {
@@ -160,69 +175,67 @@ class Walker {
     (plan_.by_row ? plan_.kernel.by_row : plan_.kernel.by_lane)(tile_);
   }
 
-  const Plan& plan_;
+  const Walk& plan_;
+  const WalkData& data_;
   const Share* shares_;
   int64_t first_set_ = 0, set_count_ = 0;  // those in the table
   TotalTable totals_;
   Tile tile_{};
-  ParameterTable parameters_;
   FieldTable fields_;
-  alignas(64) int32_t windows_[kMaxInputs][kWindowSize + 2 * BroadcastView::kOverrun];
+  alignas(64) int32_t windows_[kMaxInputs][kWindowSize + 2 * Broadcast::kOverrun];
 };
 
 }  // namespace
 
-Plan::Plan(const ElementwiseKernel& kernel, Shape shape, Buffers input_buffers,
-           Buffers parameter_buffers, CodeRange range, const ffi::AnyBuffer* output_buffer,
-           Buffers total_buffers)
-    : kernel(kernel), range(range) {
-  if (output_buffer) {
-    output = static_cast<std::byte*>(output_buffer->untyped_data());
-    output_item_size = ffi::ByteWidth(output_buffer->element_type());
-  }
-  size_t axis = shape.size();
-  const auto any_varies = [&](Buffers buffers) {
-    return std::any_of(buffers.begin(), buffers.end(),
-                       [&](const auto& buffer) { return buffer.dimensions()[axis - 1] != 1; });
+Walk::Walk(const ElementwiseKernel* chosen, Spec result, Specs input_specs, Tensors given,
+           CodeRange codes, Specs total_specs)
+    : kernel(*required(chosen)),
+      range(checked(codes, result.type)),
+      size(result.size()),
+      output_item_size(result.item_size()) {
+  const Shape shape = result.shape;
+  for (const Spec spec : input_specs) require_broadcasts(spec.shape, shape);
+  for (const Spec spec : given) require_broadcasts(spec.shape, shape);
+  for (const Spec spec : total_specs) require_broadcasts(spec.shape, shape);
+  size_t axis = shape.count;
+  const auto any_varies = [&](auto specs) {
+    return std::any_of(specs.begin(), specs.end(), [&](Spec s) { return s.shape[axis - 1] != 1; });
   };
   // Multiplies the sizes of the next axes, going outwards, while they vary or do not.
   const auto take_axes = [&](bool varying) {
-    int64_t size = 1;
-    for (; axis > 0; size *= shape[--axis]) {
-      const bool varies = any_varies(parameter_buffers) || any_varies(total_buffers);
-      if (shape[axis - 1] != 1 && varies != varying) break;
+    int64_t product = 1;
+    for (; axis > 0; product *= shape[--axis]) {
+      if (shape[axis - 1] != 1 && (any_varies(given) || any_varies(total_specs)) != varying) break;
     }
-    return size;
+    return product;
   };
   period = take_axes(false);
   by_row = period >= kMinRowLength || axis == 0;
-  const Shape parameter_shape(shape.begin(), by_row ? axis : shape.size());
+  is_uniform = axis == 0 && given.count > 0 && given[0].data != nullptr;
+  const Shape sets = by_row ? shape.first(axis) : shape;
   if (!by_row) {
     period *= take_axes(true);
     slab = period * take_axes(false);
   }
-  for (const auto& buffer : parameter_buffers) {
-    new (&parameters[parameter_count++]) BroadcastView(buffer, parameter_shape);
+  // These are made in place, since an assignment would copy a kilobyte.
+  for (const Tensor& tensor : given) new (&parameters[parameter_count++]) Parameter(tensor, sets);
+  Broadcast* total = totals;
+  for (const Spec spec : total_specs) new (total++) Broadcast(spec, sets);
+  for (const Spec spec : input_specs) {
+    inputs_are_dense &= (new (&inputs[input_count++]) Broadcast(spec, shape))->is_dense();
   }
-  BroadcastView* total = totals;
-  for (const auto& buffer : total_buffers) new (total++) BroadcastView(buffer, parameter_shape);
-  for (const auto& buffer : input_buffers) {
-    inputs_are_dense &= (new (&inputs[input_count++]) BroadcastView(buffer, shape))->is_dense();
-  }
+  if (!is_uniform) return;
+  FieldTable table;
+  for (auto& column : table.column) column[0] = 0;  // A kernel fills only those that it needs.
+  is_general = derive_fields(*this, nullptr, 0, 1, kMaxStep, table);
+  for (int i = 0; i < kMaxFields; ++i) fields[i] = table.column[i][0];
 }
 
-void walk(const Plan& plan, int64_t begin, int64_t end, const Share* shares) {
-  Walker walker(plan, shares);
+void Walk::run(int64_t begin, int64_t end, const WalkData& data) const {
+  if (begin == end) return;
+  Walker walker(*this, data);
   walker.walk(begin, end);
   walker.hand_over_totals();
-}
-
-void require_walkable(const ElementwiseKernel* kernel, Shape shape,
-                      std::initializer_list<Buffers> operands) {
-  require(kernel != nullptr, "no kernel takes these dtypes with this rounding");
-  for (const Buffers& group : operands) {
-    for (const auto& operand : group) require_broadcasts(operand, shape);
-  }
 }
 
 }  // namespace jq

@@ -1,35 +1,11 @@
 // Walks an elementwise kernel over arrays whose inputs and parameters broadcast in any way.
 #pragma once
 
-#include <initializer_list>
-
 #include "runtime/broadcast.h"
-#include "runtime/buffers.h"
 
 namespace jq {
 
-using Buffers = std::initializer_list<ffi::AnyBuffer>;
-using Shape = ffi::Span<const int64_t>;
-
-// One call: its operands, and the pattern in which the parameters vary over the flat shape.
-struct Plan {
-  // The shape must not be empty. A reduction has two totals, and may have no output.
-  Plan(const ElementwiseKernel& kernel, Shape shape, Buffers inputs, Buffers parameters,
-       CodeRange range, const ffi::AnyBuffer* output, Buffers totals = {});
-
-  const ElementwiseKernel& kernel;
-  CodeRange range;
-  std::byte* output = nullptr;
-  size_t output_item_size = 0;
-  int input_count = 0, parameter_count = 0;
-  BroadcastView inputs[kMaxInputs], parameters[kMaxParameters], totals[2];
-  bool inputs_are_dense = true;
-
-  // By row: each `period` elements share a parameter set. By lane: the sets repeat every `period`
-  // elements, within each `slab` of elements.
-  bool by_row;
-  int64_t period = 1, slab = 1;
-};
+using Specs = std::initializer_list<Spec>;
 
 // What one walk gathers of a total: its elements from offset `first` on.
 struct Share {
@@ -42,11 +18,37 @@ inline double combine(Combine how, double a, double b) {
   return how == Combine::kSum ? a + b : std::max(a, b);
 }
 
-// Computes the elements from `begin` to `end`. A reduction adds to its two `shares`.
-void walk(const Plan& plan, int64_t begin, int64_t end, const Share* shares = nullptr);
+struct WalkData {
+  const void* inputs[kMaxInputs];
+  void* output;
+  const Share* shares = nullptr;            // A reduction adds to two of these.
+  const void* const* parameters = nullptr;  // These serve where the plan got no addresses.
+};
 
-// Throws unless there is a kernel and every operand broadcasts to `shape`.
-void require_walkable(const ElementwiseKernel* kernel, Shape shape,
-                      std::initializer_list<Buffers> operands);
+// The pattern in which the operands repeat over the flat shape of `result`.
+struct Walk {
+  // A reduction has two totals, and needs no output.
+  Walk(const ElementwiseKernel*, Spec result, Specs inputs, Tensors parameters, CodeRange,
+       Specs totals = {});
+
+  // Computes the elements from `begin` to `end`.
+  void run(int64_t begin, int64_t end, const WalkData&) const;
+
+  const ElementwiseKernel& kernel;
+  CodeRange range;
+  int64_t size, output_item_size;
+  int input_count = 0, parameter_count = 0;
+  Broadcast inputs[kMaxInputs], totals[2];
+  Parameter parameters[kMaxParameters];
+  bool inputs_are_dense = true;
+
+  // By row: each `period` elements share a parameter set. By lane: the sets repeat every `period`
+  // elements, within each `slab` of elements.
+  bool by_row;
+  int64_t period = 1, slab = 1;
+  // The fields of a lone parameter set are kept here. Those of many are derived a table at a time.
+  bool is_uniform = false, is_general = false;
+  int32_t fields[kMaxFields];
+};
 
 }  // namespace jq

@@ -27,7 +27,8 @@ WindowAxis make_axis(int64_t size, int64_t outputs, const WindowOptions& options
 }
 
 inline void copy_with_overrun(uint8_t* to, const uint8_t* from, int64_t size, const uint8_t* end) {
-  if (size > 4 * kPatchOverrun || end - from < size + kPatchOverrun) {
+  constexpr int kMaxMoves = 4;  // Beyond these, a call of memcpy is faster.
+  if (size > kMaxMoves * kPatchOverrun || end - from < size + kPatchOverrun) {
     std::memcpy(to, from, size);
     return;
   }
@@ -48,78 +49,80 @@ inline void fill_with_overrun(uint8_t* to, uint8_t code, int64_t size) {
 
 }  // namespace
 
-Windows::Windows(const ffi::AnyBuffer& images, Sizes result, const WindowOptions& options) {
-  const Sizes shape = images.dimensions();
-  const size_t rank = shape.size();
-  require(rank >= 4 && result.size() == rank,
+Windows::Windows(Spec images, Spec result, const WindowOptions& options) {
+  const Shape shape = images.shape;
+  const size_t rank = shape.count;
+  require_elements(result);
+  require(rank >= 4 && result.shape.count == rank,
           "the images and the result need one rank, at least 4");
-  require(options.window.size() == 2 && options.strides.size() == 2 &&
-              options.dilation.size() == 2 && options.padding.size() == 4,
+  require(options.window.count == 2 && options.strides.count == 2 && options.dilation.count == 2 &&
+              options.padding.count == 4,
           "a window's option has the wrong length");
-  height = make_axis(shape[rank - 3], result[rank - 3], options, 0);
-  width = make_axis(shape[rank - 2], result[rank - 2], options, 1);
+  height = make_axis(shape[rank - 3], result.shape[rank - 3], options, 0);
+  width = make_axis(shape[rank - 2], result.shape[rank - 2], options, 1);
   channels = shape[rank - 1];
-  end = static_cast<const uint8_t*>(images.untyped_data()) + images.size_bytes();
+  bytes = images.bytes();
 }
 
-void gather_patches(const Windows& shared, const uint8_t* images, int64_t channels,
-                    int64_t first_row, int rows, const int32_t* padding, uint8_t* patches,
-                    int64_t stride) {
+void require_same_images(Spec images, Spec result) {
+  const Shape from = images.shape, to = result.shape;
+  require(from.count >= 3 && to.count == from.count && from.back() == to.back() &&
+              std::equal(to.begin(), to.end() - 3, from.begin()),
+          "the result does not match the images");
+}
+
+void gather_patches(const Windows& shared, const uint8_t* images, const uint8_t* limit,
+                    int64_t channels, int64_t first_row, int rows, const int32_t* padding,
+                    uint8_t* patches, int64_t stride) {
   const Windows windows = shared;  // a copy, which stores of bytes cannot alias
   const WindowAxis height = windows.height, width = windows.width;
   const int64_t line_size = width.window * channels;
   const bool lines_are_whole = channels == windows.channels && width.dilation == 1;
-  windows.for_each_run(
-      first_row, rows, [&](int row, int count, int64_t image, int64_t y, int64_t x) {
-        for (int64_t line = 0; line < height.window; ++line) {
-          const int64_t at = height.start(y) + line * height.dilation;
-          uint8_t* to = patches + row * stride + line * line_size;
-          if (!height.contains(at)) {
-            for (int i = 0; i < count; ++i)
-              fill_with_overrun(to + i * stride, padding[row], line_size);
-            continue;
+  const auto copy_run = [&](int row, int count, int64_t image, int64_t y, int64_t x) {
+    for (int64_t line = 0; line < height.window; ++line) {
+      const int64_t at = height.start(y) + line * height.dilation;
+      uint8_t* to = patches + row * stride + line * line_size;
+      if (!height.contains(at)) {
+        for (int i = 0; i < count; ++i) fill_with_overrun(to + i * stride, padding[row], line_size);
+        continue;
+      }
+      const uint8_t* from = images + (image * height.size + at) * width.size * windows.channels;
+      // Windows that start up to here are copied in one or two moves.
+      const int64_t last_short = lines_are_whole && line_size <= 2 * kPatchOverrun &&
+                                         limit - from >= width.size * channels + kPatchOverrun
+                                     ? width.size - width.window
+                                     : -1;
+      for (int64_t i = 0, left = width.start(x); i < count;
+           ++i, left += width.stride, to += stride) {
+        if (left >= 0 && left <= last_short) {
+          std::memcpy(to, from + left * channels, kPatchOverrun);
+          if (line_size > kPatchOverrun) {
+            std::memcpy(to + kPatchOverrun, from + left * channels + kPatchOverrun, kPatchOverrun);
           }
-          const uint8_t* from = images + (image * height.size + at) * width.size * windows.channels;
-          // Windows that start up to here are copied in one or two moves.
-          const int64_t last_short =
-              lines_are_whole && line_size <= 2 * kPatchOverrun &&
-                      windows.end - from >= width.size * channels + kPatchOverrun
-                  ? width.size - width.window
-                  : -1;
-          for (int64_t i = 0, left = width.start(x); i < count;
-               ++i, left += width.stride, to += stride) {
-            if (left >= 0 && left <= last_short) {
-              std::memcpy(to, from + left * channels, kPatchOverrun);
-              if (line_size > kPatchOverrun) {
-                std::memcpy(to + kPatchOverrun, from + left * channels + kPatchOverrun,
-                            kPatchOverrun);
-              }
-              continue;
-            }
-            if (lines_are_whole) {
-              const int64_t begin = std::clamp<int64_t>(-left, 0, width.window) * channels;
-              const int64_t end =
-                  std::clamp<int64_t>(width.size - left, 0, width.window) * channels;
-              fill_with_overrun(to, padding[row], begin);
-              if (begin < end) {
-                copy_with_overrun(to + begin, from + (left * channels + begin), end - begin,
-                                  windows.end);
-              }
-              fill_with_overrun(to + end, padding[row], line_size - end);
-              continue;
-            }
-            for (int64_t tap = 0, column = left; tap < width.window;
-                 ++tap, column += width.dilation) {
-              if (width.contains(column)) {
-                copy_with_overrun(to + tap * channels, from + column * windows.channels, channels,
-                                  windows.end);
-              } else {
-                std::memset(to + tap * channels, padding[row], channels);
-              }
-            }
+          continue;
+        }
+        if (lines_are_whole) {
+          const int64_t begin = std::clamp<int64_t>(-left, 0, width.window) * channels;
+          const int64_t end = std::clamp<int64_t>(width.size - left, 0, width.window) * channels;
+          fill_with_overrun(to, padding[row], begin);
+          if (begin < end) {
+            copy_with_overrun(to + begin, from + (left * channels + begin), end - begin, limit);
+          }
+          fill_with_overrun(to + end, padding[row], line_size - end);
+          continue;
+        }
+        for (int64_t tap = 0, column = left; tap < width.window; ++tap, column += width.dilation) {
+          if (width.contains(column)) {
+            copy_with_overrun(to + tap * channels, from + column * windows.channels, channels,
+                              limit);
+          } else {
+            std::memset(to + tap * channels, padding[row], channels);
           }
         }
-      });
+      }
+    }
+  };
+  windows.for_each_run(first_row, rows, copy_run);
 }
 
 }  // namespace jq

@@ -2,13 +2,9 @@
 // by height, then by width.
 #pragma once
 
-#include <algorithm>
-
-#include "runtime/buffers.h"
+#include "runtime/tensor.h"
 
 namespace jq {
-
-using Sizes = ffi::Span<const int64_t>;
 
 struct WindowAxis {
   int64_t size, outputs, window, stride, dilation, padding;  // the padding is that in front
@@ -20,15 +16,15 @@ struct WindowAxis {
 
 // The attributes of a call: pairs for height and width, and (top, bottom, left, right).
 struct WindowOptions {
-  Sizes window, strides, dilation, padding;
+  Shape window, strides, dilation, padding;
 };
 
 struct Windows {
   // Any axes before the last three count as images.
-  Windows(const ffi::AnyBuffer& images, Sizes result, const WindowOptions&);
+  Windows(Spec images, Spec result, const WindowOptions&);
+  Windows() = default;
 
   int64_t taps() const { return height.window * width.window; }
-  int64_t image_size() const { return height.size * width.size * channels; }
   int64_t rows_per_image() const { return height.outputs * width.outputs; }
 
   // Calls visit(row, count, image, y, x) for each run of those rows that lie side by side. `row`
@@ -45,16 +41,19 @@ struct Windows {
   }
 
   WindowAxis height, width;
-  int64_t channels;
-  const uint8_t* end;  // of the images' buffer
+  int64_t channels, bytes;  // The bytes are those of all the images.
 };
+
+// The two may differ only in their height and width.
+void require_same_images(Spec images, Spec result);
 
 // How many bytes past a row's end `gather_patches` may write.
 constexpr int kPatchOverrun = 16;
 
 // Copies the windows of some rows, [height][width][channel], taking `channels` of them from where
-// `images` points. `padding` has a code for each row.
-void gather_patches(const Windows&, const uint8_t* images, int64_t channels, int64_t first_row,
-                    int rows, const int32_t* padding, uint8_t* to, int64_t stride);
+// `images` points, and reading nothing from `limit` on. `padding` has a code for each row.
+void gather_patches(const Windows&, const uint8_t* images, const uint8_t* limit, int64_t channels,
+                    int64_t first_row, int rows, const int32_t* padding, uint8_t* to,
+                    int64_t stride);
 
 }  // namespace jq

@@ -1,8 +1,8 @@
 // What the matrix and depthwise kernels offer. Data only, as in kernels/api.h.
 //
-// Weights are int8 panels, the same on every processor. A panel holds 16 columns. Each of its lines
-// of 64 bytes has a quad, four consecutive depths, of each column. Zeros pad the depth to a
-// multiple of 8, and one more line holds the 16 int32 sums of the columns.
+// Weights are in the format "quad panels", the same on every processor. A panel holds 16 columns of
+// int8. Each of its lines of 64 bytes has a quad, four consecutive depths, of each column. Zeros
+// pad the depth to a multiple of 8, and one more line holds the 16 int32 sums of the columns.
 #pragma once
 
 #include "kernels/api.h"

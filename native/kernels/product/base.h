@@ -11,7 +11,8 @@ struct PanelSums {
 };
 
 JQ_INLINE void prefetch_line(const int8_t* line) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + 1024));
+  constexpr int kAhead = 16 * kLineBytes;  // These lines take about as long as a miss in the cache.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + kAhead));
 }
 
 // What kernels.cc gathers; each is defined in the file of its name or kind.

@@ -2,9 +2,19 @@
 
 namespace jq::JQ_ISA {
 
-extern const ProductKernels kProductKernels = {
-    kTileRows, kStagedWidth, kSignedRows, kProductsPerCycle, stage_rows,
-    multiply,  sum_rows,     pack_panels, correct,           depthwise,
-};
+extern constexpr ProductKernels kProductKernels = [] {
+  ProductKernels table{};
+  table.tile_rows = kTileRows;
+  table.staged_width = kStagedWidth;
+  table.signed_rows = kSignedRows;
+  table.products_per_cycle = kProductsPerCycle;
+  table.stage_rows = stage_rows;
+  table.multiply = multiply;
+  table.sum_rows = sum_rows;
+  table.pack_panels = pack_panels;
+  table.correct = correct;
+  table.depthwise = depthwise;
+  return table;
+}();
 
 }  // namespace jq::JQ_ISA

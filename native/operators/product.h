@@ -1,0 +1,59 @@
+// Convolutions. A matrix product is one whose images have a single pixel.
+//
+// All operands have one rank. The last four axes are NHWC for the input and the result. The axes
+// before them broadcast, and the parameters broadcast to the result.
+#pragma once
+
+#include "runtime/broadcast.h"
+#include "runtime/dispatch.h"
+#include "runtime/pixel_table.h"
+
+namespace jq {
+
+// The weights' last four axes are HWIO, or (groups, panels, lines, 64) as in kernels/product/api.h.
+enum class WeightFormat { kHwio, kQuadPanels };
+
+struct ProductOperands {
+  Spec input;
+  Tensor input_scale, input_zero_point, weights, weight_scale, weight_zero_point;
+  Tensor bias, scale, zero_point;
+};
+
+struct ProductOptions : CodeOptions {
+  WindowOptions windows;
+  int64_t groups;
+  WeightFormat format;
+  float low, high;  // These are the activation's real bounds.
+};
+
+// Its scratch memory is bounded for each thread, whatever the number of rows and columns.
+struct ProductPlan {
+  void run(Executor&, const void* input, void* result) const;
+
+  const ProductKernels* kernels;
+  const FinishKernel *finish, *quick_finish = nullptr;
+  Windows windows;
+  WeightFormat format;
+  CodeRange range;
+  float low, high;
+  bool input_is_signed, weights_are_signed, gives_codes, is_depthwise;
+  bool folds_zero_point;  // One for all rows goes into the bias. Others take a pass of their own.
+  int64_t groups, columns, group_columns, group_channels, depth, panel_bytes, item_size;
+  // A batch is the rows that share their weights, and whose images follow each other in memory.
+  int64_t batches = 1, batch_rows = 1;
+  int64_t rows_per_stage = 1;  // So many consecutive rows share the parameters of their finish.
+  Broadcast images;            // by batch
+  Parameter weights;           // by batch
+  Parameter input_scale, input_zero_point;                             // by row
+  Parameter weight_scale, weight_zero_point, bias, scale, zero_point;  // by element
+
+  Grid grid;
+  Job job;
+  PixelLayout pixels;                                     // Only a depthwise plan has this.
+  int64_t rows_at, patches_at, patch_stride, weights_at;  // These lay out the scratch memory.
+};
+
+ProductPlan prepare_product(const Backend&, int64_t threads, const ProductOperands&, Spec result,
+                            const ProductOptions&);
+
+}  // namespace jq

@@ -1,0 +1,132 @@
+// Matrix products and convolutions, cell by cell. A cell's rows are staged at their whole depth, so
+// that each sum is finished in one go and no int32 matrix is ever stored.
+#pragma once
+
+#include <cstring>
+
+#include "operators/product/finisher.h"
+
+namespace jq {
+
+class DenseWorker {
+ public:
+  static void divide_work(ProductPlan& plan, int64_t threads) {
+    // Together, so many bytes of staged rows and of a strip's weights stay in the L2 cache.
+    constexpr int64_t kRowBudget = 192 << 10, kWeightBudget = 512 << 10;
+    // Reading the weights takes about as long as multiplying four rows by them with VNNI.
+    constexpr double kWeightsPerCycle = 24;
+    const ProductKernels& kernels = *plan.kernels;
+    const int64_t depth = plan.depth + 1;
+    const double sum_cycles = kFinishCycles + 1.0 * depth / kernels.products_per_cycle;
+    const double column_cycles = plan.batch_rows * sum_cycles + depth / kWeightsPerCycle;
+    plan.job.choose_threads(threads, column_cycles * plan.batches * plan.columns);
+    const int64_t rows = std::min<int64_t>(kBlockRows, kRowBudget / (depth * kernels.staged_width));
+    const int64_t columns = std::min<int64_t>(kTableSize, kWeightBudget / depth);
+    plan.grid = Grid(plan.batches * plan.groups, {plan.batch_rows, rows, kernels.tile_rows},
+                     {plan.group_columns, columns, kBlockColumns}, plan.job);
+
+    const int64_t max_rows = plan.grid.max_rows(), panels = plan.grid.max_columns() / kPanelColumns;
+    const bool is_pointwise =
+        plan.windows.height.is_pointwise() && plan.windows.width.is_pointwise();
+    plan.patch_stride = is_pointwise ? 0 : round_up(plan.depth + kPatchOverrun, kPatchOverrun);
+    plan.rows_at = plan.job.reserve(max_rows * round_up(plan.depth, kChunk) * kernels.staged_width);
+    plan.patches_at = plan.job.reserve(is_pointwise ? 0 : max_rows * plan.patch_stride + kChunk);
+    plan.weights_at =
+        plan.job.reserve(plan.format == WeightFormat::kHwio ? panels * plan.panel_bytes : 0);
+  }
+
+  DenseWorker(const ProductPlan& plan, const void* input, void* result, uint8_t* scratch)
+      : plan_(plan),
+        kernels_(*plan.kernels),
+        finisher_(plan, result, 128 * (plan.input_is_signed - kernels_.signed_rows)),
+        input_(static_cast<const uint8_t*>(input)),
+        scratch_(scratch) {}
+
+  void compute(const Cell& cell) {
+    if (cell.strip != strip_) start_strip(cell);
+    const bool needs_row_sums = finisher_.needs_row_sums();
+    if (cell.matrix != staged_matrix_ || cell.first_row != staged_row_ ||
+        needs_row_sums > has_row_sums_) {
+      stage_rows(cell);
+    }
+    for (int column = 0; column < cell.columns; column += kBlockColumns) {
+      const int panel_count =
+          divide_up(std::min(kBlockColumns, cell.columns - column), kPanelColumns);
+      kernels_.multiply({scratch_ + plan_.rows_at, cell.rows,
+                         panels_ + column / kPanelColumns * plan_.panel_bytes, panel_count,
+                         plan_.panel_bytes, plan_.depth, sums_});
+      finisher_.finish(column, sums_);
+    }
+  }
+
+ private:
+  void start_strip(const Cell& cell) {
+    strip_ = cell.strip;
+    const int64_t batch = cell.matrix / plan_.groups;
+    first_row_ = batch * plan_.batch_rows;
+    images_ = plan_.images.locate(input_, batch);
+    const uint8_t* weights = plan_.weights.locate(plan_.weights.data, batch);
+    group_ = cell.matrix % plan_.groups;
+    const int64_t first = group_ * plan_.group_columns + cell.first_column;
+    const uint8_t flip = plan_.weights_are_signed ? 0 : 128;
+    if (plan_.format == WeightFormat::kQuadPanels) {
+      const int64_t panel = group_ * divide_up(plan_.group_columns, kPanelColumns) +
+                            cell.first_column / kPanelColumns;
+      panels_ = reinterpret_cast<const int8_t*>(weights) + panel * plan_.panel_bytes;
+    } else {
+      auto* packed = reinterpret_cast<int8_t*>(scratch_ + plan_.weights_at);
+      kernels_.pack_panels(
+          {weights + first, plan_.depth, cell.columns, plan_.columns, flip, nullptr}, packed,
+          plan_.panel_bytes);
+      panels_ = packed;
+    }
+    for (int column = 0; column < cell.columns; column += kPanelColumns) {
+      const int8_t* end = panels_ + (column / kPanelColumns + 1) * plan_.panel_bytes;
+      std::memcpy(finisher_.column_sums + column, end - kLineBytes, kLineBytes);
+    }
+    gather_codes(plan_.weight_zero_point, plan_.weights_are_signed,
+                 first_row_ * plan_.columns + first, cell.columns, finisher_.weight_zero_points);
+    for (int i = 0; i < cell.columns; ++i) finisher_.weight_zero_points[i] -= flip;
+    finisher_.start_strip(first, cell.columns);
+  }
+
+  void stage_rows(const Cell& cell) {
+    staged_matrix_ = cell.matrix;
+    staged_row_ = cell.first_row;
+    finisher_.start_rows(first_row_ + cell.first_row, cell.rows);
+    const Windows& windows = plan_.windows;
+    const uint8_t* images = images_ + group_ * plan_.group_channels;
+    const uint8_t flip = plan_.input_is_signed == kernels_.signed_rows ? 0 : 128;
+    ByteMatrix rows = {nullptr,          cell.rows, plan_.depth,
+                       windows.channels, flip,      input_ + windows.bytes};
+    if (const int64_t stride = plan_.patch_stride; stride > 0) {
+      uint8_t* patches = scratch_ + plan_.patches_at;
+      gather_patches(windows, images, rows.end, plan_.group_channels, cell.first_row, cell.rows,
+                     finisher_.input_zero_points(), patches, stride);
+      rows = {patches, cell.rows, plan_.depth, stride, flip, patches + cell.rows * stride + kChunk};
+    } else {
+      rows.data = images + cell.first_row * windows.channels;
+    }
+    kernels_.stage_rows(rows, scratch_ + plan_.rows_at);
+    if ((has_row_sums_ = finisher_.needs_row_sums())) {
+      rows.flip = plan_.input_is_signed ? 128 : 0;
+      kernels_.sum_rows(rows, sums_);
+      finisher_.set_row_sums(sums_);
+    }
+  }
+
+  const ProductPlan& plan_;
+  const ProductKernels& kernels_;
+  Finisher finisher_;
+  const uint8_t* const input_;
+  uint8_t* const scratch_;
+
+  int64_t strip_ = -1, group_ = 0, first_row_ = 0;
+  const uint8_t* images_ = nullptr;
+  const int8_t* panels_ = nullptr;
+  int64_t staged_matrix_ = -1, staged_row_ = -1;
+  bool has_row_sums_ = false;
+  alignas(64) int32_t sums_[kBlockRows * kBlockColumns];
+};
+
+}  // namespace jq

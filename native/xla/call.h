@@ -1,0 +1,87 @@
+// Decodes a custom call into tensors and options, for the handlers of every platform.
+#pragma once
+
+#include "runtime/window.h"
+#include "xla/ffi/api/ffi.h"
+#include "xla/targets.h"
+
+namespace jq {
+
+namespace ffi = xla::ffi;
+
+inline Tensor as_tensor(const ffi::AnyBuffer& buffer) {
+  // These are in the order of Type.
+  constexpr ffi::DataType kTypes[] = {ffi::S8,  ffi::U8,  ffi::S16,  ffi::U16,
+                                      ffi::S32, ffi::F16, ffi::BF16, ffi::F32};
+  const auto found = std::find(std::begin(kTypes), std::end(kTypes), buffer.element_type());
+  require(found != std::end(kTypes), "a buffer has a dtype that no kernel takes");
+  const auto shape = buffer.dimensions();
+  return {{static_cast<Type>(found - kTypes), {shape.begin(), shape.size()}},
+          buffer.untyped_data()};
+}
+
+struct CustomCall {
+  ffi::Dictionary attributes;
+  Tensors in, out;
+
+  template <class T>
+  T get(std::string_view name) const {
+    if (const auto value = attributes.get<T>(name); value.has_value()) return *value;
+    throw std::invalid_argument(std::string(name) + " is missing or has the wrong type");
+  }
+  // Finds an attribute's text among `choices`, which are in the order of the enumeration.
+  template <class Enum>
+  Enum parse(const char* name, std::initializer_list<std::string_view> choices) const {
+    const auto text = get<std::string_view>(name);
+    const auto found = std::find(choices.begin(), choices.end(), text);
+    if (found != choices.end()) return static_cast<Enum>(found - choices.begin());
+    throw std::invalid_argument(std::string("unknown ") + name + " '" + std::string(text) + "'");
+  }
+  Rounding rounding() const {
+    return parse<Rounding>(
+        "rounding", {"half_even", "half_away", "toward_zero", "double", "double_up", "single"});
+  }
+  CodeOptions code_options() const {
+    return {rounding(), {get<int32_t>("qmin"), get<int32_t>("qmax")}};
+  }
+  WindowOptions windows() const {
+    const auto sizes = [&](std::string_view name) {
+      const auto given = get<ffi::Span<const int64_t>>(name);
+      return Shape{given.begin(), given.size()};
+    };
+    return {sizes("window"), sizes("strides"), sizes("dilation"), sizes("padding")};
+  }
+};
+
+// Makes a handler that calls serve(context, call), and reports what that throws to XLA.
+template <class Context, class Serve>
+ffi::Ffi* bind(const char* name, size_t operands, size_t results, Serve serve,
+               std::initializer_list<ffi::Traits> traits = {}) {
+  const auto handler = [=](auto context, ffi::Dictionary attributes, ffi::RemainingArgs in,
+                           ffi::RemainingRets out) {
+    try {
+      Tensor tensors[kMaxInputs + kMaxParameters + 1];  // No target has more buffers than `binary`.
+      require(in.size() == operands && out.size() == results, "the number of buffers is wrong");
+      for (size_t i = 0; i < operands; ++i)
+        tensors[i] = as_tensor(in.get<ffi::AnyBuffer>(i).value());
+      for (size_t i = 0; i < results; ++i)
+        tensors[operands + i] = as_tensor(*out.get<ffi::AnyBuffer>(i).value());
+      serve(context, CustomCall{attributes, {tensors, operands}, {tensors + operands, results}});
+      return ffi::Error::Success();
+    } catch (const std::exception& error) {
+      return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
+    }
+  };
+  auto binding = ffi::Ffi::Bind().Ctx<Context>().Attrs().RemainingArgs().RemainingRets();
+  return binding.To(handler, traits).release();
+}
+
+// Lists a target, whose handler is made at its first call by bind_<platform>(name, ...).
+#define JQ_TARGET(platform, name, ...)                                        \
+  [[maybe_unused]] const void* const name = targets[#platform][#name] =       \
+      reinterpret_cast<void*>(+[](XLA_FFI_CallFrame* frame) {                 \
+        static const ffi::Ffi* handler = bind_##platform(#name, __VA_ARGS__); \
+        return handler->Call(frame);                                          \
+      })
+
+}  // namespace jq
