@@ -46,6 +46,8 @@ class Operation:
             fuses.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
+        is_exported: False for a kernel whose work a release did without it. Programs list the
+            targets that `jax.export` may use, so an export then takes the definition.
     """
 
     def __init__(
@@ -59,9 +61,10 @@ class Operation:
         roles: str | Callable[..., str] = "->",
         prefers_cuda: Sequence[str] = (),
         implied: Sequence[str] = (),
+        is_exported: bool = True,
     ) -> None:
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
-        self._definition, self._has_kernel = definition, has_kernel
+        self._definition, self._has_kernel, self._is_exported = definition, has_kernel, is_exported
         target = f"jaxquant_{name}_v{version}"
         self._kernel = jax.ffi.ffi_lowering(target)
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
@@ -193,7 +196,8 @@ class Operation:
             return mlir.lower_fun(functools.partial(partition.run, bind))(ctx, *operands)
         # XLA cannot partition a custom call, and would gather its operands on every device.
         is_whole = _sees_whole_operands(ctx.module_context.axis_context)
-        if backend == backends.JNP or not (is_whole and self._has_kernel(**options)):
+        is_allowed = self._is_exported or not ctx.is_forward_compat()
+        if backend == backends.JNP or not (is_whole and is_allowed and self._has_kernel(**options)):
             return self._lower_definition(ctx, operands, options)
         stated = {name: option for name, option in options.items() if name not in self._implied}
         return self._kernel(ctx, *operands, backend=backend, **_attributes(stated))

@@ -133,6 +133,10 @@ def _quotient(above: jax.Array, below: jax.Array) -> jax.Array:
 _sum = Operation("sum", lambda codes, axes: codes.sum(axes, np.int32, keepdims=True))
 # The kernel takes whole int32 sums. Axes are left only where a sum might need int64.
 _round_sums = Operation(
-    "round_sums", _define_round_sums, has_kernel=lambda axes, **_: not axes, implied=("is_small",)
+    "round_sums",
+    _define_round_sums,
+    has_kernel=lambda axes, **_: not axes,
+    implied=("is_small",),
+    is_exported=False,
 )
 _round_sums.refuse_gradients("ops")

@@ -70,3 +70,14 @@ def test_training_and_calibration_with_a_symbolic_batch(choice):
         expected = jax.jit(step)(x, observer)
     found = export.deserialize(stored).call(x, observer)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), found, expected)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_averages_need_only_the_targets_that_they_needed_in_the_first_release():
+    def averages(q):
+        return jq.ops.avg_pool(q, 2).values, jq.ops.mean(q, (1, 2)).values
+
+    q = jq.QArray(np.arange(32, dtype=np.int8).reshape(1, 2, 2, 8), jq.QParams(0.5))
+    allowed = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{n}_v1") for n in ("pool", "sum")]
+    for codes in export.export(jax.jit(averages), disabled_checks=allowed)(q).call(q):
+        assert codes.ravel().tolist() == list(range(12, 20))
