@@ -1,6 +1,7 @@
 // The limit: a custom call that only moves bytes, on the library's own threads and pages.
-#include "runtime/buffers.h"
-#include "runtime/parallel_for.h"
+#include "runtime/huge_pages.h"
+#include "xla/call.h"
+#include "xla/thread_pool.h"
 
 namespace {
 
@@ -18,8 +19,9 @@ ffi::Error run(ffi::ThreadPool pool, ffi::AnyBuffer input, ffi::Result<ffi::AnyB
   const auto kernel = input.size_bytes() > output->size_bytes()   ? move<int32_t, int8_t>
                       : input.size_bytes() < output->size_bytes() ? move<int8_t, int32_t>
                                                                   : move<int8_t, int8_t>;
-  jq::advise_huge_pages(*output);
-  jq::parallel_for_ranges(pool, size, [&](int64_t begin, int64_t end) {
+  jq::advise_huge_pages(jq::as_tensor(*output));
+  jq::PoolExecutor executor(pool);
+  jq::parallel_for_ranges(executor, size, [&](int64_t begin, int64_t end) {
     kernel(input.untyped_data(), output->untyped_data(), begin, end);
   });
   return ffi::Error::Success();

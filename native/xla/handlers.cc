@@ -1,8 +1,4 @@
 // The CPU's handlers. Each prepares an operator's plan from one call, and runs it once.
-#if defined(__linux__)
-#include <sys/mman.h>
-#endif
-
 #include "operators/binary.h"
 #include "operators/dequantize.h"
 #include "operators/fake_quantize.h"
@@ -15,23 +11,12 @@
 #include "operators/resize.h"
 #include "operators/round_sums.h"
 #include "operators/softmax.h"
+#include "runtime/huge_pages.h"
 #include "xla/call.h"
 #include "xla/thread_pool.h"
 
 namespace jq {
 namespace {
-
-// A large result is fresh memory, whose page faults can cost more than the arithmetic.
-void advise_huge_pages([[maybe_unused]] Tensor result) {
-#if defined(MADV_HUGEPAGE)
-  constexpr int64_t kHugePage = 2 << 20, kMinPages = 4;  // Fewer do not repay the system call.
-  if (result.bytes() < kMinPages * kHugePage) return;
-  const auto start = reinterpret_cast<uintptr_t>(result.data);
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t last = (start + result.bytes()) / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);  // This hint may fail.
-#endif
-}
 
 template <class Plan>
 std::unique_ptr<double[]> workspace(const Plan& plan) {
