@@ -61,3 +61,20 @@ def check_conversion(fn, weights, x, folder=None, least_decibels=20, **options):
         codes = jq.quantize(x, model.inputs[0].params).values
         assert_same(litert.run((folder / "model.tflite").read_bytes(), codes), found.values)
     return model
+
+
+def reals(result):
+    return result.dequantize() if isinstance(result, jq.QArray) else result
+
+
+def converted(fn, weights, x, **recipe):
+    """The model, once it is seen to equal `simulate`, and its result."""
+    scales = calibrate(fn, weights, x, recipe=jq.Recipe(**recipe))
+    model = jq.convert(fn, scales, weights, x)
+    found = reals(model(x))
+    assert_same(jq.simulate(fn, scales)(weights, x), found)
+    return model, found
+
+
+def in_float(model):
+    return [layer.name for layer in model.layers if layer.kind == "float"]

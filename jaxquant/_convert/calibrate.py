@@ -1,9 +1,9 @@
 """Parameters for a whole function, from batches of its input."""
 
-import functools
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,14 +11,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._calibration.choose import choose_params
-from jaxquant._calibration.observers import HistogramObserver, MinMaxObserver
-from jaxquant._convert.nodes import Node
-from jaxquant._convert.plan import Plan, analyse
+from jaxquant._convert.never import LEAST_NEVER, carriers_of_never, touched_by
+from jaxquant._convert.nodes import Node, Reading
+from jaxquant._convert.plan import Plan, Tensors, analyse, refuse_floats, unmatched
+from jaxquant._convert.ranges import Range
 from jaxquant._convert.recipe import Recipe, by_layer
-from jaxquant._convert.scales import keys_of
-from jaxquant._tracing.functions import Function, arrays_of, as_input, check_function, with_arrays
+from jaxquant._convert.rounding import last_nodes
+from jaxquant._convert.scales import (
+    FLOAT_OUTPUTS,
+    float_key,
+    is_measured,
+    keys_of,
+    quantizations,
+    weights_key,
+)
+from jaxquant._convert.verdict import Sample
+from jaxquant._convert.weight_scale import settle
+from jaxquant._graph.kind import Quantization
+from jaxquant._tracing.examples import mixing_error, trace_example
+from jaxquant._tracing.functions import Call, Function, as_input, check_function
 from jaxquant._types.arguments import as_flag, require_instance
 from jaxquant._types.qparams import QParams
+
+# A function may differ from the activation that it is taken for by this share of its range.
+_MAX_SLACK = 1e-4
 
 
 def calibrate(
@@ -43,6 +59,9 @@ def calibrate(
     Returns:
         The parameters of each layer's result under its name, and of its weights under
         "name/weights". A layer that runs in float has only "name/float", for its result.
+
+    Warns:
+        UserWarning: If, on the first examples, a result or a channel of it is below 10 dB.
     """
     check_function(fn)
     recipe, strict = Recipe() if recipe is None else recipe, as_flag("strict", strict)
@@ -53,11 +72,14 @@ def calibrate(
     for index, batch in enumerate(_shown(batches) if as_flag("progress", progress) else batches):
         x = as_input(f"batch {index}", batch)
         if all(leaf.size for leaf in jax.tree.leaves(x)):
-            watch = watch or _Watch(fn, weights, x, recipe, strict)
+            watch = watch or _Watch(Call(fn, weights, x), recipe, strict)
             watch.observe(x, index)
     if watch is None:
         raise ValueError("batches must hold at least one batch with an example in it, got none")
-    return watch.scales()
+    scales = watch.scales()
+    for complaint in watch.complaints(scales):
+        warnings.warn(f"quantized with these scales, {complaint}", stacklevel=2)
+    return scales
 
 
 def _shown(batches: Iterable[Any]) -> Iterator[Any]:
@@ -74,30 +96,30 @@ def _shown(batches: Iterable[Any]) -> Iterator[Any]:
 
 
 class _Watch:
-    """The observers of one calibration."""
+    """The ranges of one calibration."""
 
-    def __init__(self, fn: Function, weights: Any, x: Any, recipe: Recipe, strict: bool) -> None:
-        self._fn, self._weights, self._is_verified = fn, weights, False
-        chosen = self._adopt(x)
-        if strict:
-            self._plan.refuse_floats()
-        check_finite_weights(self._plan, self._constants)
-        self._recipes, in_float = by_layer(recipe, [node.name for node in chosen])
-        self._keys = {node.name: keys_of(node, node.name in in_float) for node in chosen}
-        self._observers: dict[str, Any] = {
-            node.name: MinMaxObserver()
-            if self._recipes[node.name].method == "minmax" or node.kind == "constant"
-            else HistogramObserver()
-            for node in chosen
-            if self._keys[node.name]
+    def __init__(self, call: Call, recipe: Recipe, strict: bool) -> None:
+        self._call, self._recipe, self._strict = call._replace(x=None), recipe, strict
+        self._arrays, self._is_verified = list(map(jnp.asarray, call.arrays)), False
+        self._start(call.x, "usual")
+
+    def _start(self, x: Any, reading: Reading) -> None:
+        self._reading = reading
+        self._adopt(x)
+        if self._strict:
+            refuse_floats(unmatched(self._plan))
+        self._recipes, self._in_float = by_layer(self._recipe, self._plan.nodes)
+        self._ranges = {
+            node.name: Range(self._recipes[node.name], node.kind == "constant")
+            for node in filter(is_measured, self._plan.nodes)
         }
+        self._sample = Sample(self._plan, self._constants)
 
-    def _adopt(self, x: Any) -> list[Node]:
-        """Makes the plan for the shape of `x`, and gives the nodes that a recipe can speak of."""
-        self._plan = plan = analyse(self._fn, self._weights, x)
-        self._constants = jax.jit(plan.constants)(arrays_of(self._weights))
-        self._example, self._step = self._example_of(x), jax.jit(functools.partial(_step, plan))
-        return [node for node in plan.nodes if node.is_real and not node.record.keeps_params]
+    def _adopt(self, x: Any) -> None:
+        """Makes the plan for the shape of `x`."""
+        self._plan = analyse(trace_example(self._call._replace(x=x)), x, self._reading)
+        self._constants = self._plan.constants(self._plan.reader(self._arrays))
+        self._example = self._example_of(x)
 
     def _example_of(self, x: Any) -> Any:
         return jax.tree.map(lambda leaf: (leaf.shape[self._plan.is_batched :], leaf.dtype), x)
@@ -105,80 +127,130 @@ class _Watch:
     def observe(self, x: Any, index: int) -> None:
         if self._example_of(x) != self._example:
             self._follow_new_shape(x, index)
-        self._observers, are_finite, result = self._step(self._observers, self._constants, x)
-        are_finite = jax.device_get(are_finite)
-        for node in self._plan.nodes:
-            if not are_finite.get(node.name, True):
-                raise ValueError(
-                    f"calibration needs finite values, but batch {index} has NaN or infinity "
-                    f"in {node.name!r}"
-                )
+        kept = self._measure(x, index)
+        if not self._is_verified and self._reading == "usual" and self._has_too_much_slack():
+            self._start(x, "exact")
+            kept = self._measure(x, index)
+        if self._plan is self._sample.plan:
+            self._sample.add(kept)
         if not self._is_verified and self._plan.is_batched:
-            if len(jax.tree.leaves(x)[0]) == 1:
-                x = jax.tree.map(lambda a: jnp.concatenate([a, jnp.flip(a)]), x)
-                result = self._step(self._observers, self._constants, x)[-1]
-            _verify(self._fn, self._weights, x, result)
-            self._is_verified = True
+            self._verify(x, kept)
+        self._is_verified = True
+
+    def _measure(self, x: Any, index: int) -> Tensors:
+        """Gives the tensors of the results and of the sample."""
+        kept, first_infinite = {}, None
+        for node, tensor in self._plan.run_in_float(self._constants, self._plan.tensors(x)):
+            if node in self._sample.nodes or node in self._plan.outputs:
+                kept[node.name] = tensor
+            if node.name not in self._ranges:
+                continue
+            low, high = self._ranges[node.name].update(tensor)
+            if not np.isfinite(high - low):
+                first_infinite = first_infinite or node
+                # A mask may be infinite, but an overflow is no mask.
+                is_end = node.kind == "input" or node.is_product or node in last_nodes(self._plan)
+                if np.isnan(high) or (high == np.inf and is_end):
+                    check_finite_weights(self._plan, self._constants)
+                    raise ValueError(
+                        f"calibration needs finite values, but batch {index} has NaN or infinity "
+                        f"in {first_infinite.name!r}"
+                    )
+        return kept
+
+    def _has_too_much_slack(self) -> bool:
+        loose = (node for node in self._plan.nodes if node.slack)
+        return any(node.slack > _MAX_SLACK * self._ranges[node.name].width for node in loose)
 
     def _follow_new_shape(self, x: Any, index: int) -> None:
-        if differing := self._keys.keys() ^ {node.name for node in self._adopt(x)}:
+        self._adopt(x)
+        names = {node.name for node in filter(is_measured, self._plan.nodes)}
+        if differing := self._ranges.keys() ^ names:
             raise ValueError(
                 f"every batch must give fn the same layers, but batch {index} differs from the "
                 f"first in {', '.join(sorted(differing))}"
             )
 
+    def _verify(self, x: Any, found: Tensors) -> None:
+        """Catches what no axis shows: a result that depends on the size or order of its batch."""
+        plan = self._plan
+        if len(jax.tree.leaves(x)[0]) == 1:
+            x = jax.tree.map(lambda a: jnp.concatenate([a, jnp.flip(a)]), x)
+            run = plan.run_in_float(self._constants, plan.tensors(x))
+            found = {node.name: tensor for node, tensor in run if node in plan.outputs}
+        results = jax.jit(lambda *given: self._call.run(*given))(self._arrays, x)
+        for node, expected in zip(plan.outputs, jax.tree.leaves(results), strict=True):
+            if node.is_real and not _is_near(np.asarray(found[node.name]), np.asarray(expected)):
+                raise mixing_error(f", as the result {node.name!r} shows")
+
     def scales(self) -> dict[str, QParams]:
-        found = jax.jit(self._choose)(self._observers, self._constants)
-        return {key: found[key] for keys in self._keys.values() for key in keys}
+        plan, found = self._plan, {}
+        masked = touched_by(self._carriers_of_never(), plan)
+        if self._strict:
+            refuse_floats(masked)
+        marks = {float_key(n) for n in plan.nodes if n in masked or n.name in self._in_float}
+        for node in plan.nodes:
+            for key in keys_of(node, marks):
+                recipe = self._recipes[node.name]
+                if key != weights_key(node):
+                    found[key] = self._ranges[node.name].choose_params(node.kind != "input")
+                    continue
+                found[key] = choose_params(
+                    self._constants[node.name]["w"],
+                    recipe.weights,
+                    method=recipe.weight_method,
+                    percentile=recipe.percentile,
+                    axis=-1 if recipe.per_channel else None,
+                )
+        for node, params in zip(plan.nodes, quantizations(plan, found).values(), strict=True):
+            if params.weights is not None:
+                found[weights_key(node)] = _fit_for_zeros(self._constants[node.name]["w"], params)
+        return found | ({FLOAT_OUTPUTS: QParams(1)} if self._recipe.outputs == "float" else {})
 
-    def _choose(self, observers: dict[str, Any], constants: dict[str, Any]) -> dict[str, QParams]:
-        found = {}
-        for name, observer in observers.items():
-            recipe, (of_result, *of_weights) = self._recipes[name], self._keys[name]
-            options: dict[str, Any] = {"method": recipe.method, "percentile": recipe.percentile}
-            is_simple = isinstance(observer, MinMaxObserver)
-            found[of_result] = observer.choose_params(
-                recipe.activations, **{} if is_simple else options
-            )
-            for key in of_weights:
-                options |= {
-                    "method": recipe.weight_method,
-                    "axis": -1 if recipe.per_channel else None,
-                }
-                found[key] = choose_params(constants[name]["w"], recipe.weights, **options)
-        return found
+    def _carriers_of_never(self) -> set[Node]:
+        def is_unused_mask(node: Node) -> bool:
+            """Calibration may have seen no padding, and so only the zeros of a mask."""
+            if self._ranges[node.name].width or node.is_product:
+                return False
+            constants = jax.tree.leaves(self._constants[node.name])
+            return any((abs(np.asarray(a, np.float32)) >= LEAST_NEVER).any() for a in constants)
+
+        measured = filter(is_measured, self._plan.nodes)
+        names = {n.name for n in measured if self._ranges[n.name].least_never or is_unused_mask(n)}
+        return carriers_of_never(self._plan, names)
+
+    def complaints(self, scales: dict[str, QParams]) -> list[str]:
+        found = self._sample.complaints(scales, self._arrays)
+        carriers = self._carriers_of_never() if FLOAT_OUTPUTS not in scales else set()
+        return found + [
+            f"the huge values of a mask in the result {node.name!r} are clipped to the range of "
+            'the rest. Try Recipe(outputs="float")'
+            for node in self._plan.outputs
+            if node in carriers
+        ]
 
 
-def _step(plan: Plan, observers: dict[str, Any], constants: dict[str, Any], x: Any) -> Any:
-    tensors = plan.run_in_float(constants, x)
-    return (
-        {name: observer.update(tensors[name]) for name, observer in observers.items()},
-        {name: jnp.isfinite(tensors[name]).all() for name in observers},
-        plan.result(tensors),
-    )
+@jax.jit
+def _fit_for_zeros(w: jax.Array, params: Quantization) -> Any:
+    return settle(w, jnp.zeros(w.shape[-1], np.float32), params)[0].weights
+
+
+def _is_near(found: np.ndarray, expected: np.ndarray) -> bool:
+    if found.shape != expected.shape:
+        return False
+    is_finite = np.isfinite(expected := expected.astype(np.float64))
+    ours, theirs = found[is_finite], expected[is_finite]
+    # Wide enough for a function that computes in bfloat16.
+    return np.linalg.norm(ours - theirs) <= 0.05 * np.linalg.norm(theirs) + 1e-6
 
 
 def check_finite_weights(plan: Plan, constants: dict[str, Any]) -> None:
+    """A bias or a constant may be infinite, as a mask is, unless its layer takes codes."""
     for node in plan.nodes:
-        arrays = [a for key, a in constants[node.name].items() if key != "constants"]
-        if not all(np.isfinite(array).all() for array in arrays):
-            raise ValueError(f"weights must be finite, but layer {node.name!r} has NaN or infinity")
-
-
-def _verify(fn: Function, weights: Any, x: Any, found: Any) -> None:
-    """The layers come from one example, so they are wrong for a function that mixes examples."""
-
-    def of_arrays(arrays: Sequence[Any], x: Any) -> Any:
-        return fn(with_arrays(weights, arrays), x)
-
-    expected = jax.jit(of_arrays)(arrays_of(weights), x)
-    for ours, theirs in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
-        if jnp.issubdtype(theirs.dtype, jnp.floating):
-            a, b = np.asarray(ours, np.float64).ravel(), np.asarray(theirs, np.float64).ravel()
-            # Wide enough for a function that computes in bfloat16.
-            if a.shape != b.shape or np.linalg.norm(a - b) > 0.05 * np.linalg.norm(b) + 1e-6:
-                raise ValueError(
-                    "fn must treat each example along axis 0 of x on its own, but an example's "
-                    "result depends on the rest of its batch; put batch normalization and dropout "
-                    "in inference mode, and wrap a function of one example in jax.vmap"
-                )
+        for key, array in constants[node.name].items():
+            if key != "constants":
+                must_be_finite = key == "w" or (key == "bias" and not node.runs_in_float)
+                if (~np.isfinite(array) if must_be_finite else np.isnan(array)).any():
+                    raise ValueError(
+                        f"weights must be finite, but layer {node.name!r} has NaN or infinity"
+                    )

@@ -6,14 +6,16 @@ from typing import Any
 import jax
 
 from jaxquant._convert.calibrate import check_finite_weights
-from jaxquant._convert.integer_layers import integer_arrays, kind_and_options
-from jaxquant._convert.plan import analyse
-from jaxquant._convert.scales import Scales, check_fit, check_scales
+from jaxquant._convert.fitting import fitted
+from jaxquant._convert.integer_layers import integer_arrays, kind_and_options, settled
+from jaxquant._convert.nodes import Node
+from jaxquant._convert.scales import Scales, check_scales, quantizations
 from jaxquant._graph.exported import export_function
 from jaxquant._graph.layer import Graph
 from jaxquant._graph.model import Model
 from jaxquant._graph.signature import ResultKeys
-from jaxquant._tracing.functions import Function, arrays_of, as_input
+from jaxquant._tracing.examples import trace_example
+from jaxquant._tracing.functions import Call, Function, as_input
 from jaxquant._types.arguments import as_flag, is_concrete
 from jaxquant.ops._packing import pack
 
@@ -36,41 +38,51 @@ def convert(
         raise ValueError(
             f"example_x must not be empty, got shape {jax.tree.map(jax.numpy.shape, x)}"
         )
-    plan = analyse(fn, weights, x)
-    if as_flag("strict", strict):
-        plan.refuse_floats()
-    check_fit(plan, scales)
+    call = Call(fn, weights, x)
+    plan, scales = fitted(trace_example(call), x, scales, as_flag("strict", strict))
 
     @jax.jit
     def quantized(arrays: Sequence[Any], scales: Scales) -> tuple[Any, dict[str, Any]]:
-        constants, found = plan.constants(arrays), dict[str, Any]()
+        constants, params = plan.constants(plan.reader(arrays)), quantizations(plan, scales)
+        found = {}
         for node in plan.nodes:
-            inputs = [found[source.name].get("to") for source in node.inputs]
-            found[node.name] = integer_arrays(node, constants[node.name], scales, inputs)
+            own = constants[node.name]
+            found[node.name] = integer_arrays(
+                node.form, own, settled(node.form, own, params[node.name])
+            )
         return constants, found
 
-    constants, by_node = quantized(arrays_of(weights), scales)
+    constants, by_node = quantized(call.arrays, scales)
     if all(map(is_concrete, jax.tree.leaves(constants))):
         check_finite_weights(plan, constants)
     graph, tensors = Graph(), jax.eval_shape(plan.tensors, x)
     for node in plan.nodes:
-        arrays, (kind, options) = by_node[node.name], kind_and_options(node, scales)
-        if kind == "input":
-            dtype = arrays["to"].qtype.dtype if node.is_real else node.dtype
-            graph.add_input(node.name, tensors[node.name].shape, dtype, arrays.get("to"))
-            continue
-        if "w" in arrays:
-            arrays["w"] = pack(arrays["w"], options.get("groups", 1))
-        if kind == "float":
-            examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]
-            function = export_function(
-                node.name, options["function"], arrays["constants"], examples
-            )
-            options = {"function": function}
-        inputs = [graph.layers[source.name] for source in node.inputs]
-        try:
-            graph.add(node.name, kind, inputs, arrays, **options)
-        except ValueError as error:
-            raise ValueError(f"layer {node.name!r}: {error}") from None
+        if node.kind == "input":
+            # With parameters, a call takes integers for codes. That would be wrong for ids.
+            params = None if node.is_exact else scales.get(node.name)
+            dtype = scales[node.name].qtype.dtype if node.gives_codes else node.dtype
+            graph.add_input(node.name, tensors[node.name].shape, dtype, params)
+        else:
+            try:
+                _add_layer(graph, node, by_node[node.name])
+            except ValueError as error:
+                raise ValueError(f"layer {node.name!r}: {error}") from None
     outputs = [graph.layers[node.name] for node in plan.outputs]
     return Model._of(graph, outputs, ResultKeys.of(plan.structure))
+
+
+def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
+    inputs = [graph.layers[source.name] for source in node.inputs]
+    if node.kind == "result":
+        graph.add_result(node.name, inputs[0], node.options["index"], None)
+        return
+    kind, options = kind_and_options(node.form)
+    if "w" in arrays:
+        arrays["w"] = pack(arrays["w"], options.get("groups", 1))
+    if kind == "float":
+        examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]
+        shared = tuple(index for index, x in enumerate(node.inputs) if x.kind == "constant")
+        options = {
+            "function": export_function(node.name, node.form, arrays["constants"], examples, shared)
+        }
+    graph.add(node.name, kind, inputs, arrays, **options)

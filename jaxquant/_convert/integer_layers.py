@@ -1,50 +1,69 @@
-"""The integer layer of a node. `simulate` and `convert` both take theirs from here."""
+"""The layer of a node. `simulate`, `convert` and the check in `calibrate` all take it from here."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from jaxquant._convert.nodes import Node
-from jaxquant._convert.scales import Scales, float_key, runs_in_float, weights_key
+from jaxquant._convert.nodes import Form, Node, walk
+from jaxquant._convert.plan import Plan, Tensors
+from jaxquant._convert.scales import Scales, quantizations
+from jaxquant._convert.weight_scale import settle
 from jaxquant._graph.kind import Quantization
 from jaxquant._graph.kinds import KINDS
-from jaxquant._tracing.reproducible import combine
-from jaxquant._types.qparams import QParams
-from jaxquant.ops._activations import spanning
+from jaxquant._graph.layer import compute, with_params
+from jaxquant._primitives.checks import staged
+from jaxquant._primitives.quantize import quantize
 
 
-def result_params(node: Node, scales: Scales, inputs: Sequence[Any]) -> QParams | None:
-    """The parameters of the node's result, given those of its inputs."""
-    if not node.is_real:
-        return None
-    if runs_in_float(node, scales):
-        return scales[float_key(node)]
-    if isinstance(fixed_range := node.record.result_params, tuple):
-        return spanning(inputs[0].qtype, *fixed_range)
-    return inputs[0] if node.record.keeps_params else scales[node.name]
+def kind_and_options(form: Form) -> tuple[str, dict[str, Any]]:
+    if form.runs_in_float:
+        return "float", {"function": form}
+    options = {name: value for name, value in form.options if name != "function"}
+    gives_sums = form.has_integer_weights and not form.gives_codes
+    return form.kind, options | ({"to": "float32"} if gives_sums else {})
 
 
-def kind_and_options(node: Node, scales: Scales) -> tuple[str, dict[str, Any]]:
-    if runs_in_float(node, scales):
-        return "float", {"function": node.in_float}
-    return node.kind, {name: value for name, value in node.options.items() if name != "function"}
+def settled(form: Form, constants: dict[str, Any], params: Quantization) -> Quantization:
+    """The parameters with the scale that the weights really get."""
+    if not form.has_integer_weights:
+        return params
+    return settle(constants["w"], constants["bias"], params)[0]
 
 
-def weight_params(node: Node, constants: dict[str, Any], scales: Scales, x: QParams) -> QParams:
-    """The weights' parameters, with any scale raised that would make the bias overflow int32."""
-    params = scales[weights_key(node)]
-    least = combine("div", abs(constants["bias"]) * 2.0**-30, x.scale)
-    least = jax.lax.stop_gradient(least if params.scale.ndim else least.max())
-    return params._replace(scale=jnp.where(params.scale < least, least, params.scale))
-
-
-def integer_arrays(
-    node: Node, constants: dict[str, Any], scales: Scales, inputs: Sequence[Any]
-) -> dict[str, Any]:
-    """The arrays of its layer, from its float `constants` and the parameters of its inputs."""
-    kind, to = KINDS[kind_and_options(node, scales)[0]], result_params(node, scales, inputs)
-    of_weights = weight_params(node, constants, scales, inputs[0]) if kind.has_weights else None
-    arrays = kind.integer_arrays(constants, node.options, Quantization(inputs, to, of_weights))
+def integer_arrays(form: Form, constants: dict[str, Any], params: Quantization) -> dict[str, Any]:
+    """The arrays of a node's layer, from its float `constants` and its settled parameters."""
+    kind, to = KINDS[kind_and_options(form)[0]], params.result if form.gives_codes else None
+    arrays = kind.integer_arrays(constants, dict(form.options), params._replace(result=to))
     return arrays if to is None else {"to": to, **arrays}
+
+
+def run_layer(
+    form: Form, arrays: dict[str, Any], params: Quantization, xs: Sequence[jax.Array]
+) -> tuple[jax.Array, ...]:
+    """An input takes its own floats."""
+    if form.kind == "input":
+        return (quantize(xs[0], arrays["to"]).values if form.gives_codes else xs[0],)
+    kind, options = kind_and_options(form)
+    operands = list(zip(xs, params.inputs, strict=True))
+    return compute(arrays, operands, kind=kind, options=tuple(options.items()))
+
+
+def run_in_integers(
+    plan: Plan, constants: dict[str, Any], scales: Scales, inputs: Tensors
+) -> Iterator[tuple[Node, Any]]:
+    """Gives what each layer of the converted model would, one layer at a time."""
+    params = quantizations(plan, scales)
+
+    def run(node: Node, xs: list[jax.Array]) -> Any:
+        given = [inputs[node.name]] if node.kind == "input" else xs
+        return _run(constants.get(node.name, {}), params[node.name], given, form=node.form)
+
+    for node, tensor in walk(plan.nodes, run):
+        yield node, with_params(tensor, params[node.name].result)
+
+
+@staged("form")
+def _run(constants: Any, params: Quantization, xs: Any, *, form: Form) -> tuple[jax.Array, ...]:
+    arrays = integer_arrays(form, constants, settled(form, constants, params))
+    return run_layer(form, arrays, params, xs)

@@ -1,27 +1,26 @@
 """The one analysis that calibrate, simulate, convert and report share."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.nodes import Layout, Node, Nodes, plain_layout
+from jaxquant._convert.float_nodes import fill_float_nodes, mark_exact
+from jaxquant._convert.nodes import Node, Nodes, Read, Reading, ancestors, plain_layout, walk
 from jaxquant._convert.patterns import apply_patterns
 from jaxquant._graph.names import unique_names
-from jaxquant._graph.passes import without_unused
 from jaxquant._graph.signature import INPUT
-from jaxquant._tracing.functions import (
-    Function,
-    Program,
-    check_function,
-    path_name,
-    trace,
-    trace_if_batched,
-)
-from jaxquant._tracing.program import Var, evaluate
+from jaxquant._primitives.checks import staged
+from jaxquant._tracing.examples import Example
+from jaxquant._tracing.functions import path_name
+from jaxquant._tracing.program import Step, Var, evaluate
 from jaxquant._tracing.reproducible import bind_reproducibly
+from jaxquant._tracing.statistics import inverts_variance
+
+Tensors = dict[str, jax.Array]  # by the name of their node
 
 
 class Plan(NamedTuple):
@@ -33,82 +32,113 @@ class Plan(NamedTuple):
     structure: Any  # of the function's result
     is_batched: bool  # if not, all of x is one example
 
-    def constants(self, arrays: Sequence[Any]) -> dict[str, dict[str, Any]]:
-        """Each node's float arrays, from the arrays among the weights."""
+    def reader(self, arrays: Sequence[Any]) -> Read:
+        """Gives any constant of the function, from the arrays among the weights."""
         values = dict(zip(self.weights, map(jnp.asarray, arrays), strict=True))
+        return lambda var: jnp.asarray(evaluate(var, values, _bind_constant))
 
-        def read(var: Var) -> jax.Array:
-            return jnp.asarray(evaluate(var, values, bind_reproducibly))
-
+    def constants(self, read: Read) -> dict[str, dict[str, Any]]:
+        """Each node's float arrays."""
         return {node.name: node.constants(read) if node.constants else {} for node in self.nodes}
 
-    def tensors(self, x: Any) -> dict[str, jax.Array]:
-        """The inputs by name."""
+    def tensors(self, x: Any) -> Tensors:
+        """Those of the inputs."""
         return {
             node.name: (leaf if self.is_batched else leaf[None]).astype(node.dtype)
             for node, leaf in zip(self.nodes, jax.tree.leaves(x), strict=False)
         }
 
-    def run_in_float(self, constants: dict[str, Any], x: Any) -> dict[str, jax.Array]:
-        """Every node's tensor."""
-        found = self.tensors(x)
-        for node in self.nodes[len(found) :]:
-            found[node.name] = node.in_float(
-                constants[node.name], [found[n.name] for n in node.inputs]
-            )
-        return found
+    def run_in_float(
+        self, constants: dict[str, Any], inputs: Tensors
+    ) -> Iterator[tuple[Node, Any]]:
+        def compute(node: Node, xs: list[jax.Array]) -> Any:
+            if node.kind == "input":
+                return [inputs[node.name]]
+            return _in_float(constants[node.name], xs, form=node.form)
 
-    def result(self, tensors: dict[str, jax.Array]) -> Any:
+        return walk(self.nodes, compute)
+
+    def result(self, tensors: Tensors) -> Any:
         """The outputs among `tensors`, in the structure that the function gives."""
         leaves = [tensors[node.name] for node in self.outputs]
         return self.structure.unflatten(leaves if self.is_batched else [y[0] for y in leaves])
 
-    def refuse_floats(self) -> None:
-        if names := [node.name for node in self.nodes if node.kind == "float"]:
-            raise ValueError(
-                f"with strict=True every step of fn must have an integer layer, but these would "
-                f"run in float: {', '.join(names)}"
-            )
+
+@staged("form")
+def _in_float(constants: Any, xs: Any, *, form: Any) -> list[jax.Array]:
+    return jax.tree.leaves(form(constants, xs))
 
 
-def analyse(fn: Function, weights: Any, x: Any) -> Plan:
-    check_function(fn)
-    if traced := _trace_one_example(fn, weights, x):
-        program, layouts = traced
-    else:
-        program = trace(fn, weights, x)
-        layouts = [plain_layout(range(len(var.shape))) for var in program.results]
-    if not program.results or not all(var.varies and var.size for var in program.results):
-        shapes = [var.shape for var in program.results]
-        raise ValueError(f"fn must give arrays that depend on x and are not empty, got {shapes}")
+def _bind_constant(step: Step, *operands: Any) -> Any:
+    """A stored variance is not trained, since a step below zero would make all weights NaN."""
+    return bind_reproducibly(
+        step, *(jax.lax.stop_gradient(operands) if inverts_variance(step) else operands)
+    )
 
-    nodes = Nodes()
+
+def analyse(example: Example, x: Any, reading: Reading = "usual") -> Plan:
+    program, nodes = example.program, Nodes(reading)
     for var, (path, _) in zip(program.inputs, jax.tree.leaves_with_path(x), strict=True):
-        node = nodes.give(var, plain_layout(range(len(var.shape)))[bool(traced) :], "input", [])
+        layout = plain_layout(range(len(var.shape)))[example.is_batched :]
+        node = nodes.give(var, layout, "input", [])
         node.name = path_name((jax.tree_util.DictKey(INPUT), *path))
         node.dtype = np.float32 if var.is_float else var.dtype
+    for var in example.noise:
+        _add_noise(nodes, var)
     apply_patterns(nodes, program.steps)
-    outputs = list(map(nodes.arrange, program.results, layouts))
-    needed = without_unused(nodes.all, outputs, lambda node: node)
-    for node, name in zip(
-        needed, unique_names(n.name or f"{n.kind}_#" for n in needed), strict=True
-    ):
-        node.name = name
-    return Plan(needed, outputs, program.weights, program.structure, bool(traced))
+    outputs = [
+        nodes.arrange(var, plain_layout(range(len(var.shape)))[keeps_axis:])
+        for var, keeps_axis in zip(program.results, example.keeps_axis, strict=True)
+    ]
+    as_integers = fill_float_nodes(nodes)
+    needed = ancestors(outputs)
+    in_making = [node for node in nodes.all if node in needed or node.kind == "input"]
+    _name(in_making)
+    ordered = _after_their_inputs(in_making)
+    mark_exact(ordered, as_integers)
+    return Plan(ordered, outputs, program.weights, program.structure, example.is_batched)
 
 
-def _trace_one_example(fn: Function, weights: Any, x: Any) -> tuple[Program, list[Layout]] | None:
-    """Also gives each result's layout. None if the shapes show no batch on axis 0."""
-    one = trace_if_batched(fn, weights, x, 1)
-    if one is None or (two := trace_if_batched(fn, weights, x, 2)) is None:
-        return None
-    layouts = []
-    for single, double in zip(one.results, two.results, strict=True):
-        layout = plain_layout(range(len(single.shape)))
-        if single.shape and double.shape == (2 * single.shape[0], *single.shape[1:]):
-            layouts.append(layout[1:])
-        elif double.shape == (2, *single.shape):
-            layouts.append(layout)
+def _add_noise(nodes: Nodes, var: Var) -> None:
+    node = nodes.give_float(var, "constant")
+    node.name, node.first_name, node.has_scale, node.dtype = "noise_#", None, False, var.dtype
+    node.constants = lambda read: {"values": read(var).reshape(-1, *node.shape[1:])}
+
+
+def _name(nodes: Sequence[Node]) -> None:
+    """Integer nodes keep the names of the first release. Float nodes take numbers that are left."""
+    released = [node for node in nodes if node.first_name is not None]
+    wishes = (node.first_name or node.name or f"{node.kind}_#" for node in released)
+    for node, name in zip(released, unique_names(wishes), strict=True):
+        node.first_name = name
+        node.name = node.name if node.kind in ("float", "result") else name
+    taken = {node.name for node in nodes}
+    for node in nodes:
+        if node.name != node.first_name:
+            names = (f"{node.name[:-1]}{number}" for number in itertools.count())
+            node.name = next(name for name in names if name not in taken)
+            taken.add(node.name)
+
+
+def _after_their_inputs(nodes: Sequence[Node]) -> list[Node]:
+    ordered: dict[Node, None] = {}
+    pending = list(reversed(nodes))
+    while pending:
+        if missing := [source for source in pending[-1].inputs if source not in ordered]:
+            pending += reversed(missing)
         else:
-            return None
-    return one, layouts
+            ordered.setdefault(pending.pop())
+    return list(ordered)
+
+
+def refuse_floats(nodes: Sequence[Node]) -> None:
+    if nodes:
+        raise ValueError(
+            f"with strict=True every step of fn must have an integer layer, but these would "
+            f"run in float: {', '.join(node.name for node in nodes)}"
+        )
+
+
+def unmatched(plan: Plan) -> list[Node]:
+    """The nodes that no pattern made."""
+    return [node for node in plan.nodes if node.kind == "float" and not node.keeps_params]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant._calibration.choose import METHODS, as_method
+from jaxquant._convert.nodes import Node
 from jaxquant._types.arguments import as_choice, as_flag
 from jaxquant._types.qtype import QType, as_qtype
 from jaxquant._types.stored import Stored
@@ -24,8 +25,9 @@ class Recipe(Stored):
         method: For activations, one of the methods of `choose_params`.
         weight_method: The same for weights.
         percentile: For the method of that name.
-        overrides: From a layer's name, or a pattern with `*`, to a dict of the arguments above,
-            or to "float". Later entries win.
+        outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
+        overrides: From a layer's name, or a pattern with `*`, to a dict of the arguments above
+            but `outputs`, or to "float". Later entries win.
 
     Example:
         >>> Recipe(weights=4, overrides={"conv_0": {"weights": 8}, "head*": "float"}).weights
@@ -38,6 +40,7 @@ class Recipe(Stored):
     method: str = "minmax"
     weight_method: str = "minmax"
     percentile: float = 99.99
+    outputs: str = "codes"
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -50,6 +53,7 @@ class Recipe(Stored):
             method=as_choice("method", self.method, METHODS),
             weight_method=as_choice("weight_method", self.weight_method, METHODS),
             percentile=as_method(self.method, self.percentile)[1],
+            outputs=as_choice("outputs", self.outputs, ("codes", "float")),
             overrides={name: _as_override(name, value) for name, value in self.overrides.items()},
         )
         for value in self.overrides.values():
@@ -67,7 +71,7 @@ def _as_type(name: str, value: Any, is_symmetric: bool) -> QType:
 def _as_override(name: Any, value: Any) -> Any:
     if isinstance(name, str) and isinstance(value, str) and value.lower() == "float":
         return "float"
-    fields = [field.name for field in dataclasses.fields(Recipe)[:-1]]
+    fields = [field.name for field in dataclasses.fields(Recipe)[:-2]]
     if isinstance(name, str) and isinstance(value, Mapping) and value.keys() <= set(fields):
         return dict(value)
     raise TypeError(
@@ -76,22 +80,28 @@ def _as_override(name: Any, value: Any) -> Any:
     )
 
 
-def by_layer(recipe: Recipe, names: Sequence[str]) -> tuple[dict[str, Recipe], set[str]]:
+def by_layer(recipe: Recipe, nodes: Sequence[Node]) -> tuple[dict[str, Recipe], set[str]]:
     """Each layer's own recipe, and the layers to leave in float."""
+    chosen = [node for node in nodes if node.is_real and (node.is_exact or not node.keeps_params)]
+    names = {node.name: node.name for node in chosen}
+    first_names = {node.first_name: node.name for node in chosen if node.first_name}
     recipes = dict.fromkeys(names, dataclasses.replace(recipe, overrides={}))
     in_float = set()
     for pattern, override in recipe.overrides.items():
-        matches = [
-            n for n in names if n == pattern or fnmatch.fnmatchcase(n.lower(), pattern.lower())
-        ]
-        if not matches:
+        if not (matches := _matching(pattern, names) or _matching(pattern, first_names)):
             raise ValueError(
                 f"the override {pattern!r} matches no layer; the layers are {', '.join(names)}"
             )
-        for name in [pattern] if pattern in names else matches:
+        for name in matches:
             if override == "float":
                 in_float.add(name)
             else:
                 in_float.discard(name)
                 recipes[name] = dataclasses.replace(recipes[name], **override)
     return recipes, in_float
+
+
+def _matching(pattern: str, layers: dict[str, str]) -> list[str]:
+    if pattern in layers:
+        return [layers[pattern]]
+    return [layers[name] for name in layers if fnmatch.fnmatchcase(name.lower(), pattern.lower())]

@@ -3,24 +3,26 @@
 import html
 import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, get_args
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.plan import analyse
-from jaxquant._graph.model import Model
+from jaxquant._convert.accuracy import channel_axes, compare, values_of_fn
+from jaxquant._convert.nodes import Reading
+from jaxquant._convert.plan import Plan, analyse
+from jaxquant._graph.layer import Layer, evaluate, with_params
+from jaxquant._graph.model import Model, as_tensor
 from jaxquant._graph.text import as_table
-from jaxquant._tracing.functions import Function, arrays_of, as_input
+from jaxquant._tracing.examples import trace_example
+from jaxquant._tracing.functions import Call, Function, as_input
 from jaxquant._types.arguments import Rule, require_instance
-from jaxquant._types.qarray import QArray
 from jaxquant._types.stored import Stored
 
-_HEADER = ("layer", "kind", "SNR, dB", "saturated", "bytes", "in float")
+_HEADER = ("layer", "kind", "SNR, dB", "worst channel", "saturated", "bytes", "in float")
 
 
-class Row(NamedTuple):
+class _Fields(NamedTuple):
     name: str
     kind: str
     snr: float
@@ -29,29 +31,51 @@ class Row(NamedTuple):
     in_float: bool
 
 
+class Row(_Fields):
+    """Programs unpack its six fields, so a later figure is an attribute beside them."""
+
+    channel_snr: float = np.nan
+
+    @classmethod
+    def of(cls, channel_snr: float = np.nan, **fields: Any) -> Self:
+        row = cls(**fields)
+        row.channel_snr = channel_snr
+        return row
+
+
 class Report(tuple[Row, ...], Stored):
     """A row per layer. It prints as a table, in a terminal and in a notebook.
 
-    A row has the layer's `name` and `kind`; `snr`, the ratio in decibels of the float result's
-    power to that of the error so far; `saturated`, the share of float results beyond the layer's
-    codes; `nbytes`; and `in_float`, which says whether the layer runs in float.
+    A row has the layer's `name` and `kind`; `snr`, the ratio in decibels of the power of the
+    function's own value to that of the error so far; `channel_snr`, the least such ratio of a
+    channel that varies, or NaN if none does; `saturated`, the share of the function's values beyond
+    the layer's codes; `nbytes`; and `in_float`, which says whether the layer runs in float.
     """
 
     def _to_fields(self) -> dict[str, Any]:
-        return {"rows": [row._asdict() for row in self]}
+        return {"rows": [row._asdict() | {"channel_snr": row.channel_snr} for row in self]}
 
     @classmethod
     def _from_fields(cls, **fields: Any) -> Self:
-        return cls(Row(**row) for row in fields["rows"])
+        return cls(Row.of(**row) for row in fields["rows"])
 
     def _cells(self) -> list[tuple[str, ...]]:
         return [
-            (*r[:2], f"{r.snr:.1f}", f"{r.saturated:.2%}", f"{r.nbytes:,}", "yes" * r.in_float)
-            for r in self
+            (
+                *row[:2],
+                *(
+                    "" if np.isnan(ratio) else f"{ratio:.1f}"
+                    for ratio in (row.snr, row.channel_snr)
+                ),
+                f"{row.saturated:.2%}",
+                f"{row.nbytes:,}",
+                "yes" * row.in_float,
+            )
+            for row in self
         ]
 
     def __repr__(self) -> str:
-        return as_table([_HEADER, *self._cells()], "<<>>><")
+        return as_table([_HEADER, *self._cells()], "<<>>>><")
 
     def _repr_html_(self) -> str:
         def line(tag: str, cells: Sequence[str]) -> str:
@@ -67,6 +91,9 @@ class Report(tuple[Row, ...], Stored):
         )
         places, colours = range(len(self)), ["C1" if row.in_float else "C0" for row in self]
         panels[0].barh(places, np.clip([row.snr for row in self], -100, 100), color=colours)
+        worst = np.clip([row.channel_snr for row in self], -100, 100)
+        panels[0].plot(worst, places, "k|", label="worst channel")
+        panels[0].legend()
         panels[1].barh(places, [100 * row.saturated for row in self], color=colours)
         panels[0].set_yticks(places, [row.name for row in self], parse_math=False)
         panels[0].set(xlabel="signal-to-noise ratio, dB", ylim=(len(self) - 0.5, -0.5))
@@ -75,7 +102,7 @@ class Report(tuple[Row, ...], Stored):
 
 
 def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
-    """Compares each layer of `model` with the same layer of `fn`, on the batch `x`.
+    """Compares each layer of `model` with the value that `fn` itself has there, on the batch `x`.
 
     Args:
         fn: The float function.
@@ -86,40 +113,55 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
     require_instance("model", model, Model)
     x = as_input("x", x)
     for leaf in jax.tree.leaves(x):
-        Rule("x", "finite", np.isfinite).enforce(leaf)
+        Rule("x", "finite, or the -inf of a mask", lambda v: v < np.inf).enforce(leaf)
         if leaf.size == 0:
             raise ValueError(f"x must not be empty, got shape {leaf.shape}")
-    plan = analyse(fn, weights, x)
-    ours = {(node.name, node.shape[1:]) for node in plan.nodes}
-    if differing := ours ^ {(layer.name, layer.shape[1:]) for layer in model.layers}:
-        names = ", ".join(sorted({name for name, _ in differing}))
-        raise ValueError(
-            f"model must be converted from fn for such an x, but they differ in {names}"
-        )
-
-    @jax.jit
-    def measure(model: Model, arrays: Sequence[Any], x: Any) -> dict[str, Any]:
-        reals = plan.run_in_float(plan.constants(arrays), x)
-        found = model.intermediates(*plan.tensors(x).values())
-        return {
-            name: _compare(q, reals[name]) for name, q in found.items() if isinstance(q, QArray)
-        }
-
-    found = jax.device_get(measure(model, arrays_of(weights), x))
-    kinds = {node.name: node.kind for node in plan.nodes}
-    rows = []
-    for layer in model.layers:
-        if layer.name in found or layer.kind == "float":
-            snr, saturated = map(float, found.get(layer.name, (np.nan, 0)))
-            kind, in_float = kinds[layer.name], layer.kind == "float"
-            rows.append(Row(layer.name, kind, snr, saturated, layer.nbytes, in_float))
-    return Report(rows)
+    call = Call(fn, weights, x)
+    plan, layers = _plan_of(model, call), {layer.name: layer for layer in model.layers}
+    inputs = plan.tensors(x)
+    tensors = evaluate(model.layers, list(map(as_tensor, model.inputs, inputs.values())))
+    rounders = {layer.inputs[0]: layer for layer in model.layers if layer.kind == "quantize"}
+    rows = {}
+    for node, expected in values_of_fn(plan, call.arrays, inputs):
+        for layer in filter(None, (layers[node.name], rounders.get(node.name))):
+            in_float = layer.kind in ("float", "result")
+            if node.kind != "constant" and (node.is_real or in_float):
+                axes = channel_axes(plan, node)
+                figures = _figures(layer, tensors[layer.name], np.asarray(expected), axes)
+                kind = node.kind if layer.name == node.name else layer.kind
+                rows[layer.name] = Row.of(
+                    name=layer.name, kind=kind, nbytes=layer.nbytes, in_float=in_float, **figures
+                )
+    return Report(rows[name] for name in layers if name in rows)
 
 
-def _compare(q: QArray, reals: jax.Array) -> tuple[jax.Array, jax.Array]:
-    noise = jnp.square(q.dequantize() - reals).mean()
-    codes = jnp.round(reals / q.scale) + q.zero_point.astype(np.float32)
-    return (
-        jnp.where(noise == 0, np.inf, 10 * jnp.log10(jnp.square(reals).mean() / noise)),
-        ((codes < q.qtype.qmin) | (codes > q.qtype.qmax)).mean(dtype=np.float32),
-    )
+def _plan_of(model: Model, call: Call) -> Plan:
+    example, differences = trace_example(call), []
+    theirs = {(layer.name, layer.shape[1:]) for layer in model.layers if layer.kind != "quantize"}
+    for reading in get_args(Reading):
+        plan = analyse(example, call.x, reading)
+        differences.append(theirs ^ {(node.name, node.shape[1:]) for node in plan.nodes})
+        if not differences[-1]:
+            return plan
+    names = ", ".join(sorted({name for name, _ in differences[0]}))
+    raise ValueError(f"model must be converted from fn for such an x, but they differ in {names}")
+
+
+def _figures(
+    layer: Layer, tensor: Any, expected: np.ndarray, axes: Sequence[int]
+) -> dict[str, Any]:
+    if expected.dtype.kind != "f":
+        return {"snr": np.nan, "saturated": 0.0}
+    snr, _, channels, (least, greatest) = compare(with_params(tensor, layer.params), expected, axes)
+    saturated = 0.0
+    if layer.params is not None and layer.holds_codes:
+        qtype, scale = layer.params.qtype, float(layer.params.scale)
+        centre = 0 if qtype.symmetric else np.rint(float(layer.params.zero_point))
+        low, high = (scale * float(code - centre) for code in (qtype.qmin - 0.5, qtype.qmax + 0.5))
+        if least < low or greatest > high:
+            saturated = np.count_nonzero((expected < low) | (expected > high)) / expected.size
+    return {
+        "snr": snr,
+        "saturated": saturated,
+        "channel_snr": channels[0].snr if channels else np.nan,
+    }

@@ -6,25 +6,22 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from jaxquant._convert.integer_layers import (
-    integer_arrays,
-    kind_and_options,
-    result_params,
-    weight_params,
-)
-from jaxquant._convert.nodes import Node
-from jaxquant._convert.plan import analyse
-from jaxquant._convert.scales import Scales, check_fit, check_scales
+from jaxquant._convert.fitting import fitted
+from jaxquant._convert.integer_layers import integer_arrays, run_layer
+from jaxquant._convert.nodes import Form, Node, walk
+from jaxquant._convert.scales import Scales, check_scales, quantizations
+from jaxquant._convert.weight_scale import settle
+from jaxquant._graph.kind import Quantization
 from jaxquant._graph.kinds import KINDS
-from jaxquant._graph.kinds.activations import clamp
-from jaxquant._graph.layer import compute
 from jaxquant._primitives.fake_quantize import fake_quantize
-from jaxquant._primitives.quantize import quantize
 from jaxquant._runtime.sharding import vary_alike
+from jaxquant._tracing.examples import trace_example
 from jaxquant._tracing.functions import (
+    Call,
     Function,
     arrays_of,
     as_input,
@@ -32,32 +29,39 @@ from jaxquant._tracing.functions import (
     is_array,
     with_arrays,
 )
+from jaxquant._tracing.noise import greatest_gain
 from jaxquant._tracing.reproducible import with_gradient_of
 from jaxquant._types.arguments import as_flag
 from jaxquant._types.qarray import QArray
 
 
-def simulate(fn: Function, scales: Scales, *, strict: bool = False) -> Callable[[Any, Any], Any]:
+def simulate(fn: Function, scales: Scales, *, strict: bool = False) -> Callable[..., Any]:
     """A function like `fn` for quantization-aware training. It runs the integer layers themselves.
 
     Its float32 result is exactly the dequantized result of `convert` on the same weights. Its
-    gradients are straight-through in the weights and the input, and LSQ in `scales`.
+    gradients are straight-through in the weights and the input, and LSQ in `scales`. NaN in the
+    weights, or in an example, makes the result NaN.
+
+    Arguments after `weights` and `x` go to `fn`, such as a key and a flag for dropout. Arrays among
+    them are traced, and anything else is static.
 
     Args:
-        fn: As `calibrate` took it.
+        fn: As `calibrate` took it, or the same with dropout.
         scales: What `calibrate` gave. To train them, call `simulate` inside the loss.
         strict: Whether a step that has no integer layer is an error, or runs in float.
     """
     check_function(fn)
     checked, strict = check_scales(scales), as_flag("strict", strict)
 
-    def simulated(weights: Any, x: Any) -> Any:
+    def simulated(weights: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        # A flag may come from NumPy.
+        extras = jax.tree.map(lambda a: a.item() if isinstance(a, np.bool_) else a, (args, kwargs))
         structure: Any
-        leaves, structure = jax.tree.flatten(weights)
+        leaves, structure = jax.tree.flatten((weights, extras))
         others = [_ARRAY if is_array(leaf) else leaf for leaf in leaves]
         key = (_identity(fn), structure, *map(_identity, others))
         static = _Static(key, fn, structure.unflatten(others))
-        return _simulate(arrays_of(weights), checked, as_input("x", x), static, strict)
+        return _simulate(arrays_of(leaves), checked, as_input("x", x), static, strict)
 
     return simulated
 
@@ -71,7 +75,7 @@ class _Static:
 
     key: Hashable
     fn: Function = dataclasses.field(compare=False)
-    weights: Any = dataclasses.field(compare=False)
+    arguments: Any = dataclasses.field(compare=False)
 
 
 def _identity(value: Any) -> Any:
@@ -82,48 +86,81 @@ def _identity(value: Any) -> Any:
 
 
 class _Tensor(NamedTuple):
-    codes: jax.Array
-    params: Any  # None for an array of integers that are no codes
+    held: jax.Array  # by the converted model: codes, floats or plain integers
     floats: jax.Array  # the same numbers, with gradients
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _simulate(arrays: Sequence[Any], scales: Scales, x: Any, static: _Static, strict: bool) -> Any:
-    plan = analyse(static.fn, with_arrays(static.weights, arrays), x)
-    if strict:
-        plan.refuse_floats()
-    check_fit(plan, scales)
-    constants, found = plan.constants(arrays), {}
-    for name, floats in plan.tensors(x).items():
-        to = scales.get(name)
-        codes = floats if to is None else quantize(*stop_gradient((floats, to))).values
-        found[name] = _Tensor(codes, to, floats if to is None else fake_quantize(floats, to))
-    for node in plan.nodes[len(found) :]:
-        inputs = [found[source.name] for source in node.inputs]
-        found[node.name] = _layer(node, constants[node.name], scales, inputs)
-    return plan.result({name: tensor.floats for name, tensor in found.items()})
+    weights, extras = with_arrays(static.arguments, arrays)
+    example = trace_example(Call(static.fn, weights, x, extras), is_training=True)
+    plan, scales = fitted(example, x, scales, strict)
+    read, inputs = plan.reader(arrays), plan.tensors(x)
+    gains = {node.name: greatest_gain(node.dropout, read) for node in plan.nodes if node.dropout}
+    constants, params = plan.constants(read), quantizations(plan, scales, gains)
+    count, checks = len(next(iter(inputs.values()))), list[jax.Array]()
+
+    def run(node: Node, xs: list[_Tensor]) -> list[_Tensor]:
+        given = [_Tensor(*[inputs[node.name]] * 2)] if node.kind == "input" else xs
+        results, lost = _layer(constants[node.name], params[node.name], given, node.form, count)
+        checks.extend(lost)
+        return results
+
+    found = {node.name: tensor.floats for node, tensor in walk(plan.nodes, run)}
+    # XLA would take a pass over the whole program for each link of a chain of sums.
+    shared = jnp.stack([np.float32(1), *(check for check in checks if not check.ndim)]).sum()
+    factors = sum((check for check in checks if check.ndim), jnp.full(count, shared))
+    for node in {node for node in plan.outputs if node.is_real}:
+        found[node.name] *= _over_rows(factors, found[node.name])
+    return plan.result(found)
 
 
-def _layer(node: Node, constants: Any, scales: Scales, inputs: list[_Tensor]) -> _Tensor:
-    params, (kind, options) = [x.params for x in inputs], kind_and_options(node, scales)
-    arrays = integer_arrays(node, *stop_gradient((constants, scales, params)))
-    operands = [(x.codes, stop_gradient(x.params)) for x in inputs]
-    (codes,) = compute(arrays, operands, kind=kind, options=tuple(options.items()))
-    if (to := result_params(node, scales, params)) is None:
-        return _Tensor(codes, None, codes)
+def _over_rows(by_example: jax.Array, tensor: jax.Array) -> jax.Array:
+    rows = jnp.broadcast_to(by_example[:, None], (len(by_example), len(tensor) // len(by_example)))
+    return rows.reshape(-1, *(1,) * (tensor.ndim - 1))
 
-    if KINDS[kind].has_weights:
-        w = fake_quantize(constants["w"], weight_params(node, constants, scales, params[0]))
-        constants = constants | {"w": w}
-    floats = node.before_clamp(constants, [x.floats for x in inputs])
-    if KINDS[kind].has_weights:
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _layer(
+    constants: Any, params: Quantization, inputs: list[_Tensor], form: Form, count: int
+) -> tuple[list[_Tensor], list[jax.Array]]:
+    """Also gives zeros, for all examples or for each, which are NaN where a code stands for NaN."""
+    lost: list[Any] = []
+    if form.has_integer_weights:
+        params, *lost = settle(constants["w"], constants["bias"], params)
+    elif form.kind == "table" or (form.kind == "constant" and form.gives_codes):
+        lost = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
+    frozen, held = stop_gradient(params), stop_gradient([x.held for x in inputs])
+    arrays = integer_arrays(form, stop_gradient(constants), frozen)
+    results = run_layer(form, arrays, frozen, held)
+
+    if form.has_integer_weights:
+        assert params.weights is not None
+        constants = constants | {"w": fake_quantize(constants["w"], params.weights)}
+    xs = [x.floats for x in inputs]
+    floats = xs[0] if form.kind in ("input", "quantize") else form.before_clamp(constants, xs)
+    first, *further = jax.tree.leaves(floats)
+    if form.has_integer_weights:
         # The gradient needs to know what is clipped, and the integer sums tell that faster.
-        unclamped = options | {"activation": None, "to": np.dtype(np.float32)}
-        weights = {name: arrays[name] for name in ("w", "bias")}
-        (sums,) = compute(weights, operands, kind=kind, options=tuple(unclamped.items()))
-        floats = with_gradient_of(*vary_alike([sums, floats]))
-    floats = clamp(floats, node.options.get("activation"))
-    if not KINDS[kind].keeps_params:
-        floats = fake_quantize(floats, to)
-    exact = QArray(codes, arrays["to"]).dequantize()
-    return _Tensor(codes, to, with_gradient_of(*vary_alike([exact, floats])))
+        options = tuple((dict(form.options) | {"activation": None}).items())
+        unclamped = dataclasses.replace(form, options=options, gives_codes=False)
+        (sums,) = run_layer(unclamped, {name: arrays[name] for name in ("w", "bias")}, frozen, held)
+        first = with_gradient_of(*vary_alike([sums, first]))
+    first, exact = form.clamp(first), list(results)
+    if form.gives_codes:
+        if form.runs_in_float or form.kind in ("input", "quantize"):
+            lost.append(_nan_in(first.reshape(count, -1), 1))
+        if form.runs_in_float or not KINDS[form.kind].keeps_params:
+            first = fake_quantize(first, params.result)
+        exact[0] = QArray(results[0], frozen.result).dequantize()
+    tensors = map(_Tensor, results, map(_with_gradient, exact, [first, *further]))
+    return list(tensors), stop_gradient(lost)
+
+
+def _nan_in(x: jax.Array, axis: int | None = None) -> jax.Array:
+    return jnp.where(jnp.isnan(x).any(axis), np.float32(np.nan), np.float32(0))
+
+
+def _with_gradient(exact: jax.Array, floats: jax.Array) -> jax.Array:
+    is_inexact = jnp.issubdtype(exact.dtype, jnp.inexact)
+    return with_gradient_of(*vary_alike([exact, floats])) if is_inexact else exact

@@ -34,13 +34,19 @@ class ExportedFunction(Stored):
     """A function of constants and tensors, for any number of examples along the tensors' axis 0."""
 
     program: str = dataclasses.field(repr=False)  # what `jax.export` serializes, in base 64
+    shared: tuple[int, ...] = ()  # the tensors that serve all examples, and so count as constants
 
     @functools.cached_property
     def _exported(self) -> export.Exported:
         return export.deserialize(bytearray(base64.b64decode(self.program)))
 
     def __call__(self, constants: Any, tensors: Sequence[jax.Array]) -> Any:
-        return _call(self._exported, jax.tree.leaves(constants), list(tensors))
+        return _call(self._exported, *_by_role(jax.tree.leaves(constants), tensors, self.shared))
+
+
+def _by_role(leaves: list[Any], tensors: Sequence[Any], shared: Sequence[int]) -> tuple[Any, Any]:
+    own = [x for index, x in enumerate(tensors) if index not in shared]
+    return leaves + [tensors[index] for index in shared], own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,19 +67,27 @@ class UnexportedFunction:
 
 
 def export_function(
-    name: str, function: Callable[..., Any], constants: Any, examples: Sequence[Any]
+    name: str,
+    function: Callable[..., Any],
+    constants: Any,
+    examples: Sequence[Any],
+    shared: tuple[int, ...],
 ) -> Callable[..., Any]:
     """Exports `function(constants, tensors)`. `examples` describe the tensors of one example."""
     structure: Any
     leaves, structure = jax.tree.flatten(constants)
-    (batch,) = export.symbolic_shape("batch")
+    (batch,), count = export.symbolic_shape("batch"), len(leaves)
+    fixed, own = _by_role(leaves, examples, shared)
     described = (
-        [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves],
-        [jax.ShapeDtypeStruct((batch * x.shape[0], *x.shape[1:]), x.dtype) for x in examples],
+        [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in fixed],
+        [jax.ShapeDtypeStruct((batch * x.shape[0], *x.shape[1:]), x.dtype) for x in own],
     )
 
-    def float_layer(leaves: Any, tensors: Any) -> Any:
-        return function(structure.unflatten(leaves), tensors)
+    def float_layer(fixed: Any, own: Any) -> Any:
+        tensors = list(own)
+        for index, x in zip(shared, fixed[count:], strict=True):
+            tensors.insert(index, x)
+        return function(structure.unflatten(fixed[:count]), tensors)
 
     # A function that itself calls this library has its kernels' custom calls in it.
     allowed = list(map(export.DisabledSafetyCheck.custom_call, cpu_targets))
@@ -88,7 +102,7 @@ def export_function(
         cause = str(error).partition("\n")[0]
         refusal = f"layer {name!r} cannot be stored, since jax.export refuses its steps: {cause}"
         return UnexportedFunction(function, refusal)
-    return ExportedFunction(base64.b64encode(program).decode())
+    return ExportedFunction(base64.b64encode(program).decode(), shared)
 
 
 def _without_locations(exported: export.Exported) -> export.Exported:

@@ -26,6 +26,7 @@ class Quantization(NamedTuple):
     inputs: Sequence[Any]
     result: Any
     weights: QParams | None
+    bias: Any = None  # as int32, in steps that follow from these
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

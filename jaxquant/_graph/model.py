@@ -125,7 +125,7 @@ def _as_input(layer: Layer, x: Any) -> Any:
     return as_floats(name, x)
 
 
-def _as_tensor(layer: Layer, x: Any) -> jax.Array:
+def as_tensor(layer: Layer, x: Any) -> jax.Array:
     """What the graph takes, from what `_as_input` let through."""
     if layer.params is None or "float" in layer.dtype:
         x = x if isinstance(x, QArray) else with_params(x, layer.params)
@@ -136,7 +136,7 @@ def _as_tensor(layer: Layer, x: Any) -> jax.Array:
 
 
 def _run(model: Model, inputs: list[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
-    tensors = _over_batches(model, names, list(map(_as_tensor, model.inputs, inputs)))
+    tensors = _over_batches(model, names, list(map(as_tensor, model.inputs, inputs)))
     params = {layer.name: layer.params for layer in model.layers}
     return tuple(with_params(t, params[name]) for t, name in zip(tensors, names, strict=True))
 

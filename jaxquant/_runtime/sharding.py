@@ -72,6 +72,13 @@ def unsharded(aval: Any) -> Any:
     return aval.update(sharding=aval.sharding.update(spec=PartitionSpec(*[None] * aval.ndim)))
 
 
+def with_rows_like(array: jax.Array, other: jax.Array) -> jax.Array:
+    """On an explicit mesh, shards axis 0 as `other` has it."""
+    if (mesh := explicit_mesh([aval := jax.typeof(other)])) is None:
+        return array
+    return jax.reshard(array, NamedSharding(mesh, PartitionSpec(aval.sharding.spec[0])))
+
+
 def left_to_xla(function: Callable[..., Any], *arguments: Any) -> Any:
     """For sorts and scatters with small results, which have no rule for explicit meshes."""
     if (mesh := explicit_mesh(map(jax.typeof, jax.tree.leaves(arguments)))) is None:

@@ -18,7 +18,8 @@ Function = Callable[..., Any]
 class Program(NamedTuple):
     """A traced function."""
 
-    weights: list[Var]  # the arrays among them
+    weights: list[Var]  # the arrays among them, and then `extras`
+    extras: list[Var]  # the arrays among the further arguments
     inputs: list[Var]
     steps: list[Step]
     results: list[Var]
@@ -64,39 +65,66 @@ def path_name(path: Sequence[Any]) -> str:
     return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
-def trace(fn: Function, weights: Any, x: Any, batch: int | None = None) -> Program:
-    """With `batch`, each array of `x` is given that size on axis 0."""
+class Call(NamedTuple):
+    """`fn(weights, x, *args, **kwargs)`."""
 
-    def described(array: Any, batch: int | None = None) -> jax.ShapeDtypeStruct:
+    fn: Function
+    weights: Any
+    x: Any
+    extras: tuple[tuple[Any, ...], dict[str, Any]] = ((), {})  # args and kwargs
+
+    @property
+    def arrays(self) -> list[Any]:
+        """The values of a program's `weights`."""
+        return arrays_of((self.weights, self.extras))
+
+    @property
+    def batch(self) -> int | None:
+        """The size of axis 0, if all arrays of `x` agree on it."""
+        sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(self.x)}
+        return sizes.pop()[0] if len(sizes) == 1 and sizes != {()} else None
+
+    def run(self, arrays: Sequence[Any], x: Any) -> Any:
+        weights, (args, kwargs) = with_arrays((self.weights, self.extras), arrays)
+        return self.fn(weights, x, *args, **kwargs)
+
+
+def trace(call: Call, batch: int | None = None, resizes_extras: bool = False) -> Program:
+    """With `batch`, each array of `x` is given that size on axis 0.
+
+    With `resizes_extras`, so is each further argument that has the size of `x` there.
+    """
+
+    def described(array: Any, is_resized: bool) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(array)
-        return jax.ShapeDtypeStruct(
-            aval.shape if batch is None else (batch, *aval.shape[1:]), aval.dtype
-        )
+        is_resized &= batch is not None and aval.shape[:1] == (call.batch,)
+        shape = (batch, *aval.shape[1:]) if is_resized else aval.shape
+        return jax.ShapeDtypeStruct(shape, aval.dtype)
 
-    def of_arrays(arrays: Sequence[Any], x: Any) -> Any:
-        return fn(with_arrays(weights, arrays), x)
-
-    jaxpr, result = jax.make_jaxpr(of_arrays, return_shape=True)(
-        list(map(described, arrays_of(weights))), jax.tree.map(lambda a: described(a, batch), x)
+    leaves = jax.tree.leaves_with_path(call.weights)
+    paths = [path_name(path) for path, leaf in leaves if is_array(leaf)]
+    arrays = [described(a, resizes_extras and i >= len(paths)) for i, a in enumerate(call.arrays)]
+    jaxpr, result = jax.make_jaxpr(lambda *given: call.run(*given), return_shape=True)(
+        arrays, jax.tree.map(lambda leaf: described(leaf, True), call.x)
     )
-    paths = [path_name(path) for path, leaf in jax.tree.leaves_with_path(weights) if is_array(leaf)]
     arguments = [
-        Var(aval.shape, aval.dtype, varies=path is None, weight=path)
-        for aval, path in itertools.zip_longest(jaxpr.in_avals, paths)
+        Var(aval.shape, aval.dtype, varies=index >= len(arrays), weight=path)
+        for index, (aval, path) in enumerate(itertools.zip_longest(jaxpr.in_avals, paths))
     ]
     steps, results = flatten(jaxpr, arguments)
-    count = len(paths)
-    return Program(arguments[:count], arguments[count:], steps, results, jax.tree.structure(result))
+    weights, inputs = arguments[: len(arrays)], arguments[len(arrays) :]
+    structure: Any = jax.tree.structure(result)
+    return Program(weights, weights[len(paths) :], inputs, steps, results, structure)
 
 
-def trace_if_batched(fn: Function, weights: Any, x: Any, batch: int) -> Program | None:
+def trace_if_batched(call: Call, batch: int, resizes_extras: bool) -> Program | None:
     """None if `x` has no common axis 0, or if `fn` refuses that size on it."""
-    if len({leaf.shape[:1] for leaf in jax.tree.leaves(x)} | {()}) != 2:
+    if call.batch is None:
         return None
     # How JAX, einops, assertions and Flax refuse a shape. Any other error is a fault of `fn`.
     refusals = (TypeError, ValueError, IndexError, ArithmeticError, AssertionError, RuntimeError)
     of_flax = getattr(sys.modules.get("flax.errors"), "FlaxError", TypeError)
     try:
-        return trace(fn, weights, x, batch)
+        return trace(call, batch, resizes_extras)
     except (*refusals, of_flax):
         return None

@@ -7,20 +7,10 @@ ELEMENTWISE = {
     *("eq", "floor", "ge", "gt", "is_finite", "le", "lt", "max", "min", "mul", "ne", "neg", "not"),
     *("or", "rem", "round", "select_n", "sign", "square", "stop_gradient", "sub", "xor"),
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "cos", "cosh", "erf"),
-    *(
-        "digamma",
-        "erf_inv",
-        "erfc",
-        "exp",
-        "exp2",
-        "expm1",
-        "integer_pow",
-        "lgamma",
-        "log",
-        "log1p",
-    ),
-    *("logistic", "pow", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
+    *("digamma", "erf_inv", "erfc", "exp", "exp2", "expm1", "integer_pow", "lgamma", "log"),
+    *("log1p", "logistic", "pow", "rsqrt", "sin", "sinh", "sqrt", "tan", "tanh"),
 }
+COMPARISONS = {"eq", "ge", "gt", "le", "lt", "ne"}
 REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
 
 _RESHAPES = {
@@ -67,9 +57,25 @@ def unbroadcast(var: Var) -> Var:
     return inner if inner.size == 1 else var
 
 
+def varying_axes(constant: Var) -> set[int]:
+    """The axes along which `constant` may hold different numbers."""
+    step = constant.source
+    if unbroadcast(constant).size == 1:
+        return set()
+    if step is not None and step.name == "broadcast_in_dim":
+        return {step.params["broadcast_dimensions"][i] for i in varying_axes(step.inputs[0])}
+    return set(long_axes(constant))
+
+
 def is_affine(step: Step) -> bool:
     """Whether it scales or shifts one varying value by a constant."""
     if step.name not in ("add", "sub", "mul", "div", "neg") or not step.output.is_float:
         return False
     x, *others = step.inputs if step.inputs[0].varies or step.name == "div" else step.inputs[::-1]
     return x.varies and x.shape == step.output.shape and not any(var.varies for var in others)
+
+
+def works_along_rows(step: Step) -> bool:
+    """Whether a normalization may hold it."""
+    is_move = step.name in ("broadcast_in_dim", "transpose") or is_reshape(step)
+    return is_move or step.name in ELEMENTWISE | REDUCTIONS

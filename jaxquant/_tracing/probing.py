@@ -10,7 +10,13 @@ from jaxquant._tracing.primitives import is_reshape, unbroadcast
 from jaxquant._tracing.program import Step, Var, evaluate
 from jaxquant._types.arguments import is_concrete
 
-erf = np.vectorize(math.erf)
+
+def erf(x: np.ndarray) -> np.ndarray:
+    """NumPy has none. Python's is slow, and is needed only where the result is not yet ±1."""
+    result, is_near = np.array(np.sign(x), np.float64), abs(x) < 6
+    result[is_near] = list(map(math.erf, np.asarray(x)[is_near]))
+    return result
+
 
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "add", "exp", "log", "sqrt", "square", "tanh")},
@@ -54,11 +60,14 @@ def _apply(step: Step, *operands: Any) -> Any:
     raise _Unknown
 
 
-def probe(result: Var, given: dict[Var, Any]) -> np.ndarray | None:
-    """None if it depends on a weight, or on a step that this module does not know."""
+def probe(result: Var, values: dict[Var, Any]) -> np.ndarray | None:
+    """None if it depends on a weight, or on a step that this module does not know.
+
+    What is computed on the way is added to `values`.
+    """
     try:
         with np.errstate(all="ignore"):
-            found = evaluate(result, dict(given), _apply)
+            found = evaluate(result, values, _apply)
     except _Unknown:
         return None
     return np.asarray(found, np.float64) if found is not None and is_concrete(found) else None

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, Primitive
+from jax.extend.core import Literal
 
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
@@ -28,7 +28,7 @@ class Var:
 
     shape: Shape
     dtype: Any
-    value: Any = None  # of a literal, or of an array that the function closes over
+    value: Any = None  # of a literal, of an array that the function closes over, or of noise
     varies: bool = False  # with the function's input
     weight: str | None = None  # the path of the first weight that it depends on
     source: "Step | None" = None
@@ -52,10 +52,11 @@ class Step:
     """One equation of the jaxpr."""
 
     index: int
-    primitive: Primitive
+    primitive: Any
     params: dict[str, Any]
     inputs: list[Var]
     outputs: list[Var]
+    origins: tuple[Any, ...] = ()  # where the source has it, and then each call around it
 
     @property
     def name(self) -> str:
@@ -74,7 +75,7 @@ def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var
     """The steps that the results need, and those results."""
     steps: list[Step] = []
 
-    def inline(jaxpr: Any, constants: Sequence[Any], arguments: Sequence[Var]) -> list[Var]:
+    def inline(jaxpr: Any, constants: Any, arguments: Sequence[Var], calls: Any = ()) -> list[Var]:
         found = dict(zip(jaxpr.invars, arguments, strict=True))
         for atom, value in zip(jaxpr.constvars, constants, strict=True):
             found[atom] = Var(atom.aval.shape, atom.aval.dtype, value)
@@ -86,14 +87,14 @@ def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var
             return found[atom]
 
         for equation in jaxpr.eqns:
-            inputs = list(map(read, equation.invars))
+            inputs, origins = list(map(read, equation.invars)), (equation.source_info, *calls)
             if equation.primitive.name in _CALLS:
                 inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
                 outputs = inline(
-                    getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), inputs
+                    getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), inputs, origins
                 )
             else:
-                step = Step(len(steps), equation.primitive, equation.params, inputs, [])
+                step = Step(len(steps), equation.primitive, equation.params, inputs, [], origins)
                 weight = next((var.weight for var in inputs if var.weight is not None), None)
                 avals: list[Any] = [atom.aval for atom in equation.outvars]
                 outputs = step.outputs = [

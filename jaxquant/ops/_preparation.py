@@ -67,12 +67,12 @@ def _scale_of(name: str, source: Any) -> jax.Array:
     return scale
 
 
-def _define_bias_steps(bias: jax.Array, x_scale: jax.Array, w_scale: jax.Array) -> jax.Array:
+def define_bias_steps(bias: jax.Array, x_scale: jax.Array, w_scale: jax.Array) -> jax.Array:
     steps = jnp.round(divide(widen(bias), multiply(x_scale, w_scale)))
     return jnp.where(bias == 0, 0, steps)  # the product of the scales may vanish
 
 
-_bias_steps = Operation("bias_steps", _define_bias_steps, has_kernel=no_kernel)
+_bias_steps = Operation("bias_steps", define_bias_steps, has_kernel=no_kernel)
 _bias_steps.refuse_gradients("ops.quantize_bias")
 
 

@@ -52,6 +52,8 @@ def _serialize(model: Model) -> bytes:
 def _check(layer: Layer, inputs: list[Layer]) -> None:
     if layer.kind == "float":
         raise ValueError("it runs in float")
+    if "to" in dict(layer.options):
+        raise ValueError("it gives floats, where the format's operator gives codes")
     if layer.kind not in {"input", "constant", *WRITERS}:
         raise ValueError(f"the format has no operator for its kind, {layer.kind}")
     if (params := layer.params) is not None:

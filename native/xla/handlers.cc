@@ -11,6 +11,7 @@
 #include "operators/resize.h"
 #include "operators/round_sums.h"
 #include "operators/softmax.h"
+#include "operators/weight_scale.h"
 #include "runtime/huge_pages.h"
 #include "xla/call.h"
 #include "xla/thread_pool.h"
@@ -73,6 +74,12 @@ struct CpuCall : CustomCall {
     const bool logarithm = get<bool>("logarithm");
     run(prepare_softmax(kernels, in[0], in[1], in.after(2), out[0], code_options(), logarithm));
   }
+  void weight_scale() const {
+    const auto floats = [](Tensor tensor) { return static_cast<float*>(tensor.data); };
+    prepare_weight_scale(in, out[0], out[1], out[2])
+        .run({floats(in[0]), floats(in[1]), floats(in[2]), floats(in[3]), floats(in[4])},
+             floats(out[0]), static_cast<int32_t*>(out[1].data), floats(out[2]));
+  }
   void product() const {
     const ProductOperands given = {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8]};
     const auto format = get<bool>("packed") ? WeightFormat::kQuadPanels : WeightFormat::kHwio;
@@ -110,6 +117,7 @@ JQ_TARGET(cpu, jaxquant_sum_v1, 1, 1, &CpuCall::sum);
 JQ_TARGET(cpu, jaxquant_pool_v1, 1, 1, &CpuCall::pool);
 JQ_TARGET(cpu, jaxquant_resize_v1, 3, 1, &CpuCall::resize);
 JQ_TARGET(cpu, jaxquant_softmax_v1, 5, 1, &CpuCall::softmax);
+JQ_TARGET(cpu, jaxquant_weight_scale_v1, 5, 3, &CpuCall::weight_scale);
 JQ_TARGET(cpu, jaxquant_product_v1, 9, 1, &CpuCall::product);
 
 }  // namespace

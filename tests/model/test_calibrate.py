@@ -43,7 +43,9 @@ def test_a_recipe_and_its_overrides():
         percentile=90,
         overrides={"H*": {"per_channel": False}, "head": {"weights": 6, "activations": "uint8"}},
     )
-    scales, whole = calibrate(mlp, WEIGHTS, X, recipe=recipe), calibrate(mlp, WEIGHTS, X)
+    with pytest.warns(match="at fault is 'hidden'"):
+        scales = calibrate(mlp, WEIGHTS, X, recipe=recipe)
+    whole = calibrate(mlp, WEIGHTS, X)
     assert scales["input"].scale < 0.7 * whole["input"].scale
     assert [scales[f"{name}/weights"].qtype.bits for name in ("hidden", "head")] == [4, 6]
     assert scales["hidden/weights"].scale.shape == ()

@@ -6,7 +6,8 @@ import sys
 import format_1
 import jax
 import numpy as np
-from format_1 import FOLDER
+from format_1 import FOLDER, PAIR, WEIGHTS, with_float_layer
+from networks import decibels
 from samples import assert_same
 
 import jaxquant as jq
@@ -21,7 +22,14 @@ def compare(name, arrays):
 
 
 def compare_all(things):
-    for name, arrays in format_1.use_things(things).items():
+    results = format_1.use_things(things)
+    # Today the input of a float layer is not rounded, so this result may only have got better.
+    (codes, scale, zero_point), truth = results.pop("float_scales"), with_float_layer(WEIGHTS, PAIR)
+    ratios = [
+        decibels(scale * (c - zero_point), truth) for c in (codes, EXPECTED["float_scales/0"])
+    ]
+    assert ratios[0] >= ratios[1] > 30
+    for name, arrays in results.items():
         compare(name, arrays)
 
 

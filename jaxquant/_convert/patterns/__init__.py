@@ -11,12 +11,14 @@ from jaxquant._convert.patterns import (
     activations,
     affine,
     arithmetic,
+    dropout,
     movement,
     normalization,
     pools,
     products,
     reductions,
 )
+from jaxquant._tracing.noise import NOISY_STEPS
 from jaxquant._tracing.primitives import is_reshape
 from jaxquant._tracing.program import Step
 
@@ -24,6 +26,7 @@ from jaxquant._tracing.program import Step
 _LAYER_PATTERNS = (products.conv, products.product, pools.pool)
 _PATTERNS = (
     *_LAYER_PATTERNS,
+    dropout.dropout,
     normalization.normalization,
     movement.view,
     activations.activation,
@@ -41,9 +44,9 @@ def apply_patterns(nodes: Nodes, steps: Sequence[Step]) -> None:
     for step in steps:
         if step in nodes.taken or not step.varying:
             continue
-        has_reals = all(var.is_float for var in step.varying)
+        has_reals = all(var.is_float for var in step.varying) or step.name in NOISY_STEPS
         has_elements = all(var.size for var in step.varying + step.outputs)
         patterns = _PATTERNS if all(map(nodes.is_placed, step.varying)) else _LAYER_PATTERNS
         is_known = has_reals and has_elements and any(pattern(nodes, step) for pattern in patterns)
-        if not is_known and not is_reshape(step):
+        if not is_known and not is_reshape(step) and step.name not in NOISY_STEPS:
             nodes.reasons[step] = step.name

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._convert.nodes import Nodes
-from jaxquant._convert.patterns.epilogue import Epilogue, varying_axes
-from jaxquant._tracing.primitives import is_affine
+from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._tracing.primitives import is_affine, varying_axes
 from jaxquant._tracing.program import Step
 
 
@@ -27,5 +27,5 @@ def affine(nodes: Nodes, step: Step) -> bool:
     options = {"strides": (1, 1), "dilation": (1, 1), "padding": "VALID", "groups": count}
     node = epilogue.give("conv", [images], activation=epilogue.take_clamp(), **options)
     node.constants = lambda read: epilogue.folded(jnp.ones((1, 1, 1, count), np.float32), read)
-    node.name = "affine_#"
+    node.name, node.is_affine = "affine_#", True
     return True

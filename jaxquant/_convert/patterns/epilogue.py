@@ -7,22 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.nodes import Layout, Node, Nodes, Read, laid_out, shape_in
+from jaxquant._convert.nodes import Layout, Node, Nodes, Place, Read, laid_out, order_in, shape_in
 from jaxquant._convert.patterns.activations import identify, pointwise_regions
-from jaxquant._graph.kinds.activations import FUSED_BOUNDS
-from jaxquant._tracing.primitives import is_affine, long_axes, moved_axes, unbroadcast
+from jaxquant._convert.patterns.dropout import add_dropout
+from jaxquant._graph.kinds.activations import FUSED_BOUNDS, RELU
+from jaxquant._tracing.noise import DROPOUT, NOISY_STEPS
+from jaxquant._tracing.primitives import is_affine, moved_axes, varying_axes
 from jaxquant._tracing.program import Step, Var
 from jaxquant._tracing.reproducible import combine
-
-
-def varying_axes(constant: Var) -> set[int]:
-    """The axes along which `constant` may hold different numbers."""
-    step = constant.source
-    if unbroadcast(constant).size == 1:
-        return set()
-    if step is not None and step.name == "broadcast_in_dim":
-        return {step.params["broadcast_dimensions"][i] for i in varying_axes(step.inputs[0])}
-    return set(long_axes(constant))
 
 
 class Epilogue:
@@ -32,6 +24,9 @@ class Epilogue:
         self._nodes, self._shape = nodes, shape_in(layout, result)
         self.result, self._layout = result, layout
         self._affine: list[tuple[Step, tuple[int, ...]]] = []
+        self._slack = 0.0
+        # The step, the order of its axes in the tensor, and how many affine steps come before it.
+        self._dropout: tuple[Step, list[int], int] | None = None
 
     def next_step(self) -> Step | None:
         """Takes the steps that only move axes, and gives the one after them."""
@@ -44,9 +39,17 @@ class Epilogue:
         self._nodes.taken.add(step)
         self.result = step.output
 
+    def _take_dropout(self, step: Step | None, names: Sequence[str]) -> Step | None:
+        """Calibration did not see it, so the steps after it must still be taken in."""
+        if step is None or step.name not in names or self._dropout:
+            return step
+        self._dropout = step, order_in(self._layout, self.result), len(self._affine)
+        self.take(step)
+        return self.next_step()
+
     def take_affine(self, step: Step | None) -> None:
         """Takes steps from this one on, while their constants vary only by output channel."""
-        while step is not None and is_affine(step):
+        while (step := self._take_dropout(step, [DROPOUT])) is not None and is_affine(step):
             channels = self._layout[-1]
             if any(not var.varies and varying_axes(var) - set(channels) for var in step.inputs):
                 break
@@ -55,39 +58,58 @@ class Epilogue:
             step = self.next_step()
 
     def take_clamp(self) -> tuple[float, float] | None:
-        self.next_step()
+        self._take_dropout(self.next_step(), NOISY_STEPS)
         for region in pointwise_regions(self.result):
             if not region.steps.issuperset(self.result.users):
                 continue
-            kind, options = identify(region) or ("", {})
+            kind, options, slack = identify(region, self._nodes.reading) or ("", {}, 0)
             if kind == "clip" and (bounds := (options["min"], options["max"])) in FUSED_BOUNDS:
                 self._nodes.taken |= region.steps
-                self.result = region.result
+                self.result, self._slack = region.result, slack
                 return bounds
             if kind:
                 break
         return None
 
     def give(self, kind: str, inputs: Sequence[Node], /, **options: Any) -> Node:
-        node = self._nodes.add(kind, inputs, self._shape, **options)
-        self._nodes.place(self.result, node, self._layout)
+        last = node = self._nodes.add(kind, inputs, self._shape, **options)
+        node.slack = self._slack
+        if self._dropout:
+            step, order, start = self._dropout
+            channels = jnp.ones(self._shape[-1], np.float32)
+            last = add_dropout(
+                self._nodes,
+                step,
+                Place(node, order),
+                lambda read: self.folded(channels, read, start)["bias"],
+            )
+            # A ReLU's range is that of the scale, and it lets a dropout pass. Other steps do not.
+            if start < len(self._affine) or step.name != DROPOUT or options["activation"] != RELU:
+                node.is_unrounded = start < len(self._affine) or options["activation"] is not None
+                node.options["activation"], last.options["activation"] = None, options["activation"]
+        self._nodes.place(self.result, last, self._layout)
         return node
 
-    def folded(self, w: jax.Array, read: Read) -> dict[str, jax.Array]:
-        """The weights and bias, with all gains and offsets. Output channels are last."""
-        gain: Any = None
-        bias = jnp.zeros(w.shape[-1], np.float32)
-        for step, channels in self._affine:
-            constants = [var for var in step.inputs if not var.varies]
+    def folded(self, w: jax.Array, read: Read, start: int = 0) -> dict[str, jax.Array]:
+        """The weights and bias, with the gains and offsets from `start` on. Channels are last."""
+        gain: Any = None  # None stands for 1, and as a bias for 0, which saves steps to compile.
+        bias: Any = None
+        for step, channels in self._affine[start:]:
             if step.name == "neg" or (step.name == "sub" and not step.inputs[0].varies):
-                gain, bias = -(np.float32(1) if gain is None else gain), -bias
-            for var in constants:
-                vector = _by_channel(read(var), var, step.output, channels)
-                bias = combine(
-                    step.name if step.inputs[0].varies else _SWAPPED[step.name], bias, vector
+                gain, bias = (
+                    -(np.float32(1) if gain is None else gain),
+                    bias if bias is None else -bias,
                 )
-                if step.name in ("mul", "div"):
-                    gain = combine(step.name, np.float32(1) if gain is None else gain, vector)
+            for var in (var for var in step.inputs if not var.varies):
+                vector = _by_channel(read(var), var, step.output, channels).astype(np.float32)
+                name = step.name if step.inputs[0].varies else _SWAPPED[step.name]
+                if bias is not None:
+                    bias = combine(name, bias, vector)
+                elif name in ("add", "sub"):
+                    bias = vector if name == "add" else -vector
+                if name in ("mul", "div"):
+                    gain = combine(name, np.float32(1) if gain is None else gain, vector)
+        bias = jnp.broadcast_to(np.float32(0) if bias is None else bias, w.shape[-1:])
         return {"w": w if gain is None else combine("mul", w, gain), "bias": bias}
 
 

@@ -32,8 +32,7 @@ def _conv_in_float(x: jax.Array, *, w: Any, bias: Any, groups: int, **window: An
 
 
 def _weights_and_bias(constants: Any, options: Any, params: Any) -> dict[str, Any]:
-    w = quantize(constants["w"], params.weights)
-    return {"w": w, "bias": ops.quantize_bias(constants["bias"], params.inputs[0], w)}
+    return {"w": quantize(constants["w"], params.weights), "bias": params.bias}
 
 
 KINDS = [

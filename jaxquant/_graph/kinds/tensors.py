@@ -13,7 +13,8 @@ from jaxquant._types.qparams import QParams
 
 
 def _quantized_values(constants: Any, options: Any, params: Quantization) -> dict[str, Any]:
-    return {"values": quantize(constants["values"], params.result).values}
+    values = constants["values"]
+    return {"values": values if params.result is None else quantize(values, params.result).values}
 
 
 def _tensor(name: str, operator: Any, in_float: Any = None, arrays: Any = no_arrays) -> Kind:
@@ -32,14 +33,22 @@ def _run_in_float(*inputs: Any, function: Any, constants: Any, to: QParams | Non
     reals = [dequantize(x) if isinstance(x, QArray) else x for x in inputs]
     # The barriers make XLA compile it alike in every program.
     result = lax.optimization_barrier(function(*lax.optimization_barrier((constants, reals))))
-    return result if to is None else quantize(result, to)
+    if to is None:
+        return result
+    return (
+        (quantize(result[0], to), *result[1:])
+        if isinstance(result, tuple)
+        else quantize(result, to)
+    )
 
 
 KINDS = [
     # The graph hands these two their tensor: an argument, or a further result of another layer.
     _tensor("input", lambda x, **_: x),
     _tensor("result", lambda x, **_: x),
-    _tensor("constant", lambda *, values, to: values, lambda values: values, _quantized_values),
+    _tensor(
+        "constant", lambda *, values, to=None: values, lambda values: values, _quantized_values
+    ),
     _tensor("quantize", lambda x, *, to: quantize(x, to, rounding="half_away")),
     _tensor("requantize", lambda x, *, to: requantize(x, to, rounding="double")),
     _tensor("dequantize", dequantize),

@@ -1,0 +1,98 @@
+"""How near the tensors of a model are to the function's own values."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxquant._convert.float_steps import compute_in_float
+from jaxquant._convert.never import LEAST_NEVER, least_never
+from jaxquant._convert.nodes import Node, Place
+from jaxquant._convert.plan import Plan, Tensors
+from jaxquant._tracing.program import steps_to
+from jaxquant._tracing.routine import operands_of
+from jaxquant._types.qarray import QArray
+
+# A channel is judged if it varies, and if this share of its values, and this many, are not zero.
+# The few that a ReLU lets through can all be small by chance.
+_MIN_SHARE, _MIN_COUNT = 1 / 4, 4
+_ENOUGH = 512  # values of a channel, to tell that
+
+
+class Channel(NamedTuple):
+    snr: float
+    axis: int
+    number: int
+    size: float  # the root of its mean square
+
+
+class Accuracy(NamedTuple):
+    """Each ratio is in decibels, of the power of the function's values to that of the error."""
+
+    snr: float
+    snr_around_mean: float
+    channels: list[Channel]  # those that are judged, the worst first
+    extremes: tuple[float, float]  # of the function's values
+
+
+def compare(tensor: Any, expected: np.ndarray, axes: Sequence[int]) -> Accuracy:
+    """Channels lie along each of `axes`. Values that stand for "never" do not count."""
+    found = np.asarray(tensor.dequantize() if isinstance(tensor, QArray) else tensor, np.float32)
+    extremes = low, high = float(expected.min()), float(expected.max())
+    if max(-low, high) >= LEAST_NEVER and (never := least_never(expected)):
+        found, expected = (np.where(abs(expected) < never, y, 0) for y in (found, expected))
+        low, high = expected.min(), expected.max()
+    # In float32, which is faster, squares could overflow or vanish.
+    signal: Any = expected.astype(np.float32 if 1e-9 < high - low < 1e9 else np.float64, copy=False)
+    with np.errstate(all="ignore"):
+        error, channels = found - signal, []
+        for axis in axes or [0]:
+            power, noise = _power(signal, axis), _power(error, axis)
+            ratios, sizes = _decibels(power, noise).tolist(), np.sqrt(power).tolist()
+            judged = np.flatnonzero(_is_judged(signal, axis)).tolist() if axes else []
+            channels += [Channel(ratios[i], axis, i, sizes[i]) for i in judged]
+        powers = np.array([power.mean(), max(power.mean() - signal.mean() ** 2, 0)])
+        snr, around_mean = _decibels(powers, noise.mean()).tolist()
+    return Accuracy(snr, around_mean, sorted(channels), extremes)
+
+
+def _power(y: np.ndarray, axis: int) -> np.ndarray:
+    places = list(range(y.ndim))
+    return np.einsum(y, places, y, places, [axis]).astype(np.float64) / (y.size // y.shape[axis])
+
+
+def _decibels(power: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    return np.where(noise == 0, np.inf, 10 * np.log10(power / np.nan_to_num(noise, nan=np.inf)))
+
+
+def _is_judged(signal: np.ndarray, axis: int) -> np.ndarray:
+    """A few examples tell, if they are large."""
+    rows = signal[: max(_ENOUGH * signal.shape[axis] * len(signal) // signal.size, _MIN_COUNT)]
+    others = tuple(other for other in range(rows.ndim) if other != axis)
+    least = max(_MIN_SHARE * rows.size / rows.shape[axis], _MIN_COUNT)
+    return (np.count_nonzero(rows, others) >= least) & (np.ptp(rows, others) > 0)
+
+
+def channel_axes(plan: Plan, node: Node) -> Sequence[int]:
+    """A result may have its channels on any axis, and a concatenation has them where it joins."""
+    axes = range(1, len(node.shape))
+    if any(node.name == output.name for output in plan.outputs):
+        return axes
+    return sorted({*axes[-1:], node.options["axis"]}) if node.kind == "concatenate" else axes[-1:]
+
+
+def values_of_fn(plan: Plan, arrays: Sequence[Any], inputs: Tensors) -> Iterator[tuple[Node, Any]]:
+    """Each node's tensor from the function's own steps, and so from nothing that a pattern says."""
+    places = {node.value[0]: Place(node, list(node.value[1])) for node in plan.nodes if node.value}
+    nodes = list(map(dataclasses.replace, plan.nodes))
+    for node in nodes:
+        if node.value and node.kind != "input":
+            var, order = node.value
+            read = operands_of(steps_to([var], (places.keys() - {var}).__contains__))
+            sources: Any = {v: places[v] for v in read if v.varies}
+            constants = [v for v in read if not v.varies]
+            compute_in_float(node, sources, constants, [(var, order, node.shape)])
+    as_written = plan._replace(nodes=nodes)
+    run = as_written.run_in_float(as_written.constants(plan.reader(arrays)), inputs)
+    return ((node, tensor) for node, (_, tensor) in zip(plan.nodes, run, strict=True))

@@ -1,0 +1,61 @@
+"""Finds the plan that some scales were made for, by this release or by the first."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+from jaxquant._convert.plan import Plan, analyse, refuse_floats, unmatched
+from jaxquant._convert.rounding import with_rounding
+from jaxquant._convert.scales import Scales, float_key, keys_of, misfits
+from jaxquant._tracing.examples import Example
+from jaxquant._types.qparams import QParams
+from jaxquant.ops._activations import spanning
+
+# The first release let an activation differ by this much from the kind that it took it for.
+_FIRST_TOLERANCE = 1e-6
+
+
+def fitted(example: Example, x: Any, scales: Scales, strict: bool) -> tuple[Plan, Scales]:
+    """The plan with its roundings, and the scales under its names."""
+    plan = analyse(example, x)
+    if problems := misfits(plan, scales):
+        if strict:
+            refuse_floats(unmatched(plan))
+        if misfits(plan := analyse(example, x, "exact"), scales):
+            plan = analyse(example, x, "first release")
+            scales = _renamed(plan, scales)
+        if misfits(plan, scales):
+            raise ValueError(
+                f"scales must be made for this function, but they {'; and '.join(problems)}"
+            )
+    if strict:
+        refuse_floats(unmatched(plan))
+    if names := [node.name for node in plan.nodes if node.slack > _FIRST_TOLERANCE]:
+        warnings.warn(
+            f"scales come from a release that mistook the activation of {', '.join(names)} for a "
+            "simpler one, so the model differs from fn; calibrate again",
+            stacklevel=3,
+        )
+    return with_rounding(plan, scales), scales
+
+
+def _renamed(plan: Plan, scales: Scales) -> Scales:
+    """Scales of the first release under today's names. Empty if they are not for this plan."""
+    found: dict[str, QParams] = {}
+    results: dict[str, Any] = {}
+    left = dict(scales)
+    for node in plan.nodes:
+        first = dataclasses.replace(node, name=node.first_name or "", is_exact=False)
+        if node.kind == "float" and first.name.startswith("softmax_"):
+            first.kind = "softmax"
+        keys = keys_of(first, scales)
+        if not all(key in left for key in keys):
+            return {}
+        own: list[Any] = [left.pop(key) for key in keys]
+        source = next(filter(None, (results[source.name] for source in node.inputs)), None)
+        if not own and source and isinstance(fixed_range := first.record.result_params, tuple):
+            own = [spanning(source.qtype, *fixed_range)]
+        results[node.name], *_ = own = own or [source]
+        marks = [float_key(node)] * (float_key(first) in keys)
+        found.update(zip(keys_of(node, marks), own, strict=False))
+    return {} if left else found

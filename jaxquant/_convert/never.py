@@ -1,0 +1,61 @@
+"""Huge values that only stand for "never", such as the -1e9 of a mask. They must set no range."""
+
+from collections.abc import Container
+
+import numpy as np
+
+from jaxquant._convert.nodes import Node, ancestors, before_products
+from jaxquant._convert.plan import Plan
+
+# Masks are mostly negative, so a positive value must be greater to count as one.
+LEAST_NEVER, _LEAST_POSITIVE = 2**9, 2**13
+# Such values lie within this factor of each other, since only a few masks add up.
+_SPREAD = 8
+# And they are constants. To within the size of the rest, there are at most this many.
+_MAX_CONSTANTS = 8
+# With the rest this much smaller, 8 bits would leave it at most 3.
+GAP = 32
+# Fewer small values than this lie below such a gap by chance.
+_MIN_OTHERS = 3
+_PASS_IT_ON = ("add", "subtract", "multiply", "concatenate")
+
+
+def least_never(values: np.ndarray) -> float | None:
+    """The least magnitude among such values. None if there are none, or only zeros beside them."""
+    least = np.inf if np.isinf(values).any() else None
+    sizes = abs(values[np.isfinite(values) & (values != 0)])
+    while sizes.size and (greatest := sizes.max()) >= LEAST_NEVER:
+        huge, sizes = sizes[sizes >= greatest / _SPREAD], sizes[sizes < greatest / _SPREAD]
+        floor = float(huge.min())
+        is_great = floor >= (LEAST_NEVER if values.min() <= -floor else _LEAST_POSITIVE)
+        if not is_great or sizes.size < _MIN_OTHERS or sizes.max() > floor / GAP:
+            break
+        if np.unique(huge // max(sizes.max(), greatest / 1000)).size > _MAX_CONSTANTS:
+            break
+        least = floor
+    return least
+
+
+def carriers_of_never(plan: Plan, holders: Container[str]) -> set[Node]:
+    """The nodes whose results may have such values, from the names of those that showed them."""
+    carriers: set[Node] = set()
+    for node in plan.nodes:
+        # A maximum is right among codes too, where such values take the lowest.
+        moves = node.keeps_params and node.kind not in ("max", "max_pool")
+        passes = moves or node.is_affine or node.kind in _PASS_IT_ON
+        if node.name in holders or (passes and carriers.intersection(node.inputs)):
+            carriers.add(node)
+    return carriers
+
+
+def touched_by(carriers: set[Node], plan: Plan) -> list[Node]:
+    """The nodes that must run in float for their sake."""
+    touched = {node for node in plan.nodes if carriers.intersection([node, *node.inputs])}
+    # A mask that is a step off would be far from zero once it is multiplied.
+    preparing = before_products(plan.nodes)
+    touched |= ancestors(x for node in carriers for x in (node, *node.inputs) if x in preparing)
+    return [
+        node
+        for node in plan.nodes
+        if node in touched and not node.keeps_params and node.kind not in ("input", "constant")
+    ]

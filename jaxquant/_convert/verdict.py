@@ -1,0 +1,129 @@
+"""Says when scales give a poor model, which layer is at fault, and what to do about it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._convert.accuracy import Accuracy, channel_axes, compare, values_of_fn
+from jaxquant._convert.integer_layers import run_in_integers
+from jaxquant._convert.nodes import Node, ancestors
+from jaxquant._convert.plan import Plan, Tensors
+from jaxquant._convert.rounding import last_nodes, with_rounding
+from jaxquant._convert.scales import FLOAT_OUTPUTS, Scales, is_measured, weights_key
+
+POOR = 10  # decibels
+# The sample has at most this many examples, and beyond the first at most this many numbers.
+_MAX_EXAMPLES, _MAX_SIZE = 64, 2**21
+# Codes of 1/256 cannot hold a probability below this, and a classifier needs none to.
+_UNLIKELY = 1 / 64
+
+
+class Sample:
+    """A copy of the first few examples, with their float results."""
+
+    def __init__(self, plan: Plan, constants: dict[str, Any]) -> None:
+        self.plan, self._constants = plan, constants
+        self._results = list(dict.fromkeys(_real_results(plan.outputs)))
+        self._inputs = [node for node in plan.nodes if node.kind == "input"]
+        self.nodes = {*self._inputs, *self._results}
+        self._parts: list[dict[str, np.ndarray]] = []
+        size = sum(int(np.prod(node.shape)) for node in self.nodes)
+        self._room = min(max(_MAX_SIZE // size, 1), _MAX_EXAMPLES)
+
+    def add(self, tensors: Tensors) -> None:
+        count = min(self._room, len(tensors[self._inputs[0].name]))
+        if count:
+            self._room -= count
+            rows = {node.name: count * node.shape[0] for node in self.nodes}
+            self._parts.append({name: np.array(tensors[name][:n]) for name, n in rows.items()})
+
+    def complaints(self, scales: Scales, arrays: Sequence[Any]) -> list[str]:
+        """A sentence for each result that is poor."""
+        kept = jax.tree.map(lambda *parts: np.concatenate(parts), *self._parts)
+        rounded, results = with_rounding(self.plan, scales), self._results
+        # A result that is also read as floats has its codes in a node of their own.
+        names = {y.name: rounded.outputs[i].name for i, y in enumerate(self.plan.outputs)}
+        wanted = {names.get(node.name, node.name) for node in results}
+        run = run_in_integers(rounded, self._constants, scales, kept)
+        found = {node.name: tensor for node, tensor in run if node.name in wanted}
+        complaints = []
+        for node in results:
+            tensor, axes = found[names.get(node.name, node.name)], channel_axes(self.plan, node)
+            accuracy = compare(tensor, kept[node.name], axes if node in self.plan.outputs else ())
+            if fault := _fault(node, accuracy):
+                culprit = self._culprit(node, rounded, scales, arrays, kept, accuracy.snr >= POOR)
+                complaints.append(
+                    f"{fault}; the first layer at fault is {culprit.name!r}. "
+                    f"Try {_remedy(culprit, self.plan, scales)}"
+                )
+        return complaints
+
+    def _culprit(
+        self, result: Node, rounded: Plan, scales: Scales, arrays: Any, kept: Any, by_channel: bool
+    ) -> Node:
+        found = run_in_integers(rounded, self._constants, scales, kept)
+        tensors = {node.name: tensor for node, tensor in found}
+        accuracies, upstream = {}, {node.name: node for node in ancestors([result])}
+        for node, expected in values_of_fn(self.plan, arrays, kept):
+            if node.name in upstream and node.is_real and node.kind != "constant":
+                tensor = tensors.get(f"{node.name}/codes", tensors[node.name])
+                accuracy = compare(tensor, np.asarray(expected), channel_axes(self.plan, node))
+                accuracies[node.name] = accuracy
+                # A few great channels, or an offset, can hide that the others are lost.
+                ratios = [c.snr for c in _judged(upstream[node.name], accuracy)] or [np.inf]
+                if min(np.median(ratios), accuracy.snr_around_mean) < POOR:
+                    return _computing(upstream[node.name])
+
+        def is_poor(node: Node) -> bool:
+            return node.name in accuracies and bool(_fault(node, accuracies[node.name]))
+
+        while by_channel and (source := next(filter(is_poor, result.inputs), None)):
+            result = source
+        return _computing(result)
+
+
+def _real_results(nodes: Sequence[Node]) -> list[Node]:
+    """Integers, such as the place of a maximum, are as good as the tensors that they come from."""
+    return [real for n in nodes for real in ([n] if n.is_real else _real_results(n.inputs))]
+
+
+def _computing(node: Node) -> Node:
+    while node.keeps_params and not node.is_exact:
+        node = node.inputs[0]
+    return node
+
+
+def _judged(node: Node, accuracy: Accuracy) -> list[Any]:
+    source = _computing(node)
+    is_softmax = source.kind == "float" and source.name.startswith("softmax")
+    least = _UNLIKELY if is_softmax or source.kind in ("softmax", "sigmoid") else 0
+    return [channel for channel in accuracy.channels if channel.size >= least]
+
+
+def _fault(node: Node, accuracy: Accuracy) -> str | None:
+    if accuracy.snr < POOR:
+        return f"the result {node.name!r} comes out at {accuracy.snr:.1f} dB"
+    if (worst := _judged(node, accuracy)[:1]) and worst[0].snr < POOR:
+        snr, axis, number, _ = worst[0]
+        return (
+            f"channel {number} on axis {axis} of the result {node.name!r} comes out at {snr:.1f} dB"
+        )
+    return None
+
+
+def _remedy(node: Node, plan: Plan, scales: Scales) -> str:
+    widths = {"weights": weights_key(node), "activations": node.name}
+    narrow = {
+        name: 8 for name, key in widths.items() if key in scales and scales[key].qtype.bits < 8
+    }
+    if narrow:
+        return f"Recipe(overrides={ {node.name: narrow} }), or training through simulate"
+    if node in last_nodes(plan) and FLOAT_OUTPUTS not in scales:
+        return 'Recipe(outputs="float")'
+    # Its result is rounded for as long as one integer layer reads it.
+    readers = [n for n in plan.nodes if is_measured(n) and node in map(_computing, n.inputs)]
+    listed = [n.name for n in (node, *readers) if n.kind not in ("input", "float", "result")]
+    overrides = dict.fromkeys(listed or ["*"], "float")
+    return f"Recipe(overrides={overrides}), or another method of calibration"

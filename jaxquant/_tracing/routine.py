@@ -1,0 +1,45 @@
+"""Routine: some steps of a program, as a function of their own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxquant._tracing.program import Step, Var, bind, evaluate, steps_to
+
+
+class Routine:
+    """Equal steps on equal shapes compare equal, so that repeated layers are compiled once.
+
+    It holds copies of the steps, since the caches of `jit` would otherwise keep all weights alive.
+    """
+
+    def __init__(self, inputs: Sequence[Var], results: Sequence[Var]) -> None:
+        copies = {var: Var(var.shape, var.dtype) for var in inputs}
+        steps = steps_to(results, copies.__contains__)
+        for step in steps:
+            copy = Step(step.index, step.primitive, step.params, [], [])
+            copy.inputs = [copies[var] for var in step.inputs]
+            copy.outputs = [Var(var.shape, var.dtype, source=copy) for var in step.outputs]
+            copies.update(zip(step.outputs, copy.outputs, strict=True))
+        self.inputs, self.results = [copies[v] for v in inputs], [copies[v] for v in results]
+        place = {var: index for index, var in enumerate(copies)}.get
+        self._key = (
+            tuple((var.shape, var.dtype) for var in inputs),
+            tuple((s.primitive, *s.params.items(), *map(place, s.inputs)) for s in steps),
+            tuple(map(place, results)),
+        )
+
+    def __call__(self, operands: Sequence[Any], apply: Callable[..., Any] = bind) -> list[Any]:
+        values = dict(zip(self.inputs, operands, strict=True))
+        return [evaluate(result, values, apply) for result in self.results]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Routine) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def operands_of(steps: Sequence[Step]) -> list[Var]:
+    """What the steps read that none of them gives."""
+    inner = {var for step in steps for var in step.outputs}
+    return list(dict.fromkeys(var for step in steps for var in step.inputs if var not in inner))

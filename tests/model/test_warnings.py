@@ -1,0 +1,65 @@
+"""`calibrate` says when a model is poor. Any other test fails if it says so of a sound one."""
+
+import re
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import nn
+from networks import calibrate, converted, decibels, kernel, normal
+
+import jaxquant as jq
+
+pytestmark = pytest.mark.usefixtures("lenient")
+X, OUTLIER = normal(64, 16), np.float32([300] + [1] * 15)
+W = {"first": kernel(16, 16), "wide": kernel(16, 16, seed=1), "last": kernel(16, 4)}
+
+
+def network(hidden):
+    return lambda w, x: hidden(nn.relu(x @ w["first"]), w["wide"], w["last"])
+
+
+POOR = {
+    "an outlier": (network(lambda h, a, b: h @ (a * OUTLIER) @ (b / OUTLIER[:, None])), X, "wide"),
+    "an offset": (network(lambda h, a, b: (h @ a + 400) @ (b - b.mean(0))), X, "wide"),
+    "uneven features": (lambda w, x: x @ (w["last"] / OUTLIER[:, None]), X * OUTLIER, "input"),
+    "uneven results": (lambda w, x: (x @ (w["wide"] * OUTLIER))[:, :, None], X, "wide"),
+    "many classes": (lambda w, x: nn.softmax(x @ jnp.tile(w["wide"], 64) / 9), X, "softmax_0"),
+}
+
+
+@pytest.mark.parametrize("name", POOR)
+def test_the_warning_names_the_layer_and_a_remedy_that_works(name):
+    fn, x, layer = POOR[name]
+    with pytest.warns(UserWarning, match=f"dB; the first layer at fault is '{layer}'") as caught:
+        calibrate(fn, W, x)
+    (warning,) = caught
+    assert warning.filename.endswith("networks.py")
+    remedy = eval(re.search(r"Recipe\((.*)\)", str(warning.message))[0], vars(jq))
+    _, found = converted(fn, W, x, outputs=remedy.outputs, overrides=remedy.overrides)
+    assert decibels(found, fn(W, x)) > 25
+
+
+def test_integer_results_are_judged_by_what_they_come_from():
+    fn, x, layer = POOR["an outlier"]
+    with pytest.warns(match=f"at fault is '{layer}'"):
+        calibrate(lambda w, x: fn(w, x).argmax(-1), W, x)
+
+
+def test_single_examples_add_up_to_a_sample():
+    fn, x, _ = POOR["uneven results"]
+    with pytest.warns(match="channel"):
+        jq.calibrate(fn, W, iter(x[:, None]), progress=False)
+
+
+SOUND = {
+    "classes that never win": lambda w, x: nn.softmax(x @ w["wide"] + 9 * (np.arange(16) < 2)),
+    "units that seldom fire": lambda w, x: nn.relu(x @ w["wide"] - np.linspace(0, 3, 16)),
+    "a constant channel": lambda w, x: x @ (w["last"] * np.arange(4)) + 1e-4,
+    "zeros": lambda w, x: jnp.pad(x, ((0, 0), (1, 1))),
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sound_model_brings_no_warning(name):
+    assert decibels(converted(SOUND[name], W, X)[1], SOUND[name](W, X)) > 25

@@ -1,0 +1,48 @@
+"""Scales that the first release chose still convert, to a model that is at least as accurate."""
+
+import contextlib
+import pickle
+import re
+from pathlib import Path
+
+import first_scales
+import jax
+import orbax.checkpoint
+import pytest
+from first_scales import CASES, W, accuracy
+from samples import assert_same
+
+import jaxquant as jq
+
+pytestmark = pytest.mark.usefixtures("lenient")
+STORED = pickle.loads(first_scales.FILE.read_bytes())
+CORRECTED = ("ids as floats", "clamp before softmax", "clamp inside")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_they_convert(name):
+    (scales, then), (fn, x, _) = STORED[name], CASES[name]
+    is_mistaken = name == "notch"
+    with pytest.warns(match="calibrate again") if is_mistaken else contextlib.nullcontext():
+        model = jq.convert(fn, scales, W, x)
+        assert_same(jq.simulate(fn, scales)(W, x), model(x).dequantize())
+        now = accuracy(name, scales)
+    assert now > (max(then, 22) if name in CORRECTED else then - 0.01)
+    assert jq.report(fn, model, W, x)[-1].snr == pytest.approx(now, abs=0.01)
+
+
+def test_they_train_under_their_own_names():
+    (scales, _), (fn, x, _) = STORED["transformer"], CASES["transformer"]
+    gradients = jax.grad(lambda scales: jq.simulate(fn, scales)(W, x).sum())(scales)
+    assert gradients["lt_0/float"].scale != 0
+
+
+def test_the_documented_way_to_open_a_checkpoint_of_them(tmp_path):
+    page = (Path(__file__).parents[2] / "docs/storage.md").read_text(encoding="utf-8")
+    exec(re.search(r"```python\n(import orbax.*?)```", page, re.DOTALL)[1], names := {"jq": jq})
+    scales, _ = STORED["transformer"]
+    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "scales", scales)
+    restored = names["restore_scales"](tmp_path / "scales")
+    assert jax.tree.structure(restored) == jax.tree.structure(scales)
+    assert accuracy("transformer", restored) == accuracy("transformer", scales)
