@@ -1,6 +1,7 @@
 """The whole way on scikit-learn's digits: train, calibrate, fine-tune, convert, save and deploy."""
 
 import tempfile
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,8 @@ def main() -> None:
     results["int8"] = model(test_x).values
     print(jq.report(network, model, weights, test_x))
 
-    scales = jq.calibrate(network, weights, batches, recipe=jq.Recipe(weights=2))
+    with warnings.catch_warnings(action="ignore"):  # it rightly says that 2 bits need training
+        scales = jq.calibrate(network, weights, batches, recipe=jq.Recipe(weights=2))
     results["2-bit weights"] = jq.simulate(network, scales)(weights, test_x)
     scales, weights = train(
         lambda both: jq.simulate(network, both[0])(both[1], x), (scales, weights), y, 1e-3

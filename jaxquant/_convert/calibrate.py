@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._calibration.choose import choose_params
-from jaxquant._convert.never import LEAST_NEVER, carriers_of_never, touched_by
+from jaxquant._convert.never import carriers_of_never, hidden_masks, touched_by
 from jaxquant._convert.nodes import Node, Reading
 from jaxquant._convert.plan import Plan, Tensors, analyse, refuse_floats, unmatched
 from jaxquant._convert.ranges import Range
 from jaxquant._convert.recipe import Recipe, by_layer
 from jaxquant._convert.rounding import last_nodes
 from jaxquant._convert.scales import (
+    EXACT_ACTIVATIONS,
     FLOAT_OUTPUTS,
     float_key,
     is_measured,
@@ -51,7 +52,8 @@ def calibrate(
     Args:
         fn: A pure function `fn(weights, x)` that treats each example along axis 0 on its own.
         weights: Any pytree, such as a Flax or Equinox model. Its paths name the layers.
-        batches: Values of `x`, from any iterable. Their sizes may differ, and none is kept.
+        batches: Values of `x`, from any iterable. Their sizes may differ. Only a copy of the
+            first few examples is kept.
         recipe: The types and methods; by default those that LiteRT deploys.
         strict: Whether a step that has no integer layer is an error, or runs in float.
         progress: Whether to show a progress bar on standard error.
@@ -187,7 +189,7 @@ class _Watch:
         plan, found = self._plan, {}
         masked = touched_by(self._carriers_of_never(), plan)
         if self._strict:
-            refuse_floats(masked)
+            refuse_floats(masked, ", since they meet the huge values of a mask")
         marks = {float_key(n) for n in plan.nodes if n in masked or n.name in self._in_float}
         for node in plan.nodes:
             for key in keys_of(node, marks):
@@ -205,19 +207,15 @@ class _Watch:
         for node, params in zip(plan.nodes, quantizations(plan, found).values(), strict=True):
             if params.weights is not None:
                 found[weights_key(node)] = _fit_for_zeros(self._constants[node.name]["w"], params)
-        return found | ({FLOAT_OUTPUTS: QParams(1)} if self._recipe.outputs == "float" else {})
+        flags = [FLOAT_OUTPUTS] * (self._recipe.outputs == "float")
+        flags += [EXACT_ACTIVATIONS] * (self._reading == "exact")
+        return found | {flag: QParams(1) for flag in flags}
 
     def _carriers_of_never(self) -> set[Node]:
-        def is_unused_mask(node: Node) -> bool:
-            """Calibration may have seen no padding, and so only the zeros of a mask."""
-            if self._ranges[node.name].width or node.is_product:
-                return False
-            constants = jax.tree.leaves(self._constants[node.name])
-            return any((abs(np.asarray(a, np.float32)) >= LEAST_NEVER).any() for a in constants)
-
-        measured = filter(is_measured, self._plan.nodes)
-        names = {n.name for n in measured if self._ranges[n.name].least_never or is_unused_mask(n)}
-        return carriers_of_never(self._plan, names)
+        holders = {name for name, seen in self._ranges.items() if seen.least_never}
+        widths = {name: seen.width for name, seen in self._ranges.items()}
+        hidden = hidden_masks(self._plan, self._constants, widths)
+        return carriers_of_never(self._plan, holders | hidden)
 
     def complaints(self, scales: dict[str, QParams]) -> list[str]:
         found = self._sample.complaints(scales, self._arrays)

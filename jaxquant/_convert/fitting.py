@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxquant._convert.plan import Plan, analyse, refuse_floats, unmatched
 from jaxquant._convert.rounding import with_rounding
-from jaxquant._convert.scales import Scales, float_key, keys_of, misfits
+from jaxquant._convert.scales import EXACT_ACTIVATIONS, Scales, float_key, keys_of, misfits
 from jaxquant._tracing.examples import Example
 from jaxquant._types.qparams import QParams
 from jaxquant.ops._activations import spanning
@@ -17,13 +17,12 @@ _FIRST_TOLERANCE = 1e-6
 
 def fitted(example: Example, x: Any, scales: Scales, strict: bool) -> tuple[Plan, Scales]:
     """The plan with its roundings, and the scales under its names."""
-    plan = analyse(example, x)
+    plan = analyse(example, x, "exact" if EXACT_ACTIVATIONS in scales else "usual")
     if problems := misfits(plan, scales):
         if strict:
             refuse_floats(unmatched(plan))
-        if misfits(plan := analyse(example, x, "exact"), scales):
-            plan = analyse(example, x, "first release")
-            scales = _renamed(plan, scales)
+        plan = analyse(example, x, "first release")
+        scales = _renamed(plan, scales)
         if misfits(plan, scales):
             raise ValueError(
                 f"scales must be made for this function, but they {'; and '.join(problems)}"

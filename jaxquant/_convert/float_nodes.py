@@ -132,7 +132,7 @@ def _name(steps: Sequence[Step], nodes: Nodes) -> str:
         return "log_softmax" if "log" in names else "softmax"
     if "normalization" in map(nodes.reasons.get, steps):
         return "normalization"
-    for telling in (REDUCTIONS, {"select_n"}, _HELPERS - _MOVES - COMPARISONS, _HELPERS):
+    for telling in (REDUCTIONS, {"select_n"}, _HELPERS - _MOVES - COMPARISONS, COMPARISONS, _MOVES):
         if name := next((name for name in names if name in telling), None):
             return {"select_n": "where", "convert_element_type": "cast"}.get(name, name)
     return "float"

@@ -1,7 +1,9 @@
 """Huge values that only stand for "never", such as the -1e9 of a mask. They must set no range."""
 
 from collections.abc import Container
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxquant._convert.nodes import Node, ancestors, before_products
@@ -36,13 +38,30 @@ def least_never(values: np.ndarray) -> float | None:
     return least
 
 
+def hidden_masks(plan: Plan, constants: dict[str, Any], widths: dict[str, float]) -> set[str]:
+    """The nodes that hold such values, although no result showed them beside others.
+
+    Calibration may have seen no padding, and so only the zeros of a mask. Or the sum with a mask is
+    clamped at once. `widths` are those of the ranges that it saw.
+    """
+    found = set()
+    for node in plan.nodes:
+        if widths.get(node.name) == 0 and not node.is_product:
+            arrays = (np.asarray(a, np.float32) for a in jax.tree.leaves(constants[node.name]))
+            found |= {node.name for array in arrays if (abs(array) >= LEAST_NEVER).any()}
+        if node.kind in ("add", "subtract") and node.is_clamped:
+            least = max(LEAST_NEVER, GAP * widths[node.name])
+            found |= {x.origin.name for x in node.inputs if widths[x.origin.name] >= least}
+    return found
+
+
 def carriers_of_never(plan: Plan, holders: Container[str]) -> set[Node]:
     """The nodes whose results may have such values, from the names of those that showed them."""
     carriers: set[Node] = set()
     for node in plan.nodes:
         # A maximum is right among codes too, where such values take the lowest.
         moves = node.keeps_params and node.kind not in ("max", "max_pool")
-        passes = moves or node.is_affine or node.kind in _PASS_IT_ON
+        passes = (moves or node.is_affine or node.kind in _PASS_IT_ON) and not node.is_clamped
         if node.name in holders or (passes and carriers.intersection(node.inputs)):
             carriers.add(node)
     return carriers

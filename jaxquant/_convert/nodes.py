@@ -101,6 +101,15 @@ class Node:
         return self.kind == "matmul" or (self.record.has_weights and not self.is_affine)
 
     @property
+    def is_clamped(self) -> bool:
+        return self.options.get("activation") is not None
+
+    @property
+    def origin(self) -> "Node":
+        """The node whose parameters it has."""
+        return self.inputs[0].origin if self.keeps_params and not self.is_exact else self
+
+    @property
     def form(self) -> Form:
         options = tuple(self.options.items())
         return Form(self.kind, options, self.stops_gradient, self.runs_in_float, self.gives_codes)

@@ -76,7 +76,7 @@ def _bind_constant(step: Step, *operands: Any) -> Any:
     )
 
 
-def analyse(example: Example, x: Any, reading: Reading = "usual") -> Plan:
+def analyse(example: Example, x: Any, reading: Reading) -> Plan:
     program, nodes = example.program, Nodes(reading)
     for var, (path, _) in zip(program.inputs, jax.tree.leaves_with_path(x), strict=True):
         layout = plain_layout(range(len(var.shape)))[example.is_batched :]
@@ -131,11 +131,11 @@ def _after_their_inputs(nodes: Sequence[Node]) -> list[Node]:
     return list(ordered)
 
 
-def refuse_floats(nodes: Sequence[Node]) -> None:
+def refuse_floats(nodes: Sequence[Node], reason: str = "") -> None:
     if nodes:
         raise ValueError(
             f"with strict=True every step of fn must have an integer layer, but these would "
-            f"run in float: {', '.join(node.name for node in nodes)}"
+            f"run in float: {', '.join(node.name for node in nodes)}{reason}"
         )
 
 

@@ -137,13 +137,17 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
 
 def _plan_of(model: Model, call: Call) -> Plan:
     example, differences = trace_example(call), []
-    theirs = {(layer.name, layer.shape[1:]) for layer in model.layers if layer.kind != "quantize"}
+    theirs = {(x.name, x.shape[1:]) for x in model.layers if x.kind != "quantize"}
+    clamps = {x.name: dict(x.options).get("activation") for x in model.layers if x.kind != "float"}
     for reading in get_args(Reading):
         plan = analyse(example, call.x, reading)
-        differences.append(theirs ^ {(node.name, node.shape[1:]) for node in plan.nodes})
-        if not differences[-1]:
+        differing = {name for name, _ in theirs ^ {(n.name, n.shape[1:]) for n in plan.nodes}}
+        ours = {node.name: node.options.get("activation") for node in plan.nodes}
+        differing |= {name for name, bounds in clamps.items() if ours.get(name) != bounds}
+        if not differing:
             return plan
-    names = ", ".join(sorted({name for name, _ in differences[0]}))
+        differences.append(differing)
+    names = ", ".join(sorted(differences[0]))
     raise ValueError(f"model must be converted from fn for such an x, but they differ in {names}")
 
 

@@ -13,7 +13,9 @@ from jaxquant._types.qparams import QParams
 from jaxquant.ops._activations import spanning
 
 Scales = Mapping[str, QParams]
-FLOAT_OUTPUTS = "float_outputs"  # the key that stands for Recipe(outputs="float"); any value does
+# These keys say something by being there, whatever they hold.
+FLOAT_OUTPUTS = "float_outputs"  # the recipe had outputs="float"
+EXACT_ACTIVATIONS = "exact_activations"  # calibration met values so tiny that 1e-6 matters
 
 
 def weights_key(node: Node) -> str:
@@ -79,7 +81,8 @@ def misfits(plan: Plan, scales: Scales) -> list[str]:
     """What the scales lack, or have too much of."""
     nodes = {key: node for node in plan.nodes for key in keys_of(node, scales)}
     missing = [key for key in nodes if key not in scales]
-    extra = [str(key) for key in scales if key not in nodes and key != FLOAT_OUTPUTS]
+    known = {*nodes, FLOAT_OUTPUTS, EXACT_ACTIVATIONS}
+    extra = [str(key) for key in scales if key not in known]
     problems = [f"lack {', '.join(missing)}"] * bool(missing)
     problems += [f"have {', '.join(extra)}, which fn has not"] * bool(extra)
     for key in nodes.keys() & scales.keys():

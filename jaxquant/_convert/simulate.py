@@ -98,38 +98,37 @@ def _simulate(arrays: Sequence[Any], scales: Scales, x: Any, static: _Static, st
     read, inputs = plan.reader(arrays), plan.tensors(x)
     gains = {node.name: greatest_gain(node.dropout, read) for node in plan.nodes if node.dropout}
     constants, params = plan.constants(read), quantizations(plan, scales, gains)
-    count, checks = len(next(iter(inputs.values()))), list[jax.Array]()
+    of_weights: list[jax.Array] = []
+    of_examples: list[jax.Array] = []
 
     def run(node: Node, xs: list[_Tensor]) -> list[_Tensor]:
         given = [_Tensor(*[inputs[node.name]] * 2)] if node.kind == "input" else xs
-        results, lost = _layer(constants[node.name], params[node.name], given, node.form, count)
-        checks.extend(lost)
+        results, checks = _layer(constants[node.name], params[node.name], given, node.form)
+        of_weights.extend(check for check in checks if not check.ndim)
+        of_examples.extend(c.reshape(-1, node.shape[0]).sum(1) for c in checks if c.ndim)
         return results
 
     found = {node.name: tensor.floats for node, tensor in walk(plan.nodes, run)}
     # XLA would take a pass over the whole program for each link of a chain of sums.
-    shared = jnp.stack([np.float32(1), *(check for check in checks if not check.ndim)]).sum()
-    factors = sum((check for check in checks if check.ndim), jnp.full(count, shared))
-    for node in {node for node in plan.outputs if node.is_real}:
-        found[node.name] *= _over_rows(factors, found[node.name])
+    factors = jnp.stack([np.float32(1), *of_weights]).sum(keepdims=True)
+    factors = factors + jnp.stack(of_examples).sum(0) if of_examples else factors
+    for node in dict.fromkeys(node for node in plan.outputs if node.is_real):
+        y = found[node.name]
+        by_example = y.reshape(y.shape[0] // node.shape[0], *node.shape)
+        found[node.name] = (by_example * factors.reshape(-1, *[1] * y.ndim)).reshape(y.shape)
     return plan.result(found)
 
 
-def _over_rows(by_example: jax.Array, tensor: jax.Array) -> jax.Array:
-    rows = jnp.broadcast_to(by_example[:, None], (len(by_example), len(tensor) // len(by_example)))
-    return rows.reshape(-1, *(1,) * (tensor.ndim - 1))
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4))
+@functools.partial(jax.jit, static_argnums=3)
 def _layer(
-    constants: Any, params: Quantization, inputs: list[_Tensor], form: Form, count: int
+    constants: Any, params: Quantization, inputs: list[_Tensor], form: Form
 ) -> tuple[list[_Tensor], list[jax.Array]]:
-    """Also gives zeros, for all examples or for each, which are NaN where a code stands for NaN."""
-    lost: list[Any] = []
+    """Also gives checks, of the weights or of each row: zero, or NaN where a code hides NaN."""
+    checks: list[Any] = []
     if form.has_integer_weights:
-        params, *lost = settle(constants["w"], constants["bias"], params)
+        params, *checks = settle(constants["w"], constants["bias"], params)
     elif form.kind == "table" or (form.kind == "constant" and form.gives_codes):
-        lost = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
+        checks = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
     frozen, held = stop_gradient(params), stop_gradient([x.held for x in inputs])
     arrays = integer_arrays(form, stop_gradient(constants), frozen)
     results = run_layer(form, arrays, frozen, held)
@@ -149,16 +148,16 @@ def _layer(
     first, exact = form.clamp(first), list(results)
     if form.gives_codes:
         if form.runs_in_float or form.kind in ("input", "quantize"):
-            lost.append(_nan_in(first.reshape(count, -1), 1))
+            checks.append(_nan_in(first, tuple(range(1, first.ndim))))
         if form.runs_in_float or not KINDS[form.kind].keeps_params:
             first = fake_quantize(first, params.result)
         exact[0] = QArray(results[0], frozen.result).dequantize()
     tensors = map(_Tensor, results, map(_with_gradient, exact, [first, *further]))
-    return list(tensors), stop_gradient(lost)
+    return list(tensors), stop_gradient(checks)
 
 
-def _nan_in(x: jax.Array, axis: int | None = None) -> jax.Array:
-    return jnp.where(jnp.isnan(x).any(axis), np.float32(np.nan), np.float32(0))
+def _nan_in(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:
+    return jnp.where(jnp.isnan(x).any(axes), np.float32(np.nan), np.float32(0))
 
 
 def _with_gradient(exact: jax.Array, floats: jax.Array) -> jax.Array:

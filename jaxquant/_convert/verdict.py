@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxquant._convert.accuracy import Accuracy, channel_axes, compare, values_of_fn
+from jaxquant._convert.accuracy import Accuracy, Channel, channel_axes, compare, values_of_fn
 from jaxquant._convert.integer_layers import run_in_integers
 from jaxquant._convert.nodes import Node, ancestors
 from jaxquant._convert.plan import Plan, Tensors
@@ -37,7 +37,9 @@ class Sample:
         if count:
             self._room -= count
             rows = {node.name: count * node.shape[0] for node in self.nodes}
-            self._parts.append({name: np.array(tensors[name][:n]) for name, n in rows.items()})
+            self._parts.append(
+                {name: np.asarray(tensors[name])[: rows[name]].copy() for name in rows}
+            )
 
     def complaints(self, scales: Scales, arrays: Sequence[Any]) -> list[str]:
         """A sentence for each result that is poor."""
@@ -65,23 +67,23 @@ class Sample:
     ) -> Node:
         found = run_in_integers(rounded, self._constants, scales, kept)
         tensors = {node.name: tensor for node, tensor in found}
-        accuracies, upstream = {}, {node.name: node for node in ancestors([result])}
+        accuracies, upstream = {}, ancestors([result])
         for node, expected in values_of_fn(self.plan, arrays, kept):
-            if node.name in upstream and node.is_real and node.kind != "constant":
+            if node in upstream and node.is_real and node.kind != "constant":
                 tensor = tensors.get(f"{node.name}/codes", tensors[node.name])
                 accuracy = compare(tensor, np.asarray(expected), channel_axes(self.plan, node))
                 accuracies[node.name] = accuracy
                 # A few great channels, or an offset, can hide that the others are lost.
-                ratios = [c.snr for c in _judged(upstream[node.name], accuracy)] or [np.inf]
+                ratios = [c.snr for c in _judged(node, accuracy)] or [np.inf]
                 if min(np.median(ratios), accuracy.snr_around_mean) < POOR:
-                    return _computing(upstream[node.name])
+                    return node.origin
 
         def is_poor(node: Node) -> bool:
             return node.name in accuracies and bool(_fault(node, accuracies[node.name]))
 
         while by_channel and (source := next(filter(is_poor, result.inputs), None)):
             result = source
-        return _computing(result)
+        return result.origin
 
 
 def _real_results(nodes: Sequence[Node]) -> list[Node]:
@@ -89,14 +91,8 @@ def _real_results(nodes: Sequence[Node]) -> list[Node]:
     return [real for n in nodes for real in ([n] if n.is_real else _real_results(n.inputs))]
 
 
-def _computing(node: Node) -> Node:
-    while node.keeps_params and not node.is_exact:
-        node = node.inputs[0]
-    return node
-
-
-def _judged(node: Node, accuracy: Accuracy) -> list[Any]:
-    source = _computing(node)
+def _judged(node: Node, accuracy: Accuracy) -> list[Channel]:
+    source = node.origin
     is_softmax = source.kind == "float" and source.name.startswith("softmax")
     least = _UNLIKELY if is_softmax or source.kind in ("softmax", "sigmoid") else 0
     return [channel for channel in accuracy.channels if channel.size >= least]
@@ -123,7 +119,7 @@ def _remedy(node: Node, plan: Plan, scales: Scales) -> str:
     if node in last_nodes(plan) and FLOAT_OUTPUTS not in scales:
         return 'Recipe(outputs="float")'
     # Its result is rounded for as long as one integer layer reads it.
-    readers = [n for n in plan.nodes if is_measured(n) and node in map(_computing, n.inputs)]
+    readers = [n for n in plan.nodes if is_measured(n) and node in (x.origin for x in n.inputs)]
     listed = [n.name for n in (node, *readers) if n.kind not in ("input", "float", "result")]
     overrides = dict.fromkeys(listed or ["*"], "float")
     return f"Recipe(overrides={overrides}), or another method of calibration"

@@ -21,9 +21,9 @@ def _is_view(step: Step) -> bool:
 
 def _is_stored(var: Var) -> bool:
     while (step := var.source) is not None:
-        # An epsilon may be a weight too, but it is a scalar.
+        # An epsilon, or a correction for the first steps, may be a weight too, but is a scalar.
         weights = [v for v in step.inputs if v.weight is not None and (v.shape or not var.shape)]
-        if len(weights) != 1 or not (step.name == "add" or _is_view(step)):
+        if len(weights) != 1 or not (step.name in ("add", "max", "mul", "div") or _is_view(step)):
             return False
         var = weights[0]
     return var.weight is not None

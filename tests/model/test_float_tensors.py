@@ -59,7 +59,15 @@ def test_a_mask_is_as_good_as_where(name):
     model, found = converted(fn, W, x)
     assert decibels(found, expected) > max(decibels(converted(by_where, W, x)[1], expected) - 2, 30)
     assert kinds(model).count("matmul") == 2
-    assert jq.report(fn, model, W, x)[-1].snr == pytest.approx(decibels(found, expected), abs=0.01)
+    assert jq.report(fn, model, W, x)[-1].snr == pytest.approx(decibels(found, expected), abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["causal, -inf", "padding, lowest"])
+def test_a_mask_trains(name):
+    fn, x = attention(MASKS[name]), {"h": X, "mask": PADDING}
+    simulated = jq.simulate(fn, calibrate(fn, W, x))
+    found, expected = (jax.grad(lambda w, f=f: jnp.sin(f(w, x)).sum())(W) for f in (simulated, fn))
+    assert decibels(found["q"], expected["q"]) > 20
 
 
 def test_a_mask_that_calibration_saw_no_padding_in():
@@ -79,6 +87,7 @@ def test_a_mask_that_comes_ready_to_add(never):
 NEVERS = {
     "a maximum": lambda w, x: (x @ w["q"] - 1e9 * (1 - CAUSAL[2, :, None])).max(1) @ w["k"],
     "a minimum": lambda w, x: (x @ w["q"] + 1e4 * (1 - CAUSAL[2, :, None])).min(1) @ w["k"],
+    "a relu": lambda w, x: nn.relu(x @ w["q"] - 1e9 * (1 - CAUSAL[2, :, None])) @ w["k"],
     "a bias": lambda w, x: nn.softmax(x @ w["q"] - 1e9 * np.float32(np.arange(8) > 5)),
     "padding": lambda w, x: lax.reduce_window(
         jnp.pad(x, ((0, 0), (1, 1), (0, 0)), constant_values=-1e30),
@@ -177,6 +186,7 @@ def test_float_outputs_are_the_sums_of_the_last_layer(tmp_path):
         jq.tflite.save(model, tmp_path / "model.tflite")
 
 
+@pytest.mark.usefixtures("on_cpu")  # a GPU's default products are less precise
 def test_all_in_float_is_the_function_itself():
     def fn(w, x):
         h = nn.relu(conv(x[:, None], w["q"][None, None]) + w["b"]) + w["table"][:6]

@@ -77,6 +77,15 @@ def test_an_activation_holds_at_every_code(name):
     np.testing.assert_allclose(np.int32(found.values), expected.values, atol=1)
 
 
+def test_a_tiny_floor_between_a_layer_and_a_table():
+    def fn(w, x):
+        return jnp.sin(jnp.maximum(x @ w["square"] * 1e-7, 5e-8) * 1e7)
+
+    model, found = converted(fn, W, X)
+    assert decibels(found, fn(W, X)) > 30
+    assert min(row.snr for row in jq.report(fn, model, W, X)) > 30
+
+
 def test_a_floor_that_no_code_tells_is_still_a_relu():
     model, _ = converted(lambda w, x: jnp.maximum(x @ w["square"], 1e-8), W, X)
     assert kinds(model) == ["dense"]

@@ -146,3 +146,23 @@ def test_data_parallel_training(way):
     assert "all-gather" not in compiled.as_text()
     assert_same(found[1], result)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-3, 1e-3), found[0], gradients)
+
+
+def test_a_symbolic_batch_and_an_empty_one():
+    simulated = jq.simulate(mlp, calibrate(mlp, WEIGHTS, X))
+    any_batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 12"), np.float32)
+    with jq.use_backend("jnp"):
+        exported = jax.export.export(jax.jit(simulated))(WEIGHTS, any_batch)
+    assert_same(exported.call(WEIGHTS, X), simulated(WEIGHTS, X))
+    assert simulated(WEIGHTS, X[:0]).shape == (0, 5)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_calibration_on_a_mesh(kind):
+    mesh = jax.make_mesh((4,), ("data",), (kind,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(normal(68, 12), NamedSharding(mesh, PartitionSpec("data")))
+        found = calibrate(mlp, WEIGHTS, x)
+    expected = calibrate(mlp, WEIGHTS, normal(68, 12))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5), found, expected)

@@ -99,7 +99,9 @@ def test_dropout_in_each_framework():
     class Linen(flax.linen.Module):
         @flax.linen.compact
         def __call__(self, x, train):
-            x = flax.linen.SelfAttention(2, dropout_rate=0.3, deterministic=not train)(x)
+            x = flax.linen.MultiHeadDotProductAttention(
+                2, dropout_rate=0.3, deterministic=not train
+            )(x)
             x = flax.linen.Dropout(0.2, deterministic=not train)(flax.linen.LayerNorm()(x))
             return flax.linen.Dense(4)(x)
 
@@ -221,6 +223,7 @@ def test_nan_in_any_weight_comes_through(hidden):
     assert np.isnan(simulated(weights, X)).all()
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_program_grows_by_little_with_each_layer():
     """What XLA must compile decides how long the first step takes."""
 

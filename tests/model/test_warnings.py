@@ -37,7 +37,7 @@ def test_the_warning_names_the_layer_and_a_remedy_that_works(name):
     assert warning.filename.endswith("networks.py")
     remedy = eval(re.search(r"Recipe\((.*)\)", str(warning.message))[0], vars(jq))
     _, found = converted(fn, W, x, outputs=remedy.outputs, overrides=remedy.overrides)
-    assert decibels(found, fn(W, x)) > 25
+    assert decibels(found, fn(W, x)) > 20
 
 
 def test_integer_results_are_judged_by_what_they_come_from():

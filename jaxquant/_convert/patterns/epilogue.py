@@ -83,7 +83,7 @@ class Epilogue:
                 Place(node, order),
                 lambda read: self.folded(channels, read, start)["bias"],
             )
-            # A ReLU's range is that of the scale, and it lets a dropout pass. Other steps do not.
+            # A mask gives the same before a ReLU as after it. Other steps must wait for it.
             if start < len(self._affine) or step.name != DROPOUT or options["activation"] != RELU:
                 node.is_unrounded = start < len(self._affine) or options["activation"] is not None
                 node.options["activation"], last.options["activation"] = None, options["activation"]
@@ -96,10 +96,8 @@ class Epilogue:
         bias: Any = None
         for step, channels in self._affine[start:]:
             if step.name == "neg" or (step.name == "sub" and not step.inputs[0].varies):
-                gain, bias = (
-                    -(np.float32(1) if gain is None else gain),
-                    bias if bias is None else -bias,
-                )
+                gain = np.float32(-1) if gain is None else -gain
+                bias = None if bias is None else -bias
             for var in (var for var in step.inputs if not var.varies):
                 vector = _by_channel(read(var), var, step.output, channels).astype(np.float32)
                 name = step.name if step.inputs[0].varies else _SWAPPED[step.name]
