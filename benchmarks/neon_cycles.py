@@ -24,7 +24,7 @@ class Loop(NamedTuple):
 
 def _elementwise(title: str, source: str, arguments: str) -> list[Loop]:
     return [
-        Loop(f"{title}, per {granularity}", source, rf"{walk}<.*{arguments}>\(")
+        Loop(f"{title}, per {granularity}", source, rf"{walk}<.*{arguments}(, 1)?>\(")
         for granularity, walk in (("tensor", "by_row"), ("channel", "by_lane"))
     ]
 
