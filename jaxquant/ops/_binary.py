@@ -87,6 +87,11 @@ def _in_fixed_point(
     return jnp.where(a < 0, product, rescale_by_ratio(a, (a_scale,), scale, rounding))
 
 
+def _sketch(*operands: jax.Array, qtype: QType, **options: Any) -> jax.Array:
+    shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
+    return jax.lax.full_like(operands[0], 0, qtype.dtype, shape)
+
+
 def _has_kernel(*, operation: str, rounding: str, are_uniform: bool, qtype: QType) -> bool:
     is_rare = operation == "power" or (operation == "prelu" and rounding not in FLOAT_MODES)
     return are_uniform and not is_rare
@@ -98,7 +103,9 @@ def _define_comparison(*operands: Any, operation: str) -> jax.Array:
     )
 
 
-binary = Operation("binary", _definition, has_kernel=_has_kernel, implied=("are_uniform",))
+binary = Operation(
+    "binary", _definition, sketch=_sketch, has_kernel=_has_kernel, implied=("are_uniform",)
+)
 binary.refuse_gradients("ops")
 comparison = Operation("comparison", _define_comparison, has_kernel=no_kernel)
 comparison.refuse_gradients("ops")

@@ -151,10 +151,18 @@ def _depthwise_sums(
     return (centred * jnp.expand_dims(factors, (-6, -5, -4))).sum((-3, -2), dtype=np.int32)
 
 
+def _sketch(*operands: jax.Array, packed: bool, columns: int, dtype: Any, **options: Any) -> Any:
+    x, w, parameters = operands[0], operands[3], operands[1:3] + operands[4:]
+    places = Windows(*(options[name] for name in Windows._fields)).places(x.shape, 2)
+    of_weights = (*w.shape[:-4], 1, 1, 1, columns if packed else w.shape[-1])
+    shape = jnp.broadcast_shapes((*places, 1), of_weights, *(p.shape for p in parameters))
+    return jax.lax.full_like(x, 0, dtype, shape)
+
+
 def _roles(*, groups: int, packed: bool, **options: Any) -> str:
     columns = "#" if packed or groups > 1 else "."
     return f".###,....,....,###{columns},....->.##{columns}"
 
 
-product = Operation("product", _definition, roles=_roles, implied=("columns",))
+product = Operation("product", _definition, sketch=_sketch, roles=_roles, implied=("columns",))
 product.refuse_gradients("ops")

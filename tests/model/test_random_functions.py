@@ -69,9 +69,11 @@ def ratio(found, expected):
 
 
 @pytest.mark.usefixtures("lenient")
-@pytest.mark.parametrize("first", [0, 6, pytest.param(12, marks=pytest.mark.long)])
-def test_a_sample(first):
-    counts = collections.Counter(map(outcome, range(first, first + (60 if first > 6 else 6))))
+@pytest.mark.parametrize(
+    "seeds", [range(8), pytest.param(range(8, 72), marks=pytest.mark.long)], ids=str
+)
+def test_a_sample(seeds):
+    counts = collections.Counter(map(outcome, seeds))
     assert counts["above 20 dB"] >= counts.total() / 2
 
 

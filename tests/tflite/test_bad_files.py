@@ -88,7 +88,7 @@ def test_files_that_are_not_supported(content, message):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [({"activations": 4}, "must span int8"), ({"weights": "int8"}, "symmetric int8 weights")],
+    [({"activations": 7}, "must span int8"), ({"weights": "int8"}, "symmetric int8 weights")],
 )
 def test_models_that_the_format_cannot_hold(override, message, tmp_path):
     weights, x = mlp_weights(), normal(4, 12)
