@@ -4,15 +4,13 @@ import dataclasses
 import warnings
 from typing import Any
 
+from jaxquant._convert.patterns.activations import TOLERANCE
 from jaxquant._convert.plan import Plan, analyse, refuse_floats, unmatched
 from jaxquant._convert.rounding import with_rounding
 from jaxquant._convert.scales import EXACT_ACTIVATIONS, Scales, float_key, keys_of, misfits
 from jaxquant._tracing.examples import Example
 from jaxquant._types.qparams import QParams
 from jaxquant.ops._activations import spanning
-
-# The first release let an activation differ by this much from the kind that it took it for.
-_FIRST_TOLERANCE = 1e-6
 
 
 def fitted(example: Example, x: Any, scales: Scales, strict: bool) -> tuple[Plan, Scales]:
@@ -29,7 +27,7 @@ def fitted(example: Example, x: Any, scales: Scales, strict: bool) -> tuple[Plan
             )
     if strict:
         refuse_floats(unmatched(plan))
-    if names := [node.name for node in plan.nodes if node.slack > _FIRST_TOLERANCE]:
+    if names := [node.name for node in plan.nodes if node.slack > TOLERANCE]:
         warnings.warn(
             f"scales come from a release that mistook the activation of {', '.join(names)} for a "
             "simpler one, so the model differs from fn; calibrate again",

@@ -3,9 +3,6 @@
 import collections
 from collections.abc import Iterable, Sequence
 
-import jax
-import jax.numpy as jnp
-
 from jaxquant._convert.float_steps import compute_in_float
 from jaxquant._convert.nodes import Node, Nodes, Place, ancestors, before_products
 from jaxquant._tracing.noise import NOISY_STEPS
@@ -82,8 +79,7 @@ def _groups(nodes: Nodes) -> dict[Step, list[Step]]:
 
 def _is_kept(step: Step) -> bool:
     """Whether its results can be tensors, and cost more to make again than to keep."""
-    is_key = any(jnp.issubdtype(var.dtype, jax.dtypes.prng_key) for var in step.outputs)
-    return step.name not in _MOVES and all(var.size for var in step.outputs) and not is_key
+    return step.name not in _MOVES and all(var.size and not var.is_key for var in step.outputs)
 
 
 def _stored(constant: Var) -> Var:

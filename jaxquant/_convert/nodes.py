@@ -195,8 +195,8 @@ class Nodes:
         return self.all[-1]
 
     def place(self, var: Var, node: Node, layout: Layout) -> None:
-        self._places[var] = Place(node, order_in(layout, var))
-        node.value = node.value or (var, tuple(order_in(layout, var)))
+        self._places[var] = Place(node, order := order_in(layout, var))
+        node.value = node.value or (var, tuple(order))
 
     def give(
         self, var: Var, layout: Layout, kind: str, inputs: Sequence[Node], /, **options: Any

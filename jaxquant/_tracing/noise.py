@@ -40,7 +40,7 @@ class _Sources:
         self.extra = set(program.extras)
         for step in program.steps:
             if not step.varying:
-                if any(v in self.random or _is_key(v) for v in step.inputs):
+                if any(v in self.random or v.is_key for v in step.inputs):
                     self.random.update(step.outputs)
                 if self.extra.intersection(step.inputs):
                     self.extra.update(step.outputs)
@@ -51,10 +51,6 @@ class _Sources:
             if step.varying and (var in self.random or var in self.extra)
         ]
         self.used = [step.inputs[index] for step, index in self.uses]
-
-
-def _is_key(var: Var) -> bool:
-    return jnp.issubdtype(var.dtype, jax.dtypes.prng_key)
 
 
 def draws_for_each_example(one: Program, two: Program) -> bool:

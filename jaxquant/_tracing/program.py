@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
@@ -41,6 +42,10 @@ class Var:
     @property
     def is_float(self) -> bool:
         return jnp.issubdtype(self.dtype, jnp.floating)
+
+    @property
+    def is_key(self) -> bool:
+        return jnp.issubdtype(self.dtype, jax.dtypes.prng_key)
 
     @property
     def sole_user(self) -> "Step | None":

@@ -18,7 +18,7 @@ from jaxquant._tracing.regions import Region, regions
 from jaxquant._tracing.reproducible import bind_reproducibly
 from jaxquant._tracing.routine import Routine
 
-_TOLERANCE = 1e-6
+TOLERANCE = 1e-6
 # A few points tell which activation a function may be.
 _MAGNITUDES = np.concatenate([np.arange(0, 16, 1 / 64), np.geomspace(1e-6, 1e12, 128)])
 _FEW_POINTS = np.concatenate([[-1], -_MAGNITUDES, _MAGNITUDES])
@@ -68,13 +68,13 @@ def identify(region: Region, reading: Reading) -> Named | None:
     slope = float(np.float32(-found[0]))
     leaky = "leaky_relu", {"negative_slope": slope}, lambda x: np.where(x < 0, slope, 1) * x
     for kind, options, function in _NAMED + [leaky] * (slope > 0):
-        if np.allclose(found, function(_FEW_POINTS), _TOLERANCE, _TOLERANCE):
+        if np.allclose(found, function(_FEW_POINTS), TOLERANCE, TOLERANCE):
             x = _telling_points(region, numbers)
             expected = function(x)
             error = abs(probe(region.result, numbers | {region.source: x}) - expected)
-            excess = error - _TOLERANCE * np.maximum(abs(x), abs(expected))
+            excess = error - TOLERANCE * np.maximum(abs(x), abs(expected))
             slack = float(np.nan_to_num(excess, nan=np.inf).max(initial=0))
-            limit = {"usual": _TOLERANCE, "exact": 0, "first release": np.inf}[reading]
+            limit = {"usual": TOLERANCE, "exact": 0, "first release": np.inf}[reading]
             return Named(kind, options, slack) if slack <= limit else None
     return None
 
