@@ -20,7 +20,8 @@ ffi::Error run(ffi::ThreadPool pool, ffi::AnyBuffer input, ffi::Result<ffi::AnyB
                       : input.size_bytes() < output->size_bytes() ? move<int8_t, int32_t>
                                                                   : move<int8_t, int8_t>;
   jq::advise_huge_pages(jq::as_tensor(*output));
-  jq::PoolExecutor executor(pool);
+  jq::XlaThreads threads(pool);
+  jq::Executor executor(&threads);
   jq::parallel_for_ranges(executor, size, [&](int64_t begin, int64_t end) {
     kernel(input.untyped_data(), output->untyped_data(), begin, end);
   });

@@ -19,7 +19,7 @@ from benchmarks.timing import jitted
 def _register() -> None:
     here = Path(__file__).parent
     native = here.parent / "native"
-    sources = [here / "limit.cc", native / "runtime/executor.cc"]
+    sources = [here / "limit.cc", native / "runtime/executor.cc", native / "runtime/team.cc"]
     flags = f"-std=c++17 -O3 -march=native -w -shared -fPIC -I{native}".split(maxsplit=6)
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/limit.so"

@@ -26,6 +26,38 @@ uint8_t* thread_scratch(int64_t size) noexcept try {
 
 }  // namespace
 
+Executor::~Executor() {
+  if (team_) team_->dismiss();
+}
+
+void Executor::settle_on(int64_t threads) {
+  threads_ = std::clamp(threads, woken_, threads_);
+  wake(threads_);
+}
+
+void Executor::wake(int64_t threads) {
+  if (threads <= woken_) return;
+  if (!team_) team_ = std::make_shared<Team>(threads_);
+  for (; woken_ < threads; ++woken_) pool_->schedule([team = team_] { team->help(); });
+}
+
+void Executor::share(int64_t count, int64_t threads, Task<Claims&> worker) {
+  // A claim costs an atomic operation, and finer ones would not balance the threads any better.
+  constexpr int64_t kBatchesPerThread = 64;
+  const int64_t members = std::min({count, threads, threads_});
+  if (members > 1) {
+    wake(members);
+    team_->lead({worker, count, members, divide_up(count, members * kBatchesPerThread)});
+  } else if (count > 0) {
+    Claims all(count);
+    worker(all);
+  }
+}
+
+void Executor::run(int64_t count, Task<int64_t> task) {
+  share(count, threads_, [task](Claims& claims) { claims.for_each(task); });
+}
+
 void parallel_for_ranges(Executor& executor, int64_t count, int64_t cost,
                          Task<int64_t, int64_t> task) {
   const int64_t most = count / divide_up(kMinRangeSize, std::max<int64_t>(cost, 1));
@@ -47,14 +79,13 @@ void Job::choose_threads(int64_t available, double cycles) {
 }
 
 void Job::run(Executor& executor, Task<Claims&, uint8_t*> worker) const {
-  Claims claims(count, threads);
-  const auto work = [&](int64_t) {
-    if (!claims.are_left()) return;
-    if (uint8_t* scratch = thread_scratch(scratch_bytes)) worker(claims, scratch);
-  };
-  if (threads > 1) executor.run(std::min(threads, count), work);
-  work(0);  // A thread without scratch claims nothing, and leaves its share to the caller.
-  if (claims.are_left()) throw std::bad_alloc();
+  std::atomic<bool> lacks_scratch{false};
+  executor.share(count, threads, [&](Claims& claims) {
+    if (uint8_t* scratch = thread_scratch(scratch_bytes)) return worker(claims, scratch);
+    lacks_scratch = true;
+    claims.for_each([](int64_t) {});
+  });
+  if (lacks_scratch) throw std::bad_alloc();
 }
 
 }  // namespace jq

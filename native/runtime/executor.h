@@ -1,33 +1,44 @@
 // Shares work between threads, without knowing whose they are.
 #pragma once
 
-#include <atomic>
+#include <functional>
 #include <utility>
 
+#include "runtime/team.h"
 #include "runtime/tensor.h"
 
 namespace jq {
 
-// A borrowed lambda that must not throw. Unlike std::function, it never allocates.
-template <class... Arguments>
-class Task {
- public:
-  template <class Lambda>
-  Task(const Lambda& lambda)
-      : lambda_(&lambda), call_([](const void* at, Arguments... arguments) noexcept {
-          (*static_cast<const Lambda*>(at))(arguments...);
-        }) {}
-  void operator()(Arguments... arguments) const { call_(lambda_, arguments...); }
-
- private:
-  const void* lambda_;
-  void (*call_)(const void*, Arguments...) noexcept;
+struct ThreadPool {
+  virtual int64_t threads() const = 0;
+  // The task may start late or never, and the caller may be one of the pool's threads.
+  virtual void schedule(std::function<void()> task) = 0;
 };
 
-struct Executor {
-  virtual int64_t threads() const = 0;
-  // Returns once task(0) to task(count - 1) have run. The calling thread may run all of them.
-  virtual void run(int64_t count, Task<int64_t> task) = 0;
+// The threads of one call. Once woken, they stay awake for as long as it lives.
+class Executor {
+ public:
+  // Without a pool, the calling thread does everything.
+  explicit Executor(ThreadPool* pool = nullptr)
+      : pool_(pool), threads_(pool ? std::max<int64_t>(1, pool->threads()) : 1) {}
+  Executor(const Executor&) = delete;
+  ~Executor();
+
+  int64_t threads() const { return threads_; }
+  // Wakes helpers ahead of their work, up to this many threads in all, and will wake no others.
+  void settle_on(int64_t threads);
+  // Runs the worker on at most `threads` threads, and returns once it has visited every index below
+  // `count`. The calling thread may visit all of them.
+  void share(int64_t count, int64_t threads, Task<Claims&> worker);
+  // Runs task(0) to task(count - 1).
+  void run(int64_t count, Task<int64_t> task);
+
+ private:
+  void wake(int64_t threads);
+
+  ThreadPool* const pool_;
+  int64_t threads_, woken_ = 1;
+  std::shared_ptr<Team> team_;  // The helpers share it, since they may start after the call.
 };
 
 // With fewer cheap elements than this, waking another thread takes longer than the work.
@@ -37,27 +48,6 @@ constexpr int64_t kMinRangeSize = 1 << 16;
 void parallel_for_ranges(Executor&, int64_t count, int64_t cost, Task<int64_t, int64_t> task);
 // Runs task(begin, end) over `size` cheap elements, in ranges that start on whole tables.
 void parallel_for_ranges(Executor&, int64_t size, Task<int64_t, int64_t> task);
-
-// Hands out indices in runs, which shorten towards the end so that the threads finish together.
-class Claims {
- public:
-  Claims(int64_t count, int64_t threads) : count_(count), shares_(threads > 1 ? 2 * threads : 1) {}
-
-  bool are_left() const { return next_.load(std::memory_order_relaxed) < count_; }
-
-  template <class Visit>
-  void for_each(Visit visit) {
-    for (int64_t begin; (begin = next_.load(std::memory_order_relaxed)) < count_;) {
-      const int64_t end = begin + std::max<int64_t>(1, (count_ - begin) / shares_);
-      if (!next_.compare_exchange_weak(begin, end, std::memory_order_relaxed)) continue;
-      for (; begin < end; ++begin) visit(begin);
-    }
-  }
-
- private:
-  const int64_t count_, shares_;
-  std::atomic<int64_t> next_{0};
-};
 
 constexpr int64_t kCacheLine = 64;
 
@@ -71,7 +61,7 @@ struct Job {
   int64_t reserve(int64_t bytes) {
     return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, kCacheLine));
   }
-  // Runs worker(claims, scratch) on each thread. It throws only if the caller has no scratch.
+  // Runs worker(claims, scratch) on each thread. It throws if one of them has no scratch.
   void run(Executor&, Task<Claims&, uint8_t*> worker) const;
 };
 

@@ -95,7 +95,8 @@ ffi::Ffi* bind_cpu(const char* name, size_t operands, size_t results,
     const Backend& backend = dispatch(call.get<std::string_view>("backend"));
     if (std::none_of(call.out.begin(), call.out.end(), [](Spec s) { return s.size() > 0; })) return;
     advise_huge_pages(call.out[0]);
-    PoolExecutor executor(pool);
+    XlaThreads threads(pool);
+    Executor executor(&threads);
     (CpuCall{call, backend, executor}.*handler)();
   };
   return bind<ffi::ThreadPool>(name, operands, results, serve);
