@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "plan/plan.h"
 #include "runtime/dispatch.h"
 #include "xla/targets.h"
 
@@ -18,6 +19,19 @@ NB_MODULE(_native, module) {
       capsules[name.c_str()] = nb::capsule(handler);
     }
     return capsules;
+  });
+  module.def("plan_target", [] {
+    nb::dict handlers;
+    handlers["instantiate"] = nb::capsule(jq::plan_target.instantiate);
+    handlers["execute"] = nb::capsule(jq::plan_target.execute);
+    return handlers;
+  });
+  module.def("plan_counts", [] {
+    nb::dict counts;
+    for (size_t i = 0; i < std::size(jq::plan_counts); ++i) {
+      counts[jq::kPlanCountNames[i]] = jq::plan_counts[i].load();
+    }
+    return counts;
   });
   module.def("call_counts", [] {
     nb::dict counts;

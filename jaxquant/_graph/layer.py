@@ -1,7 +1,7 @@
 """A layer of a Model, and the graph that collects layers."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -84,20 +84,26 @@ def compute(
     return tuple(y.values if isinstance(y, QArray) else y for y in listed)
 
 
-def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.Array]:
-    """Every layer's tensor, from those of the inputs."""
-    params, given = {layer.name: layer.params for layer in layers}, iter(xs)
-    results: dict[str, tuple[jax.Array, ...]] = {}
+def advance(
+    layers: Sequence[Layer], by_name: Mapping[str, Layer], results: dict[str, tuple[jax.Array, ...]]
+) -> dict[str, tuple[jax.Array, ...]]:
+    """Adds the results of these layers to `results`, which has those of their inputs."""
     for layer in layers:
-        if layer.kind == "input":
-            results[layer.name] = (next(given),)
-        elif layer.kind == "result":
+        if layer.kind == "result":
             results[layer.name] = (results[layer.inputs[0]][dict(layer.options)["index"]],)
-        else:
-            inputs = [(results[name][0], params[name]) for name in layer.inputs]
+        elif layer.kind != "input":
+            inputs = [(results[name][0], by_name[name].params) for name in layer.inputs]
             results[layer.name] = compute(
                 layer.arrays, inputs, kind=layer.kind, options=layer.options
             )
+    return results
+
+
+def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.Array]:
+    """Every layer's tensor, from those of the inputs."""
+    inputs = [layer.name for layer in layers if layer.kind == "input"]
+    given: dict[str, Any] = {name: (x,) for name, x in zip(inputs, xs, strict=True)}
+    results = advance(layers, {layer.name: layer for layer in layers}, given)
     return {name: tensors[0] for name, tensors in results.items()}
 
 

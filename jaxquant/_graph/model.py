@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxquant._graph.batches import in_chunks
 from jaxquant._graph.layer import Graph, Layer, evaluate, with_params
 from jaxquant._graph.passes import is_resizable, varying_layers
+from jaxquant._graph.plan.splitting import can_plan, evaluate_by_plans
 from jaxquant._graph.signature import ResultKeys, Results, match_inputs
 from jaxquant._graph.text import as_table
 from jaxquant._primitives.checks import check_qarray
@@ -83,7 +84,7 @@ class Model(Pytree):
         """Concrete leaves are compiled in. Passing hundreds takes as long as a small model runs."""
         if not all(map(_is_on_one_device, jax.tree.leaves(self))):
             return functools.partial(_run_with_arguments, self)
-        return jax.jit(functools.partial(_run, self._replace()), static_argnums=1)
+        return jax.jit(functools.partial(_run, self._replace(), is_fixed=True), static_argnums=1)
 
     def _checked(self, arguments: Sequence[Any]) -> list[Any]:
         given = match_inputs([layer.name for layer in self.inputs], arguments)
@@ -135,8 +136,14 @@ def as_tensor(layer: Layer, x: Any) -> jax.Array:
     return x if is_integer(x) else quantize(x, layer.params).values
 
 
-def _run(model: Model, inputs: list[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
-    tensors = _over_batches(model, names, list(map(as_tensor, model.inputs, inputs)))
+def _run(
+    model: Model, inputs: list[Any], names: tuple[str, ...], is_fixed: bool = False
+) -> tuple[Any, ...]:
+    tensors = _over_batches(
+        functools.partial(_evaluate, model, names, is_fixed),
+        model,
+        list(map(as_tensor, model.inputs, inputs)),
+    )
     params = {layer.name: layer.params for layer in model.layers}
     return tuple(with_params(t, params[name]) for t, name in zip(tensors, names, strict=True))
 
@@ -144,12 +151,14 @@ def _run(model: Model, inputs: list[Any], names: tuple[str, ...]) -> tuple[Any, 
 _run_with_arguments = jax.jit(_run, static_argnums=2)
 
 
-def _over_batches(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:
+def _over_batches(
+    run: Callable[..., list[jax.Array]], model: Model, xs: list[jax.Array]
+) -> list[jax.Array]:
     shapes = [layer.shape for layer in model.inputs]
-    again = functools.partial(_over_batches, model, names)
+    again = functools.partial(_over_batches, run, model)
     resizable = is_resizable(model.layers)
     if [x.shape for x in xs] == shapes and not resizable:
-        return _evaluate(model, names, xs)
+        return run(xs, is_resizable=False)
     takes_any_batch = resizable or {shape[:1] for shape in shapes} == {(1,)}
     batch = xs[0].shape[: max(xs[0].ndim - len(shapes[0]) + 1, 0)]
     if not takes_any_batch or [x.shape for x in xs] != [batch + shape[1:] for shape in shapes]:
@@ -161,10 +170,18 @@ def _over_batches(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> 
     if not batch:
         return [y[0] if y.shape[:1] == (1,) else y for y in again([x[None] for x in xs])]
     if resizable and len(batch) == 1 and batch != (0,):
-        return in_chunks(functools.partial(_evaluate, model, names), model.layers, xs)
+        return run(xs, is_resizable=True)
     return jax.vmap(again)(xs)
 
 
-def _evaluate(model: Model, names: tuple[str, ...], xs: list[jax.Array]) -> list[jax.Array]:
-    tensors = evaluate(model.layers, xs)
-    return [tensors[name] for name in names]
+def _evaluate(
+    model: Model, names: tuple[str, ...], is_fixed: bool, xs: list[jax.Array], is_resizable: bool
+) -> list[jax.Array]:
+    if is_fixed and can_plan(xs):
+        return evaluate_by_plans(model.layers, names, xs, is_resizable)
+
+    def one_by_one(xs: list[jax.Array]) -> list[jax.Array]:
+        tensors = evaluate(model.layers, xs)
+        return [tensors[name] for name in names]
+
+    return in_chunks(one_by_one, model.layers, xs) if is_resizable else one_by_one(xs)

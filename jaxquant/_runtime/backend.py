@@ -16,6 +16,7 @@ from jaxquant._version import __version__
 AUTO = "auto"
 CUDA = "cuda"
 JNP = "jnp"
+PLAN_TARGET = "jaxquant_plan_v1"
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -39,6 +40,7 @@ def _load_extension() -> ModuleType | None:
             for platform, xla_name in (("cpu", "cpu"), (CUDA, "CUDA")):
                 for target, handler in native.targets(platform).items():
                     jax.ffi.register_ffi_target(target, handler, platform=xla_name)
+            jax.ffi.register_ffi_target(PLAN_TARGET, native.plan_target(), platform="cpu")
             return native
     warnings.warn(
         f"jaxquant's native kernels {problem}, so it will use its slower jnp path, which gives "

@@ -25,6 +25,8 @@ _ATTRIBUTE_TYPES: dict[type, Callable[[Any], Any]] = {
     tuple: functools.partial(np.array, dtype=np.int64),
 }
 
+_OPERATIONS: dict[Primitive, "Operation"] = {}
+
 
 class Operation:
     """A primitive whose operands have one rank and broadcast against each other.
@@ -73,6 +75,7 @@ class Operation:
         self._kernel = jax.ffi.ffi_lowering(target)
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
         primitive.multiple_results = multiple_results
+        _OPERATIONS[primitive] = self
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
@@ -199,12 +202,22 @@ class Operation:
             partition = self._partition(ctx.avals_in, ctx.avals_out, options)
             return mlir.lower_fun(functools.partial(partition.run, bind))(ctx, *operands)
         # XLA cannot partition a custom call, and would gather its operands on every device.
-        is_whole = _sees_whole_operands(ctx.module_context.axis_context)
+        is_whole = sees_whole_operands(ctx.module_context.axis_context)
         is_allowed = self._is_exported or not ctx.is_forward_compat()
-        if backend == backends.JNP or not (is_whole and is_allowed and self._has_kernel(**options)):
+        attributes = self.kernel_attributes(options)
+        if backend == backends.JNP or not (is_whole and is_allowed) or attributes is None:
             return self._lower_definition(ctx, operands, options)
+        return self._kernel(ctx, *operands, backend=backend, **attributes)
+
+    def kernel_attributes(self, options: dict[str, Any]) -> dict[str, Any] | None:
+        """What the kernel takes for these options, or None if there is no kernel for them."""
         stated = {name: option for name, option in options.items() if name not in self._implied}
-        return self._kernel(ctx, *operands, backend=backend, **_attributes(stated))
+        return _attributes(stated) if self._has_kernel(**options) else None
+
+
+def kernel_attributes(primitive: Primitive, *, backend: str, **options: Any) -> Any:
+    """Those of an Operation's primitive, from the parameters with which it was bound."""
+    return _OPERATIONS[primitive].kernel_attributes(options)
 
 
 def no_kernel(**options: Any) -> bool:
@@ -238,7 +251,7 @@ def _attributes(options: dict[str, Any]) -> dict[str, Any]:
     return attributes
 
 
-def _sees_whole_operands(context: Any) -> bool:
+def sees_whole_operands(context: Any) -> bool:
     """True on one device, and inside a `shard_map` over every axis of its mesh."""
     if isinstance(context, mlir.SPMDAxisContext):
         sizes = context.mesh.shape

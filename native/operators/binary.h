@@ -10,11 +10,14 @@ inline const Signature kBinarySignature = {
     {"b zero point", kInt}, {"scale", kFloat},      {"zero_point", kFloat},
     {"factor", kFloat},     {"low", kFloat},        {"high", kFloat}};
 
-inline ElementwisePlan prepare_binary(const Kernels& kernels, Binary operation, Spec a, Spec b,
-                                      Tensors parameters, Spec result, CodeOptions options) {
+// The operands are each input with its scale and zero point, and then the other parameters.
+inline ElementwisePlan prepare_binary(const Kernels& kernels, Binary operation, Tensors in,
+                                      Spec result, CodeOptions options) {
+  const Spec a = in[0], b = in[3];
+  const Tensor parameters[] = {in[1], in[2], in[4], in[5], in[6], in[7], in[8], in[9], in[10]};
   require_type(b, a.type, "the second input");
   const auto* kernel = kernels.binary(operation, a.type, result.type, options.rounding);
-  return {kernel, {a, b}, checked(parameters, kBinarySignature), result, options.range};
+  return {kernel, {a, b}, checked({parameters, 9}, kBinarySignature), result, options.range};
 }
 
 }  // namespace jq

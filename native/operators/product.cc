@@ -68,7 +68,7 @@ void lay_out(ProductPlan& plan, const ProductOperands& given, Shape shape) {
     if (input[axis] != shape[axis] || !is_shared) batch_axes = axis + 1;
   }
   new (&plan.images) Broadcast(given.input, shape.first(batch_axes));
-  new (&plan.weights) Parameter(given.weights, shape.first(batch_axes));
+  new (&plan.weights) Broadcast(given.weights, shape.first(batch_axes));
   for (size_t axis = 0; axis + 1 < rank; ++axis) {
     (axis < batch_axes ? plan.batches : plan.batch_rows) *= shape[axis];
     bool varies = plan.gives_codes && given.input_scale.shape[axis] != 1;
@@ -105,13 +105,14 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
   return plan;
 }
 
-void ProductPlan::run(Executor& executor, const void* input, void* result) const {
+void ProductPlan::run(Executor& executor, const void* input, const void* factors,
+                      void* result) const {
   job.run(executor, [&](Claims& claims, uint8_t* scratch) {
     const auto work = [&](auto&& worker) {
       claims.for_each([&](int64_t index) { worker.compute(grid[index]); });
     };
-    is_depthwise ? work(DepthwiseWorker(*this, input, result, scratch))
-                 : work(DenseWorker(*this, input, result, scratch));
+    is_depthwise ? work(DepthwiseWorker(*this, input, factors, result, scratch))
+                 : work(DenseWorker(*this, input, factors, result, scratch));
   });
 }
 

@@ -28,7 +28,7 @@ struct ProductOptions : CodeOptions {
 
 // Its scratch memory is bounded for each thread, whatever the number of rows and columns.
 struct ProductPlan {
-  void run(Executor&, const void* input, void* result) const;
+  void run(Executor&, const void* input, const void* weights, void* result) const;
 
   const ProductKernels* kernels;
   const FinishKernel *finish, *quick_finish = nullptr;
@@ -42,8 +42,7 @@ struct ProductPlan {
   // A batch is the rows that share their weights, and whose images follow each other in memory.
   int64_t batches = 1, batch_rows = 1;
   int64_t rows_per_stage = 1;  // So many consecutive rows share the parameters of their finish.
-  Broadcast images;            // by batch
-  Parameter weights;           // by batch
+  Broadcast images, weights;   // by batch
   Parameter input_scale, input_zero_point;                             // by row
   Parameter weight_scale, weight_zero_point, bias, scale, zero_point;  // by element
 

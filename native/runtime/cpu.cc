@@ -45,12 +45,12 @@ std::vector<std::string> detect() {
   add("avx512bw", saves_zmm && (ebx & bit_AVX512BW));
   add("avx512dq", saves_zmm && (ebx & bit_AVX512DQ));
   add("avx512vl", saves_zmm && (ebx & bit_AVX512VL));
-  add("avx512_vnni", saves_zmm && (ecx >> 11 & 1));
+  const bool is_modelled = JQ_MODELS_INSTRUCTIONS;
+  add("avx512_vnni", is_modelled || (saves_zmm && (ecx >> 11 & 1)));
   const bool saves_tiles = (saved_state >> 17 & 3) == 3;
-  add("amx_int8", saves_tiles && (edx >> 24 & 3) == 3 && may_use_amx());
-  if (eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx)) {
-    add("avx_vnni", saves_ymm && (eax >> 4 & 1));
-  }
+  add("amx_int8", is_modelled || (saves_tiles && (edx >> 24 & 3) == 3 && may_use_amx()));
+  const bool has_more = eax >= 1 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx);
+  add("avx_vnni", is_modelled || (has_more && saves_ymm && (eax >> 4 & 1)));
 #elif defined(__aarch64__)
   add("neon", true);
 #if defined(__linux__)

@@ -6,21 +6,24 @@
 #include <string>
 #include <vector>
 
+#include "kernels/fused/api.h"
 #include "kernels/product/api.h"
 
 namespace jq {
 
 struct Backend {
-  Backend(const char* name, const Kernels& kernels, const ProductKernels& product)
-      : name(name), kernels(kernels), product(product) {}
+  Backend(const char* name, const Kernels& kernels, const ProductKernels& product,
+          const FusedKernels& fused)
+      : name(name), kernels(kernels), product(product), fused(fused) {}
 
   const char* name;
   const Kernels& kernels;
   const ProductKernels& product;
+  const FusedKernels& fused;
   // A matrix unit is slower than these vector kernels on fewer rows or less depth than this.
   const ProductKernels* thin_product = nullptr;
   int64_t min_rows = 0, min_depth = 0;
-  std::atomic<int64_t> calls{0};  // With this, a test can prove that these kernels ran.
+  mutable std::atomic<int64_t> calls{0};  // With this, a test can prove that these kernels ran.
 
   const ProductKernels& product_for(int64_t rows, int64_t depth) const {
     return rows < min_rows || depth < min_depth ? *thin_product : product;
@@ -35,7 +38,7 @@ const std::vector<std::string>& cpu_features();
 // Lists the back ends that this processor can run, best first.
 std::deque<Backend>& usable_backends();
 
-// Finds a back end by name, or the best one for "auto", and counts a call to it.
-const Backend& dispatch(std::string_view name);
+// Finds a back end by name, or the best one for "auto".
+const Backend& find_backend(std::string_view name);
 
 }  // namespace jq

@@ -26,11 +26,13 @@ class ElementwisePlan {
   }
 
   void run(Executor& executor, const WalkData& data) const {
-    parallel_for_ranges(executor, walk_.size, [&](int64_t begin, int64_t end) {
-      if (!look_up_) return walk_.run(begin, end, data);
-      look_up_(table_, static_cast<const uint8_t*>(data.inputs[0]) + begin,
-               static_cast<uint8_t*>(data.output) + begin, end - begin);
-    });
+    parallel_for_ranges(executor, walk_.size,
+                        [&](int64_t begin, int64_t end) { run_range(begin, end, data); });
+  }
+  void run_range(int64_t begin, int64_t end, const WalkData& data) const {
+    if (!look_up_) return walk_.run(begin, end, data);
+    look_up_(table_, static_cast<const uint8_t*>(data.inputs[0]) + begin,
+             static_cast<uint8_t*>(data.output) + begin, end - begin);
   }
 
  private:

@@ -1,7 +1,6 @@
 #include "runtime/executor.h"
 
 #include <new>
-#include <vector>
 
 namespace jq {
 namespace {
@@ -14,12 +13,9 @@ constexpr double kMinCycles = 30000;
 // Each thread keeps its scratch memory, since fresh pages cost more than a small layer takes.
 // The result is null if that memory is too small and cannot grow.
 uint8_t* thread_scratch(int64_t size) noexcept try {
-  struct alignas(kCacheLine) Line {
-    uint8_t bytes[kCacheLine];
-  };
-  thread_local std::vector<Line> lines;
-  if (const size_t count = size / kCacheLine + 1; lines.size() < count) lines.assign(count, {});
-  return lines.front().bytes;
+  thread_local AlignedBytes scratch;
+  if (scratch.size() < size) scratch = AlignedBytes(size);
+  return scratch.data();
 } catch (const std::bad_alloc&) {
   return nullptr;
 }

@@ -4,8 +4,8 @@
 #include <functional>
 #include <utility>
 
+#include "runtime/aligned.h"
 #include "runtime/team.h"
-#include "runtime/tensor.h"
 
 namespace jq {
 
@@ -48,8 +48,6 @@ constexpr int64_t kMinRangeSize = 1 << 16;
 void parallel_for_ranges(Executor&, int64_t count, int64_t cost, Task<int64_t, int64_t> task);
 // Runs task(begin, end) over `size` cheap elements, in ranges that start on whole tables.
 void parallel_for_ranges(Executor&, int64_t size, Task<int64_t, int64_t> task);
-
-constexpr int64_t kCacheLine = 64;
 
 // The plan of work whose threads each keep state and scratch memory from one index to the next.
 struct Job {

@@ -11,6 +11,10 @@ struct WindowAxis {
 
   int64_t start(int64_t output) const { return output * stride - padding; }
   bool contains(int64_t at) const { return at >= 0 && at < size; }
+  // The padding that the last window reads behind the image.
+  int64_t behind() const {
+    return std::max<int64_t>(0, start(outputs - 1) + (window - 1) * dilation + 1 - size);
+  }
   bool is_pointwise() const { return window == 1 && stride == 1 && !padding && size == outputs; }
 };
 

@@ -1,7 +1,7 @@
 // Decodes a custom call into tensors and options, for the handlers of every platform.
 #pragma once
 
-#include "runtime/window.h"
+#include "operators/product.h"
 #include "xla/ffi/api/ffi.h"
 #include "xla/targets.h"
 
@@ -44,14 +44,27 @@ struct CustomCall {
   CodeOptions code_options() const {
     return {rounding(), {get<int32_t>("qmin"), get<int32_t>("qmax")}};
   }
+  Shape sizes(std::string_view name) const {
+    const auto given = get<ffi::Span<const int64_t>>(name);
+    return {given.begin(), given.size()};
+  }
   WindowOptions windows() const {
-    const auto sizes = [&](std::string_view name) {
-      const auto given = get<ffi::Span<const int64_t>>(name);
-      return Shape{given.begin(), given.size()};
-    };
     return {sizes("window"), sizes("strides"), sizes("dilation"), sizes("padding")};
   }
+  ProductOptions product_options() const {
+    const auto format = get<bool>("packed") ? WeightFormat::kQuadPanels : WeightFormat::kHwio;
+    return {code_options(), windows(),         get<int64_t>("groups"),
+            format,         get<float>("low"), get<float>("high")};
+  }
+  Binary binary_operation() const {
+    return parse<Binary>("operation", {"add", "subtract", "multiply", "divide", "minimum",
+                                       "maximum", "squared_difference", "prelu"});
+  }
 };
+
+inline ffi::Error as_error(const char* target, const std::exception& error) {
+  return ffi::Error::InvalidArgument(std::string(target) + ": " + error.what());
+}
 
 // Makes a handler that calls serve(context, call), and reports what that throws to XLA.
 template <class Context, class Serve>
@@ -69,7 +82,7 @@ ffi::Ffi* bind(const char* name, size_t operands, size_t results, Serve serve,
       serve(context, CustomCall{attributes, {tensors, operands}, {tensors + operands, results}});
       return ffi::Error::Success();
     } catch (const std::exception& error) {
-      return ffi::Error::InvalidArgument(std::string(name) + ": " + error.what());
+      return as_error(name, error);
     }
   };
   auto binding = ffi::Ffi::Bind().Ctx<Context>().Attrs().RemainingArgs().RemainingRets();

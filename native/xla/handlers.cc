@@ -42,11 +42,7 @@ struct CpuCall : CustomCall {
         .run(executor, {{in[0].data}, out[0].data});
   }
   void binary() const {
-    const auto operation =
-        parse<Binary>("operation", {"add", "subtract", "multiply", "divide", "minimum", "maximum",
-                                    "squared_difference", "prelu"});
-    const Tensor parameters[] = {in[1], in[2], in[4], in[5], in[6], in[7], in[8], in[9], in[10]};
-    prepare_binary(kernels, operation, in[0], in[3], {parameters, 9}, out[0], code_options())
+    prepare_binary(kernels, binary_operation(), in, out[0], code_options())
         .run(executor, {{in[0].data, in[3].data}, out[0].data});
   }
   void gradient() const {
@@ -82,17 +78,16 @@ struct CpuCall : CustomCall {
   }
   void product() const {
     const ProductOperands given = {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8]};
-    const auto format = get<bool>("packed") ? WeightFormat::kQuadPanels : WeightFormat::kHwio;
-    const float low = get<float>("low"), high = get<float>("high");
-    run(prepare_product(backend, executor.threads(), given, out[0],
-                        {code_options(), windows(), get<int64_t>("groups"), format, low, high}));
+    prepare_product(backend, executor.threads(), given, out[0], product_options())
+        .run(executor, in[0].data, in[3].data, out[0].data);
   }
 };
 
 ffi::Ffi* bind_cpu(const char* name, size_t operands, size_t results,
                    void (CpuCall::*handler)() const) {
   const auto serve = [=](ffi::ThreadPool& pool, const CustomCall& call) {
-    const Backend& backend = dispatch(call.get<std::string_view>("backend"));
+    const Backend& backend = find_backend(call.get<std::string_view>("backend"));
+    backend.calls.fetch_add(1, std::memory_order_relaxed);
     if (std::none_of(call.out.begin(), call.out.end(), [](Spec s) { return s.size() > 0; })) return;
     advise_huge_pages(call.out[0]);
     XlaThreads threads(pool);

@@ -59,6 +59,13 @@ JQ_INLINE I32 high_multiply(I32 a, I32 b) {
       _mm256_blend_epi32(_mm256_srli_epi64(_mm256_mul_epi32(raw(a), raw(b)), 32), odd, 0xaa));
 }
 
+JQ_INLINE U32 unsigned_high_multiply(I32 a, I32 b) {
+  const __m256i odd =
+      _mm256_mul_epu32(_mm256_shuffle_epi32(raw(a), 0xf5), _mm256_shuffle_epi32(raw(b), 0xf5));
+  return U32(
+      _mm256_blend_epi32(_mm256_srli_epi64(_mm256_mul_epu32(raw(a), raw(b)), 32), odd, 0xaa));
+}
+
 JQ_INLINE I32 load(const int8_t* from) { return I32(_mm256_cvtepi8_epi32(_mm_loadu_si64(from))); }
 JQ_INLINE I32 load(const uint8_t* from) { return I32(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
 JQ_INLINE I32 load(const int16_t* from) {

@@ -68,6 +68,13 @@ JQ_INLINE I32 high_multiply(I32 a, I32 b) {
       _mm512_mask_shuffle_epi32(odd, 0x5555, _mm512_mul_epi32(raw(a), raw(b)), _MM_PERM_DDBB));
 }
 
+JQ_INLINE U32 unsigned_high_multiply(I32 a, I32 b) {
+  const __m512i odd = _mm512_mul_epu32(_mm512_shuffle_epi32(raw(a), _MM_PERM_DDBB),
+                                       _mm512_shuffle_epi32(raw(b), _MM_PERM_DDBB));
+  return U32(
+      _mm512_mask_shuffle_epi32(odd, 0x5555, _mm512_mul_epu32(raw(a), raw(b)), _MM_PERM_DDBB));
+}
+
 JQ_INLINE I32 load(const int8_t* from) { return I32(_mm512_cvtepi8_epi32(load_as<__m128i>(from))); }
 JQ_INLINE I32 load(const uint8_t* from) {
   return I32(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));

@@ -72,9 +72,10 @@ JQ_INLINE I32 doubling_high_multiply(I32 a, I32 b) {
   return static_cast<int32_t>((int64_t{a} * b + (kRound ? 1 << 30 : 0)) >> 31);
 }
 
-// a >> count with a count per lane, and floor(a * b / 2^32). Only emulated.h needs these.
+// a >> count with a count per lane, and floor(a * b / 2^32). NEON needs none of these.
 JQ_INLINE I32 shift_right(I32 a, I32 count) { return a >> count; }
 JQ_INLINE I32 high_multiply(I32 a, I32 b) { return static_cast<int32_t>(int64_t{a} * b >> 32); }
+JQ_INLINE U32 unsigned_high_multiply(U32 a, U32 b) { return uint64_t{a} * b >> 32; }
 
 JQ_INLINE I32 load(const int8_t* from) { return *from; }
 JQ_INLINE I32 load(const uint8_t* from) { return *from; }

@@ -15,9 +15,31 @@ namespace jq::JQ_ISA {
 constexpr int kStagedWidth = 1;
 constexpr bool kSignedRows = false;
 
+// Each lane gains the products of its two int16, or of its four uint8 codes and int8 weights.
+#if !JQ_MODELS_INSTRUCTIONS
 JQ_INLINE void add_products(I32& sums, I32 a, I32 b) {
   __asm__(JQ_ENCODING "vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 }
+JQ_INLINE void add_quads(I32& sums, I32 codes, I32 weights) {
+  I32 sum = sums;
+  __asm__(JQ_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(weights));
+  sums = sum;
+}
+#else
+// A software model, for tests on processors that lack the instructions.
+template <int kBits>
+JQ_INLINE U32 signed_part(I32 a, int index) {
+  return U32(I32(U32(a) << (32 - kBits * (index + 1))) >> (32 - kBits));
+}
+inline void add_products(I32& sums, I32 a, I32 b) {
+  for (int i = 0; i < 2; ++i) sums = I32(U32(sums) + signed_part<16>(a, i) * signed_part<16>(b, i));
+}
+inline void add_quads(I32& sums, I32 codes, I32 weights) {
+  for (int i = 0; i < kQuad; ++i) {
+    sums = I32(U32(sums) + (U32(codes) >> 8 * i & 0xff) * signed_part<8>(weights, i));
+  }
+}
+#endif
 
 JQ_INLINE void stage_codes(const uint8_t* codes, uint8_t flip, uint8_t* to) {
   JQ_UNROLL
@@ -43,11 +65,7 @@ JQ_INLINE Line load_line(const int8_t* from) {
 
 JQ_INLINE void add_dots(PanelSums& sums, Quad codes, const Line& line) {
   JQ_UNROLL
-  for (int i = 0; i < kPanelVectors; ++i) {
-    I32 sum = sums.vector[i];
-    __asm__(JQ_ENCODING "vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(line.vector[i]));
-    sums.vector[i] = sum;
-  }
+  for (int i = 0; i < kPanelVectors; ++i) add_quads(sums.vector[i], codes, line.vector[i]);
 }
 
 }  // namespace jq::JQ_ISA

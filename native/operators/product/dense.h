@@ -35,11 +35,13 @@ class DenseWorker {
         plan.job.reserve(plan.format == WeightFormat::kHwio ? panels * plan.panel_bytes : 0);
   }
 
-  DenseWorker(const ProductPlan& plan, const void* input, void* result, uint8_t* scratch)
+  DenseWorker(const ProductPlan& plan, const void* input, const void* weights, void* result,
+              uint8_t* scratch)
       : plan_(plan),
         kernels_(*plan.kernels),
         finisher_(plan, result, 128 * (plan.input_is_signed - kernels_.signed_rows)),
         input_(static_cast<const uint8_t*>(input)),
+        given_weights_(weights),
         scratch_(scratch) {}
 
   void compute(const Cell& cell) {
@@ -65,7 +67,7 @@ class DenseWorker {
     const int64_t batch = cell.matrix / plan_.groups;
     first_row_ = batch * plan_.batch_rows;
     images_ = plan_.images.locate(input_, batch);
-    const uint8_t* weights = plan_.weights.locate(plan_.weights.data, batch);
+    const uint8_t* weights = plan_.weights.locate(given_weights_, batch);
     group_ = cell.matrix % plan_.groups;
     const int64_t first = group_ * plan_.group_columns + cell.first_column;
     const uint8_t flip = plan_.weights_are_signed ? 0 : 128;
@@ -119,6 +121,7 @@ class DenseWorker {
   const ProductKernels& kernels_;
   Finisher finisher_;
   const uint8_t* const input_;
+  const void* const given_weights_;
   uint8_t* const scratch_;
 
   int64_t strip_ = -1, group_ = 0, first_row_ = 0;

@@ -17,11 +17,13 @@ class DepthwiseWorker {
     plan.rows_at = plan.job.reserve(plan.pixels.memory_size());
   }
 
-  DepthwiseWorker(const ProductPlan& plan, const void* input, void* result, uint8_t* scratch)
+  DepthwiseWorker(const ProductPlan& plan, const void* input, const void* weights, void* result,
+                  uint8_t* scratch)
       : plan_(plan),
         finisher_(plan, result, 0),
         pixels_(plan.pixels, input, scratch + plan.rows_at),
         input_(input),
+        given_weights_(weights),
         weights_(reinterpret_cast<int16_t*>(scratch + plan.weights_at)) {}
 
   void compute(const Cell& cell) {
@@ -41,7 +43,7 @@ class DepthwiseWorker {
   void start_strip(const Cell& cell) {
     strip_ = cell.strip;
     images_ = plan_.images.locate(input_, cell.matrix);
-    const uint8_t* weights = plan_.weights.locate(plan_.weights.data, cell.matrix);
+    const uint8_t* weights = plan_.weights.locate(given_weights_, cell.matrix);
     const int columns = cell.columns;
     int32_t* __restrict zero_points = finisher_.weight_zero_points;
     int32_t* __restrict column_sums = finisher_.column_sums;
@@ -67,7 +69,7 @@ class DepthwiseWorker {
   const ProductPlan& plan_;
   Finisher finisher_;
   PixelTable pixels_;
-  const void* const input_;
+  const void *const input_, *const given_weights_;
   int16_t* const weights_;
   const int64_t weight_stride_ = plan_.grid.max_columns();
   int64_t strip_ = -1;

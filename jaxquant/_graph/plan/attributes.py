@@ -1,0 +1,122 @@
+"""The attributes from which native/xla/plan_handlers.cc makes a plan.
+
+`steps` maps "0", "1" and so on to the attributes of that operator's own target, with its `name` and
+its `values`: the operands and then the result. `inputs` and `outputs` are values too. Each value
+is a tensor's number, or -1 and an offset in `constants`; then a type, a rank and a shape. Its first
+axis is added here, and holds a group of examples.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._graph.layer import Layer
+from jaxquant._graph.plan.constants import at_once, value_of
+from jaxquant._graph.plan.native_layers import DTYPES, RESHAPE, TABLE, Call, Form, NativeLayers
+from jaxquant._tracing.program import Var
+from jaxquant._types.qparams import Shape
+
+# A group should use each weight this often, and be this many products or bytes of work, provided
+# that its largest tensor stays within this size.
+_WEIGHT_USES, _MIN_WORK, _MAX_GROUP_BYTES = 80, 2**21, 2**21
+
+
+def group_size(forms: Iterable[Form], examples: int) -> int:
+    """How many examples go through each layer together. Threads share out the groups."""
+    weights, work, largest = 0, 1, 1
+    for call in (call for form in forms for call in form.calls):
+        result = call.step.output
+        largest = max(
+            largest, *(var.size * var.dtype.itemsize for var in (result, *call.step.varying))
+        )
+        depth = 1
+        if call.name == "product" and not call.operands[3].varies:
+            weights += call.operands[3].size
+            depth = call.operands[3].size // result.shape[-1]
+        work += result.size * depth
+    wanted = -(-max(_WEIGHT_USES * weights, _MIN_WORK) // work)
+    groups = -(-examples // max(min(wanted, _MAX_GROUP_BYTES // largest), 1))
+    return -(-examples // groups)
+
+
+class Writer:
+    """Collects the steps of one plan."""
+
+    def __init__(self, native: NativeLayers, inputs: Sequence[str], group: int) -> None:
+        self._native, self._inputs, self._group = native, inputs, group
+        self._tensors = {name: index for index, name in enumerate(inputs)}
+        self._steps: list[dict[str, Any]] = []
+        self._constants = bytearray(8)  # An attribute may not be empty.
+
+    def add(self, layer: Layer, form: Form, constants: dict[str, Any]) -> None:
+        """`constants` has the tensor of each input that does not vary."""
+
+        def tensor(source: Layer) -> Any:
+            return (
+                constants[source.name] if source.name in constants else self._tensors[source.name]
+            )
+
+        leaves = jax.tree.leaves(self._native.arguments(layer, tensor))
+        # A value that varies is known by the number of its tensor.
+        known = dict(zip(form.arguments, leaves, strict=True))
+        for call in form.calls:
+            is_free = call.name == RESHAPE
+            known[call.step.output] = (
+                known[call.operands[0]] if is_free else self._step(call, known)
+            )
+        self._tensors[layer.name] = known[form.result]
+
+    def attributes(self, outputs: Sequence[str]) -> dict[str, Any]:
+        def values(names: Sequence[str]) -> Any:
+            layers, shapes = self._native.layers, self._native.shapes
+            listed = [self._tensor(self._tensors[n], layers[n].dtype, shapes[n]) for n in names]
+            return np.concatenate(listed, dtype=np.int64)
+
+        return {
+            "inputs": values(self._inputs),
+            "outputs": values(outputs),
+            "steps": {str(index): step for index, step in enumerate(self._steps)},
+            "constants": np.frombuffer(self._constants, np.uint8),
+        }
+
+    def _step(self, call: Call, known: dict[Var, Any]) -> int:
+        number, result = len(self._inputs) + len(self._steps), call.step.output
+        values = [
+            self._tensor(known[var], var.dtype, var.shape)
+            if var.varies
+            else self._constant(value_of(var, known))
+            for var in call.operands
+        ]
+        attributes = {"name": call.name, **call.attributes}
+        if call.name == TABLE:
+            values.append(self._constant(_table(call, known)))
+            attributes["name"] = "look_up"
+        if call.boxes:
+            numbers = [
+                (start, place, self._group, *sizes, source.size * source.varies, *strides)
+                for source, start, place, sizes, strides in call.boxes
+            ]
+            attributes["numbers"] = np.ravel(numbers).astype(np.int64)
+        values.append(self._tensor(number, result.dtype, result.shape))
+        self._steps.append(attributes | {"values": np.concatenate(values, dtype=np.int64)})
+        return number
+
+    def _tensor(self, number: int, dtype: Any, shape: Shape) -> Shape:
+        return number, 0, DTYPES.index(np.dtype(dtype).name), len(shape) + 1, self._group, *shape
+
+    def _constant(self, array: np.ndarray) -> Shape:
+        offset = len(self._constants)
+        self._constants += array.tobytes()
+        self._constants += bytes(-len(self._constants) % 4)
+        return -1, offset, DTYPES.index(array.dtype.name), array.ndim + 1, 1, *array.shape
+
+
+def _table(call: Call, known: dict[Var, Any]) -> np.ndarray:
+    """Runs an elementwise step on every byte."""
+    x, *parameters = call.step.inputs
+    codes = np.arange(256, dtype=np.uint8).view(x.dtype)
+    operands = [codes, *(value_of(var, known).reshape(1) for var in parameters)]
+    table = at_once(call.step.primitive.bind, *operands, **call.step.params)
+    return np.reshape(table, (*[1] * (len(x.shape) - 1), codes.size))

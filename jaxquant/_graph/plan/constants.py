@@ -1,0 +1,50 @@
+"""Computes the constant steps of a layer, such as a zero point's rounding, for the plan."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._tracing.program import Step, Var, bind, evaluate
+
+
+def _broadcast(step: Step, x: np.ndarray) -> np.ndarray:
+    sizes = dict(zip(step.params["broadcast_dimensions"], x.shape, strict=True))
+    shape = step.output.shape
+    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _round(step: Step, x: np.ndarray) -> Any:
+    return np.round(x) if step.params["rounding_method"] else at_once(bind, step, x)
+
+
+# Nearly every layer has these, and XLA would compile each apart. Their results are exact.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "convert_element_type": lambda step, x: x.astype(step.output.dtype),
+    "max": lambda _, a, b: np.maximum(a, b),
+    "min": lambda _, a, b: np.minimum(a, b),
+    "ne": lambda _, a, b: a != b,
+    "reshape": lambda step, x: x.transpose(step.params["dimensions"] or range(x.ndim)).reshape(
+        step.output.shape
+    ),
+    "round": _round,
+    "select_n": lambda _, which, *cases: np.choose(which.astype(np.intp), cases),
+    "squeeze": lambda step, x: x.reshape(step.output.shape),
+}
+
+
+def at_once(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    """Runs JAX code now, on the CPU, whatever is being traced or lowered."""
+    with jax.core.eval_context(), jax.default_device("cpu"):
+        return function(*arguments, **options)
+
+
+def value_of(var: Var, values: dict[Var, Any]) -> np.ndarray:
+    def apply(step: Step, *operands: Any) -> Any:
+        run = _IN_NUMPY.get(step.name, functools.partial(at_once, bind))
+        return run(step, *map(np.asarray, operands))
+
+    return np.asarray(evaluate(var, values, apply), var.dtype)

@@ -1,0 +1,145 @@
+"""Finds the layers whose every step has a kernel, by reading what their kinds compute."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxquant._graph.layer import Layer, compute
+from jaxquant._graph.plan import moves
+from jaxquant._primitives.checks import check_params
+from jaxquant._runtime.primitive import kernel_attributes
+from jaxquant._tracing.program import Step, Var, flatten
+from jaxquant._types.qparams import QParams, Shape
+from jaxquant.ops._packing import PackedWeights, check_weights
+
+# These are in the order of native/kernels/api.h.
+DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "bfloat16", "float32")
+# The limits of native/xla/plan_handlers.cc, with room for a group of examples.
+_MAX_SIZE, _MAX_RANK, _MAX_OPERANDS = 2**31 - 1, 31, 256
+# The operands of each operator that may vary.
+_DATA = dict.fromkeys(
+    (
+        "quantize",
+        "dequantize",
+        "requantize",
+        "look_up",
+        "sum",
+        "pool",
+        "round_sums",
+        "resize",
+        "softmax",
+    ),
+    (0,),
+) | dict.fromkeys(("binary", "product"), (0, 3))
+# These have no kernel, but work on each element alone.
+_TABULATED = ("activation", "requantize_in_float")
+
+RESHAPE, TABLE = "reshape", "table"
+
+
+class Call(NamedTuple):
+    """A step as the plan takes it. A reshape costs nothing, and a table is yet to be made."""
+
+    name: str
+    step: Step
+    operands: list[Var]
+    attributes: dict[str, Any]
+    boxes: list[moves.Box] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The calls of all layers that differ only in their arrays."""
+
+    arguments: list[Var]  # the leaves of the arrays, and of each input's tensor and parameters
+    calls: list[Call]
+    result: Var
+
+
+class NativeLayers:
+    """Takes the shape of one example's tensor, for each layer that varies."""
+
+    def __init__(self, layers: Mapping[str, Layer], shapes: Mapping[str, Shape]) -> None:
+        self.layers, self.shapes = layers, shapes
+        self._forms: dict[Any, Form | None] = {}
+
+    def arguments(self, layer: Layer, tensor: Any) -> tuple[Any, Any]:
+        """What `compute` takes, with `tensor(source)` for each input."""
+        sources = [self.layers[name] for name in layer.inputs]
+        return layer.arrays, [(tensor(source), source.params) for source in sources]
+
+    def form_of(self, layer: Layer) -> Form | None:
+        """None unless the layer is native."""
+        if layer.kind in ("input", "result", "float") or not _is_valid(layer.arrays):
+            return None
+
+        def described(x: Layer) -> Any:
+            return jax.ShapeDtypeStruct(self.shapes.get(x.name, x.shape), x.dtype)
+
+        arguments = self.arguments(layer, described)
+        jaxpr = compute.trace(*arguments, kind=layer.kind, options=layer.options).jaxpr
+        marked = jax.tree.leaves(self.arguments(layer, lambda x: x.name in self.shapes))
+        key = jaxpr, tuple(mark is True for mark in marked)
+        if key not in self._forms:
+            self._forms[key] = _form(*key)
+        return self._forms[key]
+
+
+def _is_valid(arrays: dict[str, Any]) -> bool:
+    """The layer's own steps must run on broken parameters, so that `checkify` can report them."""
+    try:
+        for array in arrays.values():
+            if isinstance(array, QParams):
+                check_params("to", array)
+            elif isinstance(array, PackedWeights):
+                check_weights("w", array)
+    except ValueError:
+        return False
+    return True
+
+
+def _form(jaxpr: Any, vary: tuple[bool, ...]) -> Form | None:
+    arguments = [
+        Var(aval.shape, aval.dtype, varies=varies)
+        for aval, varies in zip(jaxpr.in_avals, vary, strict=True)
+    ]
+    steps, results = flatten(jaxpr, arguments)
+    calls = [_call(step) for step in steps if step.varying]
+    if len(results) > 1 or not results[0].varies or None in calls:
+        return None
+    found = [call for call in calls if call]
+    # A plan copies only bytes from its inputs to its outputs.
+    is_made = results[0].dtype.itemsize == 1 or any(call.name != RESHAPE for call in found)
+    return Form(arguments, found, results[0]) if is_made and _fits(results[0]) else None
+
+
+def _fits(var: Var) -> bool:
+    return var.dtype.name in DTYPES and 0 < var.size <= _MAX_SIZE and len(var.shape) <= _MAX_RANK
+
+
+def _call(step: Step) -> Call | None:
+    if not all(map(_fits, step.inputs + step.outputs)) or len(step.inputs) > _MAX_OPERANDS:
+        return None
+    name, is_bytes = step.name.removeprefix("jaxquant_"), step.output.dtype.itemsize == 1
+    varying = {index for index, var in enumerate(step.inputs) if var.varies}
+    if name in _DATA and varying.issubset(_DATA[name]):
+        attributes = kernel_attributes(step.primitive, **step.params)
+        return None if attributes is None else Call(name, step, step.inputs, attributes)
+    if name in _TABULATED:
+        x, *parameters = step.inputs
+        is_uniform = varying == {0} and all(var.size == 1 for var in parameters)
+        fits = is_uniform and is_bytes and x.dtype.itemsize == 1
+        return Call(TABLE, step, [x], {}) if fits else None
+    if (boxes := moves.boxes_of(step)) is None:
+        return None
+    sources = [box.source for box in boxes]
+    if moves.is_reshape(boxes):
+        return Call(RESHAPE, step, sources, {})
+    if not (is_bytes and moves.along_channels(step, boxes)):
+        return Call("move", step, sources, {}, boxes)
+    if name == "concatenate":
+        return Call("join_channels", step, sources, {})
+    return Call("slice_channels", step, sources, {"numbers": np.array([boxes[0].start], np.int64)})

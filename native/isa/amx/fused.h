@@ -1,0 +1,10 @@
+// The fused kernels (see portable/fused.h) for AMX, apart from matrix_unit.h.
+#pragma once
+
+#include "isa/x86/fused_vnni.h"
+
+namespace jq::JQ_ISA {
+
+constexpr int kFusedVectors = 4, kFusedSums = 24;
+
+}  // namespace jq::JQ_ISA

@@ -1,0 +1,48 @@
+// The fused kernels' vocabulary (see portable/fused.h) for plain NEON, in 16 bits.
+#pragma once
+
+#include "isa/neon/column_rescaler.h"
+
+namespace jq::JQ_ISA {
+
+constexpr int kFusedVectors = 4, kFusedSums = 16;
+constexpr int kFusedProductsPerCycle = kProductsPerCycle;
+
+constexpr int kStepDepth = kQuad;
+constexpr bool kIsDepthMajor = true;
+using StepWeight = int8_t;
+using StepCodes = int16x4_t;
+struct StepWeights {
+  int16x8_t first, last;  // two depths each
+};
+JQ_INLINE StepCodes load_step_codes(const uint8_t* from) {
+  return vget_low_s16(vmovl_s8(load_as<int8x8_t>(from)));
+}
+JQ_INLINE StepWeights load_step_weights(const uint8_t* from) {
+  const auto bytes = load_as<int8x16_t>(from);
+  return {vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)};
+}
+JQ_INLINE void add_step(I32& sums, StepCodes codes, const StepWeights& weights) {
+  sums = vmlal_lane_s16(sums, vget_low_s16(weights.first), codes, 0);
+  sums = vmlal_high_lane_s16(sums, weights.first, codes, 1);
+  sums = vmlal_lane_s16(sums, vget_low_s16(weights.last), codes, 2);
+  sums = vmlal_high_lane_s16(sums, weights.last, codes, 3);
+}
+
+constexpr int kStackLines = 1;
+using StackWeight = int16_t;
+using Stack = int16x8_t;
+using StackWeights = int16x8_t;
+template <int kFilled>
+JQ_INLINE Stack load_stack(const uint8_t* from, int64_t) {
+  return vmovl_s8(load_as<int8x8_t>(from));
+}
+JQ_INLINE StackWeights load_stack_weights(const uint8_t* from) { return load_as<int16x8_t>(from); }
+JQ_INLINE void add_stack(I32* sums, Stack codes, StackWeights weights) {
+  sums[0] = vmlal_s16(sums[0], vget_low_s16(codes), vget_low_s16(weights));
+  sums[1] = vmlal_high_s16(sums[1], codes, weights);
+}
+
+}  // namespace jq::JQ_ISA
+
+#include "kernels/fused/steps.h"

@@ -1,0 +1,151 @@
+// Depthwise convolutions. A window slides along its lines, kShortLanes channels at a time. Each
+// column of pixels is loaded once, as stacks of lines, and serves every window that holds it.
+#include "kernels/fused/stage.h"
+
+namespace jq::JQ_ISA {
+namespace {
+
+constexpr int kUnitVectors = kShortLanes / kLanes;
+constexpr int kStackBytes = kShortLanes * kStackLines * sizeof(StackWeight);
+
+constexpr int stacks_for(int lines) { return (lines + kStackLines - 1) / kStackLines; }
+
+template <int kWindow, int kStride>
+struct Shape {
+  // With a stride of one, the next line of results needs only one more line of pixels.
+  static constexpr int kLines = kStride == 1 ? 2 : 1;
+  static constexpr int kStacks = stacks_for(kWindow + kLines - 1);
+  static constexpr int kUnitBytes = kLines * kWindow * kStacks * kStackBytes;
+};
+
+template <int kFilled, int kFirst = 0>
+JQ_INLINE void load_stacks(const uint8_t* pixel, int64_t line, Stack* stacks) {
+  constexpr int kLeft = kFilled - kFirst;
+  *stacks = load_stack<(kLeft < kStackLines ? kLeft : kStackLines)>(pixel + kFirst * line, line);
+  if constexpr (kLeft > kStackLines) {
+    load_stacks<kFilled, kFirst + kStackLines>(pixel, line, stacks + 1);
+  }
+}
+
+// Gives kLines lines of one unit of channels.
+template <int kWindow, int kStride, int kLines, Rounding kRounding>
+void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* input,
+           uint8_t* output, int64_t channel, int64_t width) {
+  using Layout = Shape<kWindow, kStride>;
+  constexpr int kFilled = kWindow + kLines - 1, kStacks = stacks_for(kFilled);
+  constexpr int kPackPixels = 4 / kUnitVectors / kLines;
+  static_assert((kPackPixels - 1) * kStride <= kDepthwiseOverread);
+  const DepthwiseLines job = shared;  // a copy, which stores of bytes cannot alias
+  const uint8_t* const entries = stage.table;
+  const Narrower narrow(stage);
+  const int64_t channels = job.end_channel - channel;
+
+  const uint8_t* weights = job.weights + channel / kShortLanes * Layout::kUnitBytes;
+  StackWeights factors[kLines * kWindow][kStacks];
+  JQ_UNROLL
+  for (int i = 0; i < kLines * kWindow; ++i) {
+    JQ_UNROLL
+    for (int k = 0; k < kStacks; ++k) {
+      factors[i][k] = load_stack_weights(weights + (i * Layout::kStacks + k) * kStackBytes);
+    }
+  }
+  const ColumnFields first = fields_at(stage, channel);
+  const ColumnFields last = fields_at(stage, channel + kShortLanes - kLanes);
+  const I32 starts[] = {first[0], last[0]};
+  const ColumnRescaler<kRounding> rescale[] = {ColumnRescaler<kRounding>(first),
+                                               ColumnRescaler<kRounding>(last)};
+  Stack columns[kWindow][kStacks];
+  const auto advance = [&](int count) JQ_LAMBDA {
+    JQ_UNROLL
+    for (int i = 0; i < kWindow; ++i) {
+      if (i + count < kWindow) {
+        JQ_UNROLL
+        for (int k = 0; k < kStacks; ++k) columns[i][k] = columns[(i + count) % kWindow][k];
+      } else {
+        load_stacks<kFilled>(input, job.input_line, columns[i]);
+        input += job.input_pixel;
+      }
+    }
+  };
+  __builtin_memset(columns, 0, sizeof columns);
+  advance(kWindow - kStride);
+  for (; width > 0; width -= kPackPixels, output += kPackPixels * job.output_pixel) {
+    I32 four[4];
+    JQ_UNROLL
+    for (int pixel = 0; pixel < kPackPixels; ++pixel) {
+      advance(kStride);
+      JQ_UNROLL
+      for (int line = 0; line < kLines; ++line) {
+        I32* sums = four + (pixel * kLines + line) * kUnitVectors;
+        JQ_UNROLL
+        for (int i = 0; i < kUnitVectors; ++i) sums[i] = starts[i];
+        JQ_UNROLL
+        for (int i = 0; i < kWindow; ++i) {
+          JQ_UNROLL
+          for (int k = 0; k < kStacks; ++k) {
+            if (k < line / kStackLines || k >= stacks_for(line + kWindow)) continue;
+            add_stack(sums, columns[i][k], factors[line * kWindow + i][k]);
+          }
+        }
+        JQ_UNROLL
+        for (int i = 0; i < kUnitVectors; ++i) sums[i] = rescale[i](sums[i]);
+      }
+    }
+    Bytes bytes = narrow(four);
+    if (entries) bytes = look_up_bytes(ByteTable(entries), bytes);
+    JQ_UNROLL
+    for (int i = 0; i < kPackPixels * kLines; ++i) {
+      if (i / kLines > 0 && i / kLines >= width) break;
+      uint8_t* to = output + i / kLines * job.output_pixel + i % kLines * job.output_line;
+      if (__builtin_expect(channels >= kShortLanes, true)) {
+        store_part<kUnitVectors>(to, bytes, i * kUnitVectors);
+      } else {
+        uint8_t spare[kShortLanes];
+        store_part<kUnitVectors>(spare, bytes, i * kUnitVectors);
+        copy_short(to, spare, channels & (kShortLanes - 1));
+      }
+    }
+  }
+}
+
+template <int kWindow, int kStride>
+void convolve(const DepthwiseLines& job, const ByteStage& stage) {
+  constexpr int kLines = Shape<kWindow, kStride>::kLines;
+  // A run's pixels stay in the L1 cache from one unit of channels to the next.
+  constexpr int64_t kRunBytes = 16 << 10, kMinRun = 16;
+  const int64_t fitting = kRunBytes / ((kWindow + 1) * kStride * job.input_pixel) / 4 * 4;
+  const int64_t run = fitting > kMinRun ? fitting : kMinRun;
+  with_stage_rounding(stage, [&](auto mode) JQ_LAMBDA {
+    for (int64_t line = 0; line < job.lines; line += kLines) {
+      const auto kernel = line + kLines <= job.lines ? slide<kWindow, kStride, kLines, mode.value>
+                                                     : slide<kWindow, kStride, 1, mode.value>;
+      for (int64_t x = 0; x < job.width; x += run) {
+        const uint8_t* input = job.input + (line * job.input_line + x * job.input_pixel) * kStride;
+        uint8_t* output = job.output + line * job.output_line + x * job.output_pixel;
+        for (int64_t at = job.first_channel; at < job.end_channel; at += kShortLanes) {
+          kernel(job, stage, input + at, output + at, at,
+                 job.width - x < run ? job.width - x : run);
+        }
+      }
+    }
+  });
+}
+
+template <int kWindow, int kStride>
+constexpr FusedDepthwise kDepthwise = {kShortLanes,
+                                       kStackLines,
+                                       Shape<kWindow, kStride>::kStacks,
+                                       Shape<kWindow, kStride>::kLines,
+                                       sizeof(StackWeight),
+                                       convolve<kWindow, kStride>};
+
+}  // namespace
+
+const FusedDepthwise* select_fused_depthwise(int64_t window, int64_t stride) {
+  if (stride > 2) return nullptr;
+  return window == 3   ? stride == 1 ? &kDepthwise<3, 1> : &kDepthwise<3, 2>
+         : window == 5 ? stride == 1 ? &kDepthwise<5, 1> : &kDepthwise<5, 2>
+                       : nullptr;
+}
+
+}  // namespace jq::JQ_ISA

@@ -1,0 +1,26 @@
+// Adds every step of a product to a tile of sums, over the vocabulary of portable/fused.h.
+#pragma once
+
+namespace jq::JQ_ISA {
+
+template <int kRows, int kVectors>
+JQ_INLINE void add_steps(I32 (&sums)[kRows][kVectors], const uint8_t* const (&inputs)[kRows],
+                         const int64_t* offsets, int64_t steps, const uint8_t* weights) {
+  constexpr int kVectorBytes = kLanes * kStepDepth * sizeof(StepWeight);
+  const int64_t* const end = offsets + steps;
+  do {
+    const int64_t at = *offsets;
+    StepWeights factors[kVectors];
+    JQ_UNROLL
+    for (int i = 0; i < kVectors; ++i) factors[i] = load_step_weights(weights + i * kVectorBytes);
+    JQ_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const StepCodes codes = load_step_codes(inputs[row] + at);
+      JQ_UNROLL
+      for (int i = 0; i < kVectors; ++i) add_step(sums[row][i], codes, factors[i]);
+    }
+    weights += kVectors * kVectorBytes;
+  } while (++offsets != end);
+}
+
+}  // namespace jq::JQ_ISA

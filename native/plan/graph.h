@@ -1,0 +1,94 @@
+// What a plan is made from: steps on numbered tensors. All of it borrows the call's attributes.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "operators/product.h"
+
+namespace jq {
+
+// The first are operators, with the operands of their own targets. operators/move.h has `kMove`.
+enum class Op {
+  kQuantize,
+  kDequantize,
+  kRequantize,
+  kBinary,
+  kLookUp,
+  kSum,
+  kPool,
+  kRoundSums,
+  kResize,
+  kSoftmax,
+  kProduct,
+  kMove,
+  kSliceChannels,  // of bytes, along the last axis, from `numbers[0]` on
+  kJoinChannels,   // of bytes, along the last axis
+  kMap,            // a copy, through `table` if there is one. Only the passes make it.
+};
+
+// A constant, or a tensor in some shape: a reshape is no step.
+struct Value : Tensor {
+  int64_t tensor;  // negative for a constant
+
+  bool varies() const { return tensor >= 0; }
+  int64_t channels() const { return shape.back(); }
+  int64_t pixels() const { return size() / channels(); }
+  // The same shape of another tensor.
+  Value in(const Value& other) const { return {{{other.type, shape}, nullptr}, other.tensor}; }
+};
+
+// The entries for each byte's bits as an unsigned number.
+using ByteMap = std::array<uint8_t, kByteValues>;
+
+constexpr size_t kMaxOperands = 256;
+
+class Stage;
+
+struct Step {
+  Op op;
+  std::vector<Value> operands;
+  Value result;
+  ProductOptions options = {};
+  Binary operation = Binary::kAdd;
+  bool logarithm = false;
+  Shape numbers = {};
+
+  std::optional<ByteMap> table = {};  // If there is one, the result's bytes go through it.
+  std::shared_ptr<Stage> stage = {};  // Without one, the general operator runs.
+};
+
+// The inputs are the first tensors, and each step makes the next.
+struct Graph {
+  std::vector<Value> inputs, outputs;
+  std::vector<Step> steps;
+  int64_t tensors = 0;
+
+  Value new_tensor(Spec spec) { return {{spec, nullptr}, tensors++}; }
+
+  // Calls visit(value) for each operand and output that is no constant.
+  template <class Visit>
+  void for_each_use(Visit visit) {
+    for (Step& step : steps) {
+      for (Value& operand : step.operands) {
+        if (operand.varies()) visit(operand);
+      }
+    }
+    for (Value& output : outputs) visit(output);
+  }
+  std::vector<int> count_uses() {
+    std::vector<int> uses(tensors);
+    for_each_use([&](const Value& value) { ++uses[value.tensor]; });
+    return uses;
+  }
+  // The step that makes each tensor, or null. Adding or removing a step makes them stale.
+  std::vector<Step*> makers() {
+    std::vector<Step*> found(tensors);
+    for (Step& step : steps) found[step.result.tensor] = &step;
+    return found;
+  }
+};
+
+}  // namespace jq

@@ -1,0 +1,84 @@
+// What the stages of the fused kernels share: their windows, and the way from sums to bytes.
+#pragma once
+
+#include "plan/stage.h"
+#include "runtime/aligned.h"
+
+namespace jq {
+
+class FusedStage : public Stage {
+ public:
+  // Margins must not dwarf their image.
+  static bool has_room_for_margins(const Windows& windows) {
+    const auto padded = [](WindowAxis axis) {
+      return 1.0 * axis.padding + axis.size + axis.behind();
+    };
+    const double area = padded(windows.height) * padded(windows.width);
+    return area <= 16.0 * windows.height.size * windows.width.size + 1024;
+  }
+
+ protected:
+  // Rescaling a sum and storing its byte take about this long.
+  static constexpr double kCyclesPerResult = 0.3;
+
+  FusedStage(Kind kind, const Step& step, const ProductPlan& plan, const FusedKernels& kernels)
+      : Stage(kind, step.result), windows_(plan.windows), is_signed_(is_signed_byte(step.result)) {
+    needs.is_signed = kernels.signed_codes;
+    if (!windows_.height.is_pointwise() || !windows_.width.is_pointwise()) needs.windows = windows_;
+    const int32_t lowest = plan.input_is_signed ? INT8_MIN : 0;
+    needs.padding_code =
+        std::clamp(first_of<int32_t>(step.operands[2]), lowest, lowest + UINT8_MAX);
+    weight_bytes = plan.depth * columns;
+  }
+
+  // Takes the sum of each column's weights. False if the kernels cannot rescale exactly.
+  bool prepare_rescaling(const Step& step, const ProductPlan& plan, const FusedKernels& kernels,
+                         const std::vector<int32_t>& weight_sums) {
+    const auto& in = step.operands;
+    const int64_t padded = round_up(columns, kPanelColumns);
+    const uint32_t zero_point =
+        needs.padding_code + 128 * (plan.input_is_signed - kernels.signed_codes);
+    std::vector<float> scales(padded, 1);
+    std::vector<int32_t> biases(padded), offsets(padded);
+    for (int64_t i = 0; i < columns; ++i) {
+      scales[i] = static_cast<const float*>(in[4].data)[i % in[4].size()];
+      biases[i] = static_cast<const int32_t*>(in[6].data)[i % in[6].size()];
+      offsets[i] = -zero_point * weight_sums[i];
+    }
+    fields_ = AlignedBytes(padded * kColumnFields * sizeof(int32_t));
+    return kernels.prepare_stage(
+        {first_of<float>(in[1]), first_of<float>(in[7]), first_of<float>(in[8]), plan.low,
+         plan.high, plan.range, step.options.rounding, is_signed_, columns,
+         plan.depth * 128 * UINT8_MAX, scales.data(), biases.data(), offsets.data()},
+        bytes_, reinterpret_cast<int32_t*>(fields_.data()));
+  }
+
+  void prepare_storing(const std::optional<ByteMap>& table) {
+    const uint8_t to_code = is_signed_ ? 128 : 0;
+    bytes_.flip = to_code ^ (table ? 0 : output.flip);
+    if (!table) return;
+    for (int i = 0; i < kByteValues; ++i) table_[i] = (*table)[i] ^ output.flip;
+    bytes_.table = table_.data();
+  }
+
+  static void store_weight(uint8_t* weights, int64_t index, int size, int8_t weight) {
+    if (size == 1) weights[index] = weight;
+    if (size == 2) reinterpret_cast<int16_t*>(weights)[index] = weight;
+  }
+
+  const Windows windows_;
+  AlignedBytes weights_;
+  ByteStage bytes_;
+
+ private:
+  template <class T>
+  static T first_of(const Value& constant) {
+    return *static_cast<const T*>(constant.data);
+  }
+
+  const bool is_signed_;
+  AlignedBytes fields_;
+  alignas(kCacheLine) ByteMap table_;
+};
+
+}  // namespace jq

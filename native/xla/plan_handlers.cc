@@ -1,0 +1,126 @@
+// The target that runs a stretch of a model. XLA instantiates each call site once, and keeps the
+// plan that this makes for as long as the executable lives.
+//
+// jaxquant/_graph/plan/attributes.py describes the attributes. They are no stored format: an export
+// never holds this target.
+#include "plan/plan.h"
+#include "runtime/huge_pages.h"
+#include "xla/call.h"
+#include "xla/thread_pool.h"
+
+namespace jq {
+namespace {
+
+constexpr const char* kPlanName = "jaxquant_plan_v1";
+
+struct PlanState : Plan {
+  using Plan::Plan;
+  static inline ffi::TypeId id = {};
+};
+
+// A value is its tensor, its constant's offset, its type, its rank, and then its shape.
+std::vector<Value> decode_values(Shape numbers, ffi::Span<const uint8_t> constants) {
+  constexpr int64_t kMaxSize = INT32_MAX, kMaxRank = 32;
+  std::vector<Value> values;
+  for (size_t rank; numbers.count > 0; numbers = numbers.after(4 + rank)) {
+    require(numbers.count > 4 && numbers[3] > 0 && numbers[3] <= kMaxRank &&
+                (rank = numbers[3]) <= numbers.count - 4 && numbers[2] >= 0 &&
+                numbers[2] <= static_cast<int64_t>(Type::kFloat32),
+            "a value is damaged");
+    Value value = {{{static_cast<Type>(numbers[2]), numbers.after(4).first(rank)}, nullptr},
+                   numbers[0]};
+    int64_t room = kMaxSize;
+    for (const int64_t length : value.shape) {
+      require(length > 0 && (room /= length) > 0, "a value is empty or too large");
+    }
+    if (const int64_t offset = numbers[1]; !value.varies()) {
+      require(offset >= 0 && offset <= static_cast<int64_t>(constants.size()) - value.bytes() &&
+                  offset % value.item_size() == 0,
+              "a constant is out of range");
+      value.data = const_cast<uint8_t*>(constants.begin()) + offset;
+    }
+    values.push_back(value);
+  }
+  return values;
+}
+
+Step decode_step(const CustomCall& call, ffi::Span<const uint8_t> constants) {
+  std::vector<Value> values = decode_values(call.sizes("values"), constants);
+  require(!values.empty() && values.size() <= kMaxOperands + 1,
+          "a step has too few or too many values");
+  const Op op = call.parse<Op>("name", {"quantize", "dequantize", "requantize", "binary", "look_up",
+                                        "sum", "pool", "round_sums", "resize", "softmax", "product",
+                                        "move", "slice_channels", "join_channels"});
+  Step step = {op, {values.begin(), values.end() - 1}, values.back()};
+  const auto has = [&](const char* name) { return call.attributes.contains(name); };
+  if (op == Op::kProduct) step.options = call.product_options();
+  if (has("rounding")) step.options.rounding = call.rounding();
+  if (has("qmin")) step.options.range = call.code_options().range;
+  if (op == Op::kPool) step.options.windows = call.windows();
+  if (op == Op::kBinary) step.operation = call.binary_operation();
+  if (op == Op::kSoftmax) step.logarithm = call.get<bool>("logarithm");
+  if (has("numbers")) step.numbers = call.sizes("numbers");
+  return step;
+}
+
+ffi::ErrorOr<std::unique_ptr<PlanState>> instantiate(ffi::Dictionary attributes) try {
+  const CustomCall call = {attributes, {}, {}};
+  const auto constants = call.get<ffi::Span<const uint8_t>>("constants");
+  Graph graph;
+  graph.inputs = decode_values(call.sizes("inputs"), constants);
+  graph.outputs = decode_values(call.sizes("outputs"), constants);
+  const CustomCall steps = {call.get<ffi::Dictionary>("steps"), {}, {}};
+  for (size_t i = 0; i < steps.attributes.size(); ++i) {
+    graph.steps.push_back(
+        decode_step({steps.get<ffi::Dictionary>(std::to_string(i)), {}, {}}, constants));
+  }
+  graph.tensors = graph.inputs.size() + graph.steps.size();
+  return std::make_unique<PlanState>(std::move(graph),
+                                     find_backend(call.get<std::string_view>("backend")));
+} catch (const std::exception& error) {
+  return ffi::Unexpected(as_error(kPlanName, error));
+}
+
+ffi::Error execute(ffi::ThreadPool pool, PlanState* plan, ffi::RemainingArgs in,
+                   ffi::RemainingRets out) try {
+  std::vector<Tensor> buffers;
+  buffers.reserve(in.size() + out.size());
+  for (size_t i = 0; i < in.size(); ++i)
+    buffers.push_back(as_tensor(in.get<ffi::AnyBuffer>(i).value()));
+  for (size_t i = 0; i < out.size(); ++i) {
+    advise_huge_pages(buffers.emplace_back(as_tensor(*out.get<ffi::AnyBuffer>(i).value())));
+  }
+  XlaThreads threads(pool);
+  Executor executor(&threads);
+  plan->run(executor, {buffers.data(), in.size()}, {buffers.data() + in.size(), out.size()});
+  return ffi::Error::Success();
+} catch (const std::exception& error) {
+  return as_error(kPlanName, error);
+}
+
+// XLA wants the state's type before the handlers. JAX would register them in the other order,
+// unless its back ends were started already. So the first call, which asks for metadata, does it.
+XLA_FFI_Error* call_instantiate(XLA_FFI_CallFrame* frame) {
+  static constexpr XLA_FFI_TypeInfo kInfo = ffi::MakeTypeInfo<PlanState>();
+  static std::mutex mutex;
+  if (const std::lock_guard lock(mutex); PlanState::id.type_id == 0) {
+    if (auto* error = ffi::Ffi::RegisterTypeId(frame->api, kPlanName, &PlanState::id, &kInfo))
+      return error;
+  }
+  static const ffi::Ffi* handler = ffi::Ffi::BindInstantiate().Attrs().To(instantiate).release();
+  return handler->Call(frame);
+}
+
+XLA_FFI_DEFINE_HANDLER(kExecute, execute,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Ctx<ffi::State<PlanState>>()
+                           .RemainingArgs()
+                           .RemainingRets());
+
+}  // namespace
+
+const PlanTarget plan_target = {reinterpret_cast<void*>(call_instantiate),
+                                reinterpret_cast<void*>(kExecute)};
+
+}  // namespace jq
