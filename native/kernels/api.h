@@ -24,6 +24,9 @@ enum class Binary {
   kPrelu
 };
 
+// Whether AVX-512 can permute bytes. It is set before any kernel is chosen.
+extern bool has_vbmi;
+
 struct CodeRange {
   int32_t min, max;
 };

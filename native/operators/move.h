@@ -16,7 +16,7 @@ namespace jq {
 class MovePlan {
  public:
   MovePlan(const FusedKernels& kernels, Tensors operands, Spec result, Shape numbers)
-      : copy_rows_(kernels.copy_rows) {
+      : kernels_(kernels) {
     const size_t rank = result.shape.count, each = 2 + 2 * rank;
     require(numbers.count == operands.count * each, "a move has the wrong count of numbers");
     for (const Tensor& operand : operands) {
@@ -82,14 +82,18 @@ class MovePlan {
     const Axis axis = box.axes[index], inner = box.axes.back();
     if (index + 1 == box.axes.size()) {
       if (box.run == 1 && axis.from == 0 && axis.to == 1) return void(std::memset(to, *from, size));
-      return copy_rows_({from, to, axis.from, axis.to, size, box.run, 0});
+      return kernels_.copy_rows({from, to, axis.from, axis.to, size, box.run, 0});
+    }
+    const bool are_planes = axis.from == 1 && inner.to == 1 && axis.to == inner.size;
+    if (index + 2 == box.axes.size() && box.run == 1 && are_planes && inner.size <= 4) {
+      return kernels_.interleave(from, inner.from, inner.size, size, to);
     }
     // Where the last axis is short, the kernel walks the one before it, a cache's worth at a time.
     constexpr int64_t kShortAxis = 8, kBlock = 1024;
     if (index + 2 == box.axes.size() && inner.size < std::min(kShortAxis, size)) {
       for (; size > 0; size -= kBlock, from += kBlock * axis.from, to += kBlock * axis.to) {
         for (int64_t i = 0; i < inner.size; ++i) {
-          copy_rows_({from + i * inner.from, to + i * inner.to, axis.from, axis.to,
+          kernels_.copy_rows({from + i * inner.from, to + i * inner.to, axis.from, axis.to,
                       std::min(size, kBlock), box.run, 0});
         }
       }
@@ -100,7 +104,7 @@ class MovePlan {
     }
   }
 
-  decltype(FusedKernels::copy_rows) copy_rows_;
+  const FusedKernels& kernels_;
   std::vector<Box> boxes_;
 };
 

@@ -13,6 +13,9 @@
 #endif
 
 namespace jq {
+
+bool has_vbmi = false;
+
 namespace {
 
 // Linux makes room for AMX's registers only in a process that asks for it.
@@ -46,6 +49,7 @@ std::vector<std::string> detect() {
   add("avx512dq", saves_zmm && (ebx & bit_AVX512DQ));
   add("avx512vl", saves_zmm && (ebx & bit_AVX512VL));
   const bool is_modelled = JQ_MODELS_INSTRUCTIONS;
+  has_vbmi = !is_modelled && (ecx >> 1 & 1);  // So a build with models tests the way without it.
   add("avx512_vnni", is_modelled || (saves_zmm && (ecx >> 11 & 1)));
   const bool saves_tiles = (saved_state >> 17 & 3) == 3;
   add("amx_int8", is_modelled || (saves_tiles && (edx >> 24 & 3) == 3 && may_use_amx()));

@@ -5,6 +5,6 @@
 
 namespace jq::JQ_ISA {
 
-constexpr int kFusedVectors = 2, kFusedSums = 10;
+constexpr int kFusedVectors = 2, kFusedSums = 12;
 
 }  // namespace jq::JQ_ISA

@@ -109,12 +109,17 @@ JQ_INLINE void store_panel(uint8_t* to, const I32* panel, int count) {
   _mm_mask_storeu_epi8(to, (1 << count) - 1, _mm512_cvtepi32_epi8(raw(*panel)));
 }
 
-// Without VBMI the smallest thing to permute is a 16-bit word: here, a pair of entries.
+// Without VBMI the smallest thing to permute is a 16-bit word: here, a pair of entries. VBMI is
+// worth no instruction set of its own, so it is written in assembly, behind a test.
 struct ByteTable {
   static constexpr int kStep = 64;
   __m512i part[4];
+  const bool permutes_bytes = has_vbmi;
 
-  JQ_INLINE explicit ByteTable(const uint8_t* entries) { __builtin_memcpy(part, entries, 256); }
+  JQ_INLINE explicit ByteTable(const uint8_t* entries) {
+    JQ_UNROLL
+    for (int i = 0; i < 4; ++i) part[i] = load_as<__m512i>(entries + i * kStep);
+  }
 
   JQ_INLINE __m512i pairs(__m512i index, __mmask32 upper) const {
     const __m512i lower = _mm512_mask2_permutex2var_epi16(part[0], index, ~upper, part[1]);
@@ -122,6 +127,13 @@ struct ByteTable {
   }
   JQ_INLINE void look_up(const uint8_t* indices, uint8_t* to) const {
     const __m512i bytes = load_as<__m512i>(indices), eight = _mm512_set1_epi16(8);
+    if (permutes_bytes) {
+      __m512i lower = bytes, upper = bytes;
+      __asm__ volatile("vpermi2b %3, %2, %0\n\tvpermi2b %5, %4, %1"
+          : "+&v"(lower), "+v"(upper)
+          : "v"(part[0]), "v"(part[1]), "v"(part[2]), "v"(part[3]));
+      return store_as(to, _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes), lower, upper));
+    }
     const __m512i even =
         pairs(_mm512_srli_epi16(bytes, 1), _mm512_test_epi16_mask(bytes, _mm512_set1_epi16(0x80)));
     const __m512i odd = pairs(_mm512_srli_epi16(bytes, 9), _mm512_movepi16_mask(bytes));

@@ -8,6 +8,7 @@ namespace jq::JQ_ISA {
 constexpr int kFusedVectors = 4, kFusedSums = 24;
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
+constexpr bool kWidensCodes = false;
 constexpr int kStepDepth = kQuad;
 constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;

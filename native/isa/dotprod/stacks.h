@@ -1,7 +1,7 @@
 // Stacks of four lines (see portable/fused.h), for the NEON sets with dot products.
 #pragma once
 
-#include "isa/neon/column_rescaler.h"
+#include "kernels/fused/base.h"
 
 namespace jq::JQ_ISA {
 

@@ -9,6 +9,7 @@ namespace jq::JQ_ISA {
 constexpr int kFusedVectors = 4, kFusedSums = 24;
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
+constexpr bool kWidensCodes = false;
 constexpr int kStepDepth = 8;
 constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;

@@ -1,13 +1,11 @@
-// Rescales a column's sums (see portable/fused.h), for every NEON set.
+// Rescales a column's sums (see portable/column_rescaler.h), for every NEON set.
 #pragma once
 
 #include "kernels/fused/base.h"
 
 namespace jq::JQ_ISA {
 
-constexpr bool kRoundsOnceApart = true;
-
-JQ_INLINE void make_column_fields(Rounding, int64_t bias, int32_t multiplier, int32_t shift,
+JQ_INLINE void make_column_fields(const ByteStage&, int64_t bias, int32_t multiplier, int32_t shift,
                                   uint32_t* fields) {
   fields[0] = bias, fields[1] = multiplier, fields[2] = -shift;
 }
@@ -27,6 +25,14 @@ struct ColumnRescaler {
     }
     return vrshlq_s32(product, left_shift);
   }
+  static JQ_INLINE Bytes pack(const I32* four, int16_t zero_point) { return pack_bytes(four, zero_point); }
 };
+
+template <class Finish>
+JQ_INLINE void with_rescaler(const ByteStage& stage, Finish finish) {
+  if (stage.rounding == Rounding::kDouble) return finish(Tag<ColumnRescaler<Rounding::kDouble>>{});
+  if (stage.rounding == Rounding::kSingle) return finish(Tag<ColumnRescaler<Rounding::kSingle>>{});
+  finish(Tag<ColumnRescaler<Rounding::kDoubleUp>>{});
+}
 
 }  // namespace jq::JQ_ISA

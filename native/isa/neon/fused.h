@@ -1,13 +1,14 @@
 // The fused kernels' vocabulary (see portable/fused.h) for plain NEON, in 16 bits.
 #pragma once
 
-#include "isa/neon/column_rescaler.h"
+#include "kernels/fused/base.h"
 
 namespace jq::JQ_ISA {
 
 constexpr int kFusedVectors = 4, kFusedSums = 16;
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
+constexpr bool kWidensCodes = false;
 constexpr int kStepDepth = kQuad;
 constexpr bool kIsDepthMajor = true;
 using StepWeight = int8_t;

@@ -9,6 +9,8 @@ namespace jq::JQ_ISA {
 constexpr int kFusedVectors = 4, kFusedSums = 8;
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
+// A set that would widen each code again for each block of columns has that done beforehand.
+constexpr bool kWidensCodes = false;
 // A step multiplies kStepDepth codes of one row by the weights of kLanes columns. It may wrap.
 constexpr int kStepDepth = 1;
 constexpr bool kIsDepthMajor = false;  // See FusedProduct.
@@ -38,8 +40,4 @@ JQ_INLINE void add_stack(I32* sums, Stack codes, StackWeights weights) {
 
 }  // namespace jq::JQ_ISA
 
-// `make_column_fields` prepares a column whose shift is not negative, nor zero for `single`. A
-// ColumnRescaler then takes a sum that started from the first field to rescale(sum + bias). Unless
-// kRoundsOnceApart, that of `double_up` serves `single` too.
-#include "isa/column_rescaler.h"
 #include "kernels/fused/steps.h"

@@ -7,6 +7,7 @@ namespace jq::JQ_ISA {
 
 constexpr int kFusedProductsPerCycle = kLanes * kQuad;
 
+constexpr bool kWidensCodes = false;
 constexpr int kStepDepth = kQuad;
 constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;
@@ -51,5 +52,4 @@ JQ_INLINE void add_stack(I32* sums, I32 codes, I32 weights) { add_quads(*sums, c
 
 }  // namespace jq::JQ_ISA
 
-#include "isa/column_rescaler.h"
 #include "kernels/fused/steps.h"

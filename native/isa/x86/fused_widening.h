@@ -8,21 +8,28 @@ namespace jq::JQ_ISA {
 
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
+constexpr bool kWidensCodes = true;
 constexpr int kStepDepth = 2;
 constexpr bool kIsDepthMajor = false;
 using StepWeight = int16_t;
 using StepCodes = I32;
 using StepWeights = I32;
-JQ_INLINE StepCodes load_step_codes(const uint8_t* from) {
-  // Broadcasting four bytes is a plain load. The shuffle keeps two of them, with zeros between.
-  I32 pair;
-  __asm__("vpshufb %2, %1, %0"
-          : "=v"(pair)
-          : "v"(splat(load_as<int32_t>(from))), "vm"(splat(static_cast<int32_t>(0x80018000))));
-  return pair;
-}
+JQ_INLINE StepCodes load_step_codes(const uint8_t* from) { return splat(load_as<int32_t>(from)); }
 JQ_INLINE StepWeights load_step_weights(const uint8_t* from) { return load_as<I32>(from); }
 JQ_INLINE void add_step(I32& sums, I32 codes, I32 weights) { add_products(sums, codes, weights); }
+
+inline void widen_rows(const ProductRows rows, const uint8_t** ends) {
+  const int64_t run_depth = rows.run_steps * kStepDepth;
+  uint8_t* to = rows.scratch;
+  for (int row = 0; row < rows.count; ends[row++] = to) {
+    for (int64_t step = 0; step < rows.steps; step += rows.run_steps, to += 2 * run_depth) {
+      const uint8_t* from = rows.inputs[row] + rows.offsets[step];
+      for (int64_t at = 0; at < run_depth; at += sizeof(__m128i)) {
+        store_as(to + 2 * at, _mm256_cvtepu8_epi16(load_as<__m128i>(from + at)));
+      }
+    }
+  }
+}
 
 constexpr int kStackLines = 2;
 using StackWeight = int16_t;
@@ -37,5 +44,4 @@ JQ_INLINE void add_stack(I32* sums, I32 codes, I32 weights) { add_products(*sums
 
 }  // namespace jq::JQ_ISA
 
-#include "isa/column_rescaler.h"
 #include "kernels/fused/steps.h"

@@ -19,10 +19,11 @@ constexpr int kColumnFields = 5;
 // How sums become bytes.
 struct ByteStage {
   Rounding rounding;
+  bool has_small_sums;  // A biased sum beyond 2^24 cannot occur, or else saturates.
   int16_t zero_point;  // This and the bounds are uint8 codes: an int8 one has 128 added.
   uint8_t low, high;
-  uint8_t flip;          // That uint8 code is xored with this,
-  const uint8_t* table;  // and then looked up here, unless this is null.
+  uint8_t flip;          // That uint8 code is xored with this.
+  const uint8_t* table;  // Unless this is null, a product then looks it up here.
   const int32_t* fields;
 };
 
@@ -98,6 +99,8 @@ struct FusedKernels {
   // Null for a window that has no kernel.
   const FusedDepthwise* (*depthwise)(int64_t window, int64_t stride);
   void (*copy_rows)(const RowCopy&);
+  // Makes `count` pixels from 2 to 4 planes of bytes, which are `stride` apart.
+  void (*interleave)(const uint8_t* from, int64_t stride, int planes, int64_t count, uint8_t* to);
 };
 
 }  // namespace jq

@@ -28,7 +28,7 @@ JQ_INLINE void load_stacks(const uint8_t* pixel, int64_t line, Stack* stacks) {
 }
 
 // Gives kLines lines of one unit of channels.
-template <int kWindow, int kStride, int kLines, Rounding kRounding>
+template <int kWindow, int kStride, int kLines, class Rescaler>
 void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* input,
            uint8_t* output, int64_t channel, int64_t width) {
   using Layout = Shape<kWindow, kStride>;
@@ -36,8 +36,8 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
   constexpr int kPackPixels = 4 / kUnitVectors / kLines;
   static_assert((kPackPixels - 1) * kStride <= kDepthwiseOverread);
   const DepthwiseLines job = shared;  // a copy, which stores of bytes cannot alias
-  const uint8_t* const entries = stage.table;
-  const Narrower narrow(stage);
+  const ByteClamp clamp(stage);
+  const int16_t zero_point = stage.zero_point;
   const int64_t channels = job.end_channel - channel;
 
   const uint8_t* weights = job.weights + channel / kShortLanes * Layout::kUnitBytes;
@@ -52,9 +52,8 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
   const ColumnFields first = fields_at(stage, channel);
   const ColumnFields last = fields_at(stage, channel + kShortLanes - kLanes);
   const I32 starts[] = {first[0], last[0]};
-  const ColumnRescaler<kRounding> rescale[] = {ColumnRescaler<kRounding>(first),
-                                               ColumnRescaler<kRounding>(last)};
-  Stack columns[kWindow][kStacks];
+  const Rescaler rescale[] = {Rescaler(first), Rescaler(last)};
+  Stack columns[kWindow][kStacks] = {};
   const auto advance = [&](int count) JQ_LAMBDA {
     JQ_UNROLL
     for (int i = 0; i < kWindow; ++i) {
@@ -67,10 +66,7 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
       }
     }
   };
-  __builtin_memset(columns, 0, sizeof columns);
-  advance(kWindow - kStride);
-  for (; width > 0; width -= kPackPixels, output += kPackPixels * job.output_pixel) {
-    I32 four[4];
+  const auto multiply = [&](I32* four) JQ_LAMBDA {
     JQ_UNROLL
     for (int pixel = 0; pixel < kPackPixels; ++pixel) {
       advance(kStride);
@@ -87,25 +83,38 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
             add_stack(sums, columns[i][k], factors[line * kWindow + i][k]);
           }
         }
-        JQ_UNROLL
-        for (int i = 0; i < kUnitVectors; ++i) sums[i] = rescale[i](sums[i]);
       }
     }
-    Bytes bytes = narrow(four);
-    if (entries) bytes = look_up_bytes(ByteTable(entries), bytes);
+  };
+  const auto store_pack = [&](const I32* four, int64_t pixels) JQ_LAMBDA {
+    const Bytes bytes = clamp(Rescaler::pack(four, zero_point));
     JQ_UNROLL
     for (int i = 0; i < kPackPixels * kLines; ++i) {
-      if (i / kLines > 0 && i / kLines >= width) break;
+      if (i / kLines > 0 && i / kLines >= pixels) break;
       uint8_t* to = output + i / kLines * job.output_pixel + i % kLines * job.output_line;
       if (__builtin_expect(channels >= kShortLanes, true)) {
         store_part<kUnitVectors>(to, bytes, i * kUnitVectors);
       } else {
         uint8_t spare[kShortLanes];
         store_part<kUnitVectors>(spare, bytes, i * kUnitVectors);
-        copy_short(to, spare, channels & (kShortLanes - 1));
+        copy_first<(kShortLanes + 1) / 2>(to, spare, channels);
       }
     }
+    output += kPackPixels * job.output_pixel;
+  };
+  advance(kWindow - kStride);
+  // Each step waits long for the one before it, so the next sums start before these are stored.
+  I32 sums[4], four[4];
+  multiply(sums);
+  for (; width > kPackPixels; width -= kPackPixels) {
+    JQ_UNROLL
+    for (int i = 0; i < 4; ++i) four[i] = rescale[i % kUnitVectors](sums[i]);
+    multiply(sums);
+    store_pack(four, kPackPixels);
   }
+  JQ_UNROLL
+  for (int i = 0; i < 4; ++i) four[i] = rescale[i % kUnitVectors](sums[i]);
+  store_pack(four, width);
 }
 
 template <int kWindow, int kStride>
@@ -115,10 +124,11 @@ void convolve(const DepthwiseLines& job, const ByteStage& stage) {
   constexpr int64_t kRunBytes = 16 << 10, kMinRun = 16;
   const int64_t fitting = kRunBytes / ((kWindow + 1) * kStride * job.input_pixel) / 4 * 4;
   const int64_t run = fitting > kMinRun ? fitting : kMinRun;
-  with_stage_rounding(stage, [&](auto mode) JQ_LAMBDA {
+  with_rescaler(stage, [&](auto tag) JQ_LAMBDA {
+    using Rescaler = typename decltype(tag)::Type;
     for (int64_t line = 0; line < job.lines; line += kLines) {
-      const auto kernel = line + kLines <= job.lines ? slide<kWindow, kStride, kLines, mode.value>
-                                                     : slide<kWindow, kStride, 1, mode.value>;
+      const auto kernel = line + kLines <= job.lines ? slide<kWindow, kStride, kLines, Rescaler>
+                                                     : slide<kWindow, kStride, 1, Rescaler>;
       for (int64_t x = 0; x < job.width; x += run) {
         const uint8_t* input = job.input + (line * job.input_line + x * job.input_pixel) * kStride;
         uint8_t* output = job.output + line * job.output_line + x * job.output_pixel;

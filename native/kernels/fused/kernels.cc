@@ -3,6 +3,6 @@
 namespace jq::JQ_ISA {
 
 extern constexpr FusedKernels kFusedKernels = {kSignedRows, prepare_stage, select_fused_product,
-                                               select_fused_depthwise, copy_rows};
+                                               select_fused_depthwise, copy_rows, interleave};
 
 }  // namespace jq::JQ_ISA

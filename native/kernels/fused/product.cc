@@ -47,7 +47,10 @@ JQ_INLINE void multiply_columns(const ProductRows& rows, const ByteStage& stage,
   multiply_tiles<kRows, kVectors>(rows, stage, column, 0, outputs, output_column);
 }
 
-void multiply_rows(const ProductRows& rows, const ByteStage& stage) {
+void multiply_rows(const ProductRows& given, const ByteStage& stage) {
+  ProductRows rows = given;
+  const uint8_t* ends[kBlockRows];
+  if constexpr (kWidensCodes) widen_rows(given, ends), rows.inputs = ends;
   for (int64_t column = rows.first_column; column < rows.end_column; column += kBlockWidth) {
     store_block<kBlockWidth>(rows, column, [&](uint8_t* const* outputs, int64_t at) JQ_LAMBDA {
       multiply_columns(rows, stage, column, outputs, at);
@@ -57,7 +60,7 @@ void multiply_rows(const ProductRows& rows, const ByteStage& stage) {
 
 constexpr FusedProduct kInRegisters = {
     kLanes,        kStepDepth, kBlockWidth, sizeof(StepWeight),
-    kIsDepthMajor, 1,          0,           kFusedProductsPerCycle,
+    kIsDepthMajor, 1, kWidensCodes ? 2 * kStepDepth * kBlockRows : 0,           kFusedProductsPerCycle,
     multiply_rows};
 
 }  // namespace

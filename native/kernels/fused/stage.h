@@ -1,8 +1,8 @@
 // Applies a ByteStage to sums in registers.
 #pragma once
 
+#include "column_rescaler.h"
 #include "fused.h"
-#include "kernels/select.h"
 
 namespace jq::JQ_ISA {
 
@@ -21,35 +21,6 @@ JQ_INLINE ColumnFields fields_at(const ByteStage& stage, uint64_t column) {
   return {stage.fields + first_field(column)};
 }
 
-// Compiles `finish` for each rounding that this set tells apart.
-template <class Finish>
-JQ_INLINE void with_stage_rounding(const ByteStage& stage, Finish finish) {
-  if (stage.rounding == Rounding::kDouble) return finish(RoundingTag<Rounding::kDouble>{});
-  if constexpr (kRoundsOnceApart) {
-    if (stage.rounding == Rounding::kSingle) return finish(RoundingTag<Rounding::kSingle>{});
-  }
-  finish(RoundingTag<Rounding::kDoubleUp>{});
-}
-
-// Takes rescaled sums, four vectors at a time, to the bytes that are stored.
-class Narrower {
- public:
-  JQ_INLINE explicit Narrower(const ByteStage& stage)
-      : low_(Bytes{} + stage.low),
-        high_(Bytes{} + stage.high),
-        flip_(Bytes{} + stage.flip),
-        zero_point_(stage.zero_point) {}
-
-  JQ_INLINE Bytes operator()(const I32* four) const {
-    const Bytes bytes = pack_bytes(four, zero_point_), raised = bytes < low_ ? low_ : bytes;
-    return (raised > high_ ? high_ : raised) ^ flip_;
-  }
-
- private:
-  Bytes low_, high_, flip_;
-  int16_t zero_point_;
-};
-
 JQ_INLINE Bytes look_up_bytes(const ByteTable& table, Bytes codes) {
   uint8_t indices[sizeof codes], entries[sizeof codes];
   store_as(indices, codes);
@@ -58,6 +29,31 @@ JQ_INLINE Bytes look_up_bytes(const ByteTable& table, Bytes codes) {
     table.look_up(indices + at, entries + at);
   }
   return load_as<Bytes>(entries);
+}
+
+// Clamps and flips saturated uint8 codes.
+class ByteClamp {
+ public:
+  JQ_INLINE explicit ByteClamp(const ByteStage& stage)
+      : low_(Bytes{} + stage.low), high_(Bytes{} + stage.high), flip_(Bytes{} + stage.flip) {}
+
+  JQ_INLINE Bytes operator()(Bytes codes) const {
+    const Bytes raised = codes < low_ ? low_ : codes;
+    return (raised > high_ ? high_ : raised) ^ flip_;
+  }
+
+ private:
+  Bytes low_, high_, flip_;
+};
+
+// Copies the first `size` bytes, fewer than twice kPiece, in two moves that may overlap.
+template <int kPiece>
+JQ_INLINE void copy_first(uint8_t* to, const uint8_t* from, int size) {
+  if constexpr (kPiece > 1) {
+    if (size < kPiece) return copy_first<kPiece / 2>(to, from, size);
+  }
+  __builtin_memcpy(to, from, kPiece);
+  if (kPiece > 1 && size > kPiece) __builtin_memcpy(to + size - kPiece, from + size - kPiece, kPiece);
 }
 
 // Stores the bytes of kVectors vectors, from vector `first` of the four on.

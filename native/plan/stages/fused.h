@@ -55,9 +55,9 @@ class FusedStage : public Stage {
 
   void prepare_storing(const std::optional<ByteMap>& table) {
     const uint8_t to_code = is_signed_ ? 128 : 0;
-    bytes_.flip = to_code ^ (table ? 0 : output.flip);
+    bytes_.flip = table ? 0 : to_code ^ output.flip;
     if (!table) return;
-    for (int i = 0; i < kByteValues; ++i) table_[i] = (*table)[i] ^ output.flip;
+    for (int i = 0; i < kByteValues; ++i) table_[i] = (*table)[i ^ to_code] ^ output.flip;
     bytes_.table = table_.data();
   }
 
