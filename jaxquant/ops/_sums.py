@@ -18,9 +18,6 @@ from jaxquant.ops._operands import as_result, operands_of, result_operands, to_r
 
 # The sum of at most this many bytes is sure to fit in an int32.
 MAX_SUMMANDS = 2**23
-# An axis that would make sums longer than this is left to XLA, so that threads can share the rest,
-# provided that the sums so far have shrunk the data by this factor.
-_LONG_SUM, _MIN_SHRINKING = 2**12, 64
 # Float32, which is twice as fast in jnp, gets an average of at most this many bytes right.
 _MAX_SMALL_DIVISOR = 2**11
 
@@ -32,8 +29,6 @@ def sum_codes(codes: jax.Array, axes: tuple[int, ...]) -> jax.Array:
         count = math.prod(codes.shape[i] for i in (*taken, axis))
         fits = isinstance(count, int) and 0 < count <= MAX_SUMMANDS and codes.dtype.itemsize == 1
         if not fits or (taken and axis != taken[0] - 1):
-            break
-        if count > _LONG_SUM and count >= _MIN_SHRINKING * codes.shape[axis]:
             break
         taken.insert(0, axis)
     return _sum(codes, axes=tuple(taken)) if taken else codes

@@ -10,7 +10,7 @@
 namespace jq::JQ_ISA {
 
 JQ_INLINE void make_integer_fields(const ByteStage& stage, int64_t bias, int32_t multiplier,
-                                  int32_t shift, uint32_t* fields) {
+                                   int32_t shift, uint32_t* fields) {
   const uint32_t doubled = 2u * multiplier, half = int64_t{1} << shift >> 1;
   const bool rounds_twice = stage.rounding != Rounding::kSingle && multiplier != 0;
   const uint32_t any_k = rounds_twice ? 1u << 31 >> __builtin_ctz(doubled) : 0;
@@ -33,7 +33,9 @@ struct IntegerRescaler {
     const I32 x = bit_cast<I32>(unsigned_high_multiply(sum, multiplier) + bit_cast<U32>(addend));
     return shift_right(kTiesAway ? (x < zero ? x - 1 : x) : x, shift);
   }
-  static JQ_INLINE Bytes pack(const I32* four, int16_t zero_point) { return pack_bytes(four, zero_point); }
+  static JQ_INLINE Bytes pack(const I32* four, int16_t zero_point) {
+    return pack_bytes(four, zero_point);
+  }
 };
 
 }  // namespace jq::JQ_ISA

@@ -19,4 +19,19 @@ JQ_INLINE void add_products(ShortSums& sums, ShortPair codes, ShortPair weights)
   add_products(sums, codes.second, weights.second);
 }
 
+// Two lines of 4 * kLanes weights, times a code for each, are added to four vectors of sums. Lane i
+// of vector j may have column 4 * i + j, which kDealsColumns says. Here they are in order.
+constexpr bool kDealsColumns = false;
+template <class Weight>
+JQ_INLINE void add_lines(I32* sums, const Weight* first, const Weight* second,
+                         const int16_t* codes) {
+  const ShortPair factors = {Shorts{} + codes[0], Shorts{} + codes[1]};
+  JQ_UNROLL
+  for (int at = 0; at < 4 * kLanes; at += kShortLanes) {
+    auto some = load_as<ShortSums>(sums + at / kLanes);
+    add_products(some, load_pair(first + at, second + at), factors);
+    store_as(sums + at / kLanes, some);
+  }
+}
+
 }  // namespace jq::JQ_ISA

@@ -1,5 +1,5 @@
 // Two quantized inputs in a float mode: dequantize, combine, quantize.
-#include "kernels/binary.h"
+#include "kernels/estimates.h"
 
 namespace jq::JQ_ISA {
 namespace {
@@ -75,15 +75,8 @@ const ElementwiseKernel* select(Type input, Type output, Rounding rounding) {
   return with_binary_types(input, output, [=](auto in, auto out) {
     return with_float_rounding(rounding, [](auto mode) {
       constexpr Rounding kRounding = decltype(mode)::value;
-      constexpr bool kSubtracts = kOperation == Binary::kSubtract;
-      using Prepared = FloatPreparation<kRounding>;
-      using In = decltype(in);
-      if constexpr (sizeof(In) == 1 && (kSubtracts || kOperation == Binary::kAdd)) {
-        return &kBinary<Estimated<Prepared, kRounding, kSubtracts>,
-                        Estimated<FloatBinary<kOperation>>, In, decltype(out)>;
-      } else {
-        return &kBinary<Prepared, FloatBinary<kOperation>, In, decltype(out)>;
-      }
+      return binary_kernel<FloatPreparation<kRounding>, FloatBinary<kOperation>, decltype(in),
+                           decltype(out), kRounding, kOperation>();
     });
   });
 }

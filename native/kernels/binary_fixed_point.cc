@@ -1,5 +1,5 @@
 // Add, subtract and multiply in a fixed-point mode.
-#include "kernels/binary.h"
+#include "kernels/estimates.h"
 
 namespace jq::JQ_ISA {
 namespace {
@@ -28,11 +28,6 @@ struct Addend {
   }
   JQ_INLINE I32 needs_general() const { return small_factor == 0; }
 };
-
-template <class Code>
-constexpr CodeRange kCodes = sizeof(Code) == 2 ? CodeRange{INT16_MIN, INT16_MAX}
-                             : Code(-1) < 0    ? CodeRange{INT8_MIN, INT8_MAX}
-                                               : CodeRange{0, UINT8_MAX};
 
 template <Rounding kRounding, class Code, bool kSubtracts>
 struct Sum {
@@ -80,17 +75,11 @@ struct Product {
   }
 };
 
-template <class Op, class In, class Out>
-constexpr const ElementwiseKernel* kKernelOf = &kBinary<Op, Op, In, Out>;
-
-template <Rounding kRounding, class In, class Out, bool kSubtracts>
-const ElementwiseKernel* sum_kernel() {
-  using Exact = Sum<kRounding, In, kSubtracts>;
-  if constexpr (sizeof(In) == 1) {
-    return kKernelOf<Estimated<Exact, kRounding, kSubtracts>, In, Out>;
-  } else {
-    return kKernelOf<Exact, In, Out>;
-  }
+template <Rounding kRounding, class In, class Out, Binary kOperation>
+const ElementwiseKernel* kernel_for() {
+  using Op = std::conditional_t<kOperation == Binary::kMultiply, Product<kRounding, In>,
+                                Sum<kRounding, In, kOperation == Binary::kSubtract>>;
+  return binary_kernel<Op, Op, In, Out, kRounding, kOperation>();
 }
 
 }  // namespace
@@ -102,9 +91,9 @@ const ElementwiseKernel* select_fixed_point_binary(Binary operation, Type input,
       using In = decltype(in);
       using Out = decltype(out);
       constexpr Rounding kRounding = decltype(mode)::value;
-      return operation == Binary::kAdd        ? sum_kernel<kRounding, In, Out, false>()
-             : operation == Binary::kSubtract ? sum_kernel<kRounding, In, Out, true>()
-             : operation == Binary::kMultiply ? kKernelOf<Product<kRounding, In>, In, Out>
+      return operation == Binary::kAdd        ? kernel_for<kRounding, In, Out, Binary::kAdd>()
+             : operation == Binary::kSubtract ? kernel_for<kRounding, In, Out, Binary::kSubtract>()
+             : operation == Binary::kMultiply ? kernel_for<kRounding, In, Out, Binary::kMultiply>()
                                               : nullptr;
     });
   });

@@ -45,10 +45,6 @@ bool prepare(const ParameterTable& parameters, int count, CodeRange range, Field
   return any(general);
 }
 
-// Such an operation tries a cheaper `estimate` first, which says where it may be wrong.
-template <class Op>
-constexpr bool kHasEstimate = false;
-
 template <int kInputs, class In, class Out, class OpAt>
 JQ_INLINE void map_step(const Tile& tile, int64_t at, Mode mode, OpAt op_at) {
   typename Widened<In>::Vector inputs[kInputs][kUnroll];
@@ -58,16 +54,6 @@ JQ_INLINE void map_step(const Tile& tile, int64_t at, Mode mode, OpAt op_at) {
     const In* from = static_cast<const In*>(tile.input[i]) + at;
     prefetch_step(from);
     load_step(from, inputs[i]);
-  }
-  if constexpr (kHasEstimate<decltype(op_at(0))>) {
-    I32 doubt = splat(0);
-    JQ_UNROLL
-    for (int i = 0; i < kUnroll; ++i) {
-      outputs[i] = op_at(i * kLanes).estimate(inputs[0][i], inputs[1][i], doubt);
-    }
-    if (__builtin_expect(!mode.general && !any_negative(doubt), true)) {
-      return store(static_cast<Out*>(tile.output) + at, outputs);
-    }
   }
   JQ_UNROLL
   for (int i = 0; i < kUnroll; ++i) {

@@ -94,7 +94,7 @@ class MovePlan {
       for (; size > 0; size -= kBlock, from += kBlock * axis.from, to += kBlock * axis.to) {
         for (int64_t i = 0; i < inner.size; ++i) {
           kernels_.copy_rows({from + i * inner.from, to + i * inner.to, axis.from, axis.to,
-                      std::min(size, kBlock), box.run, 0});
+                              std::min(size, kBlock), box.run, 0});
         }
       }
       return;

@@ -2,6 +2,7 @@
 
 #include "operators/product/dense.h"
 #include "operators/product/depthwise.h"
+#include "operators/product/few_rows.h"
 
 namespace jq {
 namespace {
@@ -101,7 +102,10 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
       given.zero_point.size() == 1) {
     plan.quick_finish = backend.kernels.quick_finish(options.rounding);
   }
-  (plan.is_depthwise ? DepthwiseWorker::divide_work : DenseWorker::divide_work)(plan, threads);
+  plan.has_few_rows = FewRowsWorker::serves(plan);
+  (plan.is_depthwise   ? DepthwiseWorker::divide_work
+   : plan.has_few_rows ? FewRowsWorker::divide_work
+                       : DenseWorker::divide_work)(plan, threads);
   return plan;
 }
 
@@ -111,8 +115,9 @@ void ProductPlan::run(Executor& executor, const void* input, const void* factors
     const auto work = [&](auto&& worker) {
       claims.for_each([&](int64_t index) { worker.compute(grid[index]); });
     };
-    is_depthwise ? work(DepthwiseWorker(*this, input, factors, result, scratch))
-                 : work(DenseWorker(*this, input, factors, result, scratch));
+    is_depthwise   ? work(DepthwiseWorker(*this, input, factors, result, scratch))
+    : has_few_rows ? work(FewRowsWorker(*this, input, factors, result, scratch))
+                   : work(DenseWorker(*this, input, factors, result, scratch));
   });
 }
 

@@ -36,7 +36,7 @@ struct ProductPlan {
   WeightFormat format;
   CodeRange range;
   float low, high;
-  bool input_is_signed, weights_are_signed, gives_codes, is_depthwise;
+  bool input_is_signed, weights_are_signed, gives_codes, is_depthwise, has_few_rows;
   bool folds_zero_point;  // One for all rows goes into the bias. Others take a pass of their own.
   int64_t groups, columns, group_columns, group_channels, depth, panel_bytes, item_size;
   // A batch is the rows that share their weights, and whose images follow each other in memory.

@@ -35,7 +35,7 @@ void choose_stages(Graph& graph, const Backend& backend) {
       // A depthwise kernel has no registers left for a table, which then follows it in a chain.
       const int64_t place = uses[in[0].tensor] == 1 ? place_of[in[0].tensor] : -1;
       if (place >= 0 && kept[place].stage && !kept[place].table &&
- kept[place].stage->kind != Stage::kDepthwise) {
+          kept[place].stage->kind != Stage::kDepthwise) {
         kept[place].table = step.table, kept[place].result = kept[place].result.in(step.result);
         continue;
       }

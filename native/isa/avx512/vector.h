@@ -130,8 +130,8 @@ struct ByteTable {
     if (permutes_bytes) {
       __m512i lower = bytes, upper = bytes;
       __asm__ volatile("vpermi2b %3, %2, %0\n\tvpermi2b %5, %4, %1"
-          : "+&v"(lower), "+v"(upper)
-          : "v"(part[0]), "v"(part[1]), "v"(part[2]), "v"(part[3]));
+                       : "+&v"(lower), "+v"(upper)
+                       : "v"(part[0]), "v"(part[1]), "v"(part[2]), "v"(part[3]));
       return store_as(to, _mm512_mask_blend_epi8(_mm512_movepi8_mask(bytes), lower, upper));
     }
     const __m512i even =

@@ -25,7 +25,9 @@ struct ColumnRescaler {
     }
     return vrshlq_s32(product, left_shift);
   }
-  static JQ_INLINE Bytes pack(const I32* four, int16_t zero_point) { return pack_bytes(four, zero_point); }
+  static JQ_INLINE Bytes pack(const I32* four, int16_t zero_point) {
+    return pack_bytes(four, zero_point);
+  }
 };
 
 template <class Finish>

@@ -12,8 +12,8 @@ JQ_INLINE void make_column_fields(const ByteStage& stage, int64_t bias, int32_t 
   make_integer_fields(stage, bias, multiplier, shift, fields);
 }
 
-// Calls `finish` with the tag of the stage's rescaler. One is made from the fields, and is called on
-// sums. Its `pack` takes four of those results and the zero point to saturated uint8 codes.
+// Calls `finish` with the tag of the stage's rescaler. One is made from the fields, and is called
+// on sums. Its `pack` takes four of those results and the zero point to saturated uint8 codes.
 template <class Finish>
 JQ_INLINE void with_rescaler(const ByteStage& stage, Finish finish) {
   if (stage.rounding == Rounding::kDouble) return finish(Tag<IntegerRescaler<true>>{});

@@ -20,7 +20,7 @@ constexpr int kColumnFields = 5;
 struct ByteStage {
   Rounding rounding;
   bool has_small_sums;  // A biased sum beyond 2^24 cannot occur, or else saturates.
-  int16_t zero_point;  // This and the bounds are uint8 codes: an int8 one has 128 added.
+  int16_t zero_point;   // This and the bounds are uint8 codes: an int8 one has 128 added.
   uint8_t low, high;
   uint8_t flip;          // That uint8 code is xored with this.
   const uint8_t* table;  // Unless this is null, a product then looks it up here.

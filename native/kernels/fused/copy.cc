@@ -28,14 +28,17 @@ template <int kPlanes>
 void interleave_planes(const uint8_t* __restrict from, int64_t stride, int64_t count,
                        uint8_t* __restrict to) {
   for (int64_t i = 0; i < count; ++i) {
-    for (int plane = 0; plane < kPlanes; ++plane) to[i * kPlanes + plane] = from[plane * stride + i];
+    for (int plane = 0; plane < kPlanes; ++plane)
+      to[i * kPlanes + plane] = from[plane * stride + i];
   }
 }
 
 }  // namespace
 
 void interleave(const uint8_t* from, int64_t stride, int planes, int64_t count, uint8_t* to) {
-  (planes == 2 ? interleave_planes<2> : planes == 3 ? interleave_planes<3> : interleave_planes<4>)(from, stride, count, to);
+  (planes == 2   ? interleave_planes<2>
+   : planes == 3 ? interleave_planes<3>
+                 : interleave_planes<4>)(from, stride, count, to);
 }
 
 void copy_rows(const RowCopy& rows) { copy_in_pieces<(kLanes > 4 ? sizeof(Bytes) : 16)>(rows); }

@@ -2,7 +2,8 @@
 
 namespace jq::JQ_ISA {
 
-extern constexpr FusedKernels kFusedKernels = {kSignedRows, prepare_stage, select_fused_product,
-                                               select_fused_depthwise, copy_rows, interleave};
+extern constexpr FusedKernels kFusedKernels = {
+    kSignedRows, prepare_stage, select_fused_product, select_fused_depthwise,
+    copy_rows,   interleave};
 
 }  // namespace jq::JQ_ISA

@@ -58,10 +58,15 @@ void multiply_rows(const ProductRows& given, const ByteStage& stage) {
   }
 }
 
-constexpr FusedProduct kInRegisters = {
-    kLanes,        kStepDepth, kBlockWidth, sizeof(StepWeight),
-    kIsDepthMajor, 1, kWidensCodes ? 2 * kStepDepth * kBlockRows : 0,           kFusedProductsPerCycle,
-    multiply_rows};
+constexpr FusedProduct kInRegisters = {kLanes,
+                                       kStepDepth,
+                                       kBlockWidth,
+                                       sizeof(StepWeight),
+                                       kIsDepthMajor,
+                                       1,
+                                       kWidensCodes ? 2 * kStepDepth * kBlockRows : 0,
+                                       kFusedProductsPerCycle,
+                                       multiply_rows};
 
 }  // namespace
 

@@ -24,12 +24,14 @@ void for_each_column(const StageParameters& given, Visit visit) {
 
 bool prepare_stage(const StageParameters& given, ByteStage& stage, int32_t* fields) {
   if (given.rounding < Rounding::kDouble || given.reach >= 1 << 30) return false;
-  const Bounds bounds = activation_bounds<Rounding::kDouble>(
-      splat(given.low), splat(given.high), splat(given.scale), splat(given.zero_point), given.range);
+  const Bounds bounds =
+      activation_bounds<Rounding::kDouble>(splat(given.low), splat(given.high), splat(given.scale),
+                                           splat(given.zero_point), given.range);
   const auto unsigned_code = [&](I32 code) JQ_LAMBDA -> uint8_t {
     return load_as<int32_t>(&code) + (given.is_signed ? 128 : 0);
   };
-  stage = {given.rounding, true,
+  stage = {given.rounding,
+           true,
            unsigned_code(bounds.zero_point),
            unsigned_code(bounds.low),
            unsigned_code(bounds.high),
@@ -47,17 +49,20 @@ bool prepare_stage(const StageParameters& given, ByteStage& stage, int32_t* fiel
     if (shift < (stage.rounding == Rounding::kSingle)) return void(fits = false);
     // Neither the biased sum nor its product, with half a step added, may leave an int32.
     const int64_t product = most * multiplier >> 31;
-    fits &= (multiplier == 0 || most < INT32_MAX) && product + (int64_t{1} << shift >> 1) < INT32_MAX;
+    fits &=
+        (multiplier == 0 || most < INT32_MAX) && product + (int64_t{1} << shift >> 1) < INT32_MAX;
     // With a shift of up to 15, a sum of 2^24 is at least 256 steps.
     stage.has_small_sums &= (most <= 1 << 24 || shift <= 15) && product >> shift < 1 << 29;
   });
   if (!fits) return false;
-  for_each_column(given, [&](int64_t column, int64_t bias, int32_t multiplier, int32_t shift) JQ_LAMBDA {
-    uint32_t made[kColumnFields] = {};
-    make_column_fields(stage, bias, multiplier, shift, made);
-    made[0] += given.offsets[column];
-    for (int i = 0; i < kColumnFields; ++i) fields[first_field(column) + i * kPanelColumns] = made[i];
-  });
+  for_each_column(given,
+                  [&](int64_t column, int64_t bias, int32_t multiplier, int32_t shift) JQ_LAMBDA {
+                    uint32_t made[kColumnFields] = {};
+                    make_column_fields(stage, bias, multiplier, shift, made);
+                    made[0] += given.offsets[column];
+                    for (int i = 0; i < kColumnFields; ++i)
+                      fields[first_field(column) + i * kPanelColumns] = made[i];
+                  });
   return true;
 }
 

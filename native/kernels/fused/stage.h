@@ -53,7 +53,8 @@ JQ_INLINE void copy_first(uint8_t* to, const uint8_t* from, int size) {
     if (size < kPiece) return copy_first<kPiece / 2>(to, from, size);
   }
   __builtin_memcpy(to, from, kPiece);
-  if (kPiece > 1 && size > kPiece) __builtin_memcpy(to + size - kPiece, from + size - kPiece, kPiece);
+  if (kPiece > 1 && size > kPiece)
+    __builtin_memcpy(to + size - kPiece, from + size - kPiece, kPiece);
 }
 
 // Stores the bytes of kVectors vectors, from vector `first` of the four on.

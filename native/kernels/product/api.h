@@ -33,6 +33,17 @@ struct BlockProduct {
   int32_t* sums;  // of a whole block, since rows past `rows` may be written
 };
 
+// The product of centred codes and a matrix of weights. The sums lie as [block of
+// columns][row][column]. Zeros pad each row of codes to a multiple of kDepthMultiple.
+struct UnpackedProduct {
+  const int16_t* codes;
+  int rows;
+  int64_t code_stride;
+  ByteMatrix weights;
+  bool is_signed;
+  int32_t* sums;
+};
+
 // The part of each sum that zero points add: the dot product of a row's and a column's two terms.
 struct Correction {
   const int32_t* row_terms[2];
@@ -47,6 +58,7 @@ struct ProductKernels {
 
   void (*stage_rows)(const ByteMatrix&, uint8_t* staged);
   void (*multiply)(const BlockProduct&);
+  void (*multiply_unpacked)(const UnpackedProduct&);
   // Sums each row as uint8.
   void (*sum_rows)(const ByteMatrix&, int32_t* sums);
   void (*pack_panels)(const ByteMatrix&, int8_t* panels, int64_t panel_bytes);

@@ -15,9 +15,15 @@ JQ_INLINE void prefetch_line(const int8_t* line) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + kAhead));
 }
 
+JQ_INLINE void prefetch_to_l2(const void* from, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0,
+                     2);
+}
+
 // What kernels.cc gathers; each is defined in the file of its name or kind.
 void stage_rows(const ByteMatrix&, uint8_t* staged);
 void multiply(const BlockProduct&);
+void multiply_unpacked(const UnpackedProduct&);
 void sum_rows(const ByteMatrix&, int32_t* sums);
 void pack_panels(const ByteMatrix&, int8_t* panels, int64_t panel_bytes);
 void correct(const Correction&, int rows, int columns, int32_t* sums);

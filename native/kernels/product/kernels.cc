@@ -10,6 +10,7 @@ extern constexpr ProductKernels kProductKernels = [] {
   table.products_per_cycle = kProductsPerCycle;
   table.stage_rows = stage_rows;
   table.multiply = multiply;
+  table.multiply_unpacked = multiply_unpacked;
   table.sum_rows = sum_rows;
   table.pack_panels = pack_panels;
   table.correct = correct;

@@ -20,6 +20,12 @@ JQ_INLINE void pack_line(const uint8_t* __restrict from, int64_t stride, uint8_t
   }
 }
 
+// Each row is on a page of its own, where the processor would not look ahead.
+JQ_INLINE void prefetch_rows(const uint8_t* from, int64_t stride) {
+  constexpr int kAhead = 4 * kQuad;
+  for (int i = kAhead; i < kAhead + kQuad; ++i) prefetch_to_l2(from, i * stride);
+}
+
 }  // namespace
 
 void pack_panels(const ByteMatrix& shared, int8_t* panels, int64_t panel_bytes) {
@@ -31,6 +37,7 @@ void pack_panels(const ByteMatrix& shared, int8_t* panels, int64_t panel_bytes) 
     int8_t* to = panels + line * kLineBytes;
     for (int64_t column = 0; column < matrix.columns; column += kPanelColumns, to += panel_bytes) {
       const int64_t first = line * kQuad * matrix.stride + column, width = matrix.columns - column;
+      if (column % kLineBytes == 0) prefetch_rows(matrix.data + first, matrix.stride);
       if (rows >= kQuad && width >= kPanelColumns) {
         pack_line(matrix.data + first, matrix.stride, matrix.flip, to, sums + column);
         continue;
