@@ -1,5 +1,7 @@
 #include "plan/chain.h"
 
+#include <numeric>
+
 namespace jq {
 namespace {
 
@@ -14,9 +16,11 @@ bool is_cut_by_columns(const Stage& stage) {
   return stage.columns > stage.pixels && stage.columns > stage.column_unit;
 }
 
-Range part_of(int64_t size, int64_t unit, int64_t parts, int64_t index) {
-  const int64_t units = divide_up(size, unit);
-  return {units * index / parts * unit, std::min(size, units * (index + 1) / parts * unit)};
+Range part_of(Range whole, int64_t unit, int64_t parts, int64_t index) {
+  if (parts == 1) return whole;
+  const int64_t units = divide_up(whole.size(), unit);
+  const auto start = [&](int64_t i) { return std::min(whole.end, whole.begin + divide_up(units * i, parts) * unit); };
+  return {start(index), start(index + 1)};
 }
 
 }  // namespace
@@ -62,12 +66,11 @@ void Chain::finish() {
     cycles_ += stage.cycles, stage_scratch = std::max(stage_scratch, stage.scratch_bytes);
     if (&link != &links_.back())
       widest = std::max(widest, 1.0 * stage.pixels * stage.columns / pixels);
-    if (stage.pixels != pixels) continue;
-    if (stage.kind == Stage::kDepthwise || links_.size() == 1) pixel_unit_ = stage.pixel_unit;
+    // A depthwise stage loses most by a bad cut, and an elementwise one least.
+    const bool decides = stage.kind == Stage::kDepthwise || pixel_step_ == 1;
+    if (stage.pixels == pixels && decides) pixel_step_ = stage.pixel_step, pixel_unit_ = stage.pixel_unit;
   }
-  if (pixel_unit_ == 1) pixel_unit_ = links_.front().stage->pixel_unit;
-  max_strip_ = round_up(widest > 0 ? std::min<double>(pixels, 1 + kStripBytes / widest) : pixels,
-                        pixel_unit_);
+  max_strip_ = round_up(widest > 0 ? std::min<double>(pixels, 1 + kStripBytes / widest) : pixels, pixel_step_);
   job_.reserve(stage_scratch);
   for (size_t i = 0; i + 1 < links_.size(); ++i) {
     const int64_t overread = links_[i + 1].stage->overread();
@@ -76,9 +79,9 @@ void Chain::finish() {
 }
 
 // One thread's strips. Where two follow each other, it keeps the lines that both read.
-class Chain::Worker {
+class Chain::Walker {
  public:
-  Worker(const std::vector<Link>& links, const Memory& memory, uint8_t* scratch)
+  Walker(const std::vector<Link>& links, const Memory& memory, uint8_t* scratch)
       : links_(links), memory_(memory), scratch_(scratch) {}
 
   void compute(Range pixels, Range columns) {
@@ -122,33 +125,35 @@ class Chain::Worker {
   Range held_[kMaxLinks] = {};
 };
 
-void Chain::run(Executor& executor, const Memory& memory) const {
+Chain::Cut Chain::cut_for(int64_t threads) const {
   const Stage& last = *links_.back().stage;
-  Job job = job_;
-  const int64_t most_pieces = std::max(1.0, cycles_ / kMinPieceCycles);
-  job.threads = std::clamp<int64_t>(most_pieces / 2, 1, executor.threads());
-  const int64_t pieces =
-      job.threads == 1 ? 1 : std::min(most_pieces / job.threads, kPiecesPerThread) * job.threads;
-  const int64_t units = divide_up(last.pixels, pixel_unit_);
+  const int64_t each = threads == 1 ? 1 : std::min<double>(cycles_ / kMinPieceCycles / threads, kPiecesPerThread);
   const int64_t blocks = links_.size() > 1 ? 1 : divide_up(last.columns, last.column_unit);
-  const bool by_columns = blocks > 1 && is_cut_by_columns(last);
-  int64_t strips, column_parts;
-  if (by_columns) {
-    column_parts = std::min(blocks, pieces), strips = std::min(units, pieces / column_parts);
-  } else {
-    const int64_t needed = divide_up(units, max_strip_ / pixel_unit_);
-    strips = std::min(units, round_up(std::max(pieces, needed), job.threads));
-    column_parts = std::clamp<int64_t>(pieces / strips, 1, blocks);
+  const int64_t units = divide_up(last.pixels, pixel_unit_);
+  if (blocks > 1 && is_cut_by_columns(last)) {
+    const int64_t parts = std::min(blocks, threads * each);
+    const int64_t shares = std::min(units, threads / std::gcd(parts, threads));
+    return {static_cast<int16_t>(parts >= 2 * threads ? 1 : shares), static_cast<int16_t>(parts), 1};
   }
-  job.count = strips * column_parts;
-  job.run(executor, [this, &memory, &last, by_columns, strips, column_parts](Claims& claims,
-                                                                             uint8_t* scratch) {
-    Worker worker(links_, memory, scratch);
+  const int64_t shares = std::min(units, threads), longest = divide_up(units, shares) * pixel_unit_;
+  const int64_t strips = std::max(divide_up(longest, max_strip_), std::min(each, divide_up(longest, pixel_step_)));
+  return {static_cast<int16_t>(shares), static_cast<int16_t>(std::min(blocks, threads / shares)), static_cast<int32_t>(strips)};
+}
+
+void Chain::run(Executor& executor, const Memory& memory) const {
+  constexpr int64_t kMaxThreads = 1024;
+  Job job = job_;
+  job.threads = std::clamp<double>(cycles_ / kMinPieceCycles / 2, 1, std::min(executor.threads(), kMaxThreads));
+  const Cut cut = cut_for(job.threads);
+  job.count = int64_t{cut.column_parts} * cut.shares * cut.strips;
+  job.run(executor, [this, &memory, cut](Claims& claims, uint8_t* scratch) {
+    const Stage& last = *links_.back().stage;
+    Walker walker(links_, memory, scratch);
     claims.for_each([&](int64_t index) {
-      const int64_t strip = by_columns ? index % strips : index / column_parts;
-      const int64_t part = by_columns ? index / strips : index % column_parts;
-      worker.compute(part_of(last.pixels, pixel_unit_, strips, strip),
-                     part_of(last.columns, last.column_unit, column_parts, part));
+      const int64_t share = index / cut.strips;
+      const Range pixels = part_of(part_of({0, last.pixels}, pixel_unit_, cut.shares, share % cut.shares), pixel_step_, cut.strips, index % cut.strips);
+      if (pixels.size() == 0) return;
+      walker.compute(pixels, part_of({0, last.columns}, last.column_unit, cut.column_parts, share / cut.shares));
     });
   });
 }

@@ -32,13 +32,20 @@ class Chain {
 
  private:
   static constexpr size_t kMaxLinks = 6;
-  class Worker;
+  class Walker;
+  // The pieces are numbered by parts of the columns, then equal shares of the pixels, then strips.
+  struct Cut {
+    int16_t shares, column_parts;
+    int32_t strips;  // in a share
+  };
 
+
+  Cut cut_for(int64_t threads) const;
   int64_t longest_strip_bytes(size_t link, int64_t strip) const;
 
   std::vector<Link> links_;
   double cycles_ = 0;
-  int64_t pixel_unit_ = 1, max_strip_ = 0;
+  int64_t pixel_step_ = 1, pixel_unit_ = 1, max_strip_ = 0;
   Job job_;
 };
 

@@ -12,7 +12,16 @@ struct Home {
   int64_t external = -1, offset = 0, size = 0;
 };
 
-struct Memory {
+// The first and the last pass that need a buffer. One that only a chain holds has none.
+struct Lifetime {
+  int64_t first = -1, last = -1;
+};
+
+// Gives each buffer of the arena an offset that is free for its lifetime, and returns their end.
+int64_t pack_arena(const std::vector<Lifetime>&, std::vector<Home>&);
+
+// Every thread reads this, so it shares no cache line with what the caller writes on its stack.
+struct alignas(128) Memory {
   const std::vector<Home>& homes;
   void* const* externals;
   uint8_t* arena;

@@ -1,6 +1,5 @@
 #include "plan/plan.h"
 
-#include <map>
 #include <thread>
 
 #include "plan/passes.h"
@@ -9,36 +8,6 @@ namespace jq {
 namespace {
 
 enum { kGeneralCount = Stage::kCopy + 1, kLinkCount, kPlanCount };
-
-// The first and the last pass that need a buffer. One that only a chain holds has none.
-struct Lifetime {
-  int64_t first = -1, last = -1;
-};
-
-// Gives each buffer the lowest offset that is free for its lifetime, and returns the arena's size.
-int64_t pack_arena(const std::vector<Lifetime>& lifetimes, std::vector<Home>& homes) {
-  std::multimap<int64_t, size_t> by_start;
-  for (size_t i = 0; i < homes.size(); ++i) {
-    if (homes[i].external < 0 && lifetimes[i].first >= 0) by_start.emplace(lifetimes[i].first, i);
-  }
-  std::map<int64_t, size_t> by_offset;
-  int64_t size = 0;
-  for (const auto& [pass, buffer] : by_start) {
-    int64_t offset = 0;
-    for (auto other = by_offset.begin(); other != by_offset.end();) {
-      if (lifetimes[other->second].last < pass) {
-        other = by_offset.erase(other);
-      } else if (offset + homes[buffer].size > other->first) {
-        offset = round_up(other->first + homes[other->second].size, kCacheLine), ++other;
-      } else {
-        break;
-      }
-    }
-    by_offset[homes[buffer].offset = offset] = buffer;
-    size = std::max(size, offset + homes[buffer].size);
-  }
-  return size;
-}
 
 }  // namespace
 
@@ -224,7 +193,7 @@ void Plan::run(Executor& executor, Tensors inputs, Tensors outputs) const {
   // Threads take whole groups for as long as each gets one, and then share the layers of the rest.
   const int64_t threads = executor.threads(), apart = groups - groups % threads;
   std::atomic<bool> lacks_memory{false};
-  executor.share(apart, threads, [&](Claims& claims) {
+  executor.share(apart, threads, 0, [&](Claims& claims, uint8_t*) {
     std::optional<Arena> arena;
     Executor alone;
     claims.for_each([&](int64_t group) {

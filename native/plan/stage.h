@@ -54,7 +54,8 @@ class Stage {
   Kind kind;
   Needs needs;
   int64_t pixels, columns;
-  int64_t pixel_unit = 1, column_unit;  // It is fastest on whole multiples of these.
+  // It is fastest on multiples of `pixel_step`, and wastes little on those of `pixel_unit`.
+  int64_t pixel_step = 1, pixel_unit = 1, column_unit;
   int64_t weight_bytes = 0, scratch_bytes = 0;
   double cycles;
   std::vector<View> inputs;

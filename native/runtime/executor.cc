@@ -10,16 +10,6 @@ constexpr int64_t kTasksPerThread = 8;
 // A thread's share must take this long to repay waking it.
 constexpr double kMinCycles = 30000;
 
-// Each thread keeps its scratch memory, since fresh pages cost more than a small layer takes.
-// The result is null if that memory is too small and cannot grow.
-uint8_t* thread_scratch(int64_t size) noexcept try {
-  thread_local AlignedBytes scratch;
-  if (scratch.size() < size) scratch = AlignedBytes(size);
-  return scratch.data();
-} catch (const std::bad_alloc&) {
-  return nullptr;
-}
-
 }  // namespace
 
 Executor::~Executor() {
@@ -37,21 +27,16 @@ void Executor::wake(int64_t threads) {
   for (; woken_ < threads; ++woken_) pool_->schedule([team = team_] { team->help(); });
 }
 
-void Executor::share(int64_t count, int64_t threads, Task<Claims&> worker) {
-  // A claim costs an atomic operation, and finer ones would not balance the threads any better.
-  constexpr int64_t kBatchesPerThread = 64;
-  const int64_t members = std::min({count, threads, threads_});
-  if (members > 1) {
-    wake(members);
-    team_->lead({worker, count, members, divide_up(count, members * kBatchesPerThread)});
-  } else if (count > 0) {
-    Claims all(count);
-    worker(all);
-  }
+void Executor::share(int64_t count, int64_t threads, int64_t scratch_bytes, Worker worker) {
+  if (count == 0) return;
+  const Round round = {worker, count, std::min({count, threads, threads_}), scratch_bytes};
+  wake(round.members);
+  Claims all(count);
+  if (!(round.members > 1 ? team_->lead(round) : round.serve(all))) throw std::bad_alloc();
 }
 
 void Executor::run(int64_t count, Task<int64_t> task) {
-  share(count, threads_, [task](Claims& claims) { claims.for_each(task); });
+  share(count, threads_, 0, [&task](Claims& claims, uint8_t*) { claims.for_each(task); });
 }
 
 void parallel_for_ranges(Executor& executor, int64_t count, int64_t cost,
@@ -72,16 +57,6 @@ void parallel_for_ranges(Executor& executor, int64_t size, Task<int64_t, int64_t
 
 void Job::choose_threads(int64_t available, double cycles) {
   threads = std::max(1.0, std::min<double>(cycles / kMinCycles, available));
-}
-
-void Job::run(Executor& executor, Task<Claims&, uint8_t*> worker) const {
-  std::atomic<bool> lacks_scratch{false};
-  executor.share(count, threads, [&](Claims& claims) {
-    if (uint8_t* scratch = thread_scratch(scratch_bytes)) return worker(claims, scratch);
-    lacks_scratch = true;
-    claims.for_each([](int64_t) {});
-  });
-  if (lacks_scratch) throw std::bad_alloc();
 }
 
 }  // namespace jq

@@ -28,8 +28,8 @@ class Executor {
   // Wakes helpers ahead of their work, up to this many threads in all, and will wake no others.
   void settle_on(int64_t threads);
   // Runs the worker on at most `threads` threads, and returns once it has visited every index below
-  // `count`. The calling thread may visit all of them.
-  void share(int64_t count, int64_t threads, Task<Claims&> worker);
+  // `count`. The calling thread may visit all of them. It throws if a thread has no scratch.
+  void share(int64_t count, int64_t threads, int64_t scratch_bytes, Worker);
   // Runs task(0) to task(count - 1).
   void run(int64_t count, Task<int64_t> task);
 
@@ -59,8 +59,7 @@ struct Job {
   int64_t reserve(int64_t bytes) {
     return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, kCacheLine));
   }
-  // Runs worker(claims, scratch) on each thread. It throws if one of them has no scratch.
-  void run(Executor&, Task<Claims&, uint8_t*> worker) const;
+  void run(Executor& executor, Worker worker) const { executor.share(count, threads, scratch_bytes, worker); }
 };
 
 }  // namespace jq

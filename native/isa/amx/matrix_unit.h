@@ -91,7 +91,7 @@ constexpr FusedProduct kOnMatrixUnit = {kLanes,
                                         false,
                                         kUnitRows,
                                         kBlockRows * kQuad,
-                                        kProductsPerCycle,
+                                        kTileRows, kProductsPerCycle,
                                         multiply_on_units};
 
 }  // namespace

@@ -58,6 +58,7 @@ void multiply_rows(const ProductRows& given, const ByteStage& stage) {
   }
 }
 
+constexpr int kWholeTiles = 24;
 constexpr FusedProduct kInRegisters = {kLanes,
                                        kStepDepth,
                                        kBlockWidth,
@@ -65,7 +66,7 @@ constexpr FusedProduct kInRegisters = {kLanes,
                                        kIsDepthMajor,
                                        1,
                                        kWidensCodes ? 2 * kStepDepth * kBlockRows : 0,
-                                       kFusedProductsPerCycle,
+                                       kWholeTiles, kFusedProductsPerCycle,
                                        multiply_rows};
 
 }  // namespace

@@ -17,7 +17,7 @@ class ElementwiseStage final : public Stage {
         backend_(backend) {
     constexpr double kCyclesPerByte[] = {0.6, 0.15, 0.06};  // of each kind, in their order
     cycles = step.result.size() * kCyclesPerByte[kind - kBinary];
-    pixel_unit = divide_up(kCacheLine, columns);
+    pixel_step = pixel_unit = divide_up(kCacheLine, columns);
     if (kind != kBinary) return;
     const std::vector<Tensor> operands(step.operands.begin(), step.operands.end());
     binary_.emplace(prepare_binary(backend.kernels, step.operation,

@@ -26,8 +26,8 @@ class ProductStage final : public FusedStage {
         panels_(static_cast<const int8_t*>(step.operands[3].data)),
         panel_bytes_(plan.panel_bytes) {
     constexpr double kWeightsPerCycle = 32;  // from the L2 cache
-    constexpr int64_t kWholeTiles = 24;      // Every tile's height divides it.
-    pixel_unit = kWholeTiles, column_unit = std::max<int64_t>(kernel_.block_columns, kBlockColumns);
+    pixel_step = kernel_.tile_rows, pixel_unit = 2;
+    column_unit = std::max<int64_t>(kernel_.block_columns, kBlockColumns);
     cycles = weight_bytes / kWeightsPerCycle +
              1.0 * pixels * round_up(columns, kernel_.lanes) *
                  (kCyclesPerResult + 1.0 * plan.depth / kernel_.products_per_cycle);
