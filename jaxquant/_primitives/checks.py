@@ -1,6 +1,7 @@
 """Checks on values: at once where they are concrete, and through `checkify` where traced."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 
@@ -10,11 +11,17 @@ from jaxquant._types.qarray import QArray, check_structure
 from jaxquant._types.qparams import SCALE_RULE, QParams
 from jaxquant._types.qtype import zero_point_rule
 
+# Each check is traced once for a shape. Tracing them all took as long as the operators did.
+_reporters: dict[str, Callable[[AnyArray], None]] = {}
+
 
 def check(rule: Rule, array: AnyArray) -> None:
     rule.enforce(array)
     if isinstance(array, jax.core.Tracer):
-        report_to_checkify(rule.holds(array), f"jaxquant: {rule.name} must be {rule.must_be}")
+        message = f"jaxquant: {rule.name} must be {rule.must_be}"
+        if message not in _reporters:
+            _reporters[message] = jax.jit(lambda x: report_to_checkify(rule.holds(x), message))
+        _reporters[message](array)
 
 
 def check_params(name: str, params: QParams) -> None:

@@ -38,8 +38,8 @@ class Operation:
             static options by keyword. It gives the abstract evaluation, and the lowering wherever
             the kernel does not run. An option whose name ends in "axes" is a tuple of axes, which
             follows `vmap`.
-        sketch: A function like `definition` whose results have the same types, for an abstract
-            evaluation that is quicker to trace.
+        sketch: From the abstract operands and the options, to the shape and dtype of the only
+            result. That is quicker than tracing `definition`.
         has_kernel: Whether there is a kernel for the given options.
         multiple_results: Whether the definition returns a tuple.
         roles: For a primitive whose last axes do not all just broadcast, a mark for each of those
@@ -70,7 +70,7 @@ class Operation:
     ) -> None:
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
         self._definition, self._has_kernel, self._is_exported = definition, has_kernel, is_exported
-        self._sketch = sketch or definition
+        self._sketch = sketch
         target = f"jaxquant_{name}_v{version}"
         self._kernel = jax.ffi.ffi_lowering(target)
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
@@ -139,9 +139,14 @@ class Operation:
             return _compiled(self._primitive, **options)(*operands)
 
     def _abstract_eval(self, *avals: Any, backend: str, **options: Any) -> Any:
-        with jax.enable_x64(True):
-            trace = jax.make_jaxpr(functools.partial(self._sketch, **options))
-            results = trace(*map(unsharded, avals)).out_avals
+        whole = list(map(unsharded, avals))
+        if self._sketch:
+            shape, dtype = self._sketch(*whole, **options)
+            results = [whole[0].update(shape=shape, dtype=np.dtype(dtype), weak_type=False)]
+        else:
+            with jax.enable_x64(True):
+                trace = jax.make_jaxpr(functools.partial(self._definition, **options))
+                results = trace(*whole).out_avals
         if explicit_mesh(avals) is not None:
             shardings = self._partition(avals, results, options).results
             results = [r.update(sharding=s) for r, s in zip(results, shardings, strict=True)]

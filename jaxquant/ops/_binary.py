@@ -87,9 +87,8 @@ def _in_fixed_point(
     return jnp.where(a < 0, product, rescale_by_ratio(a, (a_scale,), scale, rounding))
 
 
-def _sketch(*operands: jax.Array, qtype: QType, **options: Any) -> jax.Array:
-    shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
-    return jax.lax.full_like(operands[0], 0, qtype.dtype, shape)
+def _sketch(*operands: Any, qtype: QType, **options: Any) -> Any:
+    return jnp.broadcast_shapes(*(operand.shape for operand in operands)), qtype.dtype
 
 
 def _has_kernel(*, operation: str, rounding: str, are_uniform: bool, qtype: QType) -> bool:

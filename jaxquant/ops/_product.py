@@ -151,12 +151,12 @@ def _depthwise_sums(
     return (centred * jnp.expand_dims(factors, (-6, -5, -4))).sum((-3, -2), dtype=np.int32)
 
 
-def _sketch(*operands: jax.Array, packed: bool, columns: int, dtype: Any, **options: Any) -> Any:
+def _sketch(*operands: Any, packed: bool, columns: int, dtype: Any, **options: Any) -> Any:
     x, w, parameters = operands[0], operands[3], operands[1:3] + operands[4:]
     places = Windows(*(options[name] for name in Windows._fields)).places(x.shape, 2)
     of_weights = (*w.shape[:-4], 1, 1, 1, columns if packed else w.shape[-1])
     shape = jnp.broadcast_shapes((*places, 1), of_weights, *(p.shape for p in parameters))
-    return jax.lax.full_like(x, 0, dtype, shape)
+    return shape, dtype
 
 
 def _roles(*, groups: int, packed: bool, **options: Any) -> str:

@@ -114,7 +114,7 @@ def _resized(
     blends = [to_rank(sampling.blends(is_fixed_point), q.ndim) for sampling in samplings]
     if method == "nearest":
         rows, columns = (sampling.nearest() for sampling in samplings)
-        codes = _take(_take(q.values, columns, -2), rows, -3)
+        codes = _pick(_pick(q.values, columns, -2), rows, -3)
     elif is_fixed_point and not q.qtype.signed:
         codes = _resize_in_float(q.values, samplings=samplings)
     elif is_fixed_point or to is None:
@@ -124,6 +124,14 @@ def _resized(
         return round_sums(sums, q, to, summands=count, divisor=count, rounding=rounding)
     result = q._replace(values=codes)
     return result if to is None else requantize(result, to, rounding=rounding)
+
+
+def _pick(array: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
+    """Where each is picked equally often, this is a broadcast, which a model's plan can take."""
+    repeats = len(indices) // array.shape[axis]
+    if np.array_equal(indices, np.arange(array.shape[axis]).repeat(repeats)):
+        return jnp.repeat(array, repeats, axis)
+    return _take(array, indices, axis)
 
 
 def _take(array: jax.Array, indices: Any, axis: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """Exact sums of codes, and the one rounding that makes them a result."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -125,11 +126,17 @@ def _quotient(above: jax.Array, below: jax.Array) -> jax.Array:
     return jnp.where(nearest * below == above, nearest, estimate)
 
 
+def _sketch(sums: Any, *others: Any, axes: tuple[int, ...], qtype: QType, **options: Any) -> Any:
+    summed = tuple(1 if axis in axes else size for axis, size in enumerate(sums.shape))
+    return jnp.broadcast_shapes(summed, *(other.shape for other in others)), qtype.dtype
+
+
 _sum = Operation("sum", lambda codes, axes: codes.sum(axes, np.int32, keepdims=True))
 # The kernel takes whole int32 sums. Axes are left only where a sum might need int64.
 _round_sums = Operation(
     "round_sums",
     _define_round_sums,
+    sketch=_sketch,
     has_kernel=lambda axes, **_: not axes,
     implied=("is_small",),
     is_exported=False,

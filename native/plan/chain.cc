@@ -19,7 +19,9 @@ bool is_cut_by_columns(const Stage& stage) {
 Range part_of(Range whole, int64_t unit, int64_t parts, int64_t index) {
   if (parts == 1) return whole;
   const int64_t units = divide_up(whole.size(), unit);
-  const auto start = [&](int64_t i) { return std::min(whole.end, whole.begin + divide_up(units * i, parts) * unit); };
+  const auto start = [&](int64_t i) {
+    return std::min(whole.end, whole.begin + divide_up(units * i, parts) * unit);
+  };
   return {start(index), start(index + 1)};
 }
 
@@ -68,9 +70,11 @@ void Chain::finish() {
       widest = std::max(widest, 1.0 * stage.pixels * stage.columns / pixels);
     // A depthwise stage loses most by a bad cut, and an elementwise one least.
     const bool decides = stage.kind == Stage::kDepthwise || pixel_step_ == 1;
-    if (stage.pixels == pixels && decides) pixel_step_ = stage.pixel_step, pixel_unit_ = stage.pixel_unit;
+    if (stage.pixels == pixels && decides)
+      pixel_step_ = stage.pixel_step, pixel_unit_ = stage.pixel_unit;
   }
-  max_strip_ = round_up(widest > 0 ? std::min<double>(pixels, 1 + kStripBytes / widest) : pixels, pixel_step_);
+  max_strip_ = round_up(widest > 0 ? std::min<double>(pixels, 1 + kStripBytes / widest) : pixels,
+                        pixel_step_);
   job_.reserve(stage_scratch);
   for (size_t i = 0; i + 1 < links_.size(); ++i) {
     const int64_t overread = links_[i + 1].stage->overread();
@@ -127,23 +131,28 @@ class Chain::Walker {
 
 Chain::Cut Chain::cut_for(int64_t threads) const {
   const Stage& last = *links_.back().stage;
-  const int64_t each = threads == 1 ? 1 : std::min<double>(cycles_ / kMinPieceCycles / threads, kPiecesPerThread);
+  const int64_t each =
+      threads == 1 ? 1 : std::min<double>(cycles_ / kMinPieceCycles / threads, kPiecesPerThread);
   const int64_t blocks = links_.size() > 1 ? 1 : divide_up(last.columns, last.column_unit);
   const int64_t units = divide_up(last.pixels, pixel_unit_);
   if (blocks > 1 && is_cut_by_columns(last)) {
     const int64_t parts = std::min(blocks, threads * each);
     const int64_t shares = std::min(units, threads / std::gcd(parts, threads));
-    return {static_cast<int16_t>(parts >= 2 * threads ? 1 : shares), static_cast<int16_t>(parts), 1};
+    return {static_cast<int16_t>(parts >= 2 * threads ? 1 : shares), static_cast<int16_t>(parts),
+            1};
   }
   const int64_t shares = std::min(units, threads), longest = divide_up(units, shares) * pixel_unit_;
-  const int64_t strips = std::max(divide_up(longest, max_strip_), std::min(each, divide_up(longest, pixel_step_)));
-  return {static_cast<int16_t>(shares), static_cast<int16_t>(std::min(blocks, threads / shares)), static_cast<int32_t>(strips)};
+  const int64_t strips =
+      std::max(divide_up(longest, max_strip_), std::min(each, divide_up(longest, pixel_step_)));
+  return {static_cast<int16_t>(shares), static_cast<int16_t>(std::min(blocks, threads / shares)),
+          static_cast<int32_t>(strips)};
 }
 
 void Chain::run(Executor& executor, const Memory& memory) const {
   constexpr int64_t kMaxThreads = 1024;
   Job job = job_;
-  job.threads = std::clamp<double>(cycles_ / kMinPieceCycles / 2, 1, std::min(executor.threads(), kMaxThreads));
+  job.threads = std::clamp<double>(cycles_ / kMinPieceCycles / 2, 1,
+                                   std::min(executor.threads(), kMaxThreads));
   const Cut cut = cut_for(job.threads);
   job.count = int64_t{cut.column_parts} * cut.shares * cut.strips;
   job.run(executor, [this, &memory, cut](Claims& claims, uint8_t* scratch) {
@@ -151,9 +160,12 @@ void Chain::run(Executor& executor, const Memory& memory) const {
     Walker walker(links_, memory, scratch);
     claims.for_each([&](int64_t index) {
       const int64_t share = index / cut.strips;
-      const Range pixels = part_of(part_of({0, last.pixels}, pixel_unit_, cut.shares, share % cut.shares), pixel_step_, cut.strips, index % cut.strips);
+      const Range pixels =
+          part_of(part_of({0, last.pixels}, pixel_unit_, cut.shares, share % cut.shares),
+                  pixel_step_, cut.strips, index % cut.strips);
       if (pixels.size() == 0) return;
-      walker.compute(pixels, part_of({0, last.columns}, last.column_unit, cut.column_parts, share / cut.shares));
+      walker.compute(pixels, part_of({0, last.columns}, last.column_unit, cut.column_parts,
+                                     share / cut.shares));
     });
   });
 }

@@ -39,7 +39,6 @@ class Chain {
     int32_t strips;  // in a share
   };
 
-
   Cut cut_for(int64_t threads) const;
   int64_t longest_strip_bytes(size_t link, int64_t strip) const;
 

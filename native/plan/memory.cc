@@ -11,7 +11,8 @@ namespace {
 using Order = std::multimap<int64_t, size_t>;
 
 // Each buffer takes the lowest gap that holds it.
-int64_t pack_tightly(const Order& order, const std::vector<Lifetime>& lifetimes, std::vector<Home>& homes) {
+int64_t pack_tightly(const Order& order, const std::vector<Lifetime>& lifetimes,
+                     std::vector<Home>& homes) {
   std::map<int64_t, size_t> by_offset;
   int64_t end = 0;
   for (const auto& [pass, buffer] : order) {
@@ -33,13 +34,16 @@ int64_t pack_tightly(const Order& order, const std::vector<Lifetime>& lifetimes,
 
 // A buffer takes over only from one of its size. Threads cut the two alike, so the cache lines stay
 // with the same cores.
-int64_t pack_by_size(const Order& order, const std::vector<Lifetime>& lifetimes, std::vector<Home>& homes) {
+int64_t pack_by_size(const Order& order, const std::vector<Lifetime>& lifetimes,
+                     std::vector<Home>& homes) {
   std::map<int64_t, std::vector<size_t>> holders;
   int64_t end = 0;
   for (const auto& entry : order) {
     Home& home = homes[entry.second];
     auto& alike = holders[home.size];
-    const auto free = std::find_if(alike.begin(), alike.end(), [&](size_t other) { return lifetimes[other].last < entry.first; });
+    const auto free = std::find_if(alike.begin(), alike.end(), [&](size_t other) {
+      return lifetimes[other].last < entry.first;
+    });
     if (free == alike.end()) {
       home.offset = end, end += round_up(home.size, kCacheLine);
       alike.push_back(entry.second);

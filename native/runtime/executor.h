@@ -59,7 +59,9 @@ struct Job {
   int64_t reserve(int64_t bytes) {
     return std::exchange(scratch_bytes, scratch_bytes + round_up(bytes, kCacheLine));
   }
-  void run(Executor& executor, Worker worker) const { executor.share(count, threads, scratch_bytes, worker); }
+  void run(Executor& executor, Worker worker) const {
+    executor.share(count, threads, scratch_bytes, worker);
+  }
 };
 
 }  // namespace jq

@@ -75,7 +75,8 @@ void Team::help() {
     for (int64_t i = 1; i < members && own.left.load(std::memory_order_relaxed).size() == 0;) {
       Share& other = shares_[(member + i) % members];
       taken = claim_last_half(other);
-      taken.size() > 0 ? helped_.fetch_add(work(other, taken, false), std::memory_order_release) : ++i;
+      taken.size() > 0 ? helped_.fetch_add(work(other, taken, false), std::memory_order_release)
+                       : ++i;
     }
   }
 }
@@ -83,8 +84,8 @@ void Team::help() {
 Team::Batches Team::claim_first(Share& share) {
   Batches seen = share.left.load(std::memory_order_relaxed);
   while (seen.size() > 0) {
-    if (share.left.compare_exchange_weak(seen, {seen.begin + 1, seen.end}, std::memory_order_acquire,
-                                         std::memory_order_relaxed)) {
+    if (share.left.compare_exchange_weak(seen, {seen.begin + 1, seen.end},
+                                         std::memory_order_acquire, std::memory_order_relaxed)) {
       return {seen.begin, seen.begin + 1};
     }
   }

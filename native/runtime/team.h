@@ -90,7 +90,8 @@ class Team {
   const std::unique_ptr<Share[]> shares_;
   std::atomic<bool> is_dismissed_{false}, has_skipped_{false};
   std::atomic<int64_t> joined_{1};
-  // These count batches over all rounds: those that helpers have done, and those that they are to do.
+  // These count batches over all rounds: those that helpers have done, and those that they are to
+  // do.
   alignas(kApart) std::atomic<int64_t> helped_{0};
   alignas(kApart) int64_t awaited_ = 0;
 };

@@ -91,7 +91,8 @@ constexpr FusedProduct kOnMatrixUnit = {kLanes,
                                         false,
                                         kUnitRows,
                                         kBlockRows * kQuad,
-                                        kTileRows, kProductsPerCycle,
+                                        kTileRows,
+                                        kProductsPerCycle,
                                         multiply_on_units};
 
 }  // namespace

@@ -61,7 +61,7 @@ struct FusedProduct {
   bool is_depth_major;   // whether a vector lies as [depth][column], or else [column][depth]
   int step_multiple;     // Zero weights pad a block's steps to a multiple of this.
   int scratch_per_step;  // in bytes, for the padded steps and `step_multiple` more
-  int tile_rows;  // Whole tiles of any width make up so many rows.
+  int tile_rows;         // Whole tiles of any width make up so many rows.
   int products_per_cycle;
   void (*multiply)(const ProductRows&, const ByteStage&);
 };

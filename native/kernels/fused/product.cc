@@ -66,7 +66,8 @@ constexpr FusedProduct kInRegisters = {kLanes,
                                        kIsDepthMajor,
                                        1,
                                        kWidensCodes ? 2 * kStepDepth * kBlockRows : 0,
-                                       kWholeTiles, kFusedProductsPerCycle,
+                                       kWholeTiles,
+                                       kFusedProductsPerCycle,
                                        multiply_rows};
 
 }  // namespace

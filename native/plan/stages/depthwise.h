@@ -24,7 +24,8 @@ class DepthwiseStage final : public FusedStage {
   DepthwiseStage(const Step& step, const ProductPlan& plan, const FusedKernels& kernels,
                  const FusedDepthwise& kernel)
       : FusedStage(kDepthwise, step, plan, kernels), kernel_(kernel) {
-    pixel_unit = windows_.width.outputs, pixel_step = kernel.lines * pixel_unit, column_unit = kBlockColumns;
+    pixel_unit = windows_.width.outputs, pixel_step = kernel.lines * pixel_unit,
+    column_unit = kBlockColumns;
     const double products = 1.0 * windows_.width.window * kernel.stacks * windows_.width.stride;
     cycles = 1.0 * pixels * round_up(columns, kernel.channels) *
              (kCyclesPerResult + products / kernel.channels);
