@@ -52,6 +52,8 @@ def pytest_generate_tests(metafunc):
             if not metafunc.config.getoption("backends"):
                 best = next(name for name in chosen if name != "cuda")
                 chosen = [name for name in chosen if name in ("cuda", best, "jnp")]
+        if metafunc.definition.get_closest_marker("native"):
+            chosen = [name for name in chosen if name != "jnp"]
         if not metafunc.definition.get_closest_marker("cuda"):
             chosen = [name for name in chosen if name != "cuda"]
         metafunc.parametrize("backend", chosen, indirect=True)

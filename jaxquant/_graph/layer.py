@@ -52,8 +52,6 @@ class Layer(Pytree):
 
     def has_params_of(self, other: "Layer") -> bool:
         """Whether equal codes of the two layers mean equal numbers."""
-        if self.arrays["to"] is other.arrays["to"] and self.dtype == other.dtype:
-            return True
         a, b = (QArray(np.zeros((), x.dtype), x.arrays["to"]) for x in (self, other))
         return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
 

@@ -35,8 +35,10 @@ def test_every_kind_of_batch(model):
 def test_a_large_batch_runs_in_chunks_on_one_cpu(model, monkeypatch):
     monkeypatch.setattr("jaxquant._graph.batches._has_only_one_cpu", lambda: True)
     many = np.resize(X, (700001, 12))
-    assert "while" in jax.jit(model).lower(many).as_text()
-    assert_same(model(many).values, np.resize(model(X).values, (700001, 5)))
+    as_argument = jax.jit(lambda model, x: model(x))
+    assert "while" in as_argument.lower(model, many).as_text()
+    for y in as_argument(model, many), model(many):
+        assert_same(y.values, np.resize(model(X).values, (700001, 5)))
 
 
 def test_intermediates_and_summary(model):

@@ -91,6 +91,20 @@ def test_sums_next_to_ties(backend, rounding):
             assert_same(found.values, expected(name, a, b, to, rounding))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rounding", ["half_even", "double", "single"])
+def test_products_next_to_ties(backend, rounding):
+    rng, codes = np.random.default_rng(6), samples.all_codes(jq.QASYMM8)
+    for _ in range(60):
+        ratio = rng.integers(1, 9) / 2 ** rng.integers(0, 12)
+        ratio *= 1 + rng.normal(0, 10 ** rng.uniform(-8, -4))
+        scales = *(pair := samples.scales(rng, 2)), pair.prod() / ratio
+        first, second, to = (jq.QParams(s, rng.choice([0, 99, 255]), jq.QASYMM8) for s in scales)
+        a, b = map(jq.QArray, np.meshgrid(codes, codes), (first, second))
+        found = ops.multiply(a, b, to=to, rounding=rounding)
+        assert_same(found.values, expected("multiply", a, b, to, rounding))
+
+
 @pytest.mark.parametrize("rounding", ["half_even", "double"])
 @pytest.mark.parametrize("name", ARITHMETIC)
 def test_16_bits_with_an_activation(backend, name, rounding):

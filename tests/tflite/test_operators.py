@@ -5,52 +5,11 @@ import lstms
 import numpy as np
 import pytest
 import samples
+from graphs import Case
 from litert import Affine
 from samples import assert_same
 
 import jaxquant as jq
-
-
-class Case(litert.Builder):
-    """Tensors get random parameters, and inputs random codes."""
-
-    def __init__(self, dtype):
-        super().__init__()
-        self.dtype, self.rng, self.data = np.dtype(dtype), np.random.default_rng(0), []
-        self.middle = 128 * (dtype == "uint8")
-        self.shared = self.params()
-
-    def params(self, scale=0.05):
-        return Affine(scale * self.rng.uniform(0.7, 1.3), self.middle + self.rng.integers(-20, 20))
-
-    def codes(self, shape):
-        return (self.rng.integers(-127, 128, shape) + self.middle).astype(self.dtype)
-
-    def x(self, *shape, params=None):
-        self.data.append(self.codes(shape))
-        return self.input(shape, self.dtype, params or self.shared)
-
-    def ints(self, *values):
-        return self.constant(np.int32(values))
-
-    def weights(self, *shape, axis=0):
-        scale = self.rng.uniform(0.001, 0.003, [n if i == axis else 1 for i, n in enumerate(shape)])
-        params = self.params(0.002) if self.middle else Affine(scale)
-        bias = np.int32(self.rng.integers(-999, 999, shape[axis]))
-        of_bias = Affine(np.ravel(params.scale) * self.shared.scale)
-        return self.constant(self.codes(shape), params), self.constant(bias, of_bias)
-
-    def op(self, name, inputs, options=None, to=None, **fields):
-        return self.operator(
-            name, inputs, self.tensor((), self.dtype, to or self.shared), options, **fields
-        )
-
-    def new(self, *arguments, **fields):
-        return self.op(*arguments, to=self.params(0.08), **fields)
-
-    def span(self, low):
-        return Affine((1 - low) / 256, self.middle - 128 * (low == 0))
-
 
 WINDOW = {"strideH": 2, "strideW": 1, "fusedActivationFunction": 1}
 
