@@ -60,6 +60,7 @@ class Layer:
         return {
             OURS: jitted(*ours),
             IN_MODEL: in_model(*ours),
+            "jaxquant, unpacked": jitted(ours[0], x, w, self.bias, to),
             "jnp": jitted(self.in_jnp, self.codes, self.weights, self.folded_bias(), factor),
             FLOAT: jitted(lambda x, w, bias: self.sums(x, w, 0, np.float32) + bias, *floats),
             "ONNX Runtime": self.in_onnx_runtime(np.int8),

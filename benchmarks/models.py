@@ -2,16 +2,19 @@
 
 import functools
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
 import jaxquant as jq
+from benchmarks import detector
 from benchmarks.peers import lite_rt
-from benchmarks.timing import OURS, Contenders, Row, jitted
+from benchmarks.timing import EMPTY, OURS, Contenders, Row, empty_call, jitted
 from tests import litert
 
 FOLDER = Path(os.environ.get("JAXQUANT_MODELS", "../shared/models"))
@@ -23,18 +26,33 @@ MODELS = {
     "micro speech": "micro_speech_quantized",
     "LSTM": "trained_lstm_int8",
 }
+DETECTOR = "a detector like YOLOv8n"
+
+
+@functools.cache
+def file_of(name: str) -> bytes:
+    if name != DETECTOR:
+        return (FOLDER / f"{MODELS[name]}.tflite").read_bytes()
+    with tempfile.TemporaryDirectory() as folder:
+        jq.tflite.save(detector.converted(), path := Path(folder, "detector.tflite"))
+        return path.read_bytes()
+
+
+def codes_of(result: Any) -> Any:
+    return [y.values for y in result] if isinstance(result, tuple) else result.values
 
 
 def contenders(name: str, batch: int) -> Contenders:
-    start, path = time.perf_counter(), FOLDER / f"{MODELS[name]}.tflite"
-    model = jq.tflite.load(path)
+    content, start = file_of(name), time.perf_counter()
+    model = jq.tflite.load(content)
     x = np.random.default_rng(0).integers(-128, 128, (batch, *model.inputs[0].shape[1:]), np.int8)
-    found = {OURS: jitted(lambda x: model(x).values, x)}
+    found = {OURS: jitted(lambda x: codes_of(model(x)), x)}
     print(f"{name} is loaded and compiled after {time.perf_counter() - start:.1f} s")
     on_device = jax.device_put(x)
-    found["jaxquant, without jit"] = lambda: model(on_device).values.block_until_ready()
+    found["jaxquant, without jit"] = lambda: jax.block_until_ready(codes_of(model(on_device)))
+    found[EMPTY] = empty_call()
 
-    content = litert.repaired(path.read_bytes())
+    content = litert.repaired(content)
     single = lite_rt(content, x[:1])
     found["LiteRT"] = lambda: [single().size for _ in range(batch)]
     if batch > 1:
@@ -44,6 +62,6 @@ def contenders(name: str, batch: int) -> Contenders:
 
 def rows() -> Iterator[Row]:
     for batch in (1, 64):
-        for name in list(MODELS)[: None if batch == 1 else -1]:
+        for name in [DETECTOR, *MODELS][: None if batch == 1 else -1]:
             make = functools.partial(contenders, name, batch)
             yield Row(f"batch {batch}", name, make, checks_results=False)

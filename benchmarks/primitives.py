@@ -12,7 +12,7 @@ from onnx.helper import make_node
 import jaxquant as jq
 from benchmarks.limit import limit
 from benchmarks.peers import onnx_runtime
-from benchmarks.timing import LIMIT, OURS, Contenders, Row, jitted
+from benchmarks.timing import EMPTY, LIMIT, OURS, Contenders, Row, empty_call, jitted
 
 SIZES = {"4K": 2**12, "64K": 2**16, "1M": 2**20, "16M": 2**24}
 CHANNELS = 256
@@ -137,5 +137,5 @@ def rows() -> Iterator[Row]:
                 yield Row(
                     titles.get(make.__name__, make.__name__),
                     f"{label} per {granularity}",
-                    lambda make=make, data=data: make(data()),
+                    lambda make=make, data=data: make(data()) | {EMPTY: empty_call()},
                 )

@@ -9,14 +9,14 @@ import cpuinfo
 import jax
 import matplotlib.pyplot as plt
 
-from benchmarks.timing import BACKEND, IN_MODEL, LIMIT, OURS, THREADS, Result
+from benchmarks.timing import BACKEND, EMPTY, IN_MODEL, LIMIT, OURS, THREADS, Result
 
 _PACKAGES = {
     "ONNX Runtime": "onnxruntime",
     "LiteRT": "ai-edge-litert",
     "PyTorch": "torch",
 }
-_OUR_CHOICES = ("CUDA kernel", "jnp lowering", "jaxquant, without jit")
+_OUR_CHOICES = ("CUDA kernel", "jnp lowering", "jaxquant, without jit", "jaxquant, unpacked")
 
 
 def _time(result: Result, name: str) -> str:
@@ -30,9 +30,11 @@ def _ratios(result: Result) -> dict[str, float]:
     times = dict(result.microseconds)
     ours, limit = times.pop(OURS), times.pop(LIMIT, None)
     times = {name: time for name, time in times.items() if name not in _OUR_CHOICES}
-    in_model = times.pop(IN_MODEL, None)
+    in_model, empty = times.pop(IN_MODEL, None), times.pop(EMPTY, None)
     ratios = {"× jnp": times["jnp"] / ours} if "jnp" in times else {}
     ratios["× fastest"] = min(times.values()) / ours
+    if empty and ours > 1.5 * empty:  # The difference of near times would be noise.
+        ratios["the same, less the empty call"] = min(times.values()) / (ours - empty)
     if result.row.tolerance:
         exact = [time for name, time in times.items() if name not in result.inexact]
         ratios["× fastest exact"] = min(exact) / ours
@@ -72,7 +74,7 @@ def write(suite: str, results: list[Result], folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     figure = ""
     if "jnp" in names:
-        _plot(results, names, page.with_suffix(".png"))
+        _plot(results, [name for name in names if name != EMPTY], page.with_suffix(".png"))
         figure = f"![Speed relative to jnp]({page.stem}.png)\n\n"
     page.write_text(
         f"# Benchmark: {suite}\n\n"

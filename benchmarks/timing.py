@@ -15,6 +15,7 @@ from jaxquant._runtime.backend import AUTO, CUDA, requested
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BACKEND = jq.backends()[0] if requested() == AUTO else requested()
 OURS, LIMIT, FLOAT = "jaxquant", "limit", "XLA float32"
+EMPTY = "an empty jitted call"
 IN_MODEL, _REPEATS = "jaxquant, in a model", 16
 _TURN_SECONDS = 0.03
 # The peers' threads spin after a call, and would take cores from the next contender.
@@ -45,6 +46,11 @@ def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     if isinstance(compiled(*placed), jax.Array):
         return lambda: compiled(*placed).block_until_ready()
     return lambda: jax.block_until_ready(compiled(*placed))
+
+
+def empty_call() -> Callable[[], Any]:
+    """The contender EMPTY: what JAX's dispatch takes, once for each jitted function."""
+    return jitted(lambda x: -x, np.int8([1]))
 
 
 def in_model(function: Callable[..., Any], first: Any, *others: Any) -> Callable[[], Any]:
@@ -99,5 +105,5 @@ def _inexact(contenders: Contenders, tolerance: int) -> set[str]:
         return array.astype(np.float64) - 128 * (array.dtype == np.uint8)
 
     ours = result(OURS)
-    peers = contenders.keys() - {OURS, LIMIT, FLOAT}
+    peers = contenders.keys() - {OURS, LIMIT, FLOAT, EMPTY}
     return {name for name in peers if np.abs(result(name) - ours).max() > tolerance}

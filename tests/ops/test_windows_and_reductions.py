@@ -70,6 +70,7 @@ def test_global_pools_in_one_dimension_under_vmap(backend):
         ((300, 301, 3), (0, 1)),
         ((4, 6, 37), 1),
         ((3, 4, 5, 6), (0, 2)),
+        ((1, 127, 129, 67), (1, 2)),
     ],
     ids=str,
 )

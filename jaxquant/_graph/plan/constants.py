@@ -36,7 +36,7 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
 }
 
 
-def at_once(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def at_once(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
     """Runs JAX code now, on the CPU, whatever is being traced or lowered."""
     with jax.core.eval_context(), jax.default_device("cpu"):
         return function(*arguments, **options)

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -112,9 +111,9 @@ _lower_definition = mlir.lower_fun(_define)
 
 def _lower_for_cpu(ctx: Any, *xs: Any, stretch: Stretch, mapped: int, backend: str) -> Any:
     examples = stretch.examples * math.prod(ctx.avals_in[0].shape[:mapped])
-    # Programs list the targets that `jax.export` may use, and the first release had no plan.
-    is_allowed = not ctx.is_forward_compat() and isinstance(examples, int | np.integer)
-    if not (is_allowed and examples > 0 and sees_whole_operands(ctx.module_context.axis_context)):
+    # A plan's attributes are no stored format. This field of the context is not public.
+    is_export = ctx.module_context.lowering_parameters.for_export
+    if is_export or examples == 0 or not sees_whole_operands(ctx.module_context.axis_context):
         return _lower_definition(ctx, *xs, stretch=stretch, mapped=mapped, backend=backend)
     name = backends.AUTO if backend == backends.CUDA else backend
     return jax.ffi.ffi_lowering(backends.PLAN_TARGET)(
