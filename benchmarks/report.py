@@ -109,11 +109,11 @@ def _plot(results: list[Result], names: list[str], path: Path) -> None:
         if group is None:
             panel.remove()
             continue
-        title, rows = group
+        (title, rows), shapes = group, itertools.cycle("o|s^xD+v*P<>")
         for index, name in enumerate(names):
             speeds = [r.microseconds["jnp"] / r.microseconds.get(name, math.nan) for r in rows]
             (markers[name],) = panel.plot(
-                speeds, [r.row.case for r in rows], "o|s^xD+v*"[index], zorder=9 - index
+                speeds, [r.row.case for r in rows], next(shapes), zorder=len(names) - index
             )
         panel.axvline(1, color="0.8")
         panel.set_xscale("log", base=2)
