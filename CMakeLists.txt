@@ -56,7 +56,7 @@ target_link_libraries(_native PRIVATE settings Threads::Threads)
 # another, its base, has only the product kernels. One that the compiler lacks is left out.
 include(CheckCXXCompilerFlag)
 file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cc)
-file(GLOB product_sources CONFIGURE_DEPENDS native/kernels/product/*.cc native/kernels/fused/*.cc)
+file(GLOB product_sources CONFIGURE_DEPENDS native/kernels/*/*.cc)
 function(add_instruction_set name base)
   if(ARGN)
     list(GET ARGN -1 newest_flag)

@@ -7,13 +7,17 @@ from pathlib import Path
 
 from benchmarks import report, timing
 
-SUITES = ("primitives", "training", "layers", "operators", "conversion")
+SUITES = ("primitives", "training", "layers", "operators", "conversion", "blocks")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "--suite", nargs="+", choices=(*SUITES, "models", "gpu"), default=SUITES, type=str.lower
+        "--suite",
+        nargs="+",
+        choices=(*SUITES, "models", "language", "gpu"),
+        default=SUITES,
+        type=str.lower,
     )
     parser.add_argument("--rows", type=re.compile, help="time only matching rows; write nothing")
     parser.add_argument("--rounds", type=int, default=7, help="turns that each contender gets")

@@ -15,8 +15,15 @@ _PACKAGES = {
     "ONNX Runtime": "onnxruntime",
     "LiteRT": "ai-edge-litert",
     "PyTorch": "torch",
+    "llama.cpp": "llama-cpp-python",
 }
-_OUR_CHOICES = ("CUDA kernel", "jnp lowering", "jaxquant, without jit", "jaxquant, unpacked")
+_OUR_CHOICES = (
+    "CUDA kernel",
+    "jnp lowering",
+    "jaxquant, without jit",
+    "jaxquant, unpacked",
+    "jaxquant, 8 bits",
+)
 
 
 def _time(result: Result, name: str) -> str:

@@ -1,4 +1,4 @@
-"""Sentence embeddings from all-MiniLM-L6-v2 in plain JAX, with its dense layers in int8."""
+"""Sentence embeddings from all-MiniLM-L6-v2 in plain JAX, in float and with 8-bit weights."""
 
 import argparse
 import json
@@ -32,36 +32,18 @@ Weights = dict[str, Any]
 def load(model: str) -> tuple[Weights, dict[str, Any], CompiledTokenizer]:
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))
-    weights = {
-        name: array.T if is_matrix(name, array) else array
-        for name, array in load_file(folder / files[1]).items()
-        if not name.startswith(("pooler", "embeddings.position_ids"))
-    }
+    arrays, unused = load_file(folder / files[1]), ("pooler", "embeddings.position_ids")
+    weights = {name: array for name, array in arrays.items() if not name.startswith(unused)}
     tokenizer = Tokenizer.from_file(str(folder / files[2]))
     tokenizer.padding = None
     return weights, json.loads((folder / files[0]).read_bytes()), tokenizer.compile()
-
-
-def is_matrix(name: str, array: Any) -> bool:
-    return name.startswith("encoder") and len(array.shape) == 2
-
-
-def to_int8(weights: Weights) -> Weights:
-    return {
-        name: jq.ops.pack(jq.quantize_dynamic(w, jq.QSYMM8, axis=1)) if is_matrix(name, w) else w
-        for name, w in weights.items()
-    }
 
 
 def embed(
     weights: Weights, tokens: jax.Array, mask: jax.Array, config: dict[str, Any]
 ) -> jax.Array:
     def dense(name: str, x: jax.Array) -> jax.Array:
-        w, bias = weights[f"{name}.weight"], weights[f"{name}.bias"]
-        if isinstance(w, jq.ops.PackedWeights):
-            # Each token has its own scale, so that one large activation costs the others nothing.
-            return jq.ops.matmul(jq.quantize_dynamic(x, axis=0), w, to=jnp.float32) + bias
-        return x @ w + bias
+        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
 
     def normalize(name: str, x: jax.Array) -> jax.Array:
         x = jax.nn.standardize(x, epsilon=config["layer_norm_eps"])
@@ -102,19 +84,16 @@ def main() -> None:
     rows = [tokenizer.encode(sentence).ids for sentence in arguments.sentences]
     tokens = jnp.array([np.pad(row, (0, max(map(len, rows)) - len(row))) for row in rows])
     mask = jnp.array([np.arange(tokens.shape[1]) < len(row) for row in rows])
-    run = jax.jit(lambda weights, tokens, mask: embed(weights, tokens, mask, config))
+    small = jq.quantize_weights(embed, weights, tokens, mask, config)
+    run = jax.jit(jq.dynamic(lambda weights, tokens, mask: embed(weights, tokens, mask, config)))
 
     print(f"{len(tokens)} sentences of up to {tokens.shape[1]} tokens, back end {jq.backends()[0]}")
     results = []
-    for label, held in jax.device_put({"float32": weights, "int8": to_int8(weights)}).items():
+    for label, held in jax.device_put({"float32": weights, "int8": small}).items():
         results.append(np.asarray(run(held, tokens, mask)))
         times = timeit.repeat(lambda w=held: np.asarray(run(w, tokens, mask)), number=1, repeat=21)
-        matrices = [w for name, w in held.items() if is_matrix(name, w)]
-        dense, total = (sum(a.nbytes for a in jax.tree.leaves(w)) / 1e6 for w in (matrices, held))
-        print(
-            f"{label:8} {statistics.median(times) * 1e3:6.1f} ms   "
-            f"dense weights {dense:4.1f} MB, all {total:4.1f} MB"
-        )
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(held)) / 1e6
+        print(f"{label:8} {statistics.median(times) * 1e3:6.1f} ms {size:5.1f} MB")
     cosines = (results[0] * results[1]).sum(-1)
     print(f"cosine similarity to float32: mean {cosines.mean():.4f}, lowest {cosines.min():.4f}")
 

@@ -13,6 +13,8 @@ from jaxquant._convert.convert import convert as convert
 from jaxquant._convert.recipe import Recipe as Recipe
 from jaxquant._convert.report import report as report
 from jaxquant._convert.simulate import simulate as simulate
+from jaxquant._dynamic.dynamic import dynamic as dynamic
+from jaxquant._dynamic.quantize_weights import quantize_weights as quantize_weights
 from jaxquant._graph.model import Model as Model
 from jaxquant._graph.storage import load as load
 from jaxquant._graph.storage import save as save

@@ -2,32 +2,35 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxquant._calibration.choose import METHODS, as_method
 from jaxquant._convert.nodes import Node
-from jaxquant._types.arguments import as_choice, as_flag
+from jaxquant._types.arguments import as_choice, as_flag, as_int
 from jaxquant._types.qtype import QType, as_qtype
 from jaxquant._types.stored import Stored
+from jaxquant.ops._block_panels import BLOCK_MULTIPLE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(Stored):
-    """How `calibrate` quantizes. The default is what LiteRT deploys.
+    """How `calibrate` and `quantize_weights` quantize. The default is what LiteRT deploys.
 
     Args:
         activations: The type of each layer's result, or a width: 8 is QASYMM8_SIGNED.
         weights: The type of the weights, or the width of a symmetric one: 8 is -127 to 127.
         per_channel: Whether each output channel's weights have their own scale.
+        block_size: For `quantize_weights` alone: a multiple of 32, for a scale per block of so many
+            weights along the contracted axis.
         method: For activations, one of the methods of `choose_params`.
         weight_method: The same for weights.
         percentile: For the method of that name.
         outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
-        overrides: From a layer's name, or a pattern with `*`, to a dict of the arguments above
-            but `outputs`, or to "float". Later entries win.
+        overrides: From a layer's name, a weight's path, or a pattern with `*`, to a dict of the
+            arguments above but `outputs`, or to "float". Later entries win.
 
     Example:
         >>> Recipe(weights=4, overrides={"conv_0": {"weights": 8}, "head*": "float"}).weights
@@ -37,6 +40,7 @@ class Recipe(Stored):
     activations: Any = 8
     weights: Any = 8
     per_channel: bool = True
+    block_size: int | None = None
     method: str = "minmax"
     weight_method: str = "minmax"
     percentile: float = 99.99
@@ -50,6 +54,7 @@ class Recipe(Stored):
             activations=_as_type("activations", self.activations, is_symmetric=False),
             weights=_as_type("weights", self.weights, is_symmetric=True),
             per_channel=as_flag("per_channel", self.per_channel),
+            block_size=_as_block_size(self.block_size, self.per_channel),
             method=as_choice("method", self.method, METHODS),
             weight_method=as_choice("weight_method", self.weight_method, METHODS),
             percentile=as_method(self.method, self.percentile)[1],
@@ -66,6 +71,16 @@ def _as_type(name: str, value: Any, is_symmetric: bool) -> QType:
     if qtype.bits > 8:
         raise ValueError(f"{name} must have at most 8 bits, got {qtype}")
     return qtype
+
+
+def _as_block_size(value: Any, per_channel: Any) -> int | None:
+    if value is None:
+        return None
+    if (size := as_int("block_size", value)) < 1 or size % BLOCK_MULTIPLE:
+        raise ValueError(f"block_size must be None or a multiple of {BLOCK_MULTIPLE}, got {size}")
+    if not per_channel:
+        raise ValueError(f"block_size must be None with per_channel=False, got {size}")
+    return size
 
 
 def _as_override(name: Any, value: Any) -> Any:
@@ -85,12 +100,36 @@ def by_layer(recipe: Recipe, nodes: Sequence[Node]) -> tuple[dict[str, Recipe], 
     chosen = [node for node in nodes if node.is_real and (node.is_exact or not node.keeps_params)]
     names = {node.name: node.name for node in chosen}
     first_names = {node.first_name: node.name for node in chosen if node.first_name}
+    recipes, in_float = _overridden(
+        recipe, names, "layer", lambda text: _matching(text, names) or _matching(text, first_names)
+    )
+    for own in (recipe, *recipes.values()):
+        if own.block_size is not None:
+            raise ValueError(
+                f"for calibrate, block_size must be None, got {own.block_size}: an integer model "
+                "has one scale per channel at most. jaxquant.quantize_weights takes blocks."
+            )
+    return recipes, in_float
+
+
+def by_path(recipe: Recipe, paths: Sequence[str]) -> dict[str, Recipe]:
+    """The recipe of each weight that need not stay in float. A path also names all below it."""
+    names = {path: path for path in paths}
+    recipes, in_float = _overridden(
+        recipe, names, "weight", lambda text: _matching(text, names) + _matching(f"{text}/*", names)
+    )
+    return {path: own for path, own in recipes.items() if path not in in_float}
+
+
+def _overridden(
+    recipe: Recipe, names: Iterable[str], noun: str, find: Callable[[str], list[str]]
+) -> tuple[dict[str, Recipe], set[str]]:
     recipes = dict.fromkeys(names, dataclasses.replace(recipe, overrides={}))
     in_float = set()
     for pattern, override in recipe.overrides.items():
-        if not (matches := _matching(pattern, names) or _matching(pattern, first_names)):
+        if not (matches := find(pattern)):
             raise ValueError(
-                f"the override {pattern!r} matches no layer; the layers are {', '.join(names)}"
+                f"the override {pattern!r} matches no {noun}; the {noun}s are {', '.join(names)}"
             )
         for name in matches:
             if override == "float":

@@ -38,8 +38,8 @@ class Operation:
             static options by keyword. It gives the abstract evaluation, and the lowering wherever
             the kernel does not run. An option whose name ends in "axes" is a tuple of axes, which
             follows `vmap`.
-        sketch: From the abstract operands and the options, to the shape and dtype of the only
-            result. That is quicker than tracing `definition`.
+        sketch: From the abstract operands and the options, to the shape and dtype of the
+            result, or a list of those. That is quicker than tracing `definition`.
         has_kernel: Whether there is a kernel for the given options.
         multiple_results: Whether the definition returns a tuple.
         roles: For a primitive whose last axes do not all just broadcast, a mark for each of those
@@ -141,8 +141,11 @@ class Operation:
     def _abstract_eval(self, *avals: Any, backend: str, **options: Any) -> Any:
         whole = list(map(unsharded, avals))
         if self._sketch:
-            shape, dtype = self._sketch(*whole, **options)
-            results = [whole[0].update(shape=shape, dtype=np.dtype(dtype), weak_type=False)]
+            sketched = self._sketch(*whole, **options)
+            results = [
+                whole[0].update(shape=shape, dtype=np.dtype(dtype), weak_type=False)
+                for shape, dtype in (sketched if self._primitive.multiple_results else [sketched])
+            ]
         else:
             with jax.enable_x64(True):
                 trace = jax.make_jaxpr(functools.partial(self._definition, **options))

@@ -12,15 +12,9 @@ from jax.extend.core import Literal
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
 
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "checkpoint",
-    "remat2",
-}
+PLAIN_CALLS = {"jit", "pjit", "closed_call"}
+# These differ from plain calls only under differentiation.
+_CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -78,9 +72,22 @@ class Step:
 
 def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var]]:
     """The steps that the results need, and those results."""
+    _, results = inline(closed, arguments, _CALLS)
+    needed = steps_to(results)
+    for step in needed:
+        for var in step.inputs:
+            var.users.append(step)
+    for var in results:
+        var.users.append(None)
+    return needed, results
+
+
+def inline(jaxpr: Any, arguments: Sequence[Var], names: set[str]) -> tuple[list[Step], list[Var]]:
+    """All steps, with those of the calls that have these names, and the results."""
     steps: list[Step] = []
 
-    def inline(jaxpr: Any, constants: Any, arguments: Sequence[Var], calls: Any = ()) -> list[Var]:
+    def visit(closed: Any, arguments: Sequence[Var], calls: Any = ()) -> list[Var]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
         found = dict(zip(jaxpr.invars, arguments, strict=True))
         for atom, value in zip(jaxpr.constvars, constants, strict=True):
             found[atom] = Var(atom.aval.shape, atom.aval.dtype, value)
@@ -93,11 +100,9 @@ def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var
 
         for equation in jaxpr.eqns:
             inputs, origins = list(map(read, equation.invars)), (equation.source_info, *calls)
-            if equation.primitive.name in _CALLS:
+            if equation.primitive.name in names:
                 inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-                outputs = inline(
-                    getattr(inner, "jaxpr", inner), getattr(inner, "consts", ()), inputs, origins
-                )
+                outputs = visit(inner, inputs, origins)
             else:
                 step = Step(len(steps), equation.primitive, equation.params, inputs, [], origins)
                 weight = next((var.weight for var in inputs if var.weight is not None), None)
@@ -109,14 +114,7 @@ def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var
             found.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    results = inline(closed.jaxpr, closed.consts, arguments)
-    needed = steps_to(results)
-    for step in needed:
-        for var in step.inputs:
-            var.users.append(step)
-    for var in results:
-        var.users.append(None)
-    return needed, results
+    return steps, visit(jaxpr, arguments)
 
 
 def steps_to(

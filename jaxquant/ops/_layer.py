@@ -23,8 +23,9 @@ from jaxquant._types.qtype import QASYMM8_SIGNED, QType
 from jaxquant._types.rounding import MODES
 from jaxquant.ops._clamp import NAMED_BOUNDS, UNBOUNDED, as_bounds
 from jaxquant.ops._operands import operands_of, target_operands, to_rank
-from jaxquant.ops._packing import PackedWeights, Weights, has_panels
+from jaxquant.ops._packing import PackedWeights, Weights
 from jaxquant.ops._product import product
+from jaxquant.ops._quad_panels import has_panels
 from jaxquant.ops._window import Windows
 
 Target = QParams | DTypeLike
@@ -76,15 +77,19 @@ def as_bias(bias: Any, shape: Shape) -> jax.Array | None:
         raise TypeError(
             f"bias must be int32, got {array.dtype}; jaxquant.ops.quantize_bias converts floats"
         )
-    sizes = list(zip(array.shape[::-1], shape[::-1], strict=False))
-    fits = array.ndim <= max(len(shape), 1) and all(own in (1, size) for own, size in sizes)
-    if not fits or array.shape[-1:] not in ((), shape[-1:] or (1,)):
-        raise ValueError(
-            f"bias must have shape {shape[-1:]}, or end in it and broadcast to the result's shape "
-            f"{shape}, got shape {array.shape}"
-        )
+    check_bias_shape(array.shape, shape)
     codes = as_integers("bias", bias, np.int32)
     return codes if shape else codes.reshape(())
+
+
+def check_bias_shape(given: Shape, shape: Shape) -> None:
+    sizes = list(zip(given[::-1], shape[::-1], strict=False))
+    fits = len(given) <= max(len(shape), 1) and all(own in (1, size) for own, size in sizes)
+    if not fits or given[-1:] not in ((), shape[-1:] or (1,)):
+        raise ValueError(
+            f"bias must have shape {shape[-1:]}, or end in it and broadcast to the result's shape "
+            f"{shape}, got shape {given}"
+        )
 
 
 def run_layer(

@@ -6,18 +6,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._primitives.checks import staged
-from jaxquant._types.arguments import ArrayLike
+from jaxquant._types.arguments import ArrayLike, as_choice, as_float_dtype, as_floats
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
-from jaxquant.ops._clamp import Activation
+from jaxquant._types.rounding import MODES
+from jaxquant.ops._clamp import Activation, as_bounds
+from jaxquant.ops._float_matmul import as_float_bias, check_matrix, float_matmul
 from jaxquant.ops._layer import Finish, Target, as_bias, as_finish, check_depth, run_layer
 from jaxquant.ops._operands import check_bytes, operands_of, require_shared
-from jaxquant.ops._packing import PackedWeights, Weights, check_weights
+from jaxquant.ops._packing import PackedWeights, Weights, check_weights, stack_of
 from jaxquant.ops._window import POINTWISE
 
 
 def matmul(
-    a: QArray,
+    a: QArray | ArrayLike,
     b: Weights,
     *,
     to: Target,
@@ -29,7 +31,9 @@ def matmul(
 
     Args:
         a: Codes of at most 8 bits, (..., M, K) or (K,). Parameters may vary along any axis but K.
-        b: The same, (..., K, N) or (K,), or a matrix from `pack`.
+            Or floats, which are quantized on the way in; `b` is then packed, and `to` and `bias`
+            are float. The result is differentiable, straight through that rounding.
+        b: Codes, (..., K, N) or (K,), or a matrix from `pack`.
         to: The QParams of the result; or a float dtype; or int32 for the sums themselves.
         bias: Int32 of shape (N,), as `quantize_bias` gives it.
         activation: "relu", "relu6", or real bounds (low, high) of which either may be None.
@@ -40,6 +44,8 @@ def matmul(
         >>> ops.matmul(a, b, to=jnp.int32), ops.matmul(a, b, to=jnp.float32)
         (Array([4], dtype=int32), Array([2.], dtype=float32))
     """
+    if not isinstance(a, QArray):
+        return _of_floats(a, b, to, bias, activation, rounding)
     check_bytes("a", a)
     check_weights("b", b)
     shape = _result_shape(a.shape, _shape_of(b))
@@ -52,12 +58,25 @@ def matmul(
     return _matmul(a, b, as_bias(bias, shape), params, finish=finish)
 
 
+def _of_floats(a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any) -> jax.Array:
+    if not isinstance(b, PackedWeights):
+        raise TypeError(
+            f"a must be a QArray, or else b must come from `pack`, got {type(a).__name__} and "
+            f"{type(b).__name__}"
+        )
+    rows, dtype = as_floats("a", a), as_float_dtype("for float rows, to", to)
+    as_choice("rounding", rounding, MODES)
+    check_matrix("b", b)
+    bias = as_float_bias(bias, _result_shape(rows.shape, _shape_of(b)))
+    return float_matmul(rows, b, bias, dtype=dtype, bounds=as_bounds(activation))
+
+
 def _shape_of(b: Weights) -> Shape:
     if isinstance(b, QArray):
         return b.shape
     if len(b.shape) != 2 or b.groups != 1:
         raise ValueError(f"b must be packed from a matrix, with groups=1, got {b}")
-    return (*b.values.shape[:-4], *b.shape)
+    return (*stack_of(b), *b.shape)
 
 
 def _result_shape(a: Shape, b: Shape) -> Shape:

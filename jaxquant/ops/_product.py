@@ -25,7 +25,7 @@ from jaxquant._types.qparams import nearest_zero_point
 from jaxquant._types.qtype import QType
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._clamp import clamp_codes
-from jaxquant.ops._packing import from_panels, has_panels, panel_sums, to_signed
+from jaxquant.ops._quad_panels import from_panels, has_panels, panel_sums, to_signed
 from jaxquant.ops._window import Windows, patches
 
 

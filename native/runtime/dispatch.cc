@@ -11,6 +11,7 @@ namespace jq {
   extern const Kernels kKernels;               \
   extern const ProductKernels kProductKernels; \
   extern const FusedKernels kFusedKernels;     \
+  extern const BlockKernels kBlockKernels;     \
   }
 JQ_DECLARE(portable)
 JQ_DECLARE(avx2)
@@ -21,7 +22,8 @@ JQ_DECLARE(amx)
 JQ_DECLARE(neon)
 JQ_DECLARE(dotprod)
 JQ_DECLARE(i8mm)
-#define JQ_SET(set, base) #set, base::kKernels, set::kProductKernels, set::kFusedKernels
+#define JQ_SET(set, base) \
+  #set, base::kKernels, set::kProductKernels, set::kFusedKernels, set::kBlockKernels
 
 namespace {
 
@@ -29,13 +31,13 @@ namespace {
 std::deque<Backend> find_usable() {
   std::deque<Backend> backends;
   const auto add = [&](const char* name, const Kernels& kernels, const ProductKernels& product,
-                       const FusedKernels& fused,
+                       const FusedKernels& fused, const BlockKernels& blocks,
                        std::initializer_list<const char*> needs) -> Backend* {
     const auto& features = cpu_features();
     for (const char* need : needs) {
       if (std::find(features.begin(), features.end(), need) == features.end()) return nullptr;
     }
-    return &backends.emplace_front(name, kernels, product, fused);
+    return &backends.emplace_front(name, kernels, product, fused, blocks);
   };
   add(JQ_SET(portable, portable), {});
 #if JQ_HAS_avx2

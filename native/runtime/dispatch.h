@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/blocks/api.h"
 #include "kernels/fused/api.h"
 #include "kernels/product/api.h"
 
@@ -13,13 +14,14 @@ namespace jq {
 
 struct Backend {
   Backend(const char* name, const Kernels& kernels, const ProductKernels& product,
-          const FusedKernels& fused)
-      : name(name), kernels(kernels), product(product), fused(fused) {}
+          const FusedKernels& fused, const BlockKernels& blocks)
+      : name(name), kernels(kernels), product(product), fused(fused), blocks(blocks) {}
 
   const char* name;
   const Kernels& kernels;
   const ProductKernels& product;
   const FusedKernels& fused;
+  const BlockKernels& blocks;
   // A matrix unit is slower than these vector kernels on fewer rows or less depth than this.
   const ProductKernels* thin_product = nullptr;
   int64_t min_rows = 0, min_depth = 0;

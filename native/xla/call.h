@@ -66,6 +66,11 @@ inline ffi::Error as_error(const char* target, const std::exception& error) {
   return ffi::Error::InvalidArgument(std::string(target) + ": " + error.what());
 }
 
+// For a target whose operator checks the number of its buffers.
+constexpr size_t kAnyNumber = SIZE_MAX;
+// A product in blocks has the most: its rows, and six for each of four results.
+constexpr size_t kMaxBuffers = 25;
+
 // Makes a handler that calls serve(context, call), and reports what that throws to XLA.
 template <class Context, class Serve>
 ffi::Ffi* bind(const char* name, size_t operands, size_t results, Serve serve,
@@ -73,13 +78,15 @@ ffi::Ffi* bind(const char* name, size_t operands, size_t results, Serve serve,
   const auto handler = [=](auto context, ffi::Dictionary attributes, ffi::RemainingArgs in,
                            ffi::RemainingRets out) {
     try {
-      Tensor tensors[kMaxInputs + kMaxParameters + 1];  // No target has more buffers than `binary`.
-      require(in.size() == operands && out.size() == results, "the number of buffers is wrong");
-      for (size_t i = 0; i < operands; ++i)
-        tensors[i] = as_tensor(in.get<ffi::AnyBuffer>(i).value());
-      for (size_t i = 0; i < results; ++i)
-        tensors[operands + i] = as_tensor(*out.get<ffi::AnyBuffer>(i).value());
-      serve(context, CustomCall{attributes, {tensors, operands}, {tensors + operands, results}});
+      const size_t given = in.size(), wanted = out.size();
+      require(operands == kAnyNumber ? given + wanted <= kMaxBuffers
+                                     : given == operands && wanted == results,
+              "the number of buffers is wrong");
+      Tensor tensors[kMaxBuffers];
+      for (size_t i = 0; i < given; ++i) tensors[i] = as_tensor(in.get<ffi::AnyBuffer>(i).value());
+      for (size_t i = 0; i < wanted; ++i)
+        tensors[given + i] = as_tensor(*out.get<ffi::AnyBuffer>(i).value());
+      serve(context, CustomCall{attributes, {tensors, given}, {tensors + given, wanted}});
       return ffi::Error::Success();
     } catch (const std::exception& error) {
       return as_error(name, error);

@@ -1,5 +1,6 @@
 // The CPU's handlers. Each prepares an operator's plan from one call, and runs it once.
 #include "operators/binary.h"
+#include "operators/block_product.h"
 #include "operators/dequantize.h"
 #include "operators/fake_quantize.h"
 #include "operators/look_up.h"
@@ -81,6 +82,11 @@ struct CpuCall : CustomCall {
     prepare_product(backend, executor.threads(), given, out[0], product_options())
         .run(executor, in[0].data, in[3].data, out[0].data);
   }
+  void block_product() const {
+    const auto plan =
+        prepare_block_product(backend, executor.threads(), in, out, get<int64_t>("bits"));
+    plan.run(executor, std::unique_ptr<uint8_t[]>(new uint8_t[plan.workspace_bytes]).get());
+  }
 };
 
 ffi::Ffi* bind_cpu(const char* name, size_t operands, size_t results,
@@ -115,6 +121,7 @@ JQ_TARGET(cpu, jaxquant_resize_v1, 3, 1, &CpuCall::resize);
 JQ_TARGET(cpu, jaxquant_softmax_v1, 5, 1, &CpuCall::softmax);
 JQ_TARGET(cpu, jaxquant_weight_scale_v1, 5, 3, &CpuCall::weight_scale);
 JQ_TARGET(cpu, jaxquant_product_v1, 9, 1, &CpuCall::product);
+JQ_TARGET(cpu, jaxquant_block_product_v1, kAnyNumber, kAnyNumber, &CpuCall::block_product);
 
 }  // namespace
 }  // namespace jq

@@ -1,0 +1,1 @@
+"""Packed weights for any function: `quantize_weights` and `dynamic`."""

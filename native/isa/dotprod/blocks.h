@@ -1,0 +1,12 @@
+// Weights in blocks (see portable/blocks.h) for NEON with the dot-product extension.
+#pragma once
+
+#include "isa/dotprod/halves.h"
+
+namespace jq::JQ_ISA {
+
+constexpr int kOctetRows = 4, kOctetSums = 16;
+
+}  // namespace jq::JQ_ISA
+
+#include "kernels/blocks/quads.h"

@@ -1,0 +1,58 @@
+// What the kernels for float rows and weights in blocks offer. Data only, as in kernels/api.h.
+//
+// Weights are in the format "block panels", which docs/storage.md defines. The kernels read them an
+// octet, eight depths, at a time: one line of 4-bit codes, or two of bytes. So they also read "quad
+// panels", as a single block.
+#pragma once
+
+#include "kernels/product/api.h"
+
+namespace jq {
+
+constexpr int kOctet = 2 * kQuad;
+// Where there are several blocks, their depth is a multiple of this.
+constexpr int kBlockMultiple = 32;
+
+// One block of one quantized row.
+struct RowBlock {
+  float scale;
+  int32_t sum;    // of its codes
+  int32_t start;  // of its products: it cancels the offset with which a kernel reads the weights
+};
+
+// How weights and rows are cut along the depth.
+struct Blocks {
+  int bits;               // of a weight, 4 or 8
+  int64_t count, octets;  // The second is the depth of one block.
+};
+
+// A few quantized rows, as [octet][row][depth] and [block][row]. Zeros pad the depth to a multiple
+// of kBlockMultiple.
+struct RowTile {
+  int rows;
+  int8_t* codes;
+  RowBlock* blocks;
+};
+
+// Up to kBlockColumns columns of one matrix. Its parameters lie as [panel][block][column].
+struct WeightStrip {
+  const uint8_t* panels;
+  int64_t panel_bytes;
+  int columns;
+  const void* scales;
+  bool has_short_scales;      // bfloat16, or else float32
+  const int8_t* zero_points;  // null if they are all zero
+};
+
+struct BlockKernels {
+  int tile_rows;
+
+  void (*quantize_rows)(const void* const* rows, Type, int64_t depth, const Blocks&,
+                        const RowTile&);
+  // The totals lie as [row][kBlockColumns].
+  void (*multiply)(const RowTile&, const Blocks&, const WeightStrip&, float* totals);
+  // Adds a bias, which is padded to whole panels, and rounds to the result's type.
+  void (*finish_row)(const float* totals, const float* bias, int columns, Type, void* result);
+};
+
+}  // namespace jq

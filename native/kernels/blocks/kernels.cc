@@ -1,0 +1,8 @@
+#include "blocks.h"
+
+namespace jq::JQ_ISA {
+
+extern constexpr BlockKernels kBlockKernels = {kOctetRows, quantize_rows, multiply_blocks,
+                                               finish_row};
+
+}  // namespace jq::JQ_ISA

@@ -1,0 +1,109 @@
+// Multiplies a tile of quantized rows by a strip of weights. For each row and column, in float32:
+//
+//   total = total + float(sum of the block's products) * (row's scale * column's scale)
+#include "blocks.h"
+
+namespace jq::JQ_ISA {
+namespace {
+
+// Where the parameters of some columns are, at the first block.
+struct ParameterPlaces {
+  int64_t first, panel_stride;
+
+  JQ_INLINE int64_t of(int vector, int64_t block) const {
+    return first + vector / kPanelVectors * panel_stride + block * kPanelColumns +
+           vector % kPanelVectors * kLanes;
+  }
+};
+
+template <class Scale>
+JQ_INLINE F32 load_scale(const WeightStrip& strip, int64_t at) {
+  const Scale* scales = static_cast<const Scale*>(strip.scales) + at;
+  prefetch_ahead(scales, kBytesInFlight / 8);
+  return load(scales);
+}
+
+template <int kRows, int kVectors>
+JQ_INLINE void start_sums(I32 (&sums)[kRows][kVectors], const RowBlock* rows,
+                          const int8_t* zero_points, ParameterPlaces places, int64_t block) {
+  JQ_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    JQ_UNROLL
+    for (int i = 0; i < kVectors; ++i) sums[row][i] = splat(rows[row].start);
+  }
+  if (__builtin_expect(zero_points == nullptr, true)) return;
+  JQ_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    int32_t widened[kLanes];
+    JQ_ROLLED
+    for (int lane = 0; lane < kLanes; ++lane)
+      widened[lane] = zero_points[places.of(i, block) + lane];
+    JQ_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const U32 term = load_as<U32>(widened) * static_cast<uint32_t>(rows[row].sum);
+      sums[row][i] = bit_cast<I32>(bit_cast<U32>(sums[row][i]) - term);
+    }
+  }
+}
+
+template <int kBits, int kRows, int kVectors>
+__attribute__((noinline)) void multiply_tile(const RowTile& tile, const Blocks blocks,
+                                             const WeightStrip strip, int column, float* totals) {
+  const int panel = column / kPanelColumns, place = column % kPanelColumns;
+  OctetLines<kBits> lines = {strip.panels + panel * strip.panel_bytes + place * kQuad,
+                             strip.panel_bytes};
+  const ParameterPlaces places = {panel * blocks.count * kPanelColumns + place,
+                                  blocks.count * kPanelColumns};
+  const int8_t* codes = tile.codes;
+  const RowBlock* rows = tile.blocks;
+  F32 running[kRows][kVectors] = {};
+  for (int64_t block = 0; block < blocks.count; ++block, rows += kRows) {
+    I32 sums[kRows][kVectors];
+    start_sums(sums, rows, strip.zero_points, places, block);
+    add_octets(sums, codes, lines, blocks.octets);
+    codes += blocks.octets * kRows * kOctet, lines.first += blocks.octets * lines.kBytes;
+    JQ_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const int64_t at = places.of(i, block);
+      const F32 scale =
+          strip.has_short_scales ? load_scale<Bfloat16>(strip, at) : load_scale<float>(strip, at);
+      JQ_UNROLL
+      for (int row = 0; row < kRows; ++row)
+        running[row][i] += to_float(sums[row][i]) * (scale * rows[row].scale);
+    }
+  }
+  JQ_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    JQ_UNROLL
+    for (int i = 0; i < kVectors; ++i)
+      store_as(totals + row * kBlockColumns + column + i * kLanes, running[row][i]);
+  }
+}
+
+template <int kBits, int kRows = kOctetRows>
+void multiply_as(const RowTile& tile, const Blocks& blocks, const WeightStrip& strip,
+                 float* totals) {
+  if constexpr (kRows > 1) {
+    if (tile.rows < kRows) return multiply_as<kBits, kRows - 1>(tile, blocks, strip, totals);
+  }
+  constexpr int kMost = 4 * kRows <= kOctetSums ? 4 : 2 * kRows <= kOctetSums ? 2 : 1;
+  // One row waits for memory, which is fastest as one stream: a panel at a time.
+  constexpr int kVectors = kRows == 1 && kPanelVectors < kMost ? kPanelVectors : kMost;
+  const int end = (strip.columns + kPanelColumns - 1) / kPanelColumns * kPanelColumns;
+  int column = 0;
+  for (; column + kVectors * kLanes <= end; column += kVectors * kLanes)
+    multiply_tile<kBits, kRows, kVectors>(tile, blocks, strip, column, totals);
+  if constexpr (kVectors > kPanelVectors) {
+    for (; column < end; column += kPanelColumns)
+      multiply_tile<kBits, kRows, kPanelVectors>(tile, blocks, strip, column, totals);
+  }
+}
+
+}  // namespace
+
+void multiply_blocks(const RowTile& tile, const Blocks& blocks, const WeightStrip& strip,
+                     float* totals) {
+  (blocks.bits == 4 ? multiply_as<4> : multiply_as<8>)(tile, blocks, strip, totals);
+}
+
+}  // namespace jq::JQ_ISA

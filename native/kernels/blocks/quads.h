@@ -1,0 +1,35 @@
+// `add_octets` (see portable/blocks.h) for a set that adds the products of a quad in one step.
+#pragma once
+
+namespace jq::JQ_ISA {
+
+template <int kBits, int kRows, int kVectors>
+JQ_INLINE void add_octets(I32 (&sums)[kRows][kVectors], const int8_t* codes,
+                          OctetLines<kBits> lines, int64_t count) {
+  // Few sums would wait for each other, so the second quads then get sums of their own.
+  constexpr bool kIsSplit = kRows * kVectors <= 2;
+  I32 seconds[kRows][kVectors] = {};
+  JQ_ROLLED
+  for (; count > 0; --count, codes += kRows * kOctet, lines.template advance<kVectors>()) {
+    JQ_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      I32 weights[kVectors];
+      JQ_UNROLL
+      for (int i = 0; i < kVectors; ++i)
+        weights[i] = bit_cast<I32>(lines.template quads<kByteOffset>(i, half));
+      JQ_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        JQ_UNROLL
+        for (int i = 0; i < kVectors; ++i)
+          add_half((kIsSplit && half ? seconds : sums)[row][i], weights[i], codes + row * kOctet,
+                   half);
+      }
+    }
+  }
+  for (int row = 0; kIsSplit && row < kRows; ++row) {
+    for (int i = 0; i < kVectors; ++i)
+      sums[row][i] = bit_cast<I32>(bit_cast<U32>(sums[row][i]) + bit_cast<U32>(seconds[row][i]));
+  }
+}
+
+}  // namespace jq::JQ_ISA

@@ -1,0 +1,212 @@
+#include "operators/block_product.h"
+
+namespace jq {
+namespace {
+
+constexpr size_t kOwnAxes = 4;
+constexpr int kMaxTileRows = 8;
+
+Shape batch_of(Spec spec) { return spec.shape.first(spec.shape.count - kOwnAxes); }
+Shape own_axes(Spec spec) { return spec.shape.after(spec.shape.count - kOwnAxes); }
+bool has_own_axes(Spec spec, std::initializer_list<int64_t> sizes) {
+  return own_axes(spec) == Shape{sizes.begin(), sizes.size()};
+}
+bool is_absent(Spec spec) { return has_own_axes(spec, {1, 1, 1, 1}); }
+
+void check_weights(const BlockWeights& weights, Blocks blocks) {
+  const int64_t matrices = own_axes(weights.panels)[0], lines = own_axes(weights.panels)[2];
+  const int64_t panels = divide_up(weights.columns, kPanelColumns);
+  require_type(weights.panels, Type::kInt8, "panels");
+  require_type(weights.zero_points, Type::kInt8, "zero points");
+  require_type(weights.choice, kInt, "choice");
+  require_type(weights.bias, kFloat, "bias");
+  require(weights.scales.type == kFloat || weights.scales.type == Type::kBfloat16,
+          "scales must be float32 or bfloat16");
+  require(weights.result.type >= Type::kFloat16, "a result must be of floats");
+  require(matrices > 0 && has_own_axes(weights.panels, {matrices, panels, lines, kLineBytes}) &&
+              lines * 4 / blocks.bits == blocks.count * blocks.octets,
+          "the panels do not fit the result and the blocks");
+  require(has_own_axes(weights.scales, {matrices, panels, blocks.count, kPanelColumns}) &&
+              (is_absent(weights.zero_points) ||
+               own_axes(weights.zero_points) == own_axes(weights.scales)),
+          "the parameters do not fit the panels");
+  require(is_absent(weights.choice) && has_own_axes(weights.result, {1, 1, 1, weights.columns}) &&
+              (is_absent(weights.bias) || own_axes(weights.bias) == own_axes(weights.result)),
+          "a choice, a bias or a result has the wrong shape");
+}
+
+Blocks find_blocks(Spec panels, Spec scales, int64_t bits, int64_t depth) {
+  constexpr int64_t kMaxOctets = (1 << 17) / kOctet;  // An offset times a row's sum fits an int32.
+  require(bits == 4 || bits == 8, "bits must be 4 or 8");
+  // The odd last line of quad panels holds sums, which are not needed.
+  const int64_t octets = own_axes(panels)[2] * 4 / bits, count = own_axes(scales)[2];
+  require(count > 0 && octets > 0 && octets / count <= kMaxOctets && depth <= octets * kOctet &&
+              (count == 1 || octets * kOctet % (count * kBlockMultiple) == 0),
+          "the blocks do not fit the depth");
+  return {static_cast<int>(bits), count, octets / count};
+}
+
+// One pass: some rows, with the matrices at one place on the batch axes.
+class Pass {
+ public:
+  Pass(const BlockProductPlan& plan, int64_t matrix, int64_t first_row, uint8_t* workspace)
+      : plan_(plan),
+        kernels_(*plan.kernels),
+        matrix_(matrix),
+        first_row_(first_row),
+        rows_(std::min(plan.pass_rows, plan.rows - first_row)),
+        tiles_(divide_up(rows_, kernels_.tile_rows)),
+        workspace_(workspace) {}
+
+  void run(Executor& executor) const {
+    constexpr int64_t kCellsPerThread = 16;
+    executor.run(tiles_, [this](int64_t index) { quantize(index); });
+    const int64_t parts =
+        std::min(tiles_, divide_up(executor.threads() * kCellsPerThread, plan_.strips));
+    executor.run(plan_.strips * parts, [this, parts](int64_t cell) {
+      const int64_t part = cell % parts;
+      multiply(cell / parts, tiles_ * part / parts, tiles_ * (part + 1) / parts);
+    });
+  }
+
+ private:
+  // The offset, in whole blocks of its own axes, of an index into some of the batch axes.
+  int64_t offset_in(Spec operand, const std::vector<size_t>& axes, int64_t index) const {
+    const Shape batch = batch_of(plan_.weights[0].result), own = batch_of(operand);
+    int64_t offset = 0;
+    for (auto axis = axes.rbegin(); index > 0; index /= batch[*axis], ++axis) {
+      if (own[*axis] > 1) offset += index % batch[*axis] * Spec{kInt, own.after(*axis + 1)}.size();
+    }
+    return offset;
+  }
+
+  uint8_t* locate(const Tensor& operand, int64_t row = 0) const {
+    const int64_t offset =
+        offset_in(operand, plan_.matrix_axes, matrix_) + offset_in(operand, plan_.row_axes, row);
+    return static_cast<uint8_t*>(operand.data) +
+           offset * Spec{operand.type, own_axes(operand)}.bytes();
+  }
+
+  // The rows are dealt evenly, since a short tile is slower for each of its rows.
+  int64_t first_of(int64_t tile) const { return rows_ * tile / tiles_; }
+
+  RowTile tile_at(int64_t index) const {
+    const int64_t first = first_of(index), rows = first_of(index + 1) - first;
+    uint8_t* start = workspace_ + first * plan_.row_bytes;
+    return {static_cast<int>(rows),
+            reinterpret_cast<int8_t*>(start + rows * plan_.blocks.count * sizeof(RowBlock)),
+            reinterpret_cast<RowBlock*>(start)};
+  }
+
+  void quantize(int64_t index) const {
+    const RowTile tile = tile_at(index);
+    const void* rows[kMaxTileRows];
+    for (int i = 0; i < tile.rows; ++i)
+      rows[i] = locate(plan_.input, first_row_ + first_of(index) + i);
+    kernels_.quantize_rows(rows, plan_.input.type, plan_.depth, plan_.blocks, tile);
+  }
+
+  WeightStrip strip_at(const BlockWeights& weights, int64_t column) const {
+    const Shape shape = own_axes(weights.panels);
+    const int64_t choice = *reinterpret_cast<const int32_t*>(locate(weights.choice));
+    const int64_t panel =
+        std::clamp<int64_t>(choice, 0, shape[0] - 1) * shape[1] + column / kPanelColumns;
+    const int64_t panel_bytes = shape[2] * kLineBytes;
+    const int64_t parameter = panel * plan_.blocks.count * kPanelColumns;
+    return {locate(weights.panels) + panel * panel_bytes,
+            panel_bytes,
+            static_cast<int>(std::min<int64_t>(kBlockColumns, weights.columns - column)),
+            locate(weights.scales) + parameter * weights.scales.item_size(),
+            weights.scales.type != kFloat,
+            is_absent(weights.zero_points)
+                ? nullptr
+                : reinterpret_cast<const int8_t*>(locate(weights.zero_points)) + parameter};
+  }
+
+  void multiply(int64_t strip_index, int64_t first_tile, int64_t end_tile) const {
+    const BlockWeights* weights = &plan_.weights.back();
+    while (weights->first_strip > strip_index) --weights;
+    const int64_t column = (strip_index - weights->first_strip) * kBlockColumns;
+    const WeightStrip strip = strip_at(*weights, column);
+    alignas(kCacheLine) float totals[kMaxTileRows][kBlockColumns], bias[kBlockColumns] = {};
+    const auto* biases = reinterpret_cast<const float*>(locate(weights->bias));
+    if (own_axes(weights->bias).back() == weights->columns)
+      std::copy_n(biases + column, strip.columns, bias);
+    const Tensor& result = weights->result;
+    for (int64_t index = first_tile; index < end_tile; ++index) {
+      const RowTile tile = tile_at(index);
+      const int64_t first = first_row_ + first_of(index);
+      kernels_.multiply(tile, plan_.blocks, strip, totals[0]);
+      for (int i = 0; i < tile.rows; ++i) {
+        kernels_.finish_row(totals[i], bias, strip.columns, result.type,
+                            locate(result, first + i) + column * result.item_size());
+      }
+    }
+  }
+
+  const BlockProductPlan& plan_;
+  const BlockKernels& kernels_;
+  const int64_t matrix_, first_row_, rows_, tiles_;
+  uint8_t* const workspace_;
+};
+
+}  // namespace
+
+void BlockProductPlan::run(Executor& executor, uint8_t* workspace) const {
+  executor.settle_on(job.threads);
+  for (int64_t matrix = 0; matrix < matrices; ++matrix) {
+    for (int64_t row = 0; row < rows; row += pass_rows)
+      Pass(*this, matrix, row, workspace).run(executor);
+  }
+}
+
+BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, Tensors operands,
+                                       Tensors results, int64_t bits) {
+  require(results.count > 0 && operands.count == 1 + results.count * BlockWeights::kOperands,
+          "the number of buffers is wrong");
+  for (const Tensors tensors : {operands, results}) {
+    for (const Tensor& tensor : tensors) {
+      require(tensor.shape.count >= kOwnAxes && results[0].shape.count >= kOwnAxes,
+              "a buffer has too few axes");
+      require_broadcasts(batch_of(tensor), batch_of(results[0]));
+    }
+  }
+  BlockProductPlan plan;
+  plan.kernels = &backend.blocks, plan.input = operands[0], plan.depth = operands[0].shape.back();
+  require(plan.input.type >= Type::kFloat16 && has_own_axes(plan.input, {1, 1, 1, plan.depth}),
+          "the input must be rows of floats");
+  plan.blocks = find_blocks(operands[1], operands[2], bits, plan.depth);
+  const Shape batch = batch_of(results[0]);
+  for (size_t i = 0; i < results.count; ++i) {
+    const Tensors own = operands.after(1 + i * BlockWeights::kOperands);
+    const int64_t columns = results[i].shape.back();
+    plan.weights.push_back(
+        {own[0], own[1], own[2], own[3], own[4], results[i], columns, plan.strips});
+    check_weights(plan.weights.back(), plan.blocks);
+    require(batch_of(results[i]) == batch, "the results' batch axes differ");
+    plan.strips += divide_up(columns, kBlockColumns);
+  }
+  for (size_t axis = 0; axis < batch.count; ++axis) {
+    const auto is_shared = [&](const Tensor& operand) { return operand.shape[axis] == 1; };
+    const bool has_rows = std::all_of(operands.begin() + 1, operands.end(), is_shared);
+    (has_rows ? plan.row_axes : plan.matrix_axes).push_back(axis);
+    (has_rows ? plan.rows : plan.matrices) *= batch[axis];
+  }
+
+  constexpr int64_t kMaxWorkspace = 2 << 20;
+  const int64_t padded_depth =
+      round_up(plan.blocks.count * plan.blocks.octets * kOctet, kBlockMultiple);
+  plan.row_bytes = round_up(padded_depth + plan.blocks.count * sizeof(RowBlock), kCacheLine);
+  const int64_t most_rows = std::max<int64_t>(kMaxTileRows, kMaxWorkspace / plan.row_bytes);
+  plan.pass_rows = divide_up(plan.rows, divide_up(plan.rows, most_rows));
+  plan.workspace_bytes = plan.pass_rows * plan.row_bytes;
+
+  constexpr double kBytesPerCycle = 8;  // from memory
+  const double weights = 1.0 * plan.matrices * plan.strips * kBlockColumns * padded_depth;
+  plan.job.choose_threads(threads,
+                          weights * (bits / 8.0 / kBytesPerCycle +
+                                     1.0 * plan.rows / backend.product.products_per_cycle));
+  return plan;
+}
+
+}  // namespace jq

@@ -1,0 +1,48 @@
+// Products of float rows and one or more matrices in blocks, which share the quantized rows.
+//
+// Every operand has the same batch axes, which broadcast, and then four of its own:
+//
+//   rows         1, 1, 1, depth
+//   panels       matrices, panels, lines, 64
+//   scales       matrices, panels, blocks, 16
+//   zero points  as the scales, or 1, 1, 1, 1 if there are none
+//   choice       1, 1, 1, 1: which of the matrices to take
+//   bias         1, 1, 1, columns, or 1, 1, 1, 1 if there is none
+//   result       1, 1, 1, columns
+#pragma once
+
+#include <vector>
+
+#include "kernels/blocks/api.h"
+#include "runtime/dispatch.h"
+#include "runtime/executor.h"
+
+namespace jq {
+
+struct BlockWeights {
+  static constexpr size_t kOperands = 5;
+  Tensor panels, scales, zero_points, choice, bias, result;
+  int64_t columns, first_strip;
+};
+
+struct BlockProductPlan {
+  const BlockKernels* kernels;
+  Tensor input;
+  std::vector<BlockWeights> weights;
+  Blocks blocks;
+  int64_t depth, strips = 0;
+  // The result's batch axes, split into those that only the rows vary along, and the others.
+  std::vector<size_t> row_axes, matrix_axes;
+  int64_t rows = 1, matrices = 1;
+  // So many rows are quantized at a time, into a workspace of so many bytes.
+  int64_t pass_rows, row_bytes, workspace_bytes;
+  Job job;
+
+  void run(Executor&, uint8_t* workspace) const;
+};
+
+// The operands are the rows, and then kOperands for each result.
+BlockProductPlan prepare_block_product(const Backend&, int64_t threads, Tensors operands,
+                                       Tensors results, int64_t bits);
+
+}  // namespace jq
