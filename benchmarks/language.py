@@ -139,4 +139,10 @@ def contenders(writes: bool) -> Contenders:
 def rows() -> Iterator[Row]:
     for case, writes, count in ("prompt", False, PROMPT), ("answer", True, ANSWER):
         make = functools.partial(contenders, writes)
-        yield Row("SmolLM2-135M", f"{case} of {count}", make, checks_results=False, calls=count)
+        yield Row(
+            "SmolLM2-135M",
+            f"one of the {case}'s {count} tokens",
+            make,
+            checks_results=False,
+            calls=count,
+        )

@@ -14,6 +14,8 @@ from jaxquant._tracing.program import Step
 
 def _reshape(step: Step, view: View, *sizes: Any) -> View | None:
     order = step.params.get("dimensions") if step.name == "reshape" else None
+    if step.name == "broadcast_in_dim":
+        order = np.argsort(step.params["broadcast_dimensions"]).tolist()
     return view.transpose(order or range(len(view.axes))).reshape(step.output.shape)
 
 

@@ -20,13 +20,16 @@ from jaxquant._dynamic.factors import (
 )
 from jaxquant._dynamic.views import STATIC, Product, View
 from jaxquant._types.arguments import FLOAT_DTYPES
-from jaxquant.ops._block_panels import COLUMN, DEPTH, STACK, Matrices
-from jaxquant.ops._block_product import Multiplier, block_products
+from jaxquant.ops._block_panels import COLUMN, DEPTH, STACK, Matrices, sizes_of
+from jaxquant.ops._block_product import ROW_TYPE, Multiplier, block_products
+from jaxquant.ops._layer import max_depth
 from jaxquant.ops._packing import PackedWeights, arrangement_of, as_matrices, stack_of
 
 
 def view_of(w: PackedWeights) -> "PackedView | jax.Array":
-    if (arrangement := arrangement_of(w)) is None:
+    """Gives floats for weights that no kernel takes: no matrices, or too deep for an int32 sum."""
+    arrangement = arrangement_of(w)
+    if not arrangement or (w.block_size or sizes_of(arrangement)[1]) > max_depth(ROW_TYPE, w.qtype):
         return w.unpack().dequantize()
     stack, matrices = stack_of(w), as_matrices(w, arrangement)
     factors = row_major([*((STACK, size) for size in stack), *arrangement])

@@ -13,6 +13,9 @@ from jaxquant._types.qtype import QType
 
 PANEL_COLUMNS, QUAD, OCTET, BLOCK_MULTIPLE = 16, 4, 8, 32
 LINE = PANEL_COLUMNS * QUAD
+# Joint parameters are a uint16: the exponent of a scale, the first bits of its fraction, and a zero
+# point in this range.
+JOINT, JOINT_FRACTION_BITS, JOINT_ZERO_POINTS = np.dtype(np.uint16), 5, (-4, 3)
 
 # What a factor of an array's shape counts: matrices, or the depths or the columns of each.
 ROLES = STACK, DEPTH, COLUMN = "stack", "depth", "column"
@@ -128,6 +131,19 @@ def from_lines(values: Any, bits: int, xp: Any = jnp) -> Any:
     return xp.moveaxis(quads, (-4, -2), (-2, -1)).reshape(*lead, depth, panels * columns)
 
 
+def join_parameters(scale: jax.Array, zero_point: jax.Array) -> jax.Array:
+    """Takes a float32 scale that has no further bits."""
+    return (scale.view(np.int32) >> 15 | zero_point.astype(np.int32) + 4).astype(JOINT)
+
+
+def split_parameters(scale: Any, zero_point: Any) -> tuple[Any, Any]:
+    """Gives a float32 scale and a zero point, or None, however they were stored."""
+    if scale.dtype != JOINT:
+        return scale.astype(np.float32), zero_point
+    word = scale.astype(np.int32)
+    return (word >> 3 << 18).view(np.float32), ((word & 7) - 4).astype(np.int8)
+
+
 def centred_blocks(values: jax.Array, zero_point: Any, blocks: int, bits: int) -> jax.Array:
     """Gives codes less their zero points, as (..., blocks, depth of a block, columns)."""
     *lead, depth, columns = (codes := from_lines(values, bits)).shape
@@ -139,7 +155,8 @@ def centred_blocks(values: jax.Array, zero_point: Any, blocks: int, bits: int) -
 
 def to_reals(values: jax.Array, scale: jax.Array, zero_point: Any, *, bits: int) -> jax.Array:
     """Gives float32 with the padding, as (..., depth, columns)."""
+    scale, zero_point = split_parameters(scale, zero_point)
     codes = centred_blocks(values, zero_point, scale.shape[-2], bits).astype(np.float32)
-    reals = codes * from_parameter_panels(scale)[..., None, :].astype(np.float32)
+    reals = codes * from_parameter_panels(scale)[..., None, :]
     *lead, blocks, size, columns = reals.shape
     return reals.reshape(*lead, blocks * size, columns)

@@ -14,7 +14,13 @@ from jaxquant._runtime.primitive import Operation
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
 from jaxquant._types.qtype import QType
-from jaxquant.ops._block_panels import Matrices, centred_blocks, from_parameter_panels, to_reals
+from jaxquant.ops._block_panels import (
+    Matrices,
+    centred_blocks,
+    from_parameter_panels,
+    split_parameters,
+    to_reals,
+)
 from jaxquant.ops._operands import to_rank
 
 ROW_TYPE = QType(8, symmetric=True, narrow=True)
@@ -105,8 +111,9 @@ def _definition(
 ) -> list[jax.Array]:
     batch, rows, results = _batch_of([x, *operands]), None, []
     for (values, scale, zero_point, bias), count in zip(_chosen(operands), columns, strict=True):
+        scale, zero_point = split_parameters(scale, zero_point)
         weights = centred_blocks(values, zero_point, scale.shape[-2], bits)[..., :count]
-        scale = widen(from_parameter_panels(scale))[..., :count]
+        scale = from_parameter_panels(scale)[..., :count]
         rows = rows or _quantize_rows(widen(x.squeeze((-4, -3, -2))), *weights.shape[-3:-1])
         by_block = tuple(jnp.moveaxis(a, len(batch), 0) for a in (*rows, weights, scale))
         start, _ = vary_alike([jnp.zeros((*batch, count), np.float32), x])

@@ -57,12 +57,15 @@ def as_finish(to: Any, activation: Any, rounding: Any) -> tuple[QParams | None, 
     return None, Finish(dtype, rounding, *bounds)
 
 
-def check_depth(depth: Any, a: QType, b: QType) -> None:
+def max_depth(a: QType, b: QType) -> int:
     def reach(qtype: QType) -> int:
         return max(qtype.qmax, -qtype.qmin) if qtype.symmetric else qtype.qmax - qtype.qmin
 
-    limit = min((2**31 - 1) // (reach(a) * reach(b)), _MAX_DEPTH)
-    if isinstance(depth, int) and depth > limit:
+    return min((2**31 - 1) // (reach(a) * reach(b)), _MAX_DEPTH)
+
+
+def check_depth(depth: Any, a: QType, b: QType) -> None:
+    if isinstance(depth, int) and depth > (limit := max_depth(a, b)):
         raise ValueError(
             f"the depth of a product of {a} and {b} must be at most {limit}, or its sum could "
             f"overflow int32, got {depth}; split the contraction, or use narrower types"

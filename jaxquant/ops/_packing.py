@@ -12,7 +12,7 @@ from jaxquant._primitives.checks import check
 from jaxquant._types.arguments import as_choice, as_int, cast, is_concrete, on_host
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
-from jaxquant._types.qparams import SCALE_RULE, Shape, without_blocks
+from jaxquant._types.qparams import SCALE_RULE, Shape
 from jaxquant._types.qtype import QType, zero_point_rule
 from jaxquant.ops import _block_panels as block_panels
 from jaxquant.ops import _quad_panels as quad_panels
@@ -60,14 +60,12 @@ class PackedWeights(Pytree):
         check_packed("these weights", self)
         unpack = _unpack_quads if self.format == QUAD_PANELS else _unpack_blocks
         values, scale, zero_point = unpack(self)
-        q = QArray._unchecked(
+        return QArray._unchecked(
             values=cast(values.reshape(*stack_of(self), *self.shape), self.qtype.dtype),
             scale=cast(scale, np.float32),
             zero_point=cast(zero_point, np.int32),
             qtype=self.qtype,
         )
-        has_signs = self.zero_point is None and self.scale.dtype == jnp.bfloat16
-        return _with_positive_scales(q) if has_signs else q
 
     def __repr__(self) -> str:
         blocks = f", format={self.format!r}, block_size={self.block_size}"
@@ -229,24 +227,13 @@ def _unpack_blocks(w: PackedWeights) -> tuple[Any, ...]:
         return arranged(matrices, counts).reshape(*stack, *(counts if is_by_axis else w.shape))
 
     codes = block_panels.from_lines(xp.asarray(w.values), block_panels.stored_bits(w.qtype), xp)
+    scale, zero_point = block_panels.split_parameters(xp.asarray(w.scale), w.zero_point)
     return (
         arranged(codes[..., :depth, :], sizes).astype(np.int16) + offset,
-        parameter(w.scale),
+        parameter(scale),
         np.zeros((1,) * (len(stack) + len(w.shape)))
-        if w.zero_point is None
-        else parameter(w.zero_point).astype(np.int32) + offset,
-    )
-
-
-@jax.jit
-def _with_positive_scales(q: QArray) -> QArray:
-    """`-scale * code` is `scale * (~code + 1)`, which has the zero point -1."""
-    is_negative = q.scale < 0
-    return q._replace(
-        values=jnp.where(without_blocks(is_negative, q.shape), ~q.values, q.values),
-        scale=jnp.abs(q.scale),
-        zero_point=-is_negative.astype(np.int32),
-        qtype=QType(q.qtype.bits),
+        if zero_point is None
+        else parameter(zero_point).astype(np.int32) + offset,
     )
 
 
@@ -299,7 +286,10 @@ def check_packed(name: str, w: PackedWeights) -> None:
         bits = block_panels.stored_bits(w.qtype)
         codes, *parameters = block_panels.stored_shapes(w.arrangement, w.block_size, bits)
         dtypes = [["int8"], ["float32", "bfloat16"], ["int8"]]
-        dtypes = dtypes[: 2 + block_panels.has_zero_points(w.qtype)]
+        if not block_panels.has_zero_points(w.qtype):
+            dtypes.pop()
+        elif w.zero_point is None:
+            dtypes[1:] = [[block_panels.JOINT.name]]
     for field, kinds, shapes in zip(
         w._leaves, dtypes, ([codes], parameters, parameters), strict=False
     ):

@@ -20,8 +20,9 @@ void check_weights(const BlockWeights& weights, Blocks blocks) {
   require_type(weights.zero_points, Type::kInt8, "zero points");
   require_type(weights.choice, kInt, "choice");
   require_type(weights.bias, kFloat, "bias");
-  require(weights.scales.type == kFloat || weights.scales.type == Type::kBfloat16,
-          "scales must be float32 or bfloat16");
+  const Type scales = weights.scales.type;
+  require(scales == kFloat || scales == Type::kBfloat16 || scales == Type::kUint16,
+          "scales must be float32, bfloat16 or uint16");
   require(weights.result.type >= Type::kFloat16, "a result must be of floats");
   require(matrices > 0 && has_own_axes(weights.panels, {matrices, panels, lines, kLineBytes}) &&
               lines * 4 / blocks.bits == blocks.count * blocks.octets,
@@ -117,7 +118,7 @@ class Pass {
             panel_bytes,
             static_cast<int>(std::min<int64_t>(kBlockColumns, weights.columns - column)),
             locate(weights.scales) + parameter * weights.scales.item_size(),
-            weights.scales.type != kFloat,
+            weights.scales.type,
             is_absent(weights.zero_points)
                 ? nullptr
                 : reinterpret_cast<const int8_t*>(locate(weights.zero_points)) + parameter};

@@ -37,6 +37,11 @@ PRODUCTS = {
     "joined depth": (lambda w, x: x @ w.transpose(1, 0, 2).reshape(96, 9), (4, 24, 9), (3, 96)),
     "axes of one": (lambda w, x: x @ w[0, :, 0][None], (1, 64, 1, 9), (2, 3, 64)),
     "cast": (lambda w, x: x.astype(jnp.bfloat16) @ w.astype(jnp.bfloat16), (64, 20), (3, 64)),
+    "broadcast with its axes swapped": (
+        lambda w, x: x @ jax.lax.broadcast_in_dim(w, (1, 64, 64), (2, 1))[0],
+        (64, 64),
+        (3, 64),
+    ),
     "held constant": (lambda w, x: x @ jax.lax.stop_gradient(w), (64, 20), (3, 64)),
     "one of a stack": (lambda w, x: x @ w[2, 1], (3, 2, 64, 20), (3, 64)),
     "the rest of a stack": (lambda w, x: x @ w[1:], (3, 64, 20), (2, 3, 64)),
@@ -61,10 +66,18 @@ def test_a_product_takes_the_kernel(name, recipe):
 @pytest.mark.products
 @pytest.mark.parametrize(
     "recipe",
-    [FOUR_BITS, jq.Recipe(), jq.Recipe(weights="uint4", block_size=64), jq.Recipe(weights=4)],
+    [
+        FOUR_BITS,
+        jq.Recipe(),
+        jq.Recipe(weights="uint4", block_size=64),
+        jq.Recipe(weights=4),
+        jq.Recipe(block_size=32),
+        jq.Recipe(weights=2, block_size=96),
+    ],
 )
-def test_its_bits_are_those_of_the_definition(backend, recipe):
-    fn, x = lambda w, x: x @ w, normal(5, 150)
+@pytest.mark.parametrize("rows", [1, 7])
+def test_its_bits_are_those_of_the_definition(backend, recipe, rows):
+    fn, x = lambda w, x: x @ w, normal(rows, 150)
     small = jq.quantize_weights(fn, normal(150, 40), x, recipe=recipe)
     assert_same(jq.dynamic(fn)(small, x), oracle.product(x, small.unpack(), recipe.block_size))
 
@@ -161,3 +174,8 @@ def test_weights_that_were_packed_by_hand():
         assert_same(rows, oracle.reals(w).T[IDS % 20])
     depthwise = jq.quantize_dynamic(normal(3, 3, 1, 8), axis=-1)
     assert_same(jq.dynamic(lambda w: -w)(jq.ops.pack(depthwise, 8)), -oracle.reals(depthwise))
+
+
+def test_a_product_whose_sum_would_overflow_runs_in_float():
+    w = jq.ops.pack(jq.QArray(np.full((2**17, 2), 127), jq.QParams(1, -128)))
+    assert jq.dynamic(jnp.dot)(np.ones(2**17), w).tolist() == pytest.approx([255 * 2**17] * 2, 0.01)

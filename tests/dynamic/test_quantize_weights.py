@@ -69,7 +69,7 @@ def test_it_is_nearer_than_q4_0(tails):
     w = np.float32(np.random.default_rng(0).standard_t(tails, (256, 128)))
     kind = gguf.GGMLQuantizationType.Q4_0
     theirs = gguf.dequantize(gguf.quantize(w.T.copy(), kind), kind).T
-    assert np.linalg.norm(as_floats(packed(w)) - w) < np.linalg.norm(theirs - w)
+    assert np.linalg.norm(as_floats(packed(w)) - w) < 0.97 * np.linalg.norm(theirs - w)
 
 
 def test_blocks_of_zeros_and_of_any_magnitude():

@@ -59,6 +59,28 @@ def test_every_height_of_tile(backend, qtype):
 
 
 @pytest.mark.products
+@pytest.mark.parametrize("count", [1, 7])
+def test_scales_of_16_bits(backend, count):
+    rng = np.random.default_rng(0)
+    w, x = random_weights(rng, 96, 70, jq.QType(4), 32), rows(rng, count, 96)
+    w = jq.QArray(
+        w.values,
+        jq.QParams(
+            rng.integers(32, 64, (3, 70)) / 512,
+            rng.integers(-4, 4, (3, 70)),
+            "int4",
+            axis=0,
+            block_size=32,
+        ),
+    )
+    values, scale, zero_point = map(np.asarray, jax.tree.leaves(packed := ops.pack(w)))
+    joint = np.uint16((scale.view(np.int32) >> 18 << 3) + zero_point + 4)
+    for parameters in (scale.astype(jnp.bfloat16), zero_point), (joint, None):
+        short = jax.tree.structure(packed).unflatten([values, *parameters])
+        assert_same(matmul(x, short), oracle.product(x, w, 32))
+
+
+@pytest.mark.products
 @pytest.mark.parametrize("qtype", [INT4, UINT4, jq.QSYMM8, jq.QASYMM8], ids=repr)
 @pytest.mark.parametrize(("depth", "block_size"), [(64, 32), (60_000, None)])
 def test_extreme_codes_overflow_nothing(backend, qtype, depth, block_size):

@@ -48,7 +48,7 @@ def test_a_choice_is_clamped(choice, code):
         ({"scales": np.ones((1, 1, 2, 16), np.float32)}, "parameters do not fit"),
         ({"scales": np.ones((2, 1, 0, 16), np.float32)}, "blocks do not fit"),
         ({"scales": np.ones((2, 1, 4, 16), np.float32)}, "blocks do not fit"),
-        ({"scales": np.ones((2, 1, 2, 16), np.float16)}, "float32 or bfloat16"),
+        ({"scales": np.ones((2, 1, 2, 16), np.float16)}, "float32, bfloat16 or uint16"),
         ({"zero_points": np.ones((2, 1, 1, 16), np.int8)}, "parameters do not fit"),
         ({"choice": np.zeros(OWN, np.int8)}, "choice has the wrong dtype"),
         ({"bias": np.zeros((1, 1, 1, 2), np.float32)}, "wrong shape"),

@@ -13,6 +13,12 @@ constexpr int kOctet = 2 * kQuad;
 // Where there are several blocks, their depth is a multiple of this.
 constexpr int kBlockMultiple = 32;
 
+// A 4-bit code is stored with this added.
+constexpr int kNibbleOffset = 8;
+// Joint parameters are 16 bits: a scale's exponent, the first 5 bits of its fraction, and 3 bits
+// that are the zero point plus 4.
+constexpr int kJointZeroPointBits = 3, kJointOffset = 4, kJointScaleShift = 18;
+
 // One block of one quantized row.
 struct RowBlock {
   float scale;
@@ -40,7 +46,7 @@ struct WeightStrip {
   int64_t panel_bytes;
   int columns;
   const void* scales;
-  bool has_short_scales;      // bfloat16, or else float32
+  Type scale_type;            // float32, bfloat16, or uint16 for joint parameters
   const int8_t* zero_points;  // null if they are all zero
 };
 

@@ -16,33 +16,49 @@ struct ParameterPlaces {
   }
 };
 
-template <class Scale>
 JQ_INLINE F32 load_scale(const WeightStrip& strip, int64_t at) {
-  const Scale* scales = static_cast<const Scale*>(strip.scales) + at;
-  prefetch_ahead(scales, kBytesInFlight / 8);
-  return load(scales);
+  constexpr int kAhead = kBytesInFlight / 8;  // A block has so many bytes for each of its scales.
+  if (strip.scale_type == Type::kFloat32) {
+    prefetch_ahead(static_cast<const float*>(strip.scales) + at, 2 * kAhead);
+    return load(static_cast<const float*>(strip.scales) + at);
+  }
+  const auto* words = static_cast<const uint16_t*>(strip.scales) + at;
+  prefetch_ahead(words, kAhead);
+  const U32 bits = bit_cast<U32>(load(words));
+  const bool is_joint = strip.scale_type == Type::kUint16;
+  return bit_cast<F32>(is_joint ? bits >> kJointZeroPointBits << kJointScaleShift : bits << 16);
 }
 
-template <int kRows, int kVectors>
-JQ_INLINE void start_sums(I32 (&sums)[kRows][kVectors], const RowBlock* rows,
-                          const int8_t* zero_points, ParameterPlaces places, int64_t block) {
-  JQ_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    JQ_UNROLL
-    for (int i = 0; i < kVectors; ++i) sums[row][i] = splat(rows[row].start);
+JQ_INLINE I32 load_zero_point(const WeightStrip& strip, int64_t at) {
+  if (strip.scale_type == Type::kUint16) {
+    const I32 words = load(static_cast<const uint16_t*>(strip.scales) + at);
+    return (words & ((1 << kJointZeroPointBits) - 1)) - kJointOffset;
   }
-  if (__builtin_expect(zero_points == nullptr, true)) return;
-  JQ_UNROLL
-  for (int i = 0; i < kVectors; ++i) {
-    int32_t widened[kLanes];
-    JQ_ROLLED
-    for (int lane = 0; lane < kLanes; ++lane)
-      widened[lane] = zero_points[places.of(i, block) + lane];
+  int32_t widened[kLanes];
+  JQ_ROLLED
+  for (int lane = 0; lane < kLanes; ++lane) widened[lane] = strip.zero_points[at + lane];
+  return load(widened);
+}
+
+// The sums start from what cancels the zero points, and the offset with which weights are read.
+template <int kBits, int kRows, int kVectors>
+JQ_INLINE void start_sums(I32 (&sums)[kRows][kVectors], const RowBlock* rows,
+                          const WeightStrip& strip, ParameterPlaces places, int64_t block) {
+  if (strip.scale_type != Type::kUint16 && strip.zero_points == nullptr) {
     JQ_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const U32 term = load_as<U32>(widened) * static_cast<uint32_t>(rows[row].sum);
-      sums[row][i] = bit_cast<I32>(bit_cast<U32>(sums[row][i]) - term);
+      JQ_UNROLL
+      for (int i = 0; i < kVectors; ++i) sums[row][i] = splat(rows[row].start);
     }
+    return;
+  }
+  JQ_UNROLL
+  for (int i = 0; i < kVectors; ++i) {
+    const I32 factor =
+        -(kBits == 4 ? kNibbleOffset : kByteOffset) - load_zero_point(strip, places.of(i, block));
+    JQ_UNROLL
+    for (int row = 0; row < kRows; ++row)
+      sums[row][i] = bit_cast<I32>(bit_cast<U32>(factor) * static_cast<uint32_t>(rows[row].sum));
   }
 }
 
@@ -59,14 +75,12 @@ __attribute__((noinline)) void multiply_tile(const RowTile& tile, const Blocks b
   F32 running[kRows][kVectors] = {};
   for (int64_t block = 0; block < blocks.count; ++block, rows += kRows) {
     I32 sums[kRows][kVectors];
-    start_sums(sums, rows, strip.zero_points, places, block);
+    start_sums<kBits>(sums, rows, strip, places, block);
     add_octets(sums, codes, lines, blocks.octets);
     codes += blocks.octets * kRows * kOctet, lines.first += blocks.octets * lines.kBytes;
     JQ_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      const int64_t at = places.of(i, block);
-      const F32 scale =
-          strip.has_short_scales ? load_scale<Bfloat16>(strip, at) : load_scale<float>(strip, at);
+      const F32 scale = load_scale(strip, places.of(i, block));
       JQ_UNROLL
       for (int row = 0; row < kRows; ++row)
         running[row][i] += to_float(sums[row][i]) * (scale * rows[row].scale);

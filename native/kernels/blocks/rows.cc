@@ -76,7 +76,7 @@ JQ_INLINE int32_t quantize_block(const In* row, int64_t begin, int64_t end, int6
 template <class In>
 void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, const RowTile tile) {
   const int64_t size = blocks.octets * kOctet;
-  const int32_t offset = blocks.bits == 4 ? 8 : kByteOffset;
+  const int32_t offset = blocks.bits == 4 ? kNibbleOffset : kByteOffset;
   for (int index = 0; index < tile.rows; ++index) {
     const In* row = static_cast<const In*>(rows[index]);
     RowBlock* const first = tile.blocks + index;
