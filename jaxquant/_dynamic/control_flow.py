@@ -21,7 +21,10 @@ def as_written(step: Step, *operands: Any) -> Any:
 
 def _scan(run: Run, step: Step, *operands: Any) -> list[Any]:
     params = step.params
-    first, carried = params["num_consts"], params["num_carry"]
+    if "ft_in" in params:  # Newer versions of JAX give the operands' groups, and not their counts.
+        first, carried, _ = map(len, params["ft_in"].unpack())
+    else:
+        first, carried = params["num_consts"], params["num_carry"]
     constants, start, xs = operands[:first], operands[first:][:carried], operands[first + carried :]
     stacks = {i: x for i, x in enumerate(xs) if isinstance(x, View) and x.is_stacked(0)}
 

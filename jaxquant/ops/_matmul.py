@@ -1,6 +1,6 @@
 """The matrix product."""
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -44,8 +44,9 @@ def matmul(
         >>> ops.matmul(a, b, to=jnp.int32), ops.matmul(a, b, to=jnp.float32)
         (Array([4], dtype=int32), Array([2.], dtype=float32))
     """
-    if not isinstance(a, QArray):
+    if isinstance(b, PackedWeights) and not isinstance(a, QArray):
         return _of_floats(a, b, to, bias, activation, rounding)
+    a = cast(QArray, a)  # The next line sees to that.
     check_bytes("a", a)
     check_weights("b", b)
     shape = _result_shape(a.shape, _shape_of(b))
@@ -59,11 +60,6 @@ def matmul(
 
 
 def _of_floats(a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any) -> jax.Array:
-    if not isinstance(b, PackedWeights):
-        raise TypeError(
-            f"a must be a QArray, or else b must come from `pack`, got {type(a).__name__} and "
-            f"{type(b).__name__}"
-        )
     rows, dtype = as_floats("a", a), as_float_dtype("for float rows, to", to)
     as_choice("rounding", rounding, MODES)
     check_matrix("b", b)

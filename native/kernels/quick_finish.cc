@@ -22,7 +22,7 @@ struct Rescaler {
   // A tie rounds up, unless kTiesAway. Then all is doubled, so that the nudge is a whole unit.
   template <bool kTiesAway>
   JQ_INLINE I32 rescale(I32 sum) const {
-    const I32 a = kTiesAway ? sum + sum : sum;
+    const I32 a = kTiesAway ? wrapping_add(sum, sum) : sum;  // Lanes past the end hold anything.
     const I32 high = high_halves(multiply_even(a, even_multiplier) + U64(even_addend),
                                  multiply_even(odd_to_even(a), odd_multiplier) + U64(odd_addend));
     return shift_right(kTiesAway ? high + (sum < zero_sum) : high, shift);

@@ -22,7 +22,7 @@ struct PlanState : Plan {
 std::vector<Value> decode_values(Shape numbers, ffi::Span<const uint8_t> constants) {
   constexpr int64_t kMaxSize = INT32_MAX, kMaxRank = 32;
   std::vector<Value> values;
-  for (size_t rank; numbers.count > 0; numbers = numbers.after(4 + rank)) {
+  for (size_t rank = 0; numbers.count > 0; numbers = numbers.after(4 + rank)) {
     require(numbers.count > 4 && numbers[3] > 0 && numbers[3] <= kMaxRank &&
                 (rank = numbers[3]) <= numbers.count - 4 && numbers[2] >= 0 &&
                 numbers[2] <= static_cast<int64_t>(Type::kFloat32),

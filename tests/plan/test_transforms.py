@@ -60,7 +60,9 @@ def exported(shape):
         names = "product", "binary", "pool"
         allowed = [jax.export.DisabledSafetyCheck.custom_call(f"jaxquant_{n}_v1") for n in names]
         spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, like=x.shape), x.dtype)
-        stored = jax.export.export(jax.jit(run), disabled_checks=allowed)(spec).serialize()
+        stored = jax.export.export(jax.jit(run), platforms=["cpu"], disabled_checks=allowed)(
+            spec
+        ).serialize()
         return jax.export.deserialize(stored).call(x)
 
     return transform

@@ -79,5 +79,6 @@ def test_averages_need_only_the_targets_that_they_needed_in_the_first_release():
 
     q = jq.QArray(np.arange(32, dtype=np.int8).reshape(1, 2, 2, 8), jq.QParams(0.5))
     allowed = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{n}_v1") for n in ("pool", "sum")]
-    for codes in export.export(jax.jit(averages), disabled_checks=allowed)(q).call(q):
+    exported = export.export(jax.jit(averages), platforms=["cpu"], disabled_checks=allowed)(q)
+    for codes in exported.call(q):
         assert codes.ravel().tolist() == list(range(12, 20))

@@ -38,10 +38,11 @@ JQ_INLINE void multiply_units() {
 }
 #else
 // A software model, for tests on processors that lack them. Like them, it traps unless configured.
-inline thread_local struct {
+struct Units {
   bool are_configured;
   uint8_t bytes[8][kUnitRows][kChunk];
-} units;
+};
+inline thread_local Units units;
 
 inline auto& unit_rows(int unit) {
   if (!units.are_configured) __builtin_trap();

@@ -15,7 +15,7 @@ struct ColumnPairs {
   Vector left, right;
 };
 
-template <bool kStarts, int kBits, int kRows, int kVectors>
+template <int kBits, int kRows, int kVectors>
 JQ_INLINE void add_octet(ColumnPairs<int16x8_t> (&sums)[kRows][kVectors], const int8_t* codes,
                          OctetLines<kBits> lines) {
   JQ_UNROLL
@@ -27,7 +27,7 @@ JQ_INLINE void add_octet(ColumnPairs<int16x8_t> (&sums)[kRows][kVectors], const 
       JQ_UNROLL
       for (int i = 0; i < kVectors; ++i) {
         const auto weights = vreinterpretq_s8_u32(lines.template quads<kByteOffset>(i, half));
-        const auto [left, right] = kStarts && half == 0 ? ColumnPairs<int16x8_t>{} : sums[row][i];
+        const auto [left, right] = sums[row][i];
         sums[row][i] = {vmlal_s8(left, vget_low_s8(weights), vget_low_s8(quad)),
                         vmlal_high_s8(right, weights, quad)};
       }
@@ -40,15 +40,12 @@ JQ_INLINE void add_octets(I32 (&sums)[kRows][kVectors], const int8_t* codes,
                           OctetLines<kBits> lines, int64_t count) {
   constexpr int kRun = kBits == 4 ? 4 : 1;
   ColumnPairs<I32> wide[kRows][kVectors] = {};
-  while (count > 0) {
-    ColumnPairs<int16x8_t> narrow[kRows][kVectors];
-    add_octet<true>(narrow, codes, lines);
+  for (; count > 0; count -= kRun) {
+    ColumnPairs<int16x8_t> narrow[kRows][kVectors] = {};
+    const int run = count < kRun ? count : kRun;
     JQ_ROLLED
-    for (int done = 1; --count, codes += kRows * kOctet, lines.template advance<kVectors>(),
-             done < kRun && count > 0;
-         ++done) {
-      add_octet<false>(narrow, codes, lines);
-    }
+    for (int i = 0; i < run; ++i, codes += kRows * kOctet, lines.template advance<kVectors>())
+      add_octet(narrow, codes, lines);
     JQ_UNROLL
     for (int row = 0; row < kRows; ++row) {
       JQ_UNROLL
