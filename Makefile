@@ -19,7 +19,8 @@ test-gpu: .venv/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 14 $(PYTEST_OPTIONS) --every-combination \
 	  -m 'not (acl or long or torch)'
 	compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
-	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py
+	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py \
+	  tests/ops/test_large_products.py
 
 lint: .venv/has-lint
 	$(BIN)/ruff check

@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=(*SUITES, "models", "language", "gpu"),
+        choices=(*SUITES, "models", "language", "gpu", "gpu_products"),
         default=SUITES,
         type=str.lower,
     )

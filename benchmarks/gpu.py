@@ -46,9 +46,9 @@ def ours(function: Callable[..., Any], *arguments: Any) -> Contenders:
 
 
 @functools.cache
-def data(dtype: Any, side: int = SIDE) -> jax.Array:
+def data(dtype: Any) -> jax.Array:
     spread = {"int8": 40, "int32": 9000}.get(dtype, 1)
-    return (jax.random.normal(jax.random.key(0), (side, side)) * spread).astype(dtype)
+    return (jax.random.normal(jax.random.key(0), (SIDE, SIDE)) * spread).astype(dtype)
 
 
 def to_codes(steps: jax.Array, zero_point: Any) -> jax.Array:
@@ -132,27 +132,6 @@ def dynamic(size: int) -> Contenders:
     return contenders | {"jnp": plain, "limit": copy(5 if granularity else 9)}
 
 
-def matmul() -> Contenders:
-    codes, scale = data("int8", 8192), np.linspace(0.01, 0.02, 8192, dtype=np.float32)
-    a, b = (
-        jq.QArray(codes, jq.QParams(0.02, 3)),
-        jq.QArray(codes, jq.QParams(scale, 0, jq.QSYMM8, axis=1)),
-    )
-
-    def bare(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.einsum("mk,nk->mn", a, b, preferred_element_type=np.int32)
-
-    return {
-        OURS: queued(
-            lambda a, b, to: jq.ops.matmul(a, b, to=to).values, a, jq.ops.pack(b), jq.QParams(0.9)
-        ),
-        "jnp": queued(
-            lambda a, b, s: to_codes(bare(a, b) * s, 0), codes, codes, jnp.asarray(scale)
-        ),
-        "limit": queued(bare, codes, codes),
-    }
-
-
 def rows() -> Iterator[Row]:
     row = functools.partial(Row, checks_results=False, calls=CALLS)
     for group, options in {
@@ -164,4 +143,3 @@ def rows() -> Iterator[Row]:
             yield row(group, name, functools.partial(primitive, name, *options))
     for case, size in {"per tensor": SIDE**2, "per row": SIDE, "per block of 32": 32}.items():
         yield row("quantize_dynamic", case, functools.partial(dynamic, size))
-    yield row("matmul", "8192×8192×8192", matmul)

@@ -59,8 +59,8 @@ def line(result: Result) -> str:
 def write(suite: str, results: list[Result], folder: Path) -> Path:
     hardware = f"{cpuinfo.get_cpu_info()['brand_raw']}, {THREADS} threads"
     page = folder / f"{suite}-{BACKEND}-{THREADS}-threads.md"
-    if suite == "gpu":
-        hardware, page = jax.devices()[0].device_kind, folder / "gpu.md"
+    if suite.startswith("gpu"):
+        hardware, page = jax.devices()[0].device_kind, folder / f"{suite}.md"
     names = list(dict.fromkeys(name for result in results for name in result.microseconds))
     ratios = list(dict.fromkeys(name for result in results for name in _ratios(result)))
     table = [["", "", *names, *ratios], ["---"] * 2 + ["---:"] * (len(names) + len(ratios))]

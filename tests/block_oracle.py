@@ -1,8 +1,11 @@
 """The product of float rows and weights in blocks, as docs/numerics.md defines it, in NumPy."""
 
+import jax.numpy as jnp
 import numpy as np
+from samples import assert_same
 
 import jaxquant as jq
+from jaxquant._runtime.backend import requested
 
 
 def random_weights(rng, depth, columns, qtype, block_size=None):
@@ -30,13 +33,32 @@ def reals(w):
     return np.float32(centred) * scale
 
 
-def product(x, w, block_size=None, bias=0, dtype=np.float32):
+def terms(x, w, block_size):
+    """What each block adds."""
     x, (centred, scales) = np.asarray(x, np.float32), centred_and_scales(w)
-    total, size = np.zeros((*x.shape[:-1], w.shape[1]), np.float32), block_size or len(centred)
+    size = block_size or len(centred)
     for first in range(0, len(centred), size):
         block = x[..., first : first + size]
         reach = np.abs(block).max(-1, keepdims=True)
         scale = np.where(reach < 2.0**-126, 1, np.maximum(reach / np.float32(127), 2.0**-125))
-        sums = np.int64(np.rint(block / scale)) @ centred[first : first + size]
-        total = total + np.float32(sums) * (scale * scales[first])
-    return (total + np.asarray(bias, np.float32)).astype(dtype)
+        sums = np.float64(np.rint(block / scale)) @ np.float64(centred[first : first + size])
+        yield np.float32(sums) * (scale * scales[first])
+
+
+def product(x, w, block_size=None, bias=0, dtype=np.float32):
+    return (sum(terms(x, w, block_size)) + np.asarray(bias, np.float32)).astype(dtype)
+
+
+def assert_product(found, x, w, block_size=None, bias=0, dtype=np.float32, low=-np.inf):
+    """Equality, but for the CUDA kernels with several blocks, which get the stated bound."""
+    expected = np.maximum(product(x, w, block_size, bias, dtype), dtype(low))
+    is_on_gpu = any(device.platform == "gpu" for device in found.devices())
+    if not (is_on_gpu and block_size and requested() != "jnp"):
+        return assert_same(found, expected)
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    sizes = [np.float64(np.abs(term)) for term in terms(x, w, block_size)]
+    bound = (len(sizes) + 1) * 2.0**-23 * (sum(sizes) + np.abs(np.float64(bias)))
+    last_rounding = (
+        (dtype != np.float32) * np.float64(jnp.finfo(dtype).eps) * np.abs(np.float64(expected))
+    )
+    assert (np.abs(np.float64(found) - np.float64(expected)) <= bound + last_rounding).all()

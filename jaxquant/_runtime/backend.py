@@ -72,6 +72,11 @@ def _has_cuda() -> bool:
         return False
 
 
+def has_tensor_cores() -> bool:
+    """Whether the CUDA products can run: they need Ampere or later."""
+    return _has_cuda() and all(float(gpu.compute_capability) >= 8 for gpu in jax.devices(CUDA))
+
+
 def _as_backend(argument: str, name: str, choices: tuple[str, ...]) -> str:
     return as_choice(f"on this machine, {argument}", name, (*choices, AUTO))
 

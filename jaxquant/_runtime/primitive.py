@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,15 @@ _ATTRIBUTE_TYPES: dict[type, Callable[[Any], Any]] = {
 _OPERATIONS: dict[Primitive, "Operation"] = {}
 
 
+class CudaKernel(NamedTuple):
+    """For Ampere and later. It takes only some operands, and those in a layout of its own."""
+
+    # Whether to use it, from the abstract operands, `is_forced` and the options. Unless it is
+    # forced, it also declines what XLA does faster.
+    serves: Callable[..., bool]
+    call: Callable[..., Any]  # like the definition
+
+
 class Operation:
     """A primitive whose operands have one rank and broadcast against each other.
 
@@ -48,6 +57,7 @@ class Operation:
             `vmap` then adds its axis in front.
         prefers_cuda: The roundings for which its CUDA kernel is faster in a model than what XLA
             fuses.
+        cuda_kernel: Its CUDA kernel, if that is not the CPU's target as it is.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
         is_exported: False for a kernel whose work a release did without it. Programs list the
@@ -65,12 +75,13 @@ class Operation:
         multiple_results: bool = False,
         roles: str | Callable[..., str] = "->",
         prefers_cuda: Sequence[str] = (),
+        cuda_kernel: CudaKernel | None = None,
         implied: Sequence[str] = (),
         is_exported: bool = True,
     ) -> None:
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
         self._definition, self._has_kernel, self._is_exported = definition, has_kernel, is_exported
-        self._sketch = sketch
+        self._sketch, self._cuda_kernel = sketch, cuda_kernel
         target = f"jaxquant_{name}_v{version}"
         self._kernel = jax.ffi.ffi_lowering(target)
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
@@ -81,7 +92,9 @@ class Operation:
         batching.primitive_batchers[primitive] = self._batch
         mlir.register_lowering(primitive, self._lower_for_others)
         mlir.register_lowering(primitive, self._lower_for_cpu, platform="cpu")
-        if target in backends.cuda_targets:
+        if cuda_kernel:
+            mlir.register_lowering(primitive, self._lower_with_cuda_kernel, platform="cuda")
+        elif target in backends.cuda_targets:
             mlir.register_lowering(primitive, self._lower_for_cuda, platform="cuda")
 
     def __call__(self, *operands: jax.Array, **options: Any) -> Any:
@@ -200,6 +213,24 @@ class Operation:
         is_wanted = backend == backends.CUDA or (backend == backends.AUTO and is_fast)
         return self._lower(ctx, operands, backend if is_wanted else backends.JNP, options)
 
+    def _lower_with_cuda_kernel(
+        self, ctx: Any, *operands: Any, backend: str, **options: Any
+    ) -> Any:
+        if explicit_mesh(ctx.avals_in) is not None:
+            return self._lower(ctx, operands, backend, options)
+        kernel = self._cuda_kernel
+        if (
+            kernel
+            and backend in (backends.AUTO, backends.CUDA)
+            and backends.has_tensor_cores()
+            and sees_whole_operands(ctx.module_context.axis_context)
+            and not (ctx.is_forward_compat() or ctx.dim_var_values)
+            and kernel.serves(*ctx.avals_in, is_forced=backend == backends.CUDA, **options)
+        ):
+            lower = mlir.lower_fun(kernel.call, multiple_results=self._primitive.multiple_results)
+            return lower(ctx, *operands, **options)
+        return self._lower_definition(ctx, operands, options)
+
     def _lower(self, ctx: Any, operands: Any, backend: str, options: dict[str, Any]) -> Any:
         if explicit_mesh(ctx.avals_in) is not None:
 
@@ -220,7 +251,7 @@ class Operation:
     def kernel_attributes(self, options: dict[str, Any]) -> dict[str, Any] | None:
         """What the kernel takes for these options, or None if there is no kernel for them."""
         stated = {name: option for name, option in options.items() if name not in self._implied}
-        return _attributes(stated) if self._has_kernel(**options) else None
+        return as_attributes(stated) if self._has_kernel(**options) else None
 
 
 def kernel_attributes(primitive: Primitive, *, backend: str, **options: Any) -> Any:
@@ -247,7 +278,7 @@ def _compiled(primitive: Primitive, **options: Any) -> Callable[..., Any]:
     return jax.jit(functools.partial(primitive.bind, **options))
 
 
-def _attributes(options: dict[str, Any]) -> dict[str, Any]:
+def as_attributes(options: dict[str, Any]) -> dict[str, Any]:
     """Options as the handlers take them."""
     attributes: dict[str, Any] = {}
     for name, option in options.items():

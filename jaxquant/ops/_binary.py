@@ -16,6 +16,7 @@ from jaxquant._types.qparams import MAX_SCALE, MIN_SCALE, nearest_zero_point
 from jaxquant._types.qtype import QType
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._clamp import bound_code
+from jaxquant.ops._cuda_products import ADDITION
 
 _IN_FLOAT: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "add": jnp.add,
@@ -103,7 +104,12 @@ def _define_comparison(*operands: Any, operation: str) -> jax.Array:
 
 
 binary = Operation(
-    "binary", _definition, sketch=_sketch, has_kernel=_has_kernel, implied=("are_uniform",)
+    "binary",
+    _definition,
+    sketch=_sketch,
+    has_kernel=_has_kernel,
+    cuda_kernel=ADDITION,
+    implied=("are_uniform",),
 )
 binary.refuse_gradients("ops")
 comparison = Operation("comparison", _define_comparison, has_kernel=no_kernel)

@@ -21,6 +21,7 @@ from jaxquant.ops._block_panels import (
     split_parameters,
     to_reals,
 )
+from jaxquant.ops._cuda_products import BLOCKS
 from jaxquant.ops._operands import to_rank
 
 ROW_TYPE = QType(8, symmetric=True, narrow=True)
@@ -160,6 +161,7 @@ _operation = Operation(
     sketch=_sketch,
     multiple_results=True,
     roles="####->####",
+    cuda_kernel=BLOCKS,
     implied=("columns",),
 )
 _operation.define_jvp(_tangent)

@@ -25,6 +25,7 @@ from jaxquant._types.qparams import nearest_zero_point
 from jaxquant._types.qtype import QType
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._clamp import clamp_codes
+from jaxquant.ops._cuda_products import LAYER
 from jaxquant.ops._quad_panels import from_panels, has_panels, panel_sums, to_signed
 from jaxquant.ops._window import Windows, patches
 
@@ -164,5 +165,12 @@ def _roles(*, groups: int, packed: bool, **options: Any) -> str:
     return f".###,....,....,###{columns},....->.##{columns}"
 
 
-product = Operation("product", _definition, sketch=_sketch, roles=_roles, implied=("columns",))
+product = Operation(
+    "product",
+    _definition,
+    sketch=_sketch,
+    roles=_roles,
+    cuda_kernel=LAYER,
+    implied=("columns",),
+)
 product.refuse_gradients("ops")

@@ -7,18 +7,28 @@ if(NOT cuda_choice OR (cuda_choice STREQUAL "AUTO" AND CMAKE_CROSSCOMPILING))
   return()
 endif()
 
-# SASS for this machine's GPU, and PTX that a driver can compile for any other.
-set(cuda_flags -gencode=arch=compute_75,code=compute_75)
+# SASS for this machine's GPU, and PTX that a driver can compile for any other from `oldest` on.
+function(choose_architectures variable oldest)
+  set(flags -gencode=arch=compute_${oldest},code=compute_${oldest})
+  foreach(architecture IN LISTS JAXQUANT_CUDA_ARCHITECTURES)
+    if(NOT architecture LESS oldest)
+      if(architecture EQUAL 90)
+        set(architecture 90a) # with the instructions that only Hopper has
+      endif()
+      list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+    endif()
+  endforeach()
+  set(${variable} ${flags} PARENT_SCOPE)
+endfunction()
 execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
   OUTPUT_VARIABLE capabilities ERROR_QUIET)
 if(NOT DEFINED JAXQUANT_CUDA_ARCHITECTURES AND capabilities MATCHES "^([0-9]+)\\.([0-9])")
   set(JAXQUANT_CUDA_ARCHITECTURES ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
 endif()
-foreach(architecture IN LISTS JAXQUANT_CUDA_ARCHITECTURES)
-  list(APPEND cuda_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
-endforeach()
+choose_architectures(from_turing 75)
+choose_architectures(from_ampere 80)
 # Denormals are flushed, as XLA has them on the CPU.
-list(APPEND cuda_flags -std=c++17 -O3 --fmad=false --ftz=true -DJQ_ISA=cuda
+set(cuda_flags -std=c++17 -O3 --fmad=false --ftz=true -DJQ_ISA=cuda
   -ccbin=${CMAKE_CXX_COMPILER} -Xcompiler=-fPIC,-fvisibility=hidden
   -I${PROJECT_SOURCE_DIR}/native -I${PROJECT_SOURCE_DIR}/native/isa/portable)
 if(JAXQUANT_WERROR)
@@ -36,7 +46,7 @@ set(cuda_problem "nvcc 12 or newer was not found")
 if(TARGET CUDA::cudart_static AND CUDAToolkit_NVCC_EXECUTABLE)
   file(WRITE ${CMAKE_BINARY_DIR}/cuda_check.cu "#include \"cuda/walk.cuh\"\n")
   execute_process(
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${cuda_flags} -c cuda_check.cu
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} ${from_turing} ${cuda_flags} -c cuda_check.cu
     WORKING_DIRECTORY ${CMAKE_BINARY_DIR}
     RESULT_VARIABLE failed ERROR_VARIABLE cuda_problem)
   if(NOT failed)
@@ -51,14 +61,19 @@ if(NOT cuda_problem STREQUAL "" OR failed)
   return()
 endif()
 
-file(GLOB cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cu)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/*.cu)
 foreach(source IN LISTS cuda_sources)
   cmake_path(GET source FILENAME name)
   set(object ${CMAKE_BINARY_DIR}/${name}.o)
+  set(architectures ${from_turing})
+  if(source MATCHES "/products/[^/]*$")
+    set(architectures ${from_ampere})
+  endif()
   add_custom_command(OUTPUT ${object} DEPENDS ${source} DEPFILE ${object}.d VERBATIM
-    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE} ${cuda_flags}
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE} ${architectures} ${cuda_flags}
       -MD -MF ${object}.d -c ${source} -o ${object})
   target_sources(_native PRIVATE ${object})
 endforeach()
-target_sources(_native PRIVATE ${CMAKE_CURRENT_LIST_DIR}/handlers.cc)
+target_sources(_native PRIVATE
+  ${CMAKE_CURRENT_LIST_DIR}/handlers.cc ${CMAKE_CURRENT_LIST_DIR}/products/handlers.cc)
 target_link_libraries(_native PRIVATE CUDA::cudart_static)

@@ -1,11 +1,10 @@
 // The CUDA handlers of the targets in native/xla that have a kernel here.
 #include "cuda/api.h"
+#include "cuda/binding.h"
 #include "operators/dequantize.h"
 #include "operators/output_stage.h"
 #include "operators/quantize.h"
 #include "operators/requantize.h"
-#include "runtime/dispatch.h"
-#include "xla/call.h"
 
 namespace jq::cuda {
 namespace {
@@ -46,13 +45,9 @@ template <class Select>
 void run(cudaStream_t stream, Select select, Tensors operands, Tensor result, CodeOptions options) {
   const Call call = {stream, make_layout(operands, result, options.range), operands[0].type,
                      result.type, options.rounding};
-  cuda_calls.fetch_add(1, std::memory_order_relaxed);
   const Launch launch = required(select(call));
   if (call.layout.size > 0) launch(call);
-  if (const cudaError_t error = cudaGetLastError(); error != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA failed: ") + cudaGetErrorString(error) +
-                             ". JAXQUANT_BACKEND=jnp gives the same results without these kernels");
-  }
+  check_launches();
 }
 
 // Serves the operators whose operands are one input and then its parameters.
@@ -84,13 +79,6 @@ void quantize_dynamic(cudaStream_t stream, const CustomCall& call) {
   };
   measure(stream, select, call.in[0], checked(call.out.after(1), kDequantizeSignature), call.out[0],
           call.code_options());
-}
-
-// The attribute `backend` names an instruction set, which means nothing here.
-ffi::Ffi* bind_cuda(const char* name, size_t operands, size_t results,
-                    void (*handler)(cudaStream_t, const CustomCall&)) {
-  return bind<ffi::PlatformStream<cudaStream_t>>(name, operands, results, handler,
-                                                 {ffi::Traits::kCmdBufferCompatible});
 }
 
 JQ_TARGET(cuda, jaxquant_quantize_v1, 3, 1, unary<select_quantize, kQuantizeSignature>);

@@ -17,8 +17,8 @@ namespace jq::cuda {
 
 constexpr int kThreads = 256;
 
-template <class T, int kCount>
-struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+template <class T, int kCount, int kAlignment = (sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16)>
+struct alignas(kAlignment) Vector {
   T element[kCount];
 };
 

@@ -1,4 +1,4 @@
-// Combines two arrays of codes. kernels/binary.h says what the parameters mean.
+// Combines two arrays of codes. kernels/binary_parameters.h says what the parameters mean.
 #pragma once
 
 #include "runtime/elementwise.h"

@@ -51,6 +51,9 @@ struct CustomCall {
   WindowOptions windows() const {
     return {sizes("window"), sizes("strides"), sizes("dilation"), sizes("padding")};
   }
+  ProductOperands product_operands() const {
+    return {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8]};
+  }
   ProductOptions product_options() const {
     const auto format = get<bool>("packed") ? WeightFormat::kQuadPanels : WeightFormat::kHwio;
     return {code_options(), windows(),         get<int64_t>("groups"),
@@ -68,8 +71,8 @@ inline ffi::Error as_error(const char* target, const std::exception& error) {
 
 // For a target whose operator checks the number of its buffers.
 constexpr size_t kAnyNumber = SIZE_MAX;
-// A product in blocks has the most: its rows, and six for each of four results.
-constexpr size_t kMaxBuffers = 25;
+// A product in blocks has the most: its rows, six for each of four results, and a workspace of two.
+constexpr size_t kMaxBuffers = 27;
 
 // Makes a handler that calls serve(context, call), and reports what that throws to XLA.
 template <class Context, class Serve>

@@ -78,8 +78,7 @@ struct CpuCall : CustomCall {
              floats(out[0]), static_cast<int32_t*>(out[1].data), floats(out[2]));
   }
   void product() const {
-    const ProductOperands given = {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8]};
-    prepare_product(backend, executor.threads(), given, out[0], product_options())
+    prepare_product(backend, executor.threads(), product_operands(), out[0], product_options())
         .run(executor, in[0].data, in[3].data, out[0].data);
   }
   void block_product() const {

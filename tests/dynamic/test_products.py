@@ -63,6 +63,7 @@ def test_a_product_takes_the_kernel(name, recipe):
     assert is_packed(check(fn, normal(*w), normal(*x), calls=[1], recipe=recipe))
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.parametrize(
     "recipe",
@@ -79,7 +80,7 @@ def test_a_product_takes_the_kernel(name, recipe):
 def test_its_bits_are_those_of_the_definition(backend, recipe, rows):
     fn, x = lambda w, x: x @ w, normal(rows, 150)
     small = jq.quantize_weights(fn, normal(150, 40), x, recipe=recipe)
-    assert_same(jq.dynamic(fn)(small, x), oracle.product(x, small.unpack(), recipe.block_size))
+    oracle.assert_product(jq.dynamic(fn)(small, x), x, small.unpack(), recipe.block_size)
 
 
 def test_products_of_the_same_rows_share_a_call(backend):
@@ -170,7 +171,7 @@ def test_weights_that_were_packed_by_hand():
     for qtype, block_size in (jq.QASYMM8, None), (jq.QType(4), 32):
         w = oracle.random_weights(rng, 64, 20, qtype, block_size)
         y, rows = jq.dynamic(lambda w, x: (x @ w, w.T[IDS % 20]))(jq.ops.pack(w), x)
-        assert_same(y, oracle.product(x, w, block_size))
+        oracle.assert_product(y, x, w, block_size)
         assert_same(rows, oracle.reals(w).T[IDS % 20])
     depthwise = jq.quantize_dynamic(normal(3, 3, 1, 8), axis=-1)
     assert_same(jq.dynamic(lambda w: -w)(jq.ops.pack(depthwise, 8)), -oracle.reals(depthwise))

@@ -39,6 +39,7 @@ def test_sums(backend, name):
 
 
 @pytest.mark.products
+@pytest.mark.cuda
 def test_depthwise_extremes(backend):
     x = jq.QArray(np.full((1, 5, 5, 33), 255), jq.QParams(1, 0, "uint8"))
     w = jq.QArray(np.full((3, 3, 1, 33), -128), jq.QParams(1, 127))
@@ -48,6 +49,7 @@ def test_depthwise_extremes(backend):
 
 @pytest.mark.parametrize("groups", [1, 6])
 @pytest.mark.parametrize("batch", [(), (2,), (2, 3)], ids=str)
+@pytest.mark.cuda
 def test_one_dimension_with_any_batch(backend, batch, groups):
     rng, to = np.random.default_rng(0), jq.QParams(0.7, -3)
     x = random_qarray(rng, jq.QASYMM8, (*batch, 21, 6))

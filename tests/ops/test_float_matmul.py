@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from block_oracle import random_weights
+from block_oracle import assert_product, random_weights
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from samples import assert_same
 
@@ -22,6 +22,7 @@ def rows(rng, *shape):
     return np.float32(rng.normal(size=shape) * 2 ** rng.uniform(-3, 3, shape))
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.parametrize(
     "qtype", [INT4, UINT4, jq.QType(3), jq.QSYMM8, jq.QASYMM8, jq.QType(6, False, True)], ids=repr
@@ -43,9 +44,10 @@ def test_equals_the_definition(backend, qtype, depth, block_size, format, count,
     w, x = random_weights(rng, depth, columns, qtype, block_size), rows(rng, count, depth)
     bias = rows(rng, columns)
     found = matmul(x, ops.pack(w, format=format), bias=bias)
-    assert_same(found, oracle.product(x, w, block_size, bias))
+    assert_product(found, x, w, block_size, bias)
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.native
 @pytest.mark.parametrize("qtype", [INT4, jq.QASYMM8], ids=repr)
@@ -55,9 +57,10 @@ def test_every_height_of_tile(backend, qtype):
     counts = range(1, len(x) + 1)
     results = jax.jit(lambda x, w: [matmul(x[:n], w) for n in counts])(x, ops.pack(w))
     for count, found in zip(counts, results, strict=True):
-        assert_same(found, oracle.product(x[:count], w, 64))
+        assert_product(found, x[:count], w, 64)
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.parametrize("count", [1, 7])
 def test_scales_of_16_bits(backend, count):
@@ -77,9 +80,10 @@ def test_scales_of_16_bits(backend, count):
     joint = np.uint16((scale.view(np.int32) >> 18 << 3) + zero_point + 4)
     for parameters in (scale.astype(jnp.bfloat16), zero_point), (joint, None):
         short = jax.tree.structure(packed).unflatten([values, *parameters])
-        assert_same(matmul(x, short), oracle.product(x, w, 32))
+        assert_product(matmul(x, short), x, w, 32)
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.parametrize("qtype", [INT4, UINT4, jq.QSYMM8, jq.QASYMM8], ids=repr)
 @pytest.mark.parametrize(("depth", "block_size"), [(64, 32), (60_000, None)])
@@ -93,9 +97,10 @@ def test_extreme_codes_overflow_nothing(backend, qtype, depth, block_size):
         jq.QArray(np.tile(extremes, (depth, 1)), params),
         np.float32([[1], [-1]]).repeat(depth, 1),
     )
-    assert_same(matmul(x, ops.pack(w, format="block panels")), oracle.product(x, w, block_size))
+    assert_product(matmul(x, ops.pack(w, format="block panels")), x, w, block_size)
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.optimized
 def test_rows_at_ties_and_at_the_ends_of_float32(backend):
@@ -107,19 +112,21 @@ def test_rows_at_ties_and_at_the_ends_of_float32(backend):
     ends[3, :32] = 1e-40
     x = np.concatenate([ties, np.nextafter(ties, 0), ends])
     w = random_weights(rng, 64, 20, INT4, 32)
-    assert_same(matmul(x, ops.pack(w)), oracle.product(x, w, 32))
+    assert_product(matmul(x, ops.pack(w)), x, w, 32)
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other(backend):
     rng = np.random.default_rng(2)
     w, x = random_weights(rng, 64, 20, INT4, 32), rows(rng, 4, 64)
     x[0, 3], x[1, 63], x[2, 40] = np.nan, np.inf, -np.inf
-    found = np.asarray(matmul(x, ops.pack(w)))
+    found = matmul(x, ops.pack(w))
     assert np.isnan(found[:3]).all()
-    assert_same(found[3], oracle.product(x[3], w, 32))
+    assert_product(found[3], x[3], w, 32)
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.parametrize("given", [np.float32, np.float16, jnp.bfloat16])
 @pytest.mark.parametrize("to", [np.float32, np.float16, jnp.bfloat16])
@@ -128,16 +135,17 @@ def test_dtypes_and_an_activation(backend, given, to):
     w, x = random_weights(rng, 96, 35, UINT4, 32), rows(rng, 2, 3, 96).astype(given)
     bias = rows(rng, 35).astype(given)
     found = ops.matmul(x, ops.pack(w), bias=bias, to=to, activation=(-20, None))
-    assert_same(found, np.maximum(oracle.product(x, w, 32, bias, to), to(-20)))
+    assert_product(found, x, w, 32, bias, to, low=-20)
 
 
+@pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.slow
 @pytest.mark.parametrize(("count", "depth", "columns"), [(1, 1024, 2000), (700, 4096, 70)])
 def test_work_that_threads_share(backend, count, depth, columns):
     rng = np.random.default_rng(4)
     w, x = random_weights(rng, depth, columns, INT4, 32), rows(rng, count, depth)
-    assert_same(matmul(x, ops.pack(w)), oracle.product(x, w, 32))
+    assert_product(matmul(x, ops.pack(w)), x, w, 32)
 
 
 def test_input_as_users_bring_it(backend):
@@ -157,14 +165,18 @@ def layers():
     return ws, stack, rows(rng, 4, 3, 64), rows(rng, 4, 64)
 
 
+@pytest.mark.cuda
 def test_vmap_over_rows_weights_and_biases(backend, layers):
-    ws, stack, x, bias = layers
+    _, _, x, bias = layers
+    # With one block, every back end has the same bits.
+    ws = [random_weights(np.random.default_rng(seed), 64, 64, UINT4) for seed in range(4)]
+    stack = jax.vmap(ops.pack)(jax.tree.map(lambda *leaves: np.stack(leaves), *ws))
 
     def layer(x, w, bias):
         return matmul(x, w, bias=bias)
 
     each = np.array(
-        [[oracle.product(own, w, 32, b) for w, b in zip(ws, bias, strict=True)] for own in x]
+        [[oracle.product(own, w, None, b) for w, b in zip(ws, bias, strict=True)] for own in x]
     )
     assert_same(jax.vmap(layer)(x, stack, bias), each[range(4), range(4)])
     assert_same(matmul(x, stack, bias=bias[:, None]), each[range(4), range(4)])
@@ -202,15 +214,17 @@ def test_sharded_rows_stay_sharded(layers, kind):
         sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec("i")))
         found = jax.jit(matmul)(sharded, jax.tree.map(np.asarray, ops.pack(ws[0])))
     assert found.addressable_shards[0].data.shape == (1, 3, 64)
-    assert_same(found, oracle.product(x, ws[0], 32))
+    assert_product(found, x, ws[0], 32)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.cuda
+@jax.default_matmul_precision("highest")
 def test_the_gradient_goes_straight_through(backend, layers, dtype):
     ws, _, x, bias = layers
     layer = lambda x, bias: matmul(x, ops.pack(ws[0]), bias=bias)  # noqa: E731
     y, pull_back = jax.vjp(layer, x.astype(dtype), bias[0])
-    assert_same(y, oracle.product(x.astype(dtype), ws[0], 32, bias[0]))
+    assert_product(y, x.astype(dtype), ws[0], 32, bias[0])
     of_x, of_bias = pull_back(x)
     expected, tolerance = x @ oracle.reals(ws[0]).T, 1e-5 if dtype == np.float32 else 1e-2
     np.testing.assert_allclose(np.float32(of_x), expected, rtol=tolerance, atol=1e-3)
@@ -226,11 +240,11 @@ def test_export_with_a_symbolic_batch(layers, choice):
     allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxquant_block_product_v1")]
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 64"), np.float32)
     with jq.use_backend(choice):
-        exported = jax.export.export(jax.jit(matmul), disabled_checks=allowed)(
+        exported = jax.export.export(jax.jit(matmul), platforms=["cpu"], disabled_checks=allowed)(
             batch, ops.pack(ws[0])
         )
     found = jax.export.deserialize(exported.serialize()).call(x, ops.pack(ws[0]))
-    assert_same(found, oracle.product(x, ws[0], 32))
+    assert_product(found, x, ws[0], 32)
 
 
 def test_bad_arguments():
@@ -238,7 +252,7 @@ def test_bad_arguments():
     packed, x = ops.pack(w), np.ones((2, 64), np.float32)
     deep = ops.pack(jq.QArray(np.zeros((70_000, 1), np.int8), jq.QParams(1)))
     for error, message, call in [
-        (TypeError, "b must come from `pack`", lambda: matmul(x, w)),
+        (TypeError, "a must be a QArray, got an array", lambda: matmul(x, w)),
         (TypeError, "a must be float32.*got int8", lambda: matmul(np.int8(x), packed)),
         (TypeError, "to must be float32.*got int32", lambda: ops.matmul(x, packed, to=np.int32)),
         (TypeError, "bias must be floats", lambda: matmul(x, packed, bias=np.int32([1, 2, 3]))),

@@ -30,6 +30,7 @@ def both_ways(a, b):
 
 @pytest.mark.products
 @pytest.mark.parametrize("shape", RAGGED, ids=str)
+@pytest.mark.cuda
 def test_ragged_shapes(backend, shape):
     rng, (m, k, n) = np.random.default_rng(shape), shape
     a = random_qarray(rng, BYTES[k % 2], (m, k), axis=0 if n % 2 else None)
@@ -40,6 +41,7 @@ def test_ragged_shapes(backend, shape):
 
 @pytest.mark.products
 @pytest.mark.parametrize(("a_type", "b_type"), list(itertools.product(BYTES, BYTES)), ids=repr)
+@pytest.mark.cuda
 def test_extreme_values_at_the_greatest_depth(backend, a_type, b_type):
     depth = (2**31 - 1) // 255**2
 
@@ -57,6 +59,7 @@ def test_extreme_values_at_the_greatest_depth(backend, a_type, b_type):
 
 
 @pytest.mark.products
+@pytest.mark.cuda
 def test_known_faults(backend):
     def dot(a, a_zero, b, b_zero):
         a, b = jq.QArray(a, jq.QParams(1, a_zero, "uint8")), jq.QArray(b, jq.QParams(1, b_zero))
@@ -152,6 +155,7 @@ def test_no_int32_array_is_stored(on_cpu):
 @pytest.mark.parametrize("rounding", ["double", "double_up", "single"])
 @pytest.mark.parametrize("activation", [None, "relu6"])
 @pytest.mark.parametrize("shifts", [(1, 30), (-2, 33)], ids=str)
+@pytest.mark.cuda
 def test_ties_at_every_shift(backend, rounding, activation, shifts):
     rng, to = np.random.default_rng(0), jq.QParams(1 / 16, 90, jq.QASYMM8)
     shift = np.resize(np.arange(shifts[0], shifts[1] + 1), 171)

@@ -1,11 +1,11 @@
 // Takes float rows to codes, block by block, and totals back to float rows.
 #include "blocks.h"
+#include "kernels/blocks/row_scale.h"
 
 namespace jq::JQ_ISA {
 namespace {
 
 constexpr int kPieceVectors = kBlockMultiple / kLanes;
-constexpr int32_t kMaxCode = 127, kInfinity = 0x7f800000;
 
 // Loads kBlockMultiple floats, with zeros past the row's end.
 template <class In>
@@ -29,15 +29,6 @@ JQ_INLINE int32_t fold_integers(I32 lanes, Combiner combine) {
   return load_as<int32_t>(&folded);
 }
 
-// As `quantize_dynamic` chooses it, from the bits of the greatest magnitude.
-JQ_INLINE float scale_for(int32_t greatest) {
-  constexpr float kLeast = 0x1p-125f, kMost = 0x1.fffffcp127f / kMaxCode;
-  if (greatest >= kInfinity) return __builtin_nanf("");
-  if (greatest < bit_cast<int32_t>(0x1p-126f)) return 1;
-  const float scale = bit_cast<float>(greatest) / kMaxCode;
-  return scale < kLeast ? kLeast : scale > kMost ? kMost : scale;
-}
-
 template <class In>
 JQ_INLINE float measure_block(const In* row, int64_t begin, int64_t end, int64_t depth) {
   I32 greatest = splat(0);  // The bits of magnitudes are in their order, with NaN last.
@@ -48,7 +39,7 @@ JQ_INLINE float measure_block(const In* row, int64_t begin, int64_t end, int64_t
     for (int i = 0; i < kPieceVectors; ++i)
       greatest = max(greatest, bit_cast<I32>(piece[i]) & INT32_MAX);
   }
-  return scale_for(fold_integers(greatest, [](I32 a, I32 b) JQ_LAMBDA { return max(a, b); }));
+  return row_scale(fold_integers(greatest, [](I32 a, I32 b) JQ_LAMBDA { return max(a, b); }));
 }
 
 // Gives the sum of the codes. They are zero under a scale of NaN.
