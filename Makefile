@@ -13,12 +13,14 @@ test: .venv/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
 
 # On a machine with an NVIDIA GPU and nvcc. CUDA_JAX is jax's extra for its version of CUDA.
+# compute-sanitizer can crash on XLA's command buffers, even when it checks no kernel.
 CUDA_JAX ?= jax[cuda13]
 test-gpu: .venv/has-test
 	$(BIN)/python -m pip install '$(CUDA_JAX)'
 	$(BIN)/pytest -q -n auto --maxprocesses 14 $(PYTEST_OPTIONS) --every-combination \
 	  -m 'not (acl or long or torch)'
-	compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
+	XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+	  compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
 	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py \
 	  tests/ops/test_large_products.py
 
