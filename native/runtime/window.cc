@@ -16,10 +16,12 @@ WindowAxis make_axis(int64_t size, int64_t outputs, const WindowOptions& options
                            options.dilation[index],
                            options.padding[2 * index]};
   const int64_t behind = options.padding[2 * index + 1];
-  for (const int64_t option :
-       {axis.window - 1, axis.stride - 1, axis.dilation - 1, axis.padding, behind}) {
-    require(option >= 0 && option <= kMaxWindowOption, "a window's option is out of range");
-  }
+  const auto fits = [](int64_t option, int64_t least) {
+    return option >= least && option <= kMaxWindowOption + least;
+  };
+  require(fits(axis.window, 1) && fits(axis.stride, 1) && fits(axis.dilation, 1) &&
+              fits(axis.padding, 0) && fits(behind, 0),
+          "a window's option is out of range");
   const int64_t slack = axis.padding + size + behind - (axis.window - 1) * axis.dilation - 1;
   require(outputs == (slack < 0 ? 0 : slack / axis.stride + 1),
           "the result's shape does not match the windows");

@@ -13,7 +13,7 @@ from samples import assert_same
 
 import jaxquant as jq
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("lenient")]
 
 X = normal(4, 64)
 STACK = {"w": normal(3, 64, 64) / 2, "b": normal(3, 64)}

@@ -116,6 +116,7 @@ LOOK_UPS = {
 
 @pytest.mark.parametrize("name", LOOK_UPS)
 @pytest.mark.parametrize("recipe", [None, FOUR_BITS, jq.Recipe(weights="uint4", block_size=32)])
+@pytest.mark.thorough
 def test_a_look_up_decodes_only_its_rows(name, recipe):
     fn = LOOK_UPS[name]
     small = jq.quantize_weights(fn, normal(300, 70), IDS, recipe=recipe)
@@ -157,6 +158,7 @@ OTHER_USES = {
 
 
 @pytest.mark.parametrize("name", OTHER_USES)
+@pytest.mark.thorough
 def test_any_other_use_decodes_the_weight(name):
     small = jq.quantize_weights(lambda w, x: x @ w, normal(64, 20), normal(64), recipe=FOUR_BITS)
     fn = OTHER_USES[name]

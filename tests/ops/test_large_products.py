@@ -11,7 +11,7 @@ from samples import assert_same, centred, random_qarray
 import jaxquant as jq
 from jaxquant import ops
 
-pytestmark = [pytest.mark.cuda, pytest.mark.native, pytest.mark.slow]
+pytestmark = [pytest.mark.cuda, pytest.mark.native, pytest.mark.slow, pytest.mark.thorough]
 
 # The shapes of x and w, and the options.
 LAYERS = {

@@ -10,7 +10,7 @@ from samples import assert_same, centred, random_qarray
 
 import jaxquant as jq
 
-pytestmark = [pytest.mark.products, pytest.mark.native]
+pytestmark = [pytest.mark.products, pytest.mark.native, pytest.mark.thorough]
 
 BOUNDS = {None: (-np.inf, np.inf), "relu": (0, np.inf), "relu6": (0, 6), (-1, 1): (-1, 1)}
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from graphs import Network
 
-pytestmark = pytest.mark.native
+pytestmark = [pytest.mark.native, pytest.mark.thorough]
 
 
 @pytest.mark.products
