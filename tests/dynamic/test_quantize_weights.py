@@ -13,7 +13,7 @@ from samples import assert_same
 
 import jaxquant as jq
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("lenient")]
 
 X = normal(3, 64)
 WEIGHTS = {
