@@ -22,10 +22,13 @@ class Case(litert.Builder):
         self.shared = self.params()
 
     def params(self, scale=0.05):
+        if self.dtype == "int16":
+            return Affine(scale * self.rng.uniform(0.7, 1.3) / 256)
         return Affine(scale * self.rng.uniform(0.7, 1.3), self.middle + self.rng.integers(-20, 20))
 
-    def codes(self, shape):
-        return (self.rng.integers(-127, 128, shape) + self.middle).astype(self.dtype)
+    def codes(self, shape, dtype=None):
+        most = np.iinfo(dtype or self.dtype).max - self.middle
+        return (self.rng.integers(-most, most + 1, shape) + self.middle).astype(dtype or self.dtype)
 
     def x(self, *shape, params=None):
         self.data.append(self.codes(shape))
@@ -39,6 +42,10 @@ class Case(litert.Builder):
         params = self.params(0.002) if self.middle else Affine(scale)
         bias = np.int32(self.rng.integers(-999, 999, shape[axis]))
         of_bias = Affine(np.ravel(params.scale) * self.shared.scale)
+        if self.dtype == "int16":
+            return self.constant(self.codes(shape, np.int8), params), self.constant(
+                256 * np.int64(bias), of_bias
+            )
         return self.constant(self.codes(shape), params), self.constant(bias, of_bias)
 
     def op(self, name, inputs, options=None, to=None, **fields):
@@ -50,6 +57,8 @@ class Case(litert.Builder):
         return self.op(*arguments, to=self.params(0.08), **fields)
 
     def span(self, low):
+        if self.dtype == "int16":
+            return Affine(2**-15)
         return Affine((1 - low) / 256, self.middle - 128 * (low == 0))
 
 

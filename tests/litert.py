@@ -7,10 +7,12 @@ import sys
 
 import flatbuffers
 import numpy as np
+import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 ACTIVATIONS = {None: 0, "relu": 1, (-1, 1): 2, "relu6": 3}
+TARGETS = ("reference", "xnnpack", "micro")
 PADDINGS = {"SAME": 0, "VALID": 1}
 
 
@@ -58,13 +60,18 @@ class Builder:
         """Adds an operator with options of the named kind, and returns `output`."""
         code = getattr(schema.BuiltinOperator, name)
         self.model.operatorCodes.append(
-            _filled("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127))
+            _filled(
+                "OperatorCode",
+                builtinCode=code,
+                deprecatedBuiltinCode=min(code, 127),
+                version=1 + (name == "BROADCAST_TO"),
+            )
         )
         operator = _filled(
             "Operator",
-            opcodeIndex=len(self.graph.operators),
+            opcodeIndex=len(self.model.operatorCodes) - 1,
             inputs=inputs,
-            outputs=[output],
+            outputs=np.int32(output).ravel().tolist(),
             intermediates=intermediates,
         )
         if options is not None:
@@ -135,6 +142,52 @@ def run(model, *inputs):
     made = interpreter(model, *inputs)
     outputs = tuple(made.get_tensor(details["index"]) for details in made.get_output_details())
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+class Runtime:
+    """The runtime of a target. A call gives a list of outputs, and keeps a model's state."""
+
+    def __init__(self, model, target):
+        self._model, self._target, self._made = model, target, None
+        self._outputs = range(schema.Model.GetRootAs(model).Subgraphs(0).OutputsLength())
+
+    def __call__(self, *inputs):
+        if self._target == "micro":
+            return self._in_micro(inputs)
+        if self._made is None:
+            self._made = interpreter(self._model, *inputs, threads=self._target == "xnnpack" and 1)
+        else:
+            for details, values in zip(self._made.get_input_details(), inputs, strict=True):
+                self._made.set_tensor(details["index"], np.asarray(values))
+            self._made.invoke()
+        return [self._made.get_tensor(each["index"]) for each in self._made.get_output_details()]
+
+    def _in_micro(self, inputs):
+        if self._made is None:
+            runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
+            self._made = runtime.Interpreter.from_bytes(self._model, arena_size=2**25)
+        for index, values in enumerate(inputs):
+            self._made.set_input(np.ascontiguousarray(values), index)
+        self._made.invoke()
+        return [self._made.get_output(index).copy() for index in self._outputs]
+
+
+def with_shapes(model, *inputs):
+    """Micro needs the shape of each tensor, which LiteRT works out for itself."""
+    made, parsed = interpreter(model, *inputs), schema.ModelT.InitFromPackedBuf(model)
+    tensors = parsed.subgraphs[0].tensors
+    for details in made.get_tensor_details()[: len(tensors)]:
+        tensors[details["index"]].shape = details["shape"]
+    return _packed(parsed)
+
+
+def operators(model):
+    """The name and the version of each kind of operator in it."""
+    names = {number: name for name, number in vars(schema.BuiltinOperator).items()}
+    return {
+        (names[c.builtinCode], c.version)
+        for c in schema.ModelT.InitFromPackedBuf(model).operatorCodes
+    }
 
 
 def _packed(parsed):

@@ -63,6 +63,41 @@ def check_conversion(fn, weights, x, folder=None, least_decibels=20, **options):
     return model
 
 
+def check_everywhere(
+    fn, weights, x, folder, target="reference", least_decibels=20, steps=0, **recipe
+):
+    """As `check_conversion`, for any input and target, and for the file when it is loaded again.
+
+    The runtime may be `steps` apart, where the file has float operators.
+    """
+    scales = calibrate(fn, weights, x, strict=True, recipe=jq.Recipe(**recipe))
+    model = jq.convert(fn, scales, weights, jax.tree.map(lambda a: a[:1], x), target=target)
+    found, expected = model(x), jax.jit(lambda x: fn(weights, x))(x)
+    if isinstance(found, jq.QArray):
+        assert decibels(reals(found), expected) > least_decibels
+    else:
+        assert (found == expected).mean() > 0.9
+    assert_same(jq.simulate(fn, scales, target=target)(weights, x), reals(found))
+
+    jq.tflite.save(model, path := folder / "model.tflite")
+    pairs = zip(model.inputs, jax.tree.leaves(x), strict=True)
+    given = [
+        np.asarray(jq.quantize(a, y.params).values if a.dtype != y.dtype else a) for y, a in pairs
+    ]
+    runtime, codes = litert.Runtime(path.read_bytes(), target), getattr(found, "values", found)
+    if target == "micro":
+        theirs = np.concatenate(
+            [runtime(*(a[i, None] for a in given))[0] for i in range(len(codes))]
+        )
+    else:
+        (theirs,) = runtime(*given)
+    assert theirs.dtype == codes.dtype
+    np.testing.assert_allclose(np.int32(theirs), np.int32(codes), rtol=0, atol=steps)
+    again = jq.tflite.load(path, target=target)(*given)
+    assert_same(getattr(again, "values", again), codes)
+    return model
+
+
 def reals(result):
     return result.dequantize() if isinstance(result, jq.QArray) else result
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxquant._convert.float_steps import compute_in_float
-from jaxquant._convert.never import LEAST_NEVER, least_never
-from jaxquant._convert.nodes import Node, Place
+from jaxquant._convert.never import least_never
+from jaxquant._convert.nodes import GIVEN, Node, Place
 from jaxquant._convert.plan import Plan, Tensors
-from jaxquant._tracing.program import steps_to
+from jaxquant._graph.kinds.softmax import LEAST_NEVER
+from jaxquant._tracing.program import Var, steps_to
 from jaxquant._tracing.routine import operands_of
 from jaxquant._types.qarray import QArray
 
@@ -47,7 +48,7 @@ def compare(tensor: Any, expected: np.ndarray, axes: Sequence[int]) -> Accuracy:
     signal: Any = expected.astype(np.float32 if 1e-9 < high - low < 1e9 else np.float64, copy=False)
     with np.errstate(all="ignore"):
         error, channels = found - signal, []
-        for axis in axes or [0]:
+        for axis in [axis % signal.ndim for axis in axes] or [0]:
             power, noise = _power(signal, axis), _power(error, axis)
             ratios, sizes = _decibels(power, noise).tolist(), np.sqrt(power).tolist()
             judged = np.flatnonzero(_is_judged(signal, axis)).tolist() if axes else []
@@ -79,20 +80,22 @@ def channel_axes(plan: Plan, node: Node) -> Sequence[int]:
     axes = range(1, len(node.shape))
     if any(node.name == output.name for output in plan.outputs):
         return axes
-    return sorted({*axes[-1:], node.options["axis"]}) if node.kind == "concatenate" else axes[-1:]
+    inner = {*axes[-1:], node.options["axis"]} if node.kind == "concatenate" else axes[-1:]
+    return sorted(axis - len(node.shape) for axis in inner)  # since a loop adds an axis before them
 
 
 def values_of_fn(plan: Plan, arrays: Sequence[Any], inputs: Tensors) -> Iterator[tuple[Node, Any]]:
     """Each node's tensor from the function's own steps, and so from nothing that a pattern says."""
-    places = {node.value[0]: Place(node, list(node.value[1])) for node in plan.nodes if node.value}
-    nodes = list(map(dataclasses.replace, plan.nodes))
-    for node in nodes:
-        if node.value and node.kind != "input":
-            var, order = node.value
-            read = operands_of(steps_to([var], (places.keys() - {var}).__contains__))
+    places: dict[Var, Place] = {}
+    nodes = {node.name: dataclasses.replace(node) for node in plan.nodes}
+    for node in (node for node in plan.nodes if node.value):
+        var, order = node.value  # type: ignore[misc]
+        if node.kind not in GIVEN:
+            read = operands_of(steps_to([var], places.__contains__))
             sources: Any = {v: places[v] for v in read if v.varies}
             constants = [v for v in read if not v.varies]
-            compute_in_float(node, sources, constants, [(var, order, node.shape)])
-    as_written = plan._replace(nodes=nodes)
+            compute_in_float(nodes[node.name], sources, constants, [(var, order, node.shape)])
+        places[var] = Place(node, list(order))
+    as_written, own = plan._replace(nodes=list(nodes.values())), {n.name: n for n in plan.nodes}
     run = as_written.run_in_float(as_written.constants(plan.reader(arrays)), inputs)
-    return ((node, tensor) for node, (_, tensor) in zip(plan.nodes, run, strict=True))
+    return ((own[node.name], tensor) for node, tensor in run)

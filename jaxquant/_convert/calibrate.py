@@ -1,34 +1,25 @@
 """Parameters for a whole function, from batches of its input."""
 
-import operator
-import sys
+import contextlib
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from tqdm import tqdm
 
-from jaxquant._calibration.choose import choose_params
+from jaxquant._convert.choosing import Choice, successors
 from jaxquant._convert.never import carriers_of_never, hidden_masks, touched_by
 from jaxquant._convert.nodes import Node, Reading
 from jaxquant._convert.plan import Plan, Tensors, analyse, refuse_floats, unmatched
 from jaxquant._convert.ranges import Range
-from jaxquant._convert.recipe import Recipe, by_layer
+from jaxquant._convert.recipe import Recipe, UnmatchedOverride, by_layer
 from jaxquant._convert.rounding import last_nodes
-from jaxquant._convert.scales import (
-    EXACT_ACTIVATIONS,
-    FLOAT_OUTPUTS,
-    float_key,
-    is_measured,
-    keys_of,
-    quantizations,
-    weights_key,
-)
+from jaxquant._convert.scales import FLOAT_OUTPUTS, READINGS, is_measured
 from jaxquant._convert.verdict import Sample
-from jaxquant._convert.weight_scale import settle
-from jaxquant._graph.kind import Quantization
+from jaxquant._graph.kinds.softmax import LEAST_NEVER
 from jaxquant._tracing.examples import mixing_error, trace_example
 from jaxquant._tracing.functions import Call, Function, as_input, check_function
 from jaxquant._types.arguments import as_flag, require_instance
@@ -56,7 +47,7 @@ def calibrate(
             first few examples is kept.
         recipe: The types and methods; by default those that LiteRT deploys.
         strict: Whether a step that has no integer layer is an error, or runs in float.
-        progress: Whether to show a progress bar on standard error.
+        progress: Whether to show a progress bar on standard error, if that is a terminal.
 
     Returns:
         The parameters of each layer's result under its name, and of its weights under
@@ -71,7 +62,9 @@ def calibrate(
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise TypeError(f"batches must be an iterable of inputs, got {type(batches).__name__}")
     watch = None
-    for index, batch in enumerate(_shown(batches) if as_flag("progress", progress) else batches):
+    # With None, tqdm shows its bar only on a terminal, and so fills no log.
+    is_hidden = None if as_flag("progress", progress) else True
+    for index, batch in enumerate(tqdm(batches, "calibrating", unit="batch", disable=is_hidden)):
         x = as_input(f"batch {index}", batch)
         if all(leaf.size for leaf in jax.tree.leaves(x)):
             watch = watch or _Watch(Call(fn, weights, x), recipe, strict)
@@ -84,43 +77,54 @@ def calibrate(
     return scales
 
 
-def _shown(batches: Iterable[Any]) -> Iterator[Any]:
-    total = operator.length_hint(batches)
-    try:
-        for count, batch in enumerate(batches, 1):
-            yield batch
-            if total < 100 or count % (total // 100) == 0 or count == total:
-                bar = f"[{'#' * (30 * count // total):<30}] " if count <= total else ""
-                done = f"{count}/{total}" if count <= total else count
-                print(f"\rcalibrating {bar}{done} batches", end="", file=sys.stderr, flush=True)
-    finally:
-        print(file=sys.stderr)
-
-
 class _Watch:
     """The ranges of one calibration."""
 
     def __init__(self, call: Call, recipe: Recipe, strict: bool) -> None:
         self._call, self._recipe, self._strict = call._replace(x=None), recipe, strict
         self._arrays, self._is_verified = list(map(jnp.asarray, call.arrays)), False
-        self._start(call.x, "usual")
+        self._start(call.x, Reading())
+        if any(map(_may_be_added_mask, jax.tree.leaves(call.x))):
+            reading = self._reading._replace(mask_inputs=True)
+            if _count_masks(self._analyse(call.x, reading)) > _count_masks(self._plan):
+                self._start(call.x, reading)
+        if strict:
+            refuse_floats(unmatched(self._plan))
 
     def _start(self, x: Any, reading: Reading) -> None:
         self._reading = reading
         self._adopt(x)
-        if self._strict:
-            refuse_floats(unmatched(self._plan))
-        self._recipes, self._in_float = by_layer(self._recipe, self._plan.nodes)
+        try:
+            self._recipes, self._in_float = by_layer(self._recipe, self._plan.nodes)
+        except UnmatchedOverride as error:
+            # A recipe that names layers which only the first release made gets those layers.
+            if not reading.first_kinds:
+                with contextlib.suppress(ValueError):
+                    return self._start(x, reading._replace(first_kinds=True))
+            raise ValueError(str(error)) from None
         self._ranges = {
-            node.name: Range(self._recipes[node.name], node.kind == "constant")
+            node.name: Range(self._recipes[node.name], node.kind in ("constant", "embedding"))
             for node in filter(is_measured, self._plan.nodes)
         }
-        self._sample = Sample(self._plan, self._constants)
+        for carry, after in successors(self._plan):  # so that a loop does not round its state twice
+            if after.record.result_params == "own" and after.name in self._ranges:
+                self._ranges[carry.name] = self._ranges[after.name]
+        for node in self._plan.nodes:
+            if node.kind == "embedding":
+                self._ranges[node.name].update(self._constants[node.name]["table"])
+            elif "value" in node.options and node.inputs[0].kind == "requantize":
+                self._ranges[node.inputs[0].name].update(np.float32([node.options["value"]]))
+        self._channels: dict[str, np.ndarray] = {}
+        self._sample = Sample(self._plan)
+
+    def _analyse(self, x: Any, reading: Reading) -> Plan:
+        return analyse(trace_example(self._call._replace(x=x)), x, reading)
 
     def _adopt(self, x: Any) -> None:
         """Makes the plan for the shape of `x`."""
-        self._plan = analyse(trace_example(self._call._replace(x=x)), x, self._reading)
-        self._constants = self._plan.constants(self._plan.reader(self._arrays))
+        self._plan = self._analyse(x, self._reading)
+        self._read = self._plan.reader(self._arrays)
+        self._constants = self._plan.constants(self._read)
         self._example = self._example_of(x)
 
     def _example_of(self, x: Any) -> Any:
@@ -130,8 +134,11 @@ class _Watch:
         if self._example_of(x) != self._example:
             self._follow_new_shape(x, index)
         kept = self._measure(x, index)
-        if not self._is_verified and self._reading == "usual" and self._has_too_much_slack():
-            self._start(x, "exact")
+        if (
+            not (self._is_verified or self._reading.exact_activations)
+            and self._has_too_much_slack()
+        ):
+            self._start(x, self._reading._replace(exact_activations=True))
             kept = self._measure(x, index)
         if self._plan is self._sample.plan:
             self._sample.add(kept)
@@ -145,6 +152,10 @@ class _Watch:
         for node, tensor in self._plan.run_in_float(self._constants, self._plan.tensors(x)):
             if node in self._sample.nodes or node in self._plan.outputs:
                 kept[node.name] = tensor
+            if node.is_norm and self._recipes[node.name].smoothing is not None:
+                rows = np.asarray(tensor).reshape(-1, node.shape[-1])
+                rows = np.concatenate([rows, self._channels.get(node.name, rows[:0])])
+                self._channels[node.name] = np.stack([rows.min(0), rows.max(0)])
             if node.name not in self._ranges:
                 continue
             low, high = self._ranges[node.name].update(tensor)
@@ -186,30 +197,14 @@ class _Watch:
                 raise mixing_error(f", as the result {node.name!r} shows")
 
     def scales(self) -> dict[str, QParams]:
-        plan, found = self._plan, {}
-        masked = touched_by(self._carriers_of_never(), plan)
+        masked = touched_by(self._carriers_of_never(), self._plan)
         if self._strict:
             refuse_floats(masked, ", since they meet the huge values of a mask")
-        marks = {float_key(n) for n in plan.nodes if n in masked or n.name in self._in_float}
-        for node in plan.nodes:
-            for key in keys_of(node, marks):
-                recipe = self._recipes[node.name]
-                if key != weights_key(node):
-                    found[key] = self._ranges[node.name].choose_params(node.kind != "input")
-                    continue
-                found[key] = choose_params(
-                    self._constants[node.name]["w"],
-                    recipe.weights,
-                    method=recipe.weight_method,
-                    percentile=recipe.percentile,
-                    axis=-1 if recipe.per_channel else None,
-                )
-        for node, params in zip(plan.nodes, quantizations(plan, found).values(), strict=True):
-            if params.weights is not None:
-                found[weights_key(node)] = _fit_for_zeros(self._constants[node.name]["w"], params)
-        flags = [FLOAT_OUTPUTS] * (self._recipe.outputs == "float")
-        flags += [EXACT_ACTIVATIONS] * (self._reading == "exact")
-        return found | {flag: QParams(1) for flag in flags}
+        flags = [key for key in READINGS if getattr(self._reading, key)]
+        flags += [FLOAT_OUTPUTS] * (self._recipe.outputs == "float")
+        given = {flag: QParams(1) for flag in flags}
+        choice = Choice(self._plan, self._read, self._recipes, self._ranges, self._channels, given)
+        return choice.complete(self._in_float | {node.name for node in masked})
 
     def _carriers_of_never(self) -> set[Node]:
         holders = {name for name, seen in self._ranges.items() if seen.least_never}
@@ -228,9 +223,15 @@ class _Watch:
         ]
 
 
-@jax.jit
-def _fit_for_zeros(w: jax.Array, params: Quantization) -> Any:
-    return settle(w, jnp.zeros(w.shape[-1], np.float32), params)[0].weights
+def _may_be_added_mask(x: jax.Array) -> bool:
+    values = np.asarray(x)
+    return jnp.issubdtype(x.dtype, jnp.floating) and (
+        not values.any() or values.min() <= -LEAST_NEVER
+    )
+
+
+def _count_masks(plan: Plan) -> int:
+    return sum(node.mask is not None for node in plan.nodes)
 
 
 def _is_near(found: np.ndarray, expected: np.ndarray) -> bool:

@@ -11,6 +11,7 @@ from jaxquant._convert.integer_layers import integer_arrays, kind_and_options, s
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import Scales, check_scales, quantizations
 from jaxquant._graph.exported import export_function
+from jaxquant._graph.kind import REFERENCE, XNNPACK, as_target
 from jaxquant._graph.layer import Graph
 from jaxquant._graph.model import Model
 from jaxquant._graph.signature import ResultKeys
@@ -21,7 +22,13 @@ from jaxquant.ops._packing import pack
 
 
 def convert(
-    fn: Function, scales: Scales, weights: Any, example_x: Any, *, strict: bool = False
+    fn: Function,
+    scales: Scales,
+    weights: Any,
+    example_x: Any,
+    *,
+    strict: bool = False,
+    target: str = REFERENCE,
 ) -> Model:
     """The integer model of `fn`, whose dequantized result is exactly that of `simulate`.
 
@@ -32,14 +39,16 @@ def convert(
         example_x: An input, of which only shapes and dtypes count. The model takes any batch size,
             and a saved file starts out with this one.
         strict: Whether a step that has no integer layer is an error, or runs in float.
+        target: The runtime whose integers it computes: "reference" for LiteRT's reference kernels,
+            "xnnpack" for its default interpreter, or "micro" for TensorFlow Lite Micro.
     """
     scales, x = check_scales(scales), as_input("example_x", example_x)
     if not all(leaf.size for leaf in jax.tree.leaves(x)):
         raise ValueError(
             f"example_x must not be empty, got shape {jax.tree.map(jax.numpy.shape, x)}"
         )
-    call = Call(fn, weights, x)
-    plan, scales = fitted(trace_example(call), x, scales, as_flag("strict", strict))
+    call, target = Call(fn, weights, x), as_target(target)
+    plan, scales = fitted(trace_example(call), x, scales, as_flag("strict", strict), target)
 
     @jax.jit
     def quantized(arrays: Sequence[Any], scales: Scales) -> tuple[Any, dict[str, Any]]:
@@ -55,20 +64,22 @@ def convert(
     constants, by_node = quantized(call.arrays, scales)
     if all(map(is_concrete, jax.tree.leaves(constants))):
         check_finite_weights(plan, constants)
-    graph, tensors = Graph(), jax.eval_shape(plan.tensors, x)
+    graph, tensors = Graph(target), jax.eval_shape(plan.tensors, x)
     for node in plan.nodes:
         if node.kind == "input":
             # With parameters, a call takes integers for codes. That would be wrong for ids.
-            params = None if node.is_exact else scales.get(node.name)
-            dtype = scales[node.name].qtype.dtype if node.gives_codes else node.dtype
-            graph.add_input(node.name, tensors[node.name].shape, dtype, params)
+            params: Any = node.pixels or (None if node.is_exact else scales.get(node.name))
+            dtype = params.qtype.dtype if node.gives_codes else node.dtype
+            options = {"takes_floats": False} if node.pixels else {}
+            graph.add_input(node.name, tensors[node.name].shape, dtype, params, **options)
         else:
             try:
                 _add_layer(graph, node, by_node[node.name])
             except ValueError as error:
                 raise ValueError(f"layer {node.name!r}: {error}") from None
     outputs = [graph.layers[node.name] for node in plan.outputs]
-    return Model._of(graph, outputs, ResultKeys.of(plan.structure))
+    inputs = [node.name for node in plan.nodes if node.kind == "input"]
+    return Model._of(graph, outputs, ResultKeys.of(plan.structure, inputs))
 
 
 def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
@@ -77,8 +88,12 @@ def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
         graph.add_result(node.name, inputs[0], node.options["index"], None)
         return
     kind, options = kind_and_options(node.form)
-    if "w" in arrays:
+    if "w" in arrays and kind != "conv_transpose":  # which arranges its own
         arrays["w"] = pack(arrays["w"], options.get("groups", 1))
+    if (kind, graph.target) == ("matmul", XNNPACK) and is_concrete(
+        zero_point := inputs[1].arrays["to"].zero_point
+    ):
+        options["suits_xnnpack"] = bool(zero_point.round() == 0)
     if kind == "float":
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]
         shared = tuple(index for index, x in enumerate(node.inputs) if x.kind == "constant")

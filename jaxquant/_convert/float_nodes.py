@@ -24,8 +24,7 @@ _MOVES = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "tra
 _HELPERS = {*_MOVES, *ELEMENTWISE, *REDUCTIONS, "concatenate", "slice", "reduce_and", "reduce_or"}
 
 
-def fill_float_nodes(nodes: Nodes) -> set[Node]:
-    """Gives the nodes that a float node takes as integers."""
+def fill_float_nodes(nodes: Nodes) -> None:
     groups = _groups(nodes)
     constants = {
         last: list(dict.fromkeys(_stored(v) for v in operands_of(steps) if not v.varies))
@@ -38,7 +37,6 @@ def fill_float_nodes(nodes: Nodes) -> set[Node]:
         if count > 1 and var.size >= _MIN_SHARED_SIZE
     }
     grouped = {step for steps in groups.values() for step in steps}
-    as_integers = set()
     for last, steps in groups.items():
         results = [v for v in last.outputs if v in nodes.in_float or grouped.intersection(v.users)]
         first, *further = held = [_node_of(nodes, var) for var in results]
@@ -54,8 +52,7 @@ def fill_float_nodes(nodes: Nodes) -> set[Node]:
             node.name, node.dropout = f"{_name(steps, nodes)}_#", _final_dropout(last, steps)
         for var in _taken_as_integers(steps):
             read = operands_of(steps_to([var], places.__contains__)) or [var]
-            as_integers |= {places[source].node for source in read if source in places}
-    return as_integers
+            nodes.as_integers |= {places[source].node for source in read if source in places}
 
 
 def _groups(nodes: Nodes) -> dict[Step, list[Step]]:
@@ -153,4 +150,4 @@ def mark_exact(nodes: Sequence[Node], as_integers: set[Node]) -> None:
     exact = ancestors(as_integers & preparing)
     for node in nodes:
         is_moved = node.record.keeps_params and node.inputs[0].is_exact
-        node.is_exact = node.is_real and (node in exact or is_moved)
+        node.is_exact = node.is_real and node.pixels is None and (node in exact or is_moved)

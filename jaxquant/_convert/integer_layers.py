@@ -46,21 +46,22 @@ def run_layer(
         return (quantize(xs[0], arrays["to"]).values if form.gives_codes else xs[0],)
     kind, options = kind_and_options(form)
     operands = list(zip(xs, params.inputs, strict=True))
-    return compute(arrays, operands, kind=kind, options=tuple(options.items()))
+    return compute(arrays, operands, kind=kind, options=tuple(options.items()), target=form.target)
 
 
 def run_in_integers(
-    plan: Plan, constants: dict[str, Any], scales: Scales, inputs: Tensors
+    plan: Plan, arrays: Sequence[Any], scales: Scales, inputs: Tensors
 ) -> Iterator[tuple[Node, Any]]:
     """Gives what each layer of the converted model would, one layer at a time."""
-    params = quantizations(plan, scales)
+    params, read = quantizations(plan, scales), plan.reader(arrays)
+    constants = plan.constants(read)
 
     def run(node: Node, xs: list[jax.Array]) -> Any:
         given = [inputs[node.name]] if node.kind == "input" else xs
-        return _run(constants.get(node.name, {}), params[node.name], given, form=node.form)
+        return _run(constants[node.name], params[node.name], given, form=node.form)
 
-    for node, tensor in walk(plan.nodes, run):
-        yield node, with_params(tensor, params[node.name].result)
+    for node, results in walk(plan.nodes, run):
+        yield node, with_params(results[0], params[node.name].result)
 
 
 @staged("form")

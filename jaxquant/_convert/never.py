@@ -8,9 +8,10 @@ import numpy as np
 
 from jaxquant._convert.nodes import Node, ancestors, before_products
 from jaxquant._convert.plan import Plan
+from jaxquant._graph.kinds.softmax import LEAST_NEVER
 
 # Masks are mostly negative, so a positive value must be greater to count as one.
-LEAST_NEVER, _LEAST_POSITIVE = 2**9, 2**13
+_LEAST_POSITIVE = 2**13
 # Such values lie within this factor of each other, since only a few masks add up.
 _SPREAD = 8
 # And they are constants. To within the size of the rest, there are at most this many.
@@ -19,7 +20,7 @@ _MAX_CONSTANTS = 8
 GAP = 32
 # Fewer small values than this lie below such a gap by chance.
 _MIN_OTHERS = 3
-_PASS_IT_ON = ("add", "subtract", "multiply", "concatenate")
+_PASS_IT_ON = ("add", "subtract", "multiply", "concatenate", "requantize")
 
 
 def least_never(values: np.ndarray) -> float | None:
@@ -60,7 +61,7 @@ def carriers_of_never(plan: Plan, holders: Container[str]) -> set[Node]:
     carriers: set[Node] = set()
     for node in plan.nodes:
         # A maximum is right among codes too, where such values take the lowest.
-        moves = node.keeps_params and node.kind not in ("max", "max_pool")
+        moves = node.keeps_params and node.kind not in ("max", "min", "max_pool")
         passes = (moves or node.is_affine or node.kind in _PASS_IT_ON) and not node.is_clamped
         if node.name in holders or (passes and carriers.intersection(node.inputs)):
             carriers.add(node)
@@ -69,12 +70,14 @@ def carriers_of_never(plan: Plan, holders: Container[str]) -> set[Node]:
 
 def touched_by(carriers: set[Node], plan: Plan) -> list[Node]:
     """The nodes that must run in float for their sake."""
-    touched = {node for node in plan.nodes if carriers.intersection([node, *node.inputs])}
+    touched = {node for node in plan.nodes if carriers.intersection([node, *node.operands])}
     # A mask that is a step off would be far from zero once it is multiplied.
     preparing = before_products(plan.nodes)
-    touched |= ancestors(x for node in carriers for x in (node, *node.inputs) if x in preparing)
+    computed = [node for node in carriers if not node.is_plain]
+    touched |= ancestors(x for node in computed for x in (node, *node.inputs) if x in preparing)
     return [
         node
         for node in plan.nodes
-        if node in touched and not node.keeps_params and node.kind not in ("input", "constant")
+        if node in touched and node.is_real and not (node.keeps_params or node.is_plain)
+        if node.kind not in ("input", "constant")
     ]

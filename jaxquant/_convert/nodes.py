@@ -6,27 +6,38 @@ another layout.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._graph.kind import Kind
+from jaxquant._graph.kind import REFERENCE, Kind
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.kinds.activations import clamp
+from jaxquant._graph.loops import HEADS, Loop, Results, run_loop, with_loops
 from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.program import Step, Var, steps_to
-from jaxquant._types.qparams import Shape
+from jaxquant._types.qparams import QParams, Shape
 
 # For each axis of a tensor, the axes of a value that are merged into it.
 Layout = list[tuple[int, ...]]
 Read = Callable[[Var], jax.Array]
-# How near to a named activation a function must be: within 1e-6, which no code tells apart unless
-# the values are tiny; as near as float32 allows; or only where the first release looked.
-Reading = Literal["usual", "exact", "first release"]
+GIVEN = ("input", *HEADS)  # the kinds whose values no step of the function computes
+
+
+class Reading(NamedTuple):
+    """The choices in reading a function that its steps alone do not settle."""
+
+    # An activation must be as near to a named one as float32 allows. Otherwise 1e-6 will do, which
+    # no code tells apart unless the values are tiny.
+    exact_activations: bool = False
+    mask_inputs: bool = False  # an input that is added before a softmax is a mask
+    first_kinds: bool = False  # only the kinds of layer that the first release made
+    first_release: bool = False  # and also its mistakes, and so its scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +49,7 @@ class Form:
     stops_gradient: bool
     runs_in_float: bool
     gives_codes: bool
+    target: str
 
     @property
     def has_integer_weights(self) -> bool:
@@ -79,8 +91,13 @@ class Node:
     has_scale: bool = True  # False if only float nodes read it, or if it takes its input's
     is_exact: bool = False  # it holds numbers that fn takes as integers, or others beside them
     is_unrounded: bool = False  # a later node of its epilogue rounds for it
+    is_plain: bool = False  # it neither reads nor gives codes
+    is_silu: bool = False  # a table that two operators of an NPU can stand for
+    pixels: QParams | None = None  # of an input of bytes, which are its codes
+    has_params_of: str | None = None  # the name of a carry that it replaces
 
-    # These two are known once the scales are.
+    # These are known once the scales are.
+    target: str = REFERENCE
     runs_in_float: bool = False
     gives_codes: bool = False
 
@@ -101,38 +118,67 @@ class Node:
         return self.kind == "matmul" or (self.record.has_weights and not self.is_affine)
 
     @property
+    def is_norm(self) -> bool:
+        return self.kind in ("layer_norm", "rms_norm")
+
+    @property
     def is_clamped(self) -> bool:
         return self.options.get("activation") is not None
 
     @property
+    def mask(self) -> "Node | None":
+        return self.inputs[1] if self.kind == "softmax" and len(self.inputs) > 1 else None
+
+    @property
+    def operands(self) -> Sequence["Node"]:
+        """The inputs that it computes with, but for a mask. The others only frame a loop."""
+        if self.kind in ("carry", "collect", "softmax"):
+            return self.inputs[:1]
+        return () if self.kind == "loop" else self.inputs
+
+    @property
     def origin(self) -> "Node":
         """The node whose parameters it has."""
-        return self.inputs[0].origin if self.keeps_params and not self.is_exact else self
+        is_kept = (self.keeps_params and not self.is_exact) or self.kind == "quantize"
+        return self.inputs[0].origin if is_kept else self
 
     @property
     def form(self) -> Form:
-        options = tuple(self.options.items())
-        return Form(self.kind, options, self.stops_gradient, self.runs_in_float, self.gives_codes)
+        flags = self.stops_gradient, self.runs_in_float, self.gives_codes
+        return Form(self.kind, tuple(self.options.items()), *flags, self.target)
 
 
 def walk(
-    nodes: Sequence[Node], compute: Callable[[Node, list[Any]], Sequence[Any]]
-) -> Iterator[tuple[Node, Any]]:
-    """Gives each node's tensor, and keeps none longer than it is needed.
+    nodes: Sequence[Node],
+    compute: Callable[[Node, list[Any]], Sequence[Any]],
+    is_eager: bool = True,
+) -> Iterator[tuple[Node, Sequence[Any]]]:
+    """Gives each node's results, which are `compute(node, inputs)`, and keeps none for too long.
 
-    `compute(node, inputs)` gives all results of a node.
+    Those of a node in a loop have all its steps along axis 1.
     """
-    last_reader = {source.name: node for node in nodes for source in node.inputs}
-    found: dict[str, Sequence[Any]] = {}
-    for node in nodes:
-        if node.kind == "result":
-            found[node.name] = found[node.inputs[0].name][node.options["index"] :]
+
+    def advance(run: Sequence[Node], found: Results) -> Results:
+        for node in run:
+            if node.kind == "result":
+                found[node.name] = found[node.inputs[0].name][node.options["index"] :]
+            else:
+                found[node.name] = compute(node, [found[source.name][0] for source in node.inputs])
+        return found
+
+    items = with_loops(nodes)
+    runs = [item.body if isinstance(item, Loop) else [item] for item in items]
+    last_reader = {x.name: run for run in runs for node in run for x in node.inputs}
+    found: Results = {}
+    for item, run in zip(items, runs, strict=True):
+        if isinstance(item, Loop):
+            inner = functools.partial(advance, item.inner)
+            found |= run_loop(item, advance(item.heads("carry"), found), inner, is_eager=is_eager)
         else:
-            found[node.name] = compute(node, [found[source.name][0] for source in node.inputs])
-        yield node, found[node.name][0]
-        for source in node.inputs:
-            if last_reader[source.name] is node:
-                found.pop(source.name, None)
+            advance(run, found)
+        yield from ((node, found[node.name]) for node in run)
+        for source in (x for node in run for x in node.inputs if last_reader[x.name] is run):
+            found.pop(source.name, None)
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
@@ -172,18 +218,30 @@ def plain_layout(axes: Iterable[int]) -> Layout:
     return [(), *((axis,) for axis in axes)]
 
 
-def laid_out(array: jax.Array, layout: Layout, var: Var) -> jax.Array:
-    """The value of `var` as float32."""
+def laid_out(array: jax.Array, layout: Layout, var: Var, dtype: Any = np.float32) -> jax.Array:
+    """`array` is the value of `var`."""
     named = [axis for group in layout for axis in group if var.shape]
     order = named + [axis for axis in range(len(var.shape)) if axis not in named]
-    return jnp.transpose(array, order).reshape(shape_in(layout, var)).astype(np.float32)
+    return jnp.transpose(array, order).reshape(shape_in(layout, var)).astype(dtype)
+
+
+def stand_in(shape: Sequence[int], dtype: Any = np.float32) -> Var:
+    """A value between two nodes that the function itself never has."""
+    return Var(tuple(shape), np.dtype(dtype), varies=True)
 
 
 class Nodes:
-    """What the patterns build. A varying value that no pattern has placed is left in float."""
+    """What the patterns build.
 
-    def __init__(self, reading: Reading) -> None:
-        self.reading = reading
+    A varying value that no pattern has placed is left in float, unless `place_plain` takes it.
+    """
+
+    def __init__(self, reading: Reading, place_plain: Callable[["Nodes", Var], bool]) -> None:
+        self.reading, self._place_plain = reading, place_plain
+        # What simple steps make of the inputs alone, and whether integers or booleans lead to it.
+        self.sides: dict[Var, bool] = {}
+        self.compacts: dict[Var, Var] = {}  # such values, without the axes that only repeat them
+        self.as_integers: set[Node] = set()  # whose floats must not be rounded
         self.all: list[Node] = []
         self.in_float: dict[Var, Node] = {}  # their steps are filled in after the last pattern
         self.taken: set[Step] = set()
@@ -191,12 +249,18 @@ class Nodes:
         self._places: dict[Var, Place] = {}
 
     def add(self, kind: str, inputs: Sequence[Node], shape: Shape, /, **options: Any) -> Node:
-        self.all.append(Node(kind, inputs, shape, options))
+        dtype = inputs[0].dtype if KINDS[kind].keeps_params else np.float32
+        self.all.append(Node(kind, inputs, shape, options, dtype=dtype))
         return self.all[-1]
 
     def place(self, var: Var, node: Node, layout: Layout) -> None:
         self._places[var] = Place(node, order := order_in(layout, var))
-        node.value = node.value or (var, tuple(order))
+        if not node.value and (var.source or node.kind in GIVEN):
+            node.value = var, tuple(order)
+
+    def place_alike(self, var: Var, other: Var) -> None:
+        node, order = self.locate(other)
+        self.place(var, node, plain_layout(order))
 
     def give(
         self, var: Var, layout: Layout, kind: str, inputs: Sequence[Node], /, **options: Any
@@ -210,7 +274,7 @@ class Nodes:
         return var in self._places
 
     def locate(self, var: Var) -> Place:
-        if var not in self._places:
+        if var not in self._places and not self._place_plain(self, var):
             self._add_float(var)
         return self._places[var]
 
@@ -223,6 +287,14 @@ class Nodes:
             return plain_layout(order)
         axes = iter(order)
         return [() if size == 1 else (next(axes),) for size in node.shape]
+
+    def image_layout(self, var: Var, spatial: Iterable[int]) -> Layout:
+        """NHWC, with at most two axes among H and W. It is the tensor's if it can."""
+        layout = self.layout(var, axes := set(spatial))
+        if len(layout) == 4 and axes <= {*layout[1], *layout[2]}:
+            return layout
+        groups: Layout = [(), (), *(group for group in layout if set(group) & axes)]
+        return [(), *groups[-2:], tuple(a for a in self.locate(var).order if a not in axes)]
 
     def arrange(self, var: Var, layout: Layout) -> Node:
         """A node whose tensor is `var` in that layout."""
@@ -246,9 +318,7 @@ class Nodes:
     def _reshaped(self, node: Node, shape: Shape) -> Node:
         if node.shape == shape:
             return node
-        reshaped = self.add("reshape", [node], shape, shape=(-1, *shape[1:]))
-        reshaped.dtype = node.dtype
-        return reshaped
+        return self.add("reshape", [node], shape, shape=(-1, *shape[1:]))
 
     def give_float(self, var: Var, kind: str = "float") -> Node:
         node = self.give(var, plain_layout(long_axes(var)), kind, [])

@@ -11,6 +11,8 @@ import numpy as np
 from jaxquant._convert.float_nodes import fill_float_nodes, mark_exact
 from jaxquant._convert.nodes import Node, Nodes, Read, Reading, ancestors, plain_layout, walk
 from jaxquant._convert.patterns import apply_patterns
+from jaxquant._convert.patterns.pixels import take_pixels
+from jaxquant._convert.patterns.plain import place_plain
 from jaxquant._graph.names import unique_names
 from jaxquant._graph.signature import INPUT
 from jaxquant._primitives.checks import staged
@@ -19,6 +21,7 @@ from jaxquant._tracing.functions import path_name
 from jaxquant._tracing.program import Step, Var, evaluate
 from jaxquant._tracing.reproducible import bind_reproducibly
 from jaxquant._tracing.statistics import inverts_variance
+from jaxquant._types.qarray import QArray
 
 Tensors = dict[str, jax.Array]  # by the name of their node
 
@@ -43,10 +46,11 @@ class Plan(NamedTuple):
 
     def tensors(self, x: Any) -> Tensors:
         """Those of the inputs."""
-        return {
-            node.name: (leaf if self.is_batched else leaf[None]).astype(node.dtype)
-            for node, leaf in zip(self.nodes, jax.tree.leaves(x), strict=False)
-        }
+        found = {}
+        for node, leaf in zip(self.nodes, jax.tree.leaves(x), strict=False):
+            reals = leaf if node.pixels is None else QArray(leaf, node.pixels).dequantize()
+            found[node.name] = (reals if self.is_batched else reals[None]).astype(node.dtype)
+        return found
 
     def run_in_float(
         self, constants: dict[str, Any], inputs: Tensors
@@ -56,7 +60,7 @@ class Plan(NamedTuple):
                 return [inputs[node.name]]
             return _in_float(constants[node.name], xs, form=node.form)
 
-        return walk(self.nodes, compute)
+        return ((node, results[0]) for node, results in walk(self.nodes, compute))
 
     def result(self, tensors: Tensors) -> Any:
         """The outputs among `tensors`, in the structure that the function gives."""
@@ -77,12 +81,15 @@ def _bind_constant(step: Step, *operands: Any) -> Any:
 
 
 def analyse(example: Example, x: Any, reading: Reading) -> Plan:
-    program, nodes = example.program, Nodes(reading)
+    program, nodes = example.program, Nodes(reading, place_plain)
     for var, (path, _) in zip(program.inputs, jax.tree.leaves_with_path(x), strict=True):
         layout = plain_layout(range(len(var.shape)))[example.is_batched :]
-        node = nodes.give(var, layout, "input", [])
+        real, pixels = take_pixels(nodes, var)
+        node = nodes.give(real, layout, "input", [])
         node.name = path_name((jax.tree_util.DictKey(INPUT), *path))
-        node.dtype = np.float32 if var.is_float else var.dtype
+        node.dtype, node.pixels = np.float32 if real.is_float else var.dtype, pixels
+        if not reading.first_kinds:
+            nodes.sides[real] = not real.is_float
     for var in example.noise:
         _add_noise(nodes, var)
     apply_patterns(nodes, program.steps)
@@ -90,12 +97,12 @@ def analyse(example: Example, x: Any, reading: Reading) -> Plan:
         nodes.arrange(var, plain_layout(range(len(var.shape)))[keeps_axis:])
         for var, keeps_axis in zip(program.results, example.keeps_axis, strict=True)
     ]
-    as_integers = fill_float_nodes(nodes)
+    fill_float_nodes(nodes)
     needed = ancestors(outputs)
     in_making = [node for node in nodes.all if node in needed or node.kind == "input"]
     _name(in_making)
     ordered = _after_their_inputs(in_making)
-    mark_exact(ordered, as_integers)
+    mark_exact(ordered, nodes.as_integers)
     return Plan(ordered, outputs, program.weights, program.structure, example.is_batched)
 
 

@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._calibration.observers import HistogramObserver, MinMaxObserver
-from jaxquant._convert.never import GAP, LEAST_NEVER, least_never
+from jaxquant._convert.never import GAP, least_never
 from jaxquant._convert.recipe import Recipe
+from jaxquant._graph.kinds.softmax import LEAST_NEVER
 from jaxquant._types.qparams import QParams
+from jaxquant._types.qtype import QType
 
 # A layer that gave only zeros gets this range on both sides. With the scale 1 that zeros have, the
 # next layer's bias would be rounded coarsely, and training could not bring the layer to life.
@@ -70,11 +72,15 @@ class Range:
     def width(self) -> float:
         return self._seen.high - self._seen.low
 
-    def choose_params(self, widens_zeros: bool) -> QParams:
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self._seen.low, self._seen.high
+
+    def choose_params(self, qtype: QType, widens_zeros: bool = True) -> QParams:
         recipe, (low, high, histogram) = self._recipe, self._seen
         if widens_zeros and not self.width:
             low, high = -_RANGE_OF_ZEROS, _RANGE_OF_ZEROS
         elif histogram is not None:
             options: dict[str, Any] = {"method": recipe.method, "percentile": recipe.percentile}
-            return histogram.choose_params(recipe.activations, **options)
-        return MinMaxObserver().update([float(low), high]).choose_params(recipe.activations)
+            return histogram.choose_params(qtype, **options)
+        return MinMaxObserver().update([float(low), high]).choose_params(qtype)

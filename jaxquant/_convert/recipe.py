@@ -10,7 +10,7 @@ import numpy as np
 from jaxquant._calibration.choose import METHODS, as_method
 from jaxquant._convert.nodes import Node
 from jaxquant._types.arguments import as_choice, as_flag, as_int
-from jaxquant._types.qtype import QType, as_qtype
+from jaxquant._types.qtype import QSYMM16, QType, as_qtype
 from jaxquant._types.stored import Stored
 from jaxquant.ops._block_panels import BLOCK_MULTIPLE
 
@@ -20,7 +20,8 @@ class Recipe(Stored):
     """How `calibrate` and `quantize_weights` quantize. The default is what LiteRT deploys.
 
     Args:
-        activations: The type of each layer's result, or a width: 8 is QASYMM8_SIGNED.
+        activations: The type of each layer's result, or a width: 8 is QASYMM8_SIGNED, and 16 is
+            QSYMM16.
         weights: The type of the weights, or the width of a symmetric one: 8 is -127 to 127.
         per_channel: Whether each output channel's weights have their own scale.
         block_size: For `quantize_weights` alone: a multiple of 32, for a scale per block of so many
@@ -28,6 +29,8 @@ class Recipe(Stored):
         method: For activations, one of the methods of `choose_params`.
         weight_method: The same for weights.
         percentile: For the method of that name.
+        smoothing: For a layer or RMS normalization: the share, from 0 to 1, of the differences
+            between its channels that is moved into the weights of the dense layers after it.
         outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
         overrides: From a layer's name, a weight's path, or a pattern with `*`, to a dict of the
             arguments above but `outputs`, or to "float". Later entries win.
@@ -44,6 +47,7 @@ class Recipe(Stored):
     method: str = "minmax"
     weight_method: str = "minmax"
     percentile: float = 99.99
+    smoothing: float | None = None
     outputs: str = "codes"
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
@@ -58,6 +62,7 @@ class Recipe(Stored):
             method=as_choice("method", self.method, METHODS),
             weight_method=as_choice("weight_method", self.weight_method, METHODS),
             percentile=as_method(self.method, self.percentile)[1],
+            smoothing=_as_smoothing(self.smoothing),
             outputs=as_choice("outputs", self.outputs, ("codes", "float")),
             overrides={name: _as_override(name, value) for name, value in self.overrides.items()},
         )
@@ -67,10 +72,20 @@ class Recipe(Stored):
 
 def _as_type(name: str, value: Any, is_symmetric: bool) -> QType:
     is_width = isinstance(value, int | np.integer)
+    if not is_symmetric and (value == 16 if is_width else as_qtype(value) == QSYMM16):
+        return QSYMM16
     qtype = QType(value, True, is_symmetric, is_symmetric) if is_width else as_qtype(value)
     if qtype.bits > 8:
-        raise ValueError(f"{name} must have at most 8 bits, got {qtype}")
+        other = "" if is_symmetric else ", or be 16 or QSYMM16"
+        raise ValueError(f"{name} must have at most 8 bits{other}, got {qtype}")
     return qtype
+
+
+def _as_smoothing(value: Any) -> float | None:
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    if value is not None and not (is_number and 0 <= value <= 1):
+        raise ValueError(f"smoothing must be None or a number from 0 to 1, got {value!r}")
+    return value if value is None else float(value)
 
 
 def _as_block_size(value: Any, per_channel: Any) -> int | None:
@@ -93,6 +108,10 @@ def _as_override(name: Any, value: Any) -> Any:
         f"an override must map a name to 'float', or to a dict with keys among {fields}, "
         f"got {name!r}: {value!r}"
     )
+
+
+class UnmatchedOverride(ValueError):
+    pass
 
 
 def by_layer(recipe: Recipe, nodes: Sequence[Node]) -> tuple[dict[str, Recipe], set[str]]:
@@ -128,7 +147,7 @@ def _overridden(
     in_float = set()
     for pattern, override in recipe.overrides.items():
         if not (matches := find(pattern)):
-            raise ValueError(
+            raise UnmatchedOverride(
                 f"the override {pattern!r} matches no {noun}; the {noun}s are {', '.join(names)}"
             )
         for name in matches:

@@ -2,15 +2,18 @@
 
 import html
 import importlib
+import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
 
 from jaxquant._convert.accuracy import channel_axes, compare, values_of_fn
+from jaxquant._convert.fitting import FIRST_RELEASE
 from jaxquant._convert.nodes import Reading
 from jaxquant._convert.plan import Plan, analyse
+from jaxquant._convert.scales import READINGS, SMOOTHED
 from jaxquant._graph.layer import Layer, evaluate, with_params
 from jaxquant._graph.model import Model, as_tensor
 from jaxquant._graph.text import as_table
@@ -124,8 +127,9 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
     rows = {}
     for node, expected in values_of_fn(plan, call.arrays, inputs):
         for layer in filter(None, (layers[node.name], rounders.get(node.name))):
-            in_float = layer.kind in ("float", "result")
-            if node.kind != "constant" and (node.is_real or in_float):
+            in_float = layer.kind in ("float", "result", "plain")
+            is_shown = node.is_real or (in_float and not node.is_plain)
+            if node.kind != "constant" and is_shown and (node.has_scale or not node.is_plain):
                 axes = channel_axes(plan, node)
                 figures = _figures(layer, tensors[layer.name], np.asarray(expected), axes)
                 kind = node.kind if layer.name == node.name else layer.kind
@@ -135,11 +139,18 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
     return Report(rows[name] for name in layers if name in rows)
 
 
+def _is_helper(layer: Layer) -> bool:
+    """Whether it stands for no step of the function."""
+    changes_form = layer.kind in ("quantize", "dequantize", "requantize") and "/" in layer.name
+    return changes_form or (layer.kind.endswith("_norm") and layer.name.endswith(SMOOTHED))
+
+
 def _plan_of(model: Model, call: Call) -> Plan:
     example, differences = trace_example(call), []
-    theirs = {(x.name, x.shape[1:]) for x in model.layers if x.kind != "quantize"}
+    theirs = {(x.name, x.shape[1:]) for x in model.layers if not _is_helper(x)}
     clamps = {x.name: dict(x.options).get("activation") for x in model.layers if x.kind != "float"}
-    for reading in get_args(Reading):
+    readings = itertools.product([False, True], repeat=len(READINGS))
+    for reading in *(Reading(*flags[::-1]) for flags in readings), FIRST_RELEASE:
         plan = analyse(example, call.x, reading)
         differing = {name for name, _ in theirs ^ {(n.name, n.shape[1:]) for n in plan.nodes}}
         ours = {node.name: node.options.get("activation") for node in plan.nodes}

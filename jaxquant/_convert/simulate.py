@@ -15,7 +15,7 @@ from jaxquant._convert.integer_layers import integer_arrays, run_layer
 from jaxquant._convert.nodes import Form, Node, walk
 from jaxquant._convert.scales import Scales, check_scales, quantizations
 from jaxquant._convert.weight_scale import settle
-from jaxquant._graph.kind import Quantization
+from jaxquant._graph.kind import REFERENCE, Quantization, as_target
 from jaxquant._graph.kinds import KINDS
 from jaxquant._primitives.fake_quantize import fake_quantize
 from jaxquant._runtime.sharding import vary_alike
@@ -35,7 +35,9 @@ from jaxquant._types.arguments import as_flag
 from jaxquant._types.qarray import QArray
 
 
-def simulate(fn: Function, scales: Scales, *, strict: bool = False) -> Callable[..., Any]:
+def simulate(
+    fn: Function, scales: Scales, *, strict: bool = False, target: str = REFERENCE
+) -> Callable[..., Any]:
     """A function like `fn` for quantization-aware training. It runs the integer layers themselves.
 
     Its float32 result is exactly the dequantized result of `convert` on the same weights. Its
@@ -49,9 +51,10 @@ def simulate(fn: Function, scales: Scales, *, strict: bool = False) -> Callable[
         fn: As `calibrate` took it, or the same with dropout.
         scales: What `calibrate` gave. To train them, call `simulate` inside the loss.
         strict: Whether a step that has no integer layer is an error, or runs in float.
+        target: As for `convert`.
     """
     check_function(fn)
-    checked, strict = check_scales(scales), as_flag("strict", strict)
+    checked, options = check_scales(scales), (as_flag("strict", strict), as_target(target))
 
     def simulated(weights: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         # A flag may come from NumPy.
@@ -61,7 +64,7 @@ def simulate(fn: Function, scales: Scales, *, strict: bool = False) -> Callable[
         others = [_ARRAY if is_array(leaf) else leaf for leaf in leaves]
         key = (_identity(fn), structure, *map(_identity, others))
         static = _Static(key, fn, structure.unflatten(others))
-        return _simulate(arrays_of(leaves), checked, as_input("x", x), static, strict)
+        return _simulate(arrays_of(leaves), checked, as_input("x", x), static, *options)
 
     return simulated
 
@@ -90,25 +93,39 @@ class _Tensor(NamedTuple):
     floats: jax.Array  # the same numbers, with gradients
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _simulate(arrays: Sequence[Any], scales: Scales, x: Any, static: _Static, strict: bool) -> Any:
+class _Checks(NamedTuple):
+    """Each is zero, or NaN where a code hides NaN."""
+
+    of_weights: list[jax.Array]
+    of_rows: list[jax.Array]
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _simulate(
+    arrays: Sequence[Any], scales: Scales, x: Any, static: _Static, strict: bool, target: str
+) -> Any:
     weights, extras = with_arrays(static.arguments, arrays)
     example = trace_example(Call(static.fn, weights, x, extras), is_training=True)
-    plan, scales = fitted(example, x, scales, strict)
+    plan, scales = fitted(example, x, scales, strict, target)
     read, inputs = plan.reader(arrays), plan.tensors(x)
     gains = {node.name: greatest_gain(node.dropout, read) for node in plan.nodes if node.dropout}
     constants, params = plan.constants(read), quantizations(plan, scales, gains)
     of_weights: list[jax.Array] = []
     of_examples: list[jax.Array] = []
 
-    def run(node: Node, xs: list[_Tensor]) -> list[_Tensor]:
+    def run(node: Node, xs: list[_Tensor]) -> list[Any]:
         given = [_Tensor(*[inputs[node.name]] * 2)] if node.kind == "input" else xs
-        results, checks = _layer(constants[node.name], params[node.name], given, node.form)
-        of_weights.extend(check for check in checks if not check.ndim)
-        of_examples.extend(c.reshape(-1, node.shape[0]).sum(1) for c in checks if c.ndim)
-        return results
+        return _layer(constants[node.name], params[node.name], given, node.form)
 
-    found = {node.name: tensor.floats for node, tensor in walk(plan.nodes, run)}
+    found = {}
+    for node, (tensor, *others) in walk(plan.nodes, run, is_eager=False):
+        found[node.name] = tensor.floats
+        for checks in others[-1:]:
+            of_weights += [check.sum() if check.ndim else check for check in checks.of_weights]
+            of_examples += [
+                c.reshape(c.shape[0] // node.shape[0], -1 if c.size else 0).sum(1)
+                for c in checks.of_rows
+            ]
     # XLA would take a pass over the whole program for each link of a chain of sums.
     factors = jnp.stack([np.float32(1), *of_weights]).sum(keepdims=True)
     factors = factors + jnp.stack(of_examples).sum(0) if of_examples else factors
@@ -120,14 +137,13 @@ def _simulate(arrays: Sequence[Any], scales: Scales, x: Any, static: _Static, st
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _layer(
-    constants: Any, params: Quantization, inputs: list[_Tensor], form: Form
-) -> tuple[list[_Tensor], list[jax.Array]]:
-    """Also gives checks, of the weights or of each row: zero, or NaN where a code hides NaN."""
+def _layer(constants: Any, params: Quantization, inputs: list[_Tensor], form: Form) -> list[Any]:
+    """Gives its tensors, and last its checks."""
     checks: list[Any] = []
+    of_rows = []
     if form.has_integer_weights:
         params, *checks = settle(constants["w"], constants["bias"], params)
-    elif form.kind == "table" or (form.kind == "constant" and form.gives_codes):
+    elif form.gives_codes and not form.runs_in_float:
         checks = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
     frozen, held = stop_gradient(params), stop_gradient([x.held for x in inputs])
     arrays = integer_arrays(form, stop_gradient(constants), frozen)
@@ -148,12 +164,12 @@ def _layer(
     first, exact = form.clamp(first), list(results)
     if form.gives_codes:
         if form.runs_in_float or form.kind in ("input", "quantize"):
-            checks.append(_nan_in(first, tuple(range(1, first.ndim))))
+            of_rows.append(_nan_in(first, tuple(range(1, first.ndim))))
         if form.runs_in_float or not KINDS[form.kind].keeps_params:
             first = fake_quantize(first, params.result)
         exact[0] = QArray(results[0], frozen.result).dequantize()
     tensors = map(_Tensor, results, map(_with_gradient, exact, [first, *further]))
-    return list(tensors), stop_gradient(checks)
+    return [*tensors, stop_gradient(_Checks(checks, of_rows))]
 
 
 def _nan_in(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:

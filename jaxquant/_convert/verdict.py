@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from jaxquant._convert.accuracy import Accuracy, Channel, channel_axes, compare, values_of_fn
+from jaxquant._convert.fitting import finished
 from jaxquant._convert.integer_layers import run_in_integers
 from jaxquant._convert.nodes import Node, ancestors
 from jaxquant._convert.plan import Plan, Tensors
-from jaxquant._convert.rounding import last_nodes, with_rounding
+from jaxquant._convert.rounding import last_nodes
 from jaxquant._convert.scales import FLOAT_OUTPUTS, Scales, is_measured, weights_key
 
 POOR = 10  # decibels
@@ -23,8 +24,8 @@ _UNLIKELY = 1 / 64
 class Sample:
     """A copy of the first few examples, with their float results."""
 
-    def __init__(self, plan: Plan, constants: dict[str, Any]) -> None:
-        self.plan, self._constants = plan, constants
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
         self._results = list(dict.fromkeys(_real_results(plan.outputs)))
         self._inputs = [node for node in plan.nodes if node.kind == "input"]
         self.nodes = {*self._inputs, *self._results}
@@ -44,11 +45,11 @@ class Sample:
     def complaints(self, scales: Scales, arrays: Sequence[Any]) -> list[str]:
         """A sentence for each result that is poor."""
         kept = jax.tree.map(lambda *parts: np.concatenate(parts), *self._parts)
-        rounded, results = with_rounding(self.plan, scales), self._results
+        rounded, results = finished(self.plan, scales), self._results
         # A result that is also read as floats has its codes in a node of their own.
         names = {y.name: rounded.outputs[i].name for i, y in enumerate(self.plan.outputs)}
         wanted = {names.get(node.name, node.name) for node in results}
-        run = run_in_integers(rounded, self._constants, scales, kept)
+        run = run_in_integers(rounded, arrays, scales, kept)
         found = {node.name: tensor for node, tensor in run if node.name in wanted}
         complaints = []
         for node in results:
@@ -65,7 +66,7 @@ class Sample:
     def _culprit(
         self, result: Node, rounded: Plan, scales: Scales, arrays: Any, kept: Any, by_channel: bool
     ) -> Node:
-        found = run_in_integers(rounded, self._constants, scales, kept)
+        found = run_in_integers(rounded, arrays, scales, kept)
         tensors = {node.name: tensor for node, tensor in found}
         accuracies, upstream = {}, ancestors([result])
         for node, expected in values_of_fn(self.plan, arrays, kept):
@@ -88,7 +89,7 @@ class Sample:
 
 def _real_results(nodes: Sequence[Node]) -> list[Node]:
     """Integers, such as the place of a maximum, are as good as the tensors that they come from."""
-    return [real for n in nodes for real in ([n] if n.is_real else _real_results(n.inputs))]
+    return [real for n in nodes for real in ([n] if n.is_real else _real_results(n.operands))]
 
 
 def _judged(node: Node, accuracy: Accuracy) -> list[Channel]:
@@ -119,7 +120,7 @@ def _remedy(node: Node, plan: Plan, scales: Scales) -> str:
     if node in last_nodes(plan) and FLOAT_OUTPUTS not in scales:
         return 'Recipe(outputs="float")'
     # Its result is rounded for as long as one integer layer reads it.
-    readers = [n for n in plan.nodes if is_measured(n) and node in (x.origin for x in n.inputs)]
+    readers = [n for n in plan.nodes if is_measured(n) and node in (x.origin for x in n.operands)]
     listed = [n.name for n in (node, *readers) if n.kind not in ("input", "float", "result")]
     overrides = dict.fromkeys(listed or ["*"], "float")
-    return f"Recipe(overrides={overrides}), or another method of calibration"
+    return f"Recipe(overrides={overrides}), 16-bit activations, or another method of calibration"

@@ -5,10 +5,14 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from jaxquant._types.arguments import as_choice
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 
-REFERENCE = "reference"  # the target that computes as LiteRT's reference kernels do
+# LiteRT's reference kernels, its default interpreter, and TensorFlow Lite Micro.
+REFERENCE, XNNPACK, MICRO = TARGETS = "reference", "xnnpack", "micro"
+# How the width of an input's codes must stand to that of the result's.
+Width = Literal["same", "at most", "any"]
 
 
 class Usage(NamedTuple):
@@ -47,6 +51,7 @@ class Kind:
         result_params: "own" if the result needs a scale from calibration, "kept" if it has the
             parameters of the input, or else the range of real numbers that devices fix for it.
         has_weights: Whether the constants `w` and `bias` need a scale too.
+        input_widths: One for each input. The last serves for any further ones.
         keeps_examples_apart: Whether, so used, it treats each index along axis 0 on its own.
     """
 
@@ -56,17 +61,32 @@ class Kind:
     integer_arrays: Callable[[dict[str, Any], dict[str, Any], Quantization], dict[str, Any]]
     result_params: Literal["own", "kept"] | tuple[float, float]
     has_weights: bool
+    input_widths: tuple[Width, ...]
     keeps_examples_apart: Callable[[Usage], bool]
 
     @property
     def keeps_params(self) -> bool:
         return self.result_params == "kept"
 
-    def compute(self, *inputs: Any, **arguments: Any) -> Any:
+    def compute(self, target: str, /, *inputs: Any, **arguments: Any) -> Any:
         """A kind that keeps parameters also takes a tensor that has none."""
         if self.keeps_params and self.in_float and not isinstance(inputs[0], QArray):
             return self.in_float(*inputs, **arguments)
-        return self.in_integers[REFERENCE](*inputs, **arguments)
+        return self.in_integers[target](*inputs, **arguments)
+
+
+def as_target(target: Any) -> str:
+    return as_choice("target", target, TARGETS)
+
+
+def on_targets(operator: Callable[..., Any], **others: Callable[..., Any]) -> dict[str, Any]:
+    """`operator` for each target but those that are named."""
+    return dict.fromkeys(TARGETS, operator) | others
+
+
+def by_target(operator: Callable[..., Any]) -> dict[str, Any]:
+    """For an operator that takes the target first."""
+    return {target: functools.partial(operator, target) for target in TARGETS}
 
 
 def rounding_by(mode: str, operator: Callable[..., Any]) -> Callable[..., Any]:

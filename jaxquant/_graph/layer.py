@@ -1,14 +1,17 @@
 """A layer of a Model, and the graph that collects layers."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._graph.kind import REFERENCE
 from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.loops import Loop, run_loop, with_loops
 from jaxquant._graph.names import unused_name
 from jaxquant._primitives.checks import staged
 from jaxquant._types.pytree import Pytree
@@ -26,7 +29,8 @@ class Layer(Pytree):
     """
 
     _leaves = ("arrays",)
-    _static = ("name", "kind", "inputs", "options", "shape", "dtype")
+    _static = ("name", "kind", "inputs", "options", "shape", "dtype", "target")
+    _added: ClassVar = {"target": REFERENCE}
 
     arrays: dict[str, Any]
     name: str
@@ -35,6 +39,7 @@ class Layer(Pytree):
     options: Options
     shape: Shape
     dtype: str
+    target: str
 
     @property
     def params(self) -> QParams | None:
@@ -73,13 +78,18 @@ def with_params(tensor: jax.Array, params: QParams | None) -> Any:
     return QArray(tensor, params)
 
 
-@staged("kind", "options")
+@staged("kind", "options", "target")
 def compute(
-    arrays: dict[str, Any], inputs: Sequence[tuple[Any, Any]], *, kind: str, options: Options
+    arrays: dict[str, Any],
+    inputs: Sequence[tuple[Any, Any]],
+    *,
+    kind: str,
+    options: Options,
+    target: str,
 ) -> tuple[jax.Array, ...]:
     """From each input's tensor and parameters, to the layer's results."""
     operands = itertools.starmap(with_params, inputs)
-    results = KINDS[kind].compute(*operands, **arrays, **dict(options))
+    results = KINDS[kind].compute(target, *operands, **arrays, **dict(options))
     listed = results if isinstance(results, tuple) else (results,)
     return tuple(y.values if isinstance(y, QArray) else y for y in listed)
 
@@ -88,15 +98,34 @@ def advance(
     layers: Sequence[Layer], by_name: Mapping[str, Layer], results: dict[str, tuple[jax.Array, ...]]
 ) -> dict[str, tuple[jax.Array, ...]]:
     """Adds the results of these layers to `results`, which has those of their inputs."""
+    for layer in with_loops(layers):
+        if isinstance(layer, Loop):
+            start_loop(layer, by_name, results)
+            results |= run_loop(layer, results, functools.partial(advance, layer.inner, by_name))
+        else:
+            advance_outside_loops([layer], by_name, results)
+    return results
+
+
+def advance_outside_loops(
+    layers: Sequence[Layer], by_name: Mapping[str, Layer], results: dict[str, Any]
+) -> None:
     for layer in layers:
         if layer.kind == "result":
             results[layer.name] = (results[layer.inputs[0]][dict(layer.options)["index"]],)
         elif layer.kind != "input":
-            inputs = [(results[name][0], by_name[name].params) for name in layer.inputs]
-            results[layer.name] = compute(
-                layer.arrays, inputs, kind=layer.kind, options=layer.options
-            )
-    return results
+            results[layer.name] = _results_of(layer, by_name, results)
+
+
+def start_loop(loop: Loop, by_name: Mapping[str, Layer], results: dict[str, Any]) -> None:
+    results.update((head.name, _results_of(head, by_name, results)) for head in loop.heads("carry"))
+
+
+def _results_of(layer: Layer, by_name: Mapping[str, Layer], results: dict[str, Any]) -> Any:
+    inputs = [(results[name][0], by_name[name].params) for name in layer.inputs]
+    return compute(
+        layer.arrays, inputs, kind=layer.kind, options=layer.options, target=layer.target
+    )
 
 
 def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.Array]:
@@ -110,22 +139,41 @@ def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.
 class Graph:
     """Layers by name, each after its inputs."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: str = REFERENCE) -> None:
+        self.target = target
         self.layers: dict[str, Layer] = {}
         self._results: dict[str, Sequence[Any]] = {}
 
-    def add_input(self, name: str, shape: Shape, dtype: Any, params: QParams | None) -> Layer:
+    def add_input(
+        self, name: str, shape: Shape, dtype: Any, params: QParams | None, **options: Any
+    ) -> Layer:
         arrays = {} if params is None else {"to": params}
-        return self._append(name, "input", (), arrays, (), jax.ShapeDtypeStruct(shape, dtype))
+        return self._append(
+            name, "input", (), arrays, tuple(options.items()), jax.ShapeDtypeStruct(shape, dtype)
+        )
 
     def add(
-        self, name: str, kind: str, inputs: Sequence[Layer], arrays: dict[str, Any], **options: Any
+        self,
+        name: str,
+        kind: str,
+        inputs: Sequence[Layer],
+        arrays: dict[str, Any],
+        /,
+        **options: Any,
     ) -> Layer:
         """Raises what the operator raises if the layer does not fit its inputs."""
         arrays = {key: value for key, value in arrays.items() if value is not None}
         listed = tuple(sorted(options.items()))
         described = [(jax.ShapeDtypeStruct(x.shape, x.dtype), x.params) for x in inputs]
-        results = compute.eval_shape(arrays, described, kind=kind, options=listed)
+        if kind == "collect":
+            (batch, *rest), length = inputs[0].shape, dict(inputs[1].options)["length"]
+            described[0] = (
+                jax.ShapeDtypeStruct((batch, length, *rest), inputs[0].dtype),
+                inputs[0].params,
+            )
+        results = compute.eval_shape(
+            arrays, described, kind=kind, options=listed, target=self.target
+        )
         layer = self._append(name, kind, tuple(x.name for x in inputs), arrays, listed, results[0])
         self._results[layer.name] = results
         return layer
@@ -146,6 +194,7 @@ class Graph:
             options=options,
             shape=tuple(result.shape),
             dtype=np.dtype(result.dtype).name,
+            target=self.target,
         )
         self.layers[layer.name] = layer
         return layer

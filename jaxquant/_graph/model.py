@@ -1,7 +1,7 @@
 """Model: an integer graph over the operators."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,6 +12,7 @@ from jaxquant._graph.layer import Graph, Layer, evaluate, with_params
 from jaxquant._graph.passes import is_resizable, varying_layers
 from jaxquant._graph.plan.splitting import can_plan, evaluate_by_plans
 from jaxquant._graph.signature import ResultKeys, Results, match_inputs
+from jaxquant._graph.streaming import at_batch_of, with_state_as_inputs
 from jaxquant._graph.text import as_table
 from jaxquant._primitives.checks import check_qarray
 from jaxquant._primitives.dequantize import dequantize
@@ -20,6 +21,7 @@ from jaxquant._primitives.requantize import requantize
 from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_concrete, is_integer
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import Shape
 
 
 class Model(Pytree):
@@ -69,15 +71,64 @@ class Model(Pytree):
                 array is floats, a QArray, or integer codes. Axis 0 is the batch, of any size.
                 There may also be several batch axes, or none.
         """
-        results = self._run(self._checked(inputs), self.outputs)
+        return self._structured(self._from_first_state(inputs, self.outputs))
+
+    def step(self, x: Any, state: Any = None) -> tuple[Any, dict[str, jax.Array]]:
+        """The result of a streaming model for one frame, and its next state.
+
+        Args:
+            x: The input, or all inputs in one structure.
+            state: What the step before gave: a dict of arrays, with the batch axes of `x`. None is
+                the first state, from which a plain call starts too.
+        """
+        model, first, successors = self._streaming
+        given, count = self._checked((x,)), len(self.outputs)
+        if state is not None:
+            if not isinstance(state, Mapping) or state.keys() != first.keys():
+                came = list(state) if isinstance(state, Mapping) else type(state).__name__
+                raise ValueError(f"state must be None or have the keys {list(first)}, got {came}")
+            given += [_as_input(layer, state[layer.name]) for layer in model.inputs[len(given) :]]
+        found = model._run(self._with_state(given), self.outputs + successors)
+        codes = (y.values if isinstance(y, QArray) else y for y in found[count:])
+        return self._structured(found[:count]), dict(zip(first, codes, strict=True))
+
+    @property
+    def target(self) -> str:
+        """The runtime whose integers it computes."""
+        return self.layers[0].target
+
+    @functools.cached_property
+    def _streaming(self) -> tuple["Model", dict[str, jax.Array], tuple[str, ...]]:
+        with jax.ensure_compile_time_eval():
+            graph, first, successors = with_state_as_inputs(self.layers)
+        return self._replace(layers=tuple(graph.layers.values())), first, successors
+
+    @functools.cached_property
+    def _has_variables(self) -> bool:
+        return any(layer.kind == "state" for layer in self.layers)
+
+    def _with_state(self, given: list[Any]) -> list[Any]:
+        """Adds the first state, if it is missing."""
+        missing = list(self._streaming[1].values())[len(given) - len(self.inputs) :]
+        return given + [at_batch_of(x, given[0].shape, self.inputs[0].shape) for x in missing]
+
+    def _from_first_state(self, inputs: Sequence[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
+        if self._has_variables:
+            return self._streaming[0]._run(self._with_state(self._checked(inputs)), names)
+        return self._run(self._checked(inputs), names)
+
+    def _structured(self, results: tuple[Any, ...]) -> Any:
         if paths := self._result_keys.paths:
             return Results(results, paths)
         return results[0] if len(results) == 1 else results
 
     def intermediates(self, *inputs: Any) -> dict[str, Any]:
-        """The tensor of each layer that depends on the inputs, by name."""
+        """The tensor of each layer that depends on the inputs, by name.
+
+        A layer in a loop has those of all steps, along axis 1.
+        """
         names = tuple(varying_layers(self.layers))
-        return dict(zip(names, self._run(self._checked(inputs), names), strict=True))
+        return dict(zip(names, self._from_first_state(inputs, names), strict=True))
 
     @functools.cached_property
     def _run(self) -> Callable[..., tuple[Any, ...]]:
@@ -87,6 +138,14 @@ class Model(Pytree):
         return jax.jit(functools.partial(_run, self._replace(), is_fixed=True), static_argnums=1)
 
     def _checked(self, arguments: Sequence[Any]) -> list[Any]:
+        keys = self._result_keys.signature
+        if (
+            keys
+            and len(arguments) == 1
+            and isinstance(x := arguments[0], Mapping)
+            and x.keys() == {*keys[1]}
+        ):
+            arguments = [x[key] for key in keys[1]]
         given = match_inputs([layer.name for layer in self.inputs], arguments)
         return list(map(_as_input, self.inputs, given))
 
@@ -121,6 +180,8 @@ def _as_input(layer: Layer, x: Any) -> Any:
     if isinstance(x, QArray):
         check_qarray(name, x)
         return x
+    if ("takes_floats", False) in layer.options:  # fn takes these very integers, such as pixels
+        return as_integers(name, x, layer.dtype)
     if layer.params is not None and is_integer(as_numbers(name, x)):
         return as_integers(f"{name}, unless it is floats,", x, layer.params.qtype.dtype)
     return as_floats(name, x)
@@ -165,13 +226,23 @@ def _over_batches(
         fits = [str(("batch", *s[1:]) if takes_any_batch else s).replace("'", "") for s in shapes]
         raise ValueError(
             f"the input of this model must have shape {' and '.join(fits)}, "
-            f"got {' and '.join(str(x.shape) for x in xs)}"
+            f"got {' and '.join(str(x.shape) for x in xs)}{_hint_on_length(shapes, xs)}"
         )
     if not batch:
         return [y[0] if y.shape[:1] == (1,) else y for y in again([x[None] for x in xs])]
     if resizable and len(batch) == 1 and batch != (0,):
         return run(xs, is_resizable=True)
     return jax.vmap(again)(xs)
+
+
+def _hint_on_length(shapes: Sequence[Shape], xs: Sequence[jax.Array]) -> str:
+    for shape, x in zip(shapes, xs, strict=True):
+        if 1 < x.ndim == len(shape) <= 3 and x.shape[1] != shape[1] and x.shape[2:] == shape[2:]:
+            return (
+                f". It was made for a length of {shape[1]} on axis 1: pad to that, convert it for "
+                "another, or see jaxquant.dynamic, which takes any length"
+            ) * (x.ndim > 2 or not jnp.issubdtype(x.dtype, jnp.floating))
+    return ""
 
 
 def _evaluate(

@@ -30,7 +30,7 @@ def varying_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
     """The layers that depend on an input."""
     found: dict[str, Layer] = {}
     for layer in layers:
-        if layer.kind == "input" or any(name in found for name in layer.inputs):
+        if layer.kind in ("input", "state") or any(name in found for name in layer.inputs):
             found[layer.name] = layer
     return found
 

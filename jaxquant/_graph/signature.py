@@ -12,6 +12,7 @@ from jaxquant._types.pytree import register_for_export
 from jaxquant._types.stored import Stored
 
 INPUT = "input"  # an input's layer is named after its path in the argument, under this root
+DEFAULT_SIGNATURE = "serving_default"
 Path = tuple[str | int, ...]
 
 
@@ -74,12 +75,16 @@ class ResultKeys(Stored):
     """
 
     paths: tuple[Path, ...] | None
+    # What a .tflite file calls the function, each of its inputs and each of its results.
+    signature: tuple[str, tuple[str, ...], tuple[str, ...]] | None = None
 
     @classmethod
-    def of(cls, structure: Any) -> Self:
+    def of(cls, structure: Any, inputs: Sequence[str]) -> Self:
         flat = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
         has_keys = len(flat) > 1 and isinstance(flat[0][0][0], DictKey | GetAttrKey)
-        return cls(tuple(tuple(map(_plain_key, path)) for path, _ in flat) if has_keys else ())
+        paths = tuple(tuple(map(_plain_key, path)) for path, _ in flat)
+        keys = tuple(input_key(name) for name in inputs), tuple(map(_result_key, paths))
+        return cls(paths if has_keys else (), (DEFAULT_SIGNATURE, *keys))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ResultKeys) and (
@@ -88,6 +93,15 @@ class ResultKeys(Stored):
 
     def __hash__(self) -> int:
         return 0
+
+
+def input_key(name: str) -> str:
+    return name.removeprefix(f"{INPUT}/")
+
+
+def _result_key(path: Path) -> str:
+    is_counted = not path or isinstance(path[0], int)
+    return "output_" * is_counted + "/".join(map(str, path or [0]))
 
 
 def _plain_key(entry: Any) -> str | int:

@@ -65,9 +65,17 @@ def _follow(steps: list[Step], twins: list[Step], places: dict[Var, _Place]) -> 
             axis = _batch_axis(var, other)
             if axis is not None and (repeats := _repeats(step, given, var, axis)):
                 places[var] = _Place(axis, repeats)
-            elif var.users and var.size and step.name not in _BODIES and not _cancels(step):
+            elif _is_used(var) and step.name not in _BODIES and not _cancels(step):
                 return step
     return None
+
+
+def _is_used(var: Var) -> bool:
+    """`jnp.pad` takes the first example to repeat it no times."""
+    moves = ("broadcast_in_dim", "reshape", "tile")
+    return var.size > 0 and any(
+        user is None or user.name not in moves or _is_used(user.output) for user in var.users
+    )
 
 
 def _acts_along(step: Step, index: int, axis: int) -> bool:

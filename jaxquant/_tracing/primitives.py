@@ -42,6 +42,15 @@ def moved_axes(step: Step) -> dict[int, int] | None:
     return paired_axes(step.inputs[0], step.output) if is_reshape(step) else None
 
 
+def last_moved(var: Var) -> tuple[Var, dict[int, int], list[Step]]:
+    """Follows `var` while only its axes move: the value, where each long axis went, the steps."""
+    axes, steps = {axis: axis for axis in long_axes(var)}, []
+    while (step := var.sole_user) and (moved := moved_axes(step)) is not None:
+        var, axes = step.output, {axis: moved[place] for axis, place in axes.items()}
+        steps.append(step)
+    return var, axes, steps
+
+
 def paired_axes(before: Var, after: Var) -> dict[int, int] | None:
     """Which long axis becomes which, if the shapes differ only by axes of size 1."""
     if [n for n in before.shape if n != 1] != [n for n in after.shape if n != 1]:

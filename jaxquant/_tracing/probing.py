@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxquant._tracing.primitives import is_reshape, unbroadcast
-from jaxquant._tracing.program import Step, Var, evaluate
+from jaxquant._tracing.program import Step, Var, bind, evaluate
 from jaxquant._types.arguments import is_concrete
 
 
@@ -71,6 +72,27 @@ def probe(result: Var, values: dict[Var, Any]) -> np.ndarray | None:
     except _Unknown:
         return None
     return np.asarray(found, np.float64) if found is not None and is_concrete(found) else None
+
+
+def at_once(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Runs JAX code now, on the CPU, whatever is being traced or lowered."""
+    with jax.core.eval_context(), jax.default_device("cpu"):
+        return function(*arguments, **options)
+
+
+def known_array(var: Var, given: dict[Var, Any] | None = None) -> np.ndarray | None:
+    """As `probe`, but any step will do, and JAX computes it in the function's own precision."""
+
+    def apply(step: Step, *operands: Any) -> Any:
+        if not all(operand is not None and is_concrete(operand) for operand in operands):
+            raise _Unknown
+        return at_once(bind, step, *operands)
+
+    try:
+        found = evaluate(var, dict(given or {}), apply) if given or var.weight is None else None
+    except _Unknown:
+        return None
+    return np.asarray(found) if found is not None and is_concrete(found) else None
 
 
 def known_number(var: Var) -> float | None:

@@ -1,6 +1,7 @@
 """A jaxpr as one flat list of steps, with its calls inlined."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxquant._types.qparams import Shape
 PLAIN_CALLS = {"jit", "pjit", "closed_call"}
 # These differ from plain calls only under differentiation.
 _CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
+_indices = itertools.count()  # so that a step comes after its sources, whichever trace has them
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -70,9 +72,19 @@ class Step:
         return list(dict.fromkeys(var for var in self.inputs if var.varies))
 
 
+def new_step(
+    primitive: Any, params: Any, inputs: list[Var], results: Iterable[Any], origins: Any = ()
+) -> Step:
+    """`results` have the shapes and dtypes of its outputs. Its inputs do not learn of it."""
+    step = Step(next(_indices), primitive, params, inputs, [], origins)
+    weight = next((var.weight for var in inputs if var.weight is not None), None)
+    step.outputs = [Var(y.shape, y.dtype, None, bool(step.varying), weight, step) for y in results]
+    return step
+
+
 def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var]]:
     """The steps that the results need, and those results."""
-    _, results = inline(closed, arguments, _CALLS)
+    _, results = inline(closed, arguments)
     needed = steps_to(results)
     for step in needed:
         for var in step.inputs:
@@ -82,7 +94,9 @@ def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var
     return needed, results
 
 
-def inline(jaxpr: Any, arguments: Sequence[Var], names: set[str]) -> tuple[list[Step], list[Var]]:
+def inline(
+    jaxpr: Any, arguments: Sequence[Var], names: set[str] = _CALLS
+) -> tuple[list[Step], list[Var]]:
     """All steps, with those of the calls that have these names, and the results."""
     steps: list[Step] = []
 
@@ -104,13 +118,9 @@ def inline(jaxpr: Any, arguments: Sequence[Var], names: set[str]) -> tuple[list[
                 inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
                 outputs = visit(inner, inputs, origins)
             else:
-                step = Step(len(steps), equation.primitive, equation.params, inputs, [], origins)
-                weight = next((var.weight for var in inputs if var.weight is not None), None)
-                avals: list[Any] = [atom.aval for atom in equation.outvars]
-                outputs = step.outputs = [
-                    Var(a.shape, a.dtype, None, bool(step.varying), weight, step) for a in avals
-                ]
-                steps.append(step)
+                avals = [atom.aval for atom in equation.outvars]
+                steps.append(new_step(equation.primitive, equation.params, inputs, avals, origins))
+                outputs = steps[-1].outputs
             found.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 

@@ -19,14 +19,17 @@ class Region(NamedTuple):
         return list(dict.fromkeys(v for step in ordered for v in step.inputs if not v.varies))
 
 
-def regions(source: Var, admits: Callable[[Step], bool]) -> list[Region]:
-    """The regions that read only `source` and give only their result, largest first."""
+def regions(
+    source: Var, admits: Callable[[Step], bool], is_aside: Callable[[Var], bool] = lambda _: False
+) -> list[Region]:
+    """Those that give only their result, and read only `source` or what is aside. Largest first."""
     needs: dict[Var, frozenset[Step]] = {source: frozenset()}
     pending = [source]
     while pending and len(needs) < _MAX_STEPS:
         for step in filter(None, pending.pop().users):
-            if step.output not in needs and all(v in needs for v in step.varying) and admits(step):
-                needs[step.output] = frozenset([step]).union(*(needs[v] for v in step.varying))
+            read = [var for var in step.varying if var in needs or not is_aside(var)]
+            if step.output not in needs and all(var in needs for var in read) and admits(step):
+                needs[step.output] = frozenset([step]).union(*(needs[var] for var in read))
                 pending.append(step.output)
     found = [
         Region(source, steps, result)

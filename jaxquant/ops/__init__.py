@@ -11,6 +11,7 @@ from jaxquant.ops._activations import tanh as tanh
 from jaxquant.ops._activations import yolo as yolo
 from jaxquant.ops._conv import conv as conv
 from jaxquant.ops._conv import im2col as im2col
+from jaxquant.ops._conv_transpose import conv_transpose as conv_transpose
 from jaxquant.ops._elementwise import add as add
 from jaxquant.ops._elementwise import divide as divide
 from jaxquant.ops._elementwise import equal as equal

@@ -17,6 +17,7 @@ from jaxquant._types.qtype import QType
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._clamp import bound_code
 from jaxquant.ops._cuda_products import ADDITION
+from jaxquant.ops._product import rescale_product
 
 _IN_FLOAT: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
     "add": jnp.add,
@@ -58,7 +59,13 @@ def _definition(
     else:
         shift = 20 if a.dtype.itemsize == b.dtype.itemsize == 1 else 15
         x, y = centre(a, a_zero_point), centre(b, b_zero_point)
-        steps = _in_fixed_point(operation, x, a_scale, y, b_scale, divisor, shift, rounding)
+        plain = operation.removeprefix("xnnpack_")
+        steps = _in_fixed_point(plain, x, a_scale, y, b_scale, divisor, shift, rounding)
+        if operation == "xnnpack_multiply":
+            steps = rescale_product(x * y, a_scale, b_scale, scale, "half_even")
+        elif operation != plain:
+            signed = y if plain == "add" else -y
+            steps = _xnnpack_sum(x, divide(a_scale, scale), signed, divide(b_scale, scale), steps)
         codes = to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
     return jnp.clip(
         codes, *(bound_code(r, scale, zero_point, qtype, rounding) for r in (low, high))
@@ -86,6 +93,21 @@ def _in_fixed_point(
     if operation == "multiply":
         return product
     return jnp.where(a < 0, product, rescale_by_ratio(a, (a_scale,), scale, rounding))
+
+
+def _xnnpack_sum(
+    a: jax.Array, a_ratio: jax.Array, b: jax.Array, b_ratio: jax.Array, builtin: jax.Array
+) -> jax.Array:
+    """The greater multiplier has 21 bits. XNNPACK leaves extreme ratios to LiteRT's own kernel."""
+    greater = jnp.maximum(a_ratio, b_ratio)
+    fits = (jnp.minimum(a_ratio, b_ratio) >= 2.0**-10) & (greater < 256)
+    shift = jnp.where(fits, 127 + 20 - (jax.lax.bitcast_convert_type(greater, np.int32) >> 23), 1)
+    a_factor, b_factor = (
+        jnp.round(ratio * (1 << shift).astype(np.float32)).astype(np.int32)
+        for ratio in (a_ratio, b_ratio)
+    )
+    steps = a * a_factor + b * b_factor + (1 << shift - 1) >> shift
+    return jnp.where(fits, steps.astype(builtin.dtype), builtin)
 
 
 def _sketch(*operands: Any, qtype: QType, **options: Any) -> Any:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jaxquant._primitives.checks import check_qarray, staged
@@ -11,8 +10,8 @@ from jaxquant._types.arguments import ArrayLike
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.ops._clamp import Activation
-from jaxquant.ops._layer import Target, as_bias, as_finish, check_depth, run_layer
-from jaxquant.ops._operands import check_bytes, operands_of, require_shared, to_rank
+from jaxquant.ops._layer import Target, as_bias, as_finish, check_depth, check_rows, run_layer
+from jaxquant.ops._operands import operands_of, require_shared, to_rank
 from jaxquant.ops._packing import Weights, as_groups, check_weights
 from jaxquant.ops._window import Padding, Sizes, Windows, as_windows, patches, spatial_rank
 
@@ -33,24 +32,25 @@ def conv(
     """The exact integer convolution, with bias, rescaling and activation. Padding is real zero.
 
     Args:
-        x: NHWC or NWC codes of at most 8 bits, per tensor or per example. There may be any number
-            of batch axes, or none.
+        x: NHWC or NWC codes of at most 8 bits or of QSYMM16, per tensor or per example. There may
+            be any number of batch axes, or none.
         w: HWIO or WIO weights, per tensor or per output channel, or what `pack` made of them.
         to: The QParams of the result; or a float dtype; or int32 for the sums themselves.
-        bias: Int32, one per output channel, as `quantize_bias` gives it.
+        bias: Int32, one per output channel, as `quantize_bias` gives it. For a 16-bit `x`,
+            also int64.
         strides: An integer, or one per spatial axis.
         padding: "SAME", "VALID", an integer, or an integer or (before, after) per spatial axis.
         dilation: Of the weights; like `strides`.
         groups: Each sees `w.shape[-2]` input channels. With one each, this is a depthwise layer.
         activation: "relu", "relu6", or real bounds (low, high) of which either may be None.
-        rounding: Any fixed-point or float mode.
+        rounding: Any fixed-point or float mode, or "float64".
 
     Example:
         >>> x, w = QArray([[[1], [2], [3]]], QParams(1)), QArray([[[1]], [[10]]], QParams(1))
         >>> ops.conv(x, w, to=jnp.int32).tolist()
         [[[21], [32], [3]]]
     """
-    check_bytes("x", x)
+    check_rows("x", x)
     check_weights("w", w)
     rank = len(w.shape) - 2
     if rank not in (1, 2) or x.ndim <= rank or 0 in w.shape[:-1]:
@@ -73,7 +73,7 @@ def conv(
     check_depth(math.prod(w.shape[:-1]), x.qtype, w.qtype)
     windows = as_windows(x.shape[-rank - 1 : -1], w.shape[:rank], strides, padding, dilation)
     params, finish = as_finish(to, activation, rounding)
-    biases = as_bias(bias, _result_shape(x, w, windows))
+    biases = as_bias(bias, _result_shape(x, w, windows), x)
     return _conv(x, w, biases, params, windows=windows, groups=groups, finish=finish)
 
 
@@ -82,7 +82,7 @@ def _result_shape(x: QArray, w: Weights, windows: Windows) -> Shape:
 
 
 @staged("windows", "groups", "finish")
-def _conv(x: QArray, w: Weights, bias: jax.Array | None, to: QParams | None, **options: Any) -> Any:
+def _conv(x: QArray, w: Weights, bias: Any, to: QParams | None, **options: Any) -> Any:
     missing_axes = (-4,) * (x.ndim < len(w.shape)) + (-3,) * (len(w.shape) == 3)
     return run_layer(
         [jnp.expand_dims(operand, missing_axes) for operand in operands_of(x)],

@@ -34,14 +34,14 @@ def add(
         >>> ops.add(QArray([1, 9], QParams(0.5)), QArray(1, QParams(2)), to=QParams(0.25)).values
         Array([10, 26], dtype=int8)
     """
-    return _combine("add", a, b, to, rounding, MODES, as_bounds(activation))
+    return combine("add", a, b, to, rounding, MODES, as_bounds(activation))
 
 
 def subtract(
     a: QArray, b: QArray, *, to: QParams, activation: Activation = None, rounding: str = "half_even"
 ) -> QArray:
     """`a - b`; see `add`."""
-    return _combine("subtract", a, b, to, rounding, MODES, as_bounds(activation))
+    return combine("subtract", a, b, to, rounding, MODES, as_bounds(activation))
 
 
 def multiply(
@@ -57,7 +57,7 @@ def multiply(
     factor, bounds = as_real("scale", scale), as_bounds(activation)
     SCALE_RULE.enforce(np.float64(factor))  # type: ignore[arg-type]
     if as_dtype(to) != np.int32:
-        return _combine("multiply", a, b, to, rounding, MODES, bounds, factor)
+        return combine("multiply", a, b, to, rounding, MODES, bounds, factor)
     _broadcast_shape(a, b)
     if factor != 1 or bounds != UNBOUNDED or not (_has_room(a) and _has_room(b)):
         raise ValueError(
@@ -70,32 +70,32 @@ def multiply(
 
 def divide(a: QArray, b: QArray, *, to: QParams, rounding: str = "half_even") -> QArray:
     """`a / b` in a float mode. A division by zero saturates, except that 0 / 0 is zero."""
-    return _combine("divide", a, b, to, rounding)
+    return combine("divide", a, b, to, rounding)
 
 
 def minimum(a: QArray, b: QArray, *, to: QParams, rounding: str = "half_even") -> QArray:
     """The lesser real number, in a float mode."""
-    return _combine("minimum", a, b, to, rounding)
+    return combine("minimum", a, b, to, rounding)
 
 
 def maximum(a: QArray, b: QArray, *, to: QParams, rounding: str = "half_even") -> QArray:
     """The greater real number, in a float mode."""
-    return _combine("maximum", a, b, to, rounding)
+    return combine("maximum", a, b, to, rounding)
 
 
 def squared_difference(a: QArray, b: QArray, *, to: QParams, rounding: str = "half_even") -> QArray:
     """`(a - b) ** 2` in a float mode."""
-    return _combine("squared_difference", a, b, to, rounding)
+    return combine("squared_difference", a, b, to, rounding)
 
 
 def power(a: QArray, b: QArray, *, to: QParams, rounding: str = "half_even") -> QArray:
     """`a ** b` in a float mode. Where that is no real number, the result is zero."""
-    return _combine("power", a, b, to, rounding)
+    return combine("power", a, b, to, rounding)
 
 
 def prelu(a: QArray, b: QArray, *, to: QParams, rounding: str = "half_even") -> QArray:
     """`a` where it is positive, and otherwise `a` times the slope `b`. Takes any mode."""
-    return _combine("prelu", a, b, to, rounding, MODES)
+    return combine("prelu", a, b, to, rounding, MODES)
 
 
 def equal(a: QArray, b: QArray) -> jax.Array:
@@ -152,7 +152,7 @@ def _compare(operation: str, a: QArray, b: QArray) -> jax.Array:
     return comparison(*first, *second, operation=operation)
 
 
-def _combine(
+def combine(
     operation: str,
     a: QArray,
     b: QArray,

@@ -1,5 +1,6 @@
 """What `matmul` and `conv` share: their weights, their bias and the kinds of result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant._primitives.checks import check_params
+from jaxquant._primitives.checks import check_params, check_qarray
 from jaxquant._types.arguments import (
     FLOAT_DTYPES,
     as_choice,
@@ -20,12 +21,13 @@ from jaxquant._types.arguments import (
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant._types.qtype import QASYMM8_SIGNED, QType
-from jaxquant._types.rounding import MODES
+from jaxquant._types.rounding import PRODUCT_MODES
 from jaxquant.ops._clamp import NAMED_BOUNDS, UNBOUNDED, as_bounds
 from jaxquant.ops._operands import operands_of, target_operands, to_rank
 from jaxquant.ops._packing import PackedWeights, Weights
 from jaxquant.ops._product import product
 from jaxquant.ops._quad_panels import has_panels
+from jaxquant.ops._wide_product import MAX_WIDE_DEPTH, WIDE_MODES, WideBias, wide_product
 from jaxquant.ops._window import Windows
 
 Target = QParams | DTypeLike
@@ -43,8 +45,14 @@ class Finish(NamedTuple):
     high: float
 
 
+def check_rows(name: str, q: QArray) -> None:
+    check_qarray(name, q)
+    if q.qtype.bits > 8 and not (q.qtype.signed and q.qtype.symmetric):
+        raise TypeError(f"{name} must have codes of at most 8 bits, or be QSYMM16, got {q.qtype}")
+
+
 def as_finish(to: Any, activation: Any, rounding: Any) -> tuple[QParams | None, Finish]:
-    bounds, rounding = as_bounds(activation), as_choice("rounding", rounding, MODES)
+    bounds, rounding = as_bounds(activation), as_choice("rounding", rounding, PRODUCT_MODES)
     if isinstance(to, QParams):
         check_params("to", to)
         return to, Finish(to.qtype.dtype, rounding, *bounds)
@@ -61,6 +69,8 @@ def max_depth(a: QType, b: QType) -> int:
     def reach(qtype: QType) -> int:
         return max(qtype.qmax, -qtype.qmin) if qtype.symmetric else qtype.qmax - qtype.qmin
 
+    if a.bits > 8:
+        return MAX_WIDE_DEPTH
     return min((2**31 - 1) // (reach(a) * reach(b)), _MAX_DEPTH)
 
 
@@ -72,15 +82,17 @@ def check_depth(depth: Any, a: QType, b: QType) -> None:
         )
 
 
-def as_bias(bias: Any, shape: Shape) -> jax.Array | None:
-    """Checks the bias of a result of `shape`, and gives it as int32."""
-    if bias is None:
-        return None
+def as_bias(bias: Any, shape: Shape, x: QArray) -> Any:
+    """Checks the bias of a result of `shape`. It gives int32, or for a 16-bit `x` a WideBias."""
+    if bias is None or isinstance(bias, WideBias):
+        return bias
     if not is_integer(array := as_numbers("bias", bias)) and array.size != 0:
         raise TypeError(
             f"bias must be int32, got {array.dtype}; jaxquant.ops.quantize_bias converts floats"
         )
     check_bias_shape(array.shape, shape)
+    if x.qtype.bits > 8:
+        return WideBias.of(array if shape else array.reshape(()))
     codes = as_integers("bias", bias, np.int32)
     return codes if shape else codes.reshape(())
 
@@ -98,7 +110,7 @@ def check_bias_shape(given: Shape, shape: Shape) -> None:
 def run_layer(
     inputs: list[jax.Array],
     w: Weights,
-    bias: jax.Array | None,
+    bias: Any,
     to: QParams | None,
     *,
     shape: Shape,
@@ -118,15 +130,18 @@ def run_layer(
     if w.qtype.symmetric and w.qtype.signed:
         weights[2] = jnp.zeros((1,) * 4, np.int32)  # so that XLA can drop its term
     unused = (np.ones((), np.float32),) * 2
+    is_wide, none = inputs[0].dtype.itemsize > 1, np.zeros((), np.int32)
+    low, *high = [none] * (1 + is_wide) if bias is None else bias if is_wide else [bias]
+    primitive: Any = product
+    if is_wide:
+        primitive = functools.partial(wide_product, has_bytes=w.qtype.bits <= 8)
+        finish = finish._replace(rounding=WIDE_MODES.get(finish.rounding, finish.rounding))
     of_result = [
         jnp.expand_dims(to_rank(operand, len(shape)), missing_axes)
-        for operand in (
-            np.zeros((), np.int32) if bias is None else bias,
-            *(unused if to is None else target_operands(to, shape)),
-        )
+        for operand in (low, *(unused if to is None else target_operands(to, shape)), *high)
     ]
     operands = [*inputs, *weights, *of_result]
-    result = product(
+    result = primitive(
         *(to_rank(operand, len(shape) + len(missing_axes)) for operand in operands),
         **windows._asdict(),
         groups=groups,

@@ -1,5 +1,6 @@
 """The integer LSTM."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -155,7 +156,7 @@ class QLSTM(Pytree):
             raise ValueError(f"the input must have shape (..., steps, {inputs}), got {xs.shape}")
         if state is not None and (came := [q.shape for q in _listed("state", state, 2)]) != shapes:
             raise ValueError(f"state must have the shapes {shapes}, got {came}")
-        return _scan(self, xs, state)
+        return run_lstm(self, xs, state)
 
     def __repr__(self) -> str:
         count, units = self.bias.shape[-2:]
@@ -167,8 +168,11 @@ def _state_shapes(lstm: QLSTM, xs: QArray) -> list[tuple[int, ...]]:
     return [(*xs.shape[:-2], n) for n in (lstm.recurrent_weights.shape[0], lstm.bias.shape[-1])]
 
 
-@jax.jit
-def _scan(lstm: QLSTM, xs: QArray, state: State | None) -> tuple[QArray, State]:
+@functools.partial(jax.jit, static_argnames="as_micro")
+def run_lstm(
+    lstm: QLSTM, xs: QArray, state: State | None, as_micro: bool = False
+) -> tuple[QArray, State]:
+    """With `as_micro`, it rounds as TensorFlow Lite Micro does."""
     batch, shape = xs.shape[:-2], lstm.bias.shape
     state_params = (lstm.output, QParams(lstm.cell_scale, 0, QSYMM16))
     if state is None:
@@ -178,7 +182,9 @@ def _scan(lstm: QLSTM, xs: QArray, state: State | None) -> tuple[QArray, State]:
         start = list(map(requantize, state, state_params))
 
     def factor(a: Any, b: Any, divisor: Any) -> Any:
-        return ratio(*(to_rank(jnp.asarray(x, np.float32), 2) for x in (a, b, divisor)))
+        return ratio(
+            *(to_rank(jnp.asarray(x, np.float32), 2) for x in (a, b, divisor)), as_micro=as_micro
+        )
 
     def by_gate(sums: jax.Array) -> jax.Array:
         return sums.reshape(*sums.shape[:-1], *shape)
@@ -211,6 +217,7 @@ def _scan(lstm: QLSTM, xs: QArray, state: State | None) -> tuple[QArray, State]:
             cell_clip=min(int((lstm.cell_clip or 0) / lstm.cell_scale), 2**15 - 1),
             has_peephole=lstm.peephole is not None,
             has_norm=lstm.norm_weights is not None,
+            as_micro=as_micro,
         )
         result = finish(product[..., 0, :], hidden_factor, lstm.hidden)
         if lstm.projection is not None:

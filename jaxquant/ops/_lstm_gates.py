@@ -4,13 +4,14 @@ Arrays end in the axes (gates, units). A gate has 12 bits after the point before
 15 after it.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import divide, multiply, rescale, saturate
+from jaxquant._primitives.arithmetic import divide, multiply, rescale, saturate, scale_ratio
 from jaxquant._primitives.multiplier import split_multiplier
 from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant.ops._fixed_point import (
@@ -20,15 +21,25 @@ from jaxquant.ops._fixed_point import (
     tanh_table,
     truncating_divide,
 )
+from jaxquant.ops._wide_activations import sigmoid_of_steps, tanh_of_steps
 
 
-def _define_ratio(a: jax.Array, b: jax.Array, divisor: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The multiplier and shift of `a * b / divisor`, which devices form in float32 here."""
+def _define_ratio(
+    a: jax.Array, b: jax.Array, divisor: jax.Array, *, as_micro: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The multiplier and shift of `a * b / divisor`, which LiteRT forms in float32 here."""
+    if as_micro:
+        return split_multiplier(scale_ratio(a.astype(np.float64) * b.astype(np.float64), divisor))
     return split_multiplier(divide(multiply(a, b), divisor).astype(np.float64))
 
 
 def _define_gates(
-    *operands: jax.Array, cell_point: int, cell_clip: int, has_peephole: bool, has_norm: bool
+    *operands: jax.Array,
+    cell_point: int,
+    cell_clip: int,
+    has_peephole: bool,
+    has_norm: bool,
+    as_micro: bool,
 ) -> tuple[jax.Array, jax.Array]:
     """Gives the new cell state, and the hidden state with 30 bits after the point.
 
@@ -41,6 +52,11 @@ def _define_gates(
     sums = saturate(saturate(_rescale(*from_input), 16) + _rescale(*from_state), 16)
     last = sums.shape[-2] - 1
 
+    sigmoid, tanh = (_micro_sigmoid(), _micro_tanh) if as_micro else (sigmoid_table(), tanh_table)
+
+    def scaled(product: jax.Array, count: int) -> jax.Array:
+        return shift_right(product + 1 >> 1, count - 1) if as_micro else shift_right(product, count)
+
     def gate(index: int, table: np.ndarray, cell: jax.Array | None) -> jax.Array:
         def own(array: jax.Array) -> jax.Array:
             return array[..., index : index + 1, :]
@@ -51,13 +67,24 @@ def _define_gates(
             x = saturate(x + _rescale(weights * cell, *factor), 16)
         return _activate(table, _normalize(x, *map(own, norm)) if has_norm else x)
 
-    forget = gate(last - 2, sigmoid_table(), cell)
-    admit = gate(0, sigmoid_table(), cell) if last == 3 else 2**15 - 1 - forget
-    update = shift_right(admit * gate(last - 1, tanh_table(3), None), 30 - cell_point)
-    cell = saturate(shift_right(forget * cell, 15) + update, 16)
+    forget = gate(last - 2, sigmoid, cell)
+    admit = gate(0, sigmoid, cell) if last == 3 else 2**15 - 1 - forget
+    update = scaled(admit * gate(last - 1, tanh(3), None), 30 - cell_point)
+    cell = saturate(scaled(forget * cell, 15) + update, 16)
     cell = jnp.clip(cell, -cell_clip, cell_clip) if cell_clip else cell
-    hidden = gate(last, sigmoid_table(), cell) * _activate(tanh_table(15 - cell_point), cell)
+    hidden = gate(last, sigmoid, cell) * _activate(tanh(15 - cell_point), cell)
     return jnp.broadcast_to(cell, hidden.shape).astype(np.int16), hidden.astype(np.int32)
+
+
+@functools.cache
+def _micro_sigmoid() -> np.ndarray:
+    return sigmoid_of_steps(3 * np.arange(-(2**15), 2**15), np).astype(np.int16)
+
+
+@functools.cache
+def _micro_tanh(integer_bits: int) -> np.ndarray:
+    steps = (3 * np.arange(-(2**15), 2**15) << integer_bits) + 4 >> 3
+    return tanh_of_steps(steps, np).astype(np.int16)
 
 
 def _rescale(a: jax.Array, multiplier: jax.Array, shift: jax.Array) -> jax.Array:

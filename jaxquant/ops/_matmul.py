@@ -12,8 +12,16 @@ from jaxquant._types.qparams import QParams, Shape
 from jaxquant._types.rounding import MODES
 from jaxquant.ops._clamp import Activation, as_bounds
 from jaxquant.ops._float_matmul import as_float_bias, check_matrix, float_matmul
-from jaxquant.ops._layer import Finish, Target, as_bias, as_finish, check_depth, run_layer
-from jaxquant.ops._operands import check_bytes, operands_of, require_shared
+from jaxquant.ops._layer import (
+    Finish,
+    Target,
+    as_bias,
+    as_finish,
+    check_depth,
+    check_rows,
+    run_layer,
+)
+from jaxquant.ops._operands import operands_of, require_shared
 from jaxquant.ops._packing import PackedWeights, Weights, check_weights, stack_of
 from jaxquant.ops._window import POINTWISE
 
@@ -30,14 +38,14 @@ def matmul(
     """The exact integer product, with bias, rescaling and activation. Shapes are `jnp.matmul`'s.
 
     Args:
-        a: Codes of at most 8 bits, (..., M, K) or (K,). Parameters may vary along any axis but K.
-            Or floats, which are quantized on the way in; `b` is then packed, and `to` and `bias`
-            are float. The result is differentiable, straight through that rounding.
-        b: Codes, (..., K, N) or (K,), or a matrix from `pack`.
+        a: Codes of at most 8 bits or of QSYMM16, (..., M, K) or (K,). Parameters may vary along any
+            axis but K. Or floats, which are quantized on the way in; `b` is then packed, and `to`
+            and `bias` are float. The result is differentiable, straight through that rounding.
+        b: Codes, (..., K, N) or (K,), or a matrix from `pack`. They may have 16 bits if `a` has.
         to: The QParams of the result; or a float dtype; or int32 for the sums themselves.
-        bias: Int32 of shape (N,), as `quantize_bias` gives it.
+        bias: Int32 of shape (N,), as `quantize_bias` gives it. For a 16-bit `a`, also int64.
         activation: "relu", "relu6", or real bounds (low, high) of which either may be None.
-        rounding: Any fixed-point or float mode.
+        rounding: Any fixed-point or float mode, or "float64".
 
     Example:
         >>> a, b = QArray([130, 128], QParams(0.5, 128, "uint8")), QArray([[3], [9]], QParams(1, 1))
@@ -47,8 +55,8 @@ def matmul(
     if isinstance(b, PackedWeights) and not isinstance(a, QArray):
         return _of_floats(a, b, to, bias, activation, rounding)
     a = cast(QArray, a)  # The next line sees to that.
-    check_bytes("a", a)
-    check_weights("b", b)
+    check_rows("a", a)
+    check_rows("b", b) if isinstance(b, QArray) and a.qtype.bits > 8 else check_weights("b", b)
     shape = _result_shape(a.shape, _shape_of(b))
     require_shared("a", a, [-1], "per tensor or per row, not along the contracted axis")
     if isinstance(b, QArray):
@@ -56,7 +64,7 @@ def matmul(
         require_shared("b", b, [max(b.ndim - 2, 0)], fits)
     check_depth(a.shape[-1], a.qtype, b.qtype)
     params, finish = as_finish(to, activation, rounding)
-    return _matmul(a, b, as_bias(bias, shape), params, finish=finish)
+    return _matmul(a, b, as_bias(bias, shape, a), params, finish=finish)
 
 
 def _of_floats(a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any) -> jax.Array:
@@ -87,9 +95,7 @@ def _result_shape(a: Shape, b: Shape) -> Shape:
 
 
 @staged("finish")
-def _matmul(
-    a: QArray, b: Weights, bias: jax.Array | None, to: QParams | None, *, finish: Finish
-) -> Any:
+def _matmul(a: QArray, b: Weights, bias: Any, to: QParams | None, *, finish: Finish) -> Any:
     b_is_vector = not isinstance(b, PackedWeights) and b.ndim == 1
     return run_layer(
         [jnp.expand_dims(operand, (-3, -2)) for operand in operands_of(a)],

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxquant._primitives.checks import staged
+from jaxquant._primitives.checks import check_qarray, staged
 from jaxquant._primitives.requantize import requantize
 from jaxquant._runtime.primitive import Operation
 from jaxquant._types.arguments import as_choice, as_flag
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.rounding import MODES
-from jaxquant.ops._operands import check_bytes, check_optional, require_shared
+from jaxquant.ops._operands import check_optional, require_shared
 from jaxquant.ops._sums import MAX_SUMMANDS, round_sums, sum_codes
 from jaxquant.ops._window import Padding, Sizes, Windows, as_windows, spatial_rank
 
@@ -32,7 +32,7 @@ def max_pool(
     """The greatest element of each window. Padding is never chosen.
 
     Args:
-        q: NHWC or NWC codes of at most 8 bits. Parameters may vary by example and by channel.
+        q: NHWC or NWC codes. Parameters may vary by example and by channel.
         window: (height, width) or (width,). An integer is a square, or a width if `q` is NWC.
             None is the whole image, whose axes stay with size 1.
         to: The parameters of the result; by default those of `q`.
@@ -76,7 +76,7 @@ def avg_pool(
 
 
 def _as_pooling(q: QArray, to: Any, window: Any, strides: Any, padding: Any) -> tuple[int, Windows]:
-    check_bytes("q", q)
+    check_qarray("q", q)
     check_optional(to)
     rank = spatial_rank(q.shape, window)
     require_shared("q", q, range(-rank - 1, -1), "alike over each image")
@@ -88,8 +88,10 @@ def _as_pooling(q: QArray, to: Any, window: Any, strides: Any, padding: Any) -> 
             f"each window must hold a pixel, got window {window} and padding {padding} "
             f"for shape {q.shape}"
         )
-    if math.prod(windows.window) > MAX_SUMMANDS:
-        raise ValueError(f"window must have at most 2**23 elements, got {window}")
+    if math.prod(windows.window) > (limit := MAX_SUMMANDS >> 8 * (q.qtype.bits > 8)):
+        raise ValueError(
+            f"window must have at most 2**{limit.bit_length() - 1} elements, got {window}"
+        )
     return rank, windows
 
 
@@ -97,7 +99,9 @@ def _as_pooling(q: QArray, to: Any, window: Any, strides: Any, padding: Any) -> 
 def _pooled(codes: jax.Array, *, windows: Windows, rank: int, dtype: np.dtype) -> jax.Array:
     missing_axes = (-4,) * (codes.ndim == rank + 1) + (-3,) * (rank == 1)
     images = jnp.expand_dims(codes, missing_axes)
-    return _pool(images, dtype=dtype, **windows._asdict()).squeeze(missing_axes)
+    return _pool(
+        images, dtype=dtype, are_bytes=codes.dtype.itemsize == 1, **windows._asdict()
+    ).squeeze(missing_axes)
 
 
 @staged("windows", "rank", "counts_padding", "rounding")
@@ -134,7 +138,7 @@ def _pixels_per_window(windows: Windows, axis: int, size: int) -> np.ndarray:
 
 
 def _definition(
-    images: jax.Array, *, dtype: np.dtype, window: Any, strides: Any, dilation: Any, padding: Any
+    images: jax.Array, *, dtype: np.dtype, window: Any, strides: Any, padding: Any, **_: Any
 ) -> jax.Array:
     """Int32 results are sums, and others maxima."""
     start, combine = (0, lax.add) if dtype == np.int32 else (np.iinfo(dtype).min, lax.max)
@@ -149,4 +153,10 @@ def _definition(
     )
 
 
-_pool = Operation("pool", _definition, roles="##.->##.")
+_pool = Operation(
+    "pool",
+    _definition,
+    roles="##.->##.",
+    has_kernel=lambda are_bytes, **_: are_bytes,
+    implied=("are_bytes",),
+)

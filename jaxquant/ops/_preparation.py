@@ -9,7 +9,7 @@ import numpy as np
 from jaxquant._primitives.arithmetic import INT32_MAX, INT32_MIN, divide, multiply, widen
 from jaxquant._primitives.checks import check, check_params
 from jaxquant._runtime.primitive import Operation, no_kernel
-from jaxquant._types.arguments import ArrayLike, Rule, as_floats, as_real
+from jaxquant._types.arguments import ArrayLike, Rule, as_floats, as_real, is_concrete
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant.ops._operands import operands_of, to_rank
@@ -18,13 +18,14 @@ from jaxquant.ops._packing import PackedWeights, check_weights
 _FITS_RULE = Rule(
     "bias / (scale of x * scale of w)", "within int32", lambda v: (v >= -(2.0**31)) & (v < 2.0**31)
 )
+_FITS_WIDE_RULE = Rule(_FITS_RULE.name, "within 48 bits", lambda v: abs(v) < 2.0**47)
 _VARIANCE_RULE = Rule("variance + epsilon", "positive", lambda v: v > 0)
 
 
-def quantize_bias(
-    bias: ArrayLike, x: QArray | QParams, w: QArray | QParams | PackedWeights
-) -> jax.Array:
+def quantize_bias(bias: ArrayLike, x: QArray | QParams, w: QArray | QParams | PackedWeights) -> Any:
     """Computes `round(bias / (scale of x * scale of w))` as int32, with ties to even.
+
+    For a 16-bit `x`, a concrete bias that int32 cannot hold comes as NumPy's int64.
 
     Args:
         bias: Floats, one per output channel.
@@ -47,6 +48,9 @@ def quantize_bias(
         )
     rank = max(map(len, shapes))
     steps = _bias_steps(*(to_rank(operand, rank) for operand in operands))
+    if x.qtype.bits > 8 and is_concrete(steps) and not _FITS_RULE.holds(np.asarray(steps)).all():
+        _FITS_WIDE_RULE.enforce(steps)
+        return np.asarray(steps).astype(np.int64)
     check(_FITS_RULE, steps)
     codes = jnp.clip(jnp.nan_to_num(steps), INT32_MIN, 2.0**31 - 128).astype(np.int32)
     return jnp.where(steps >= 2.0**31, INT32_MAX, codes)

@@ -5,6 +5,7 @@ panels for the weights. A matrix product is a convolution over images of one pix
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,18 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._primitives.arithmetic import (
+    INT32_MAX,
     divide,
     multiply,
     narrow,
+    opaque,
     round_float,
     saturating_add,
+    scale_ratio,
     to_codes,
 )
 from jaxquant._primitives.multiplier import rescale_by_ratio
 from jaxquant._runtime.primitive import Operation
 from jaxquant._types.qparams import nearest_zero_point
 from jaxquant._types.qtype import QType
-from jaxquant._types.rounding import FLOAT_MODES
+from jaxquant._types.rounding import FLOAT64, FLOAT_MODES
 from jaxquant.ops._clamp import clamp_codes
 from jaxquant.ops._cuda_products import LAYER
 from jaxquant.ops._quad_panels import from_panels, has_panels, panel_sums, to_signed
@@ -44,16 +48,12 @@ def _definition(
     groups: int,
     packed: bool,
     columns: int,
-    dtype: np.dtype,
-    qtype: QType,
-    rounding: str,
-    low: float,
-    high: float,
-    **windows: Any,
+    **finish: Any,
 ) -> jax.Array:
+    windows = Windows(*map(finish.pop, Windows._fields))
     x, x_zero_point = _signed(x, x_zero_point)
     w, w_zero_point = _signed(w, w_zero_point)
-    taps = patches(x, x_zero_point, Windows(**windows))
+    taps = patches(x, x_zero_point, windows)
     if packed or has_panels(w.shape, groups):
         depths = math.prod(taps.shape[-3:-1]), taps.shape[-1] // groups
         if packed:
@@ -67,21 +67,44 @@ def _definition(
         sums = _grouped_sums(taps, x_zero_point, by_column, w_zero_point, column_sums)
     else:
         sums = _depthwise_sums(taps, x_zero_point, w, w_zero_point)
-    biased = saturating_add(sums, bias)
+    parameters = x_scale, w_scale, scale, zero_point
+    return finish_sums(saturating_add(sums, bias), *parameters, rescale_product, **finish)
 
+
+def finish_sums(
+    sums: jax.Array,
+    x_scale: jax.Array,
+    w_scale: jax.Array,
+    scale: jax.Array,
+    zero_point: jax.Array,
+    rescale: Callable[..., jax.Array],
+    *,
+    dtype: np.dtype,
+    qtype: QType,
+    rounding: str,
+    low: float,
+    high: float,
+) -> jax.Array:
+    """Takes sums that have their bias to the result."""
     if dtype == np.int32:
-        result = jnp.maximum(biased, 0) if low == 0 else biased
+        result = sums.clip(0 if low == 0 else -INT32_MAX - 1, INT32_MAX).astype(np.int32)
     elif jnp.issubdtype(dtype, jnp.floating):
-        reals = multiply(biased.astype(np.float32), multiply(x_scale, w_scale))
+        reals = multiply(sums.astype(np.float32), multiply(x_scale, w_scale))
         reals = jnp.where(low > reals, low, reals)
         result = narrow(jnp.where(high < reals, high, reals), dtype)
     else:
-        steps = rescale_product(biased, x_scale, w_scale, scale, rounding)
+        steps = rescale(sums, x_scale, w_scale, scale, rounding)
         codes = to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
         result = clamp_codes(codes, scale, zero_point, (low, high), qtype, rounding)
     # Under vmap, an operand that this kind of result ignores may be the only one that is mapped.
     shapes = (p.shape for p in (result, x_scale, w_scale, scale, zero_point))
     return jnp.broadcast_to(result, jnp.broadcast_shapes(*shapes))
+
+
+def ratio_in_float64(a_scale: jax.Array, b_scale: jax.Array, scale: jax.Array) -> jax.Array:
+    """From the upper limit on, every sum but 0 saturates."""
+    ratio = scale_ratio(a_scale.astype(np.float64) * b_scale.astype(np.float64), scale)
+    return jnp.where(ratio > 0, jnp.minimum(ratio, 2.0**20), 0)
 
 
 def rescale_product(
@@ -92,6 +115,9 @@ def rescale_product(
         ratio = divide(multiply(a_scale, b_scale), scale)
         finite = jnp.where(ratio < 2.0**30, ratio, 2.0**30)  # zero times infinity would be NaN
         return round_float(multiply(sums.astype(np.float32), finite), rounding)
+    if rounding == FLOAT64:
+        reals = jnp.maximum(sums, -INT32_MAX).astype(np.float64)
+        return round_float(opaque(reals * ratio_in_float64(a_scale, b_scale, scale)), "half_away")
     return rescale_by_ratio(sums, (a_scale, b_scale), scale, rounding)
 
 
@@ -152,7 +178,7 @@ def _depthwise_sums(
     return (centred * jnp.expand_dims(factors, (-6, -5, -4))).sum((-3, -2), dtype=np.int32)
 
 
-def _sketch(*operands: Any, packed: bool, columns: int, dtype: Any, **options: Any) -> Any:
+def sketch(*operands: Any, packed: bool, columns: int, dtype: Any, **options: Any) -> Any:
     x, w, parameters = operands[0], operands[3], operands[1:3] + operands[4:]
     places = Windows(*(options[name] for name in Windows._fields)).places(x.shape, 2)
     of_weights = (*w.shape[:-4], 1, 1, 1, columns if packed else w.shape[-1])
@@ -160,7 +186,7 @@ def _sketch(*operands: Any, packed: bool, columns: int, dtype: Any, **options: A
     return shape, dtype
 
 
-def _roles(*, groups: int, packed: bool, **options: Any) -> str:
+def roles(*, groups: int, packed: bool, **options: Any) -> str:
     columns = "#" if packed or groups > 1 else "."
     return f".###,....,....,###{columns},....->.##{columns}"
 
@@ -168,8 +194,8 @@ def _roles(*, groups: int, packed: bool, **options: Any) -> str:
 product = Operation(
     "product",
     _definition,
-    sketch=_sketch,
-    roles=_roles,
+    sketch=sketch,
+    roles=roles,
     cuda_kernel=LAYER,
     implied=("columns",),
 )

@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._primitives.arithmetic import multiply, round_float
-from jaxquant._primitives.checks import staged
+from jaxquant._primitives.checks import check_qarray, staged
 from jaxquant._primitives.requantize import requantize
 from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.arguments import as_choice, as_flag
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.rounding import FLOAT_MODES
-from jaxquant.ops._operands import check_bytes, check_optional, require_shared, to_rank
+from jaxquant.ops._operands import check_optional, require_shared, to_rank
 from jaxquant.ops._sums import round_sums
 from jaxquant.ops._window import Sizes, as_sizes
 
 # The weight of a whole pixel along one axis.
-_WHOLE = 2**11
+WHOLE = 2**11
 
 
 class Sampling(NamedTuple):
@@ -45,6 +45,11 @@ class Sampling(NamedTuple):
         places = np.floor(np.float64(self.centres()) + 0.5 * self.align_corners)
         return np.minimum(places, self.size - 1).astype(np.int32)
 
+    def places(self) -> np.ndarray:
+        """Gives the exact places that a bilinear result blends, within the input."""
+        (above, below), half = self.step(), self.half_pixel_centers / 2
+        return ((np.arange(self.pixels) + half) * above / below - half).clip(0, self.size - 1)
+
     def blends(self, is_fixed_point: bool) -> np.ndarray:
         """Gives, for each pixel, two of the input's and the weight of the second."""
         (above, below), half = self.step(), self.half_pixel_centers
@@ -52,9 +57,8 @@ class Sampling(NamedTuple):
             step = (1024 * above + below // 2) // below
             places = 2 * (np.arange(self.pixels) * step + half * (step // 2 - 512))
         else:
-            centres = (np.arange(self.pixels) + half / 2) * above / below
-            places = np.rint((centres - half / 2) * _WHOLE)
-        first, weight = np.divmod(np.clip(places, 0, (self.size - 1) * _WHOLE), _WHOLE)
+            places = np.rint(self.places() * WHOLE)
+        first, weight = np.divmod(np.clip(places, 0, (self.size - 1) * WHOLE), WHOLE)
         return np.stack([first, first + (weight > 0), weight], -1).astype(np.int32)
 
 
@@ -71,7 +75,7 @@ def resize(
     """Resizes images, with no antialiasing.
 
     Args:
-        q: NHWC or HWC codes of at most 8 bits. Parameters may vary by example and by channel.
+        q: NHWC or HWC codes. Parameters may vary by example and by channel.
         size: The result's (height, width).
         method: "bilinear" or "nearest".
         to: The parameters of the result; by default those of `q`.
@@ -84,7 +88,7 @@ def resize(
         >>> ops.resize(QArray([[[0], [8]]], QParams(1)), (1, 4)).values.ravel()
         Array([0, 2, 6, 8], dtype=int8)
     """
-    check_bytes("q", q)
+    check_qarray("q", q)
     check_optional(to)
     if q.ndim < 3 or 0 in q.shape[-3:-1]:
         raise ValueError(f"q must be NHWC or HWC images with pixels, got shape {q.shape}")
@@ -115,15 +119,37 @@ def _resized(
     if method == "nearest":
         rows, columns = (sampling.nearest() for sampling in samplings)
         codes = _pick(_pick(q.values, columns, -2), rows, -3)
+    elif q.qtype.bits > 8:
+        mode = "half_away" if is_fixed_point else rounding
+        codes = _wide_resize(q.values, *blends, rounding=mode)
     elif is_fixed_point and not q.qtype.signed:
         codes = _resize_in_float(q.values, samplings=samplings)
     elif is_fixed_point or to is None:
         codes = _resize(q.values, *blends, rounding="half_away" if is_fixed_point else rounding)
     else:
-        sums, count = _blend(q.values, *blends), _WHOLE**2
+        sums, count = _blend(q.values, *blends), WHOLE**2
         return round_sums(sums, q, to, summands=count, divisor=count, rounding=rounding)
     result = q._replace(values=codes)
     return result if to is None else requantize(result, to, rounding=rounding)
+
+
+def resize_floats(images: jax.Array, *, size: Any, method: str, **flags: bool) -> jax.Array:
+    """What `resize` means, for NHWC images."""
+    for axis, pixels in zip((-3, -2), size, strict=True):
+        sampling = Sampling(images.shape[axis], pixels, **flags)
+        if method == "nearest":
+            images = _pick(images, sampling.nearest(), axis)
+        else:
+            first = np.floor(places := sampling.places())
+            a, b = (_take(images, i.astype(np.int32), axis) for i in (first, np.ceil(places)))
+            weight = np.float32(places - first).reshape(-1, *[1] * (-axis - 1))
+            images = a + (b - a) * to_rank(weight, images.ndim)
+    return images
+
+
+def blend(images: jax.Array, blends: list[np.ndarray], rounding: str) -> jax.Array:
+    """Resizes bytes by the blends of their rows and of their columns."""
+    return _resize(images, *(to_rank(each, images.ndim) for each in blends), rounding=rounding)
 
 
 def _pick(array: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
@@ -139,15 +165,17 @@ def _take(array: jax.Array, indices: Any, axis: int) -> jax.Array:
 
 
 def _blend(images: jax.Array, row_blends: jax.Array, column_blends: jax.Array) -> jax.Array:
+    wide = np.int32 if images.dtype.itemsize == 1 else np.int64
     for axis, blends in ((-2, column_blends), (-3, row_blends)):
         first, second, weight = blends.reshape(-1, 3).T
-        a, b = (_take(images, indices, axis).astype(np.int32) for indices in (first, second))
-        images = a * _WHOLE + (b - a) * to_rank(weight.reshape(-1, *[1] * (-axis - 1)), images.ndim)
+        a, b = (_take(images, indices, axis).astype(wide) for indices in (first, second))
+        weight = weight.astype(wide)
+        images = a * WHOLE + (b - a) * to_rank(weight.reshape(-1, *[1] * (-axis - 1)), images.ndim)
     return images
 
 
 def _definition(images: jax.Array, *blends: jax.Array, rounding: str) -> jax.Array:
-    blended = _blend(images, *blends).astype(np.float64) / _WHOLE**2
+    blended = _blend(images, *blends).astype(np.float64) / WHOLE**2
     return round_float(blended, rounding).astype(images.dtype)
 
 
@@ -172,6 +200,7 @@ def _define_in_float(images: jax.Array, *, samplings: tuple[Sampling, Sampling])
 
 
 _resize = Operation("resize", _definition, roles="##.,###->##.")
+_wide_resize = Operation("wide_resize", _definition, has_kernel=no_kernel, roles="##.,###->##.")
 _resize_in_float = Operation(
     "resize_in_float", _define_in_float, has_kernel=no_kernel, roles="##.->##."
 )

@@ -14,7 +14,7 @@ from jaxquant._primitives.arithmetic import (
     scale_ratio,
     to_codes,
 )
-from jaxquant._primitives.checks import staged
+from jaxquant._primitives.checks import check_qarray, staged
 from jaxquant._primitives.multiplier import split_multiplier
 from jaxquant._primitives.quantize import define_quantize
 from jaxquant._primitives.requantize import requantize
@@ -27,12 +27,13 @@ from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._activations import spanning
 from jaxquant.ops._fixed_point import exp_of_negative, high_multiply, shift_right, two_over_one_plus
 from jaxquant.ops._operands import (
-    check_bytes,
     check_optional,
     operands_of,
     require_shared,
     target_operands,
 )
+from jaxquant.ops._recipes import on_rows
+from jaxquant.ops._wide_activations import define_wide_softmax
 
 
 def softmax(
@@ -46,8 +47,9 @@ def softmax(
     """`softmax(beta * q)` along `axis`.
 
     Args:
-        q: Codes of at most 8 bits, whose parameters do not vary along `axis`.
-        to: The parameters of the result. By default its codes span 0 to 1 in steps of 1/256.
+        q: Codes whose parameters do not vary along `axis`.
+        to: The parameters of the result. By default its codes span 0 to 1 in steps of 1/256, or
+            for a 16-bit `q` of 2**-15.
         axis: Any axis.
         beta: Not negative.
         rounding: A float mode, or "double" for LiteRT's integers, which are then requantized to
@@ -81,7 +83,7 @@ def log_softmax(
 def _normalize(
     q: QArray, to: QParams | None, axis: int, beta: float, rounding: str, logarithm: bool
 ) -> QArray:
-    check_bytes("q", q)
+    check_qarray("q", q)
     check_optional(to)
     axis = as_axis("axis", axis, q.ndim)
     require_shared("q", q, [axis], "alike along the axis of the softmax")
@@ -99,6 +101,14 @@ def _normalized(q: QArray, to: QParams, *, axis: int, beta: float, **options: An
     codes, input_scale, *target = (jnp.moveaxis(operand, axis, -1) for operand in operands)
     if any(parameter.shape[-1] != 1 for parameter in target):
         raise ValueError(f"to must be alike along the axis of the softmax, {axis}, got {to}")
+    if q.qtype.bits > 8:
+        rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, -1), q)
+        own = to._replace(scale=target[0], zero_point=target[1], axis=None, block_size=None)
+        if options["rounding"] == "double":
+            result = on_rows(define_wide_softmax, rows, to=own, beta=beta).values
+        else:
+            result = on_rows(_define_in_float64, rows, to=own, beta=beta, **options).values
+        return QArray(jnp.moveaxis(result, -1, axis), to)
     table = _exponentials(input_scale, beta=beta, is_fixed_point=options["rounding"] == "double")
     result = _softmax(codes, *table, *target, qtype=to.qtype, **options)
     return QArray(jnp.moveaxis(result, -1, axis), to)
@@ -145,6 +155,23 @@ def _definition(
         reciprocal = scale_ratio(jnp.float64(1), total).astype(np.float32)
         reals = multiply(entries.astype(np.float32), reciprocal)
     return define_quantize(reals, scale, zero_point, qtype=qtype, rounding=rounding)
+
+
+def _define_in_float64(
+    *operands: jax.Array, qtype: QType, beta: float, rounding: str, logarithm: bool
+) -> jax.Array:
+    """For 16-bit codes, whose table would be too large."""
+    codes, input_scale, _, scale, zero_point = operands
+    below = codes.astype(np.int32) - codes.max(
+        -1, keepdims=True, initial=np.iinfo(codes.dtype).min
+    ).astype(np.int32)
+    exponents = multiply(below.astype(np.float64), input_scale.astype(np.float64) * beta)
+    entries = jnp.round(jnp.exp(exponents) * 2**30)
+    total = entries.sum(-1, keepdims=True)
+    reals = exponents - jnp.log(total * 2.0**-30) if logarithm else scale_ratio(entries, total)
+    return define_quantize(
+        narrow(reals), scale, zero_point.astype(np.float32), qtype=qtype, rounding=rounding
+    )
 
 
 def _divide_in_fixed_point(entries: jax.Array) -> jax.Array:

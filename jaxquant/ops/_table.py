@@ -73,20 +73,26 @@ def look_up(codes: jax.Array, table: jax.Array) -> jax.Array:
     """`table` has an entry for each code, in the order of their bits as unsigned numbers."""
     if table.shape != (256**codes.dtype.itemsize,):
         raise ValueError(f"a table must have an entry for each code, got shape {table.shape}")
-    are_bytes = codes.dtype.itemsize == table.dtype.itemsize == 1
-    found = _look_up(jnp.atleast_1d(codes), to_rank(table, max(codes.ndim, 1)), are_bytes=are_bytes)
+    widths = {codes.dtype.itemsize, table.dtype.itemsize}
+    primitive = _wide_look_up if widths == {2} else _look_up
+    operands = jnp.atleast_1d(codes), to_rank(table, max(codes.ndim, 1))
+    found = primitive(*operands, are_alike=len(widths) == 1)
     return found if codes.ndim else found[0]
 
 
-def _definition(codes: jax.Array, tables: jax.Array, *, are_bytes: bool) -> jax.Array:
+def _definition(codes: jax.Array, tables: jax.Array, *, are_alike: bool) -> jax.Array:
     indices = codes.astype(np.int32) & tables.shape[-1] - 1
     return jnp.take_along_axis(tables, indices, -1, mode="promise_in_bounds")
 
 
-_look_up = Operation(
-    "look_up",
-    _definition,
-    has_kernel=lambda are_bytes: are_bytes,
-    roles=".,#->.",
-    implied=("are_bytes",),
+_look_up, _wide_look_up = (
+    Operation(
+        name,
+        _definition,
+        has_kernel=lambda are_alike: are_alike,
+        roles=".,#->.",
+        implied=("are_alike",),
+        is_exported=name == "look_up",
+    )
+    for name in ("look_up", "wide_look_up")
 )

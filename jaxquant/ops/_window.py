@@ -43,7 +43,7 @@ POINTWISE = Windows((1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
 
 
 def as_sizes(name: str, value: Any, count: int, least: int = 1) -> tuple[int, ...]:
-    items = list(value) if _is_sequence(value) else [value] * count
+    items = list(value) if is_sequence(value) else [value] * count
     sizes = tuple(as_int(name, item) for item in items)
     if len(sizes) != count or not all(least <= size <= MAX_OPTION for size in sizes):
         raise ValueError(
@@ -53,13 +53,13 @@ def as_sizes(name: str, value: Any, count: int, least: int = 1) -> tuple[int, ..
     return sizes
 
 
-def _is_sequence(value: Any) -> bool:
+def is_sequence(value: Any) -> bool:
     return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def spatial_rank(shape: Shape, window: Any) -> int:
     """Counts the spatial axes: the length of `window`, or for an integer, 1 if NWC and else 2."""
-    rank = len(window) if _is_sequence(window) else 1 if len(shape) <= 3 else 2
+    rank = len(window) if is_sequence(window) else 1 if len(shape) <= 3 else 2
     if rank not in (1, 2) or len(shape) <= rank:
         raise ValueError(
             "the input must be NHWC for a window of two sizes, or NWC for one, "
@@ -78,7 +78,7 @@ def as_windows(sizes: Shape, window: Any, strides: Any, padding: Any, dilation: 
         is_same = as_choice("padding", padding, ("same", "valid")) == "same"
         pairs: list[Any] = [_same(windows, i, sizes[i]) if is_same else 0 for i in range(2)]
     else:
-        pairs = [0] * len(lead) + (list(padding) if _is_sequence(padding) else [padding] * count)
+        pairs = [0] * len(lead) + (list(padding) if is_sequence(padding) else [padding] * count)
         if len(pairs) != 2:
             raise ValueError(
                 f"padding must be 'SAME', 'VALID', an integer, or {count} integers or "

@@ -1,105 +1,79 @@
 """Collects the tensors and operators of a new file."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
-import flatbuffers
 import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.names import unused_name
 from jaxquant._types.qparams import QParams, Shape
-from jaxquant.tflite._schema import IDENTIFIER, schema
-
-_ALIGNMENT = 16
-
-# The least version of each operator that takes int8, where that is not 1. A runtime checks it.
-_VERSIONS = {
-    **dict.fromkeys(("ADD", "SUB", "MUL", "BATCH_MATMUL", "MEAN", "SUM", "REDUCE_MAX"), 2),
-    **dict.fromkeys(("GELU", "LOGISTIC", "RELU", "RELU6", "SOFTMAX", "TANH", "GATHER"), 2),
-    **dict.fromkeys(("CONCATENATION", "PAD", "PADV2", "STRIDED_SLICE", "TRANSPOSE"), 2),
-    **dict.fromkeys(("AVERAGE_POOL_2D", "MAX_POOL_2D", "DEQUANTIZE"), 2),
-    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), 3),
-    **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D"), 3),
-    "FULLY_CONNECTED": 5,
-}
+from jaxquant.tflite._flatbuffer import Operator, Subgraph, Tensor
+from jaxquant.tflite._schema import OPERATORS
+from jaxquant.tflite._support import check_operator
 
 
-def _table(kind: str, **fields: Any) -> Any:
-    made = getattr(schema(), f"{kind}T")()
-    vars(made).update(fields)
-    return made
-
-
-class _AlignedBuffer:
-    """Stands in for the schema's Buffer, which does not align its data as the kernels need."""
-
-    def __init__(self, data: bytes) -> None:
-        self._data = data
-
-    def Pack(self, builder: Any) -> int:
-        builder.Prep(_ALIGNMENT, len(self._data))
-        vector = builder.CreateByteVector(self._data)
-        schema().BufferStart(builder)
-        schema().BufferAddData(builder, vector)
-        return schema().BufferEnd(builder)
+def quantization_of(scale: Any, zero_point: Any, axis: int = 0) -> tuple[bytes, bytes, int]:
+    scales, zero_points = (
+        np.ravel(np.asarray(scale, np.float32)),
+        np.rint(np.ravel(np.asarray(zero_point))),
+    )
+    return (
+        scales.tobytes(),
+        np.broadcast_to(zero_points, scales.shape).astype(np.int64).tobytes(),
+        axis * (scales.size > 1),
+    )
 
 
 class Builder:
     """Tensors are indices.
 
     Args:
-        layers: All of them, so that helper tensors take other names.
-        resizable: The names of those whose first axis may be resized.
+        names: Those of all layers, so that helper tensors take others.
+        resizable: The names of the layers whose first axis may be resized.
     """
 
-    def __init__(self, layers: Sequence[Layer], resizable: Container[str]) -> None:
-        self._names, self._resizable = {layer.name for layer in layers}, resizable
-        self._indices: dict[str, int] = {}
-        self._codes: dict[str, int] = {}
-        self._tensors: list[Any] = []
-        self._operators: list[Any] = []
-        self._buffers = [_table("Buffer")]
+    def __init__(self, target: str, names: Container[str], resizable: Iterable[str]) -> None:
+        self.target, self._names, self._resizable = target, names, set(resizable)
+        self.tensors: list[Tensor] = []
+        self.operators: list[Operator] = []
+        self.indices: dict[str, int] = {}  # by the name of the layer
+        self.steps: dict[str, list[int]] = {}  # the same for each step of a loop
+        self.is_resizable = True
+        self._known: dict[Any, int] = {}
 
     def index(self, layer: Layer) -> int:
         """The index of the layer's tensor, which is added on first use."""
-        if layer.name not in self._indices:
-            if layer.kind == "constant":
-                index = self.constant(layer.arrays["values"], layer.params)
-            else:
-                index = self.like(layer)
-            self._tensors[index].name, self._indices[layer.name] = layer.name, index
-        return self._indices[layer.name]
+        if layer.name not in self.indices:
+            data = (
+                np.asarray(layer.arrays["values"]).tobytes() if layer.kind == "constant" else None
+            )
+            dtype = dict(layer.options).get("stored_as", layer.dtype)
+            self.indices[layer.name] = self.like(layer, name=layer.name, dtype=dtype, data=data)
+        return self.indices[layer.name]
 
     def like(self, layer: Layer, **changes: Any) -> int:
         """A new tensor like the layer's, but for the `shape`, `dtype` or `params` given."""
         params = layer.params if layer.holds_codes else None
         fields: dict[str, Any] = {"shape": layer.shape, "dtype": layer.dtype, "params": params}
-        fields |= changes
-        if layer.name in self._resizable:
-            fields["shapeSignature"] = (-1, *fields["shape"][1:])
-        return self.tensor(**fields)
+        return self.tensor(is_resizable=layer.name in self._resizable, **fields | changes)
 
-    def tensor(self, shape: Shape, dtype: Any, params: Any = None, **fields: Any) -> int:
-        if params is not None:
-            scale = np.ravel(np.asarray(params.scale, np.float32))
-            zero_point = np.rint(np.asarray(params.zero_point)).astype(np.int64).ravel()
-            fields["quantization"] = _table(
-                "QuantizationParameters",
-                scale=scale,
-                zeroPoint=np.broadcast_to(zero_point, scale.shape),
-                quantizedDimension=(params.axis or 0) * (scale.size > 1),
-            )
-        kind = getattr(schema().TensorType, np.dtype(dtype).name.upper())
-        name = unused_name(f"tensor_{len(self._tensors)}", self._names)
-        self._tensors.append(_table("Tensor", shape=shape, type=kind, name=name, **fields))
-        return len(self._tensors) - 1
+    def tensor(
+        self, shape: Shape, dtype: Any, params: Any = None, name: str = "", **fields: Any
+    ) -> int:
+        name = name or unused_name(f"tensor_{len(self.tensors)}", self._names)
+        quantization = params and quantization_of(params.scale, params.zero_point, params.axis or 0)
+        dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
+        self.tensors.append(Tensor(name, tuple(map(int, shape)), dtype, quantization, **fields))
+        return len(self.tensors) - 1
 
     def constant(self, values: Any, params: QParams | None = None) -> int:
         """Python integers become int32."""
         array = np.asarray(values, getattr(values, "dtype", np.int32))
-        self._buffers.append(_AlignedBuffer(array.tobytes()))
-        return self.tensor(array.shape, array.dtype, params, buffer=len(self._buffers) - 1)
+        index = self.tensor(array.shape, array.dtype, params, data=array.tobytes())
+        known = self._known.setdefault(tuple(vars(self.tensors[index]).values())[1:], index)
+        del self.tensors[index + (known == index) :]
+        return known
 
     def operator(
         self,
@@ -107,50 +81,70 @@ class Builder:
         table: str | None = None,
         *,
         inputs: Sequence[int],
-        output: int,
+        output: Any = (),
         intermediates: Sequence[int] | None = None,
         **options: Any,
-    ) -> int:
-        """Returns `output`. `table` names the kind of its options."""
-        made = _table(
-            "Operator",
-            opcodeIndex=self._codes.setdefault(name, len(self._codes)),
-            inputs=inputs,
-            outputs=[output],
-            intermediates=intermediates,
-        )
-        if table is not None:
-            made.builtinOptionsType = getattr(schema().BuiltinOptions, f"{table}Options")
-            made.builtinOptions = _table(f"{table}Options", **options)
-        self._operators.append(made)
+    ) -> Any:
+        """Returns `output`, which may also be a list. `table` names the kind of its options."""
+        outputs = [output] if isinstance(output, int) else list(output)
+        check_operator(self.target, name, [self.tensors[i] for i in (*inputs, *outputs) if i >= 0])
+        self.operators.append(Operator(name, list(inputs), outputs, intermediates, table, options))
         return output
 
-    def finish(self, inputs: Sequence[Layer], outputs: Sequence[Layer]) -> bytes:
-        def code(name: str) -> Any:
-            number = getattr(schema().BuiltinOperator, name)
-            return _table(
-                "OperatorCode",
-                builtinCode=number,
-                deprecatedBuiltinCode=min(number, 127),
-                version=_VERSIONS.get(name, 1),
-            )
+    def write(self, layer: Layer, *inputs: Any, operator: Any = None, **options: Any) -> None:
+        """Adds the operator that gives this layer's tensor. Inputs are layers or indices."""
+        indices = [self.index(x) if isinstance(x, Layer) else x for x in inputs]
+        self.operator(
+            *operator or OPERATORS[layer.kind], inputs=indices, output=self.index(layer), **options
+        )
 
-        graph = _table(
-            "SubGraph",
-            name="main",
-            inputs=list(map(self.index, inputs)),
-            outputs=list(map(self.index, outputs)),
-            tensors=self._tensors,
-            operators=self._operators,
+    def converted(self, x: Layer, params: QParams) -> Layer:
+        """Stands for `x` with other parameters, for as long as one layer is being written."""
+        twin = x._replace(
+            arrays={"to": params}, dtype=params.qtype.dtype.name, kind="requantize", options=()
         )
-        model = _table(
-            "Model",
-            version=3,
-            description="jaxquant",
-            operatorCodes=list(map(code, self._codes)),
-            subgraphs=[graph],
-            buffers=self._buffers,
+        if twin.dtype == x.dtype and twin.has_params_of(x):
+            return x
+        key = self.index(x), twin.dtype, quantization_of(params.scale, params.zero_point)
+        if key not in self._known:
+            self._known[key] = self.operator("QUANTIZE", inputs=[key[0]], output=self.like(twin))
+        return self.standing_for(self._known[key], twin)
+
+    def standing_for(self, index: int, like: Layer) -> Layer:
+        """A layer whose tensor is that one."""
+        tensor = self.tensors[index]
+        name = unused_name(tensor.name, self.indices)
+        self.indices[name] = index
+        self._resizable.update([name] * tensor.is_resizable)
+        return like._replace(name=name, shape=tensor.shape, dtype=tensor.dtype)
+
+    def shape_at_batch_of(
+        self, x: Layer, shape: Shape, may_vary: bool = True, must_vary: bool = False
+    ) -> int:
+        """A tensor that holds `shape`, whose first size follows that of `x` if it is resized."""
+        if not must_vary and (x.name not in self._resizable or not may_vary):
+            self.is_resizable &= x.name not in self._resizable
+            return self.constant(shape)
+
+        def sizes(count: int) -> int:
+            return self.tensor((count,), np.int32)
+
+        own = self.operator(
+            "SHAPE", "Shape", inputs=[self.index(x)], output=sizes(len(x.shape)), outType=2
         )
-        builder = flatbuffers.Builder()
-        builder.Finish(model.Pack(builder), IDENTIFIER)
-        return bytes(builder.Output())
+        bounds = [self.constant([n]) for n in (0, 1, 1)]
+        batch = self.operator(
+            "STRIDED_SLICE", "StridedSlice", inputs=[own, *bounds], output=sizes(1)
+        )
+        if len(shape) == 1:
+            return batch
+        inputs = [batch, self.constant(shape[1:])]
+        return self.operator(
+            "CONCATENATION", "Concatenation", inputs=inputs, output=sizes(len(shape))
+        )
+
+    def subgraph(self, inputs: Sequence[Layer] = (), outputs: Sequence[Layer] = ()) -> Subgraph:
+        ends = list(map(self.index, inputs)), list(map(self.index, outputs))
+        for tensor in self.tensors:
+            tensor.is_resizable &= self.is_resizable
+        return Subgraph(self.tensors, self.operators, *ends)

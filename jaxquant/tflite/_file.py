@@ -9,7 +9,7 @@ import numpy as np
 from jaxquant.tflite._schema import IDENTIFIER, names_of, schema
 
 MAX_ITEMS = 2**16
-_MAX_OPERANDS, _MAX_RANK, _MAX_NAME = 256, 8, 2**12
+_MAX_OPERANDS, _MAX_RANK, _MAX_NAME = 2**12, 8, 2**12
 
 
 class Tensor(NamedTuple):
@@ -18,6 +18,7 @@ class Tensor(NamedTuple):
     type: str  # the schema's name in lower case, which is NumPy's for the usual ones
     scale: np.ndarray
     zero_point: np.ndarray
+    axis: int  # along which its scales lie
     data: np.ndarray  # bytes; none unless it is a constant
 
 
@@ -34,6 +35,9 @@ class File(NamedTuple):
     operators: list[Operator]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    start: "File | None" = None  # the graph that runs once, before the first call
+    # Its name, and the key of each input and output by the index of its tensor.
+    signature: tuple[str, dict[int, str], dict[int, str]] | None = None
 
 
 class _Damage(Exception):
@@ -55,9 +59,32 @@ def parse(data: bytes) -> File:
 def _parse(model: Any, data: bytes) -> File:
     if model.Version() != 3 or model.SubgraphsLength() == 0:
         raise _Damage(f"it must have version 3 and a graph, got version {model.Version()}")
-    graph = model.Subgraphs(0)
     buffers = [_buffer(buffer, data) for buffer in _tables(model, "Buffers")]
-    codes = list(map(_operator_name, _tables(model, "OperatorCodes")))
+    codes, graphs = (
+        list(map(_operator_name, _tables(model, "OperatorCodes"))),
+        _tables(model, "Subgraphs"),
+    )
+    file = _graph(graphs[0], buffers, codes)
+    starts = {
+        o.options.get("initSubgraphIndex", 0) for o in file.operators if o.name == "CALL_ONCE"
+    }
+    if len(starts) > 1 or min(starts, default=1) < 1:
+        raise _Damage(f"it may call one other graph once, but names the graphs {sorted(starts)}")
+    start = _graph(_item(graphs, starts.pop(), "graph"), buffers, codes) if starts else None
+    return file._replace(start=start, signature=_signature(model))
+
+
+def _signature(model: Any) -> Any:
+    for signature in (s for s in _tables(model, "SignatureDefs") if s.SubgraphIndex() == 0):
+        inputs, outputs = (
+            {entry.TensorIndex(): _text(entry.Name()) for entry in _tables(signature, side)}
+            for side in ("Inputs", "Outputs")
+        )
+        return _text(signature.SignatureKey()), inputs, outputs
+    return None
+
+
+def _graph(graph: Any, buffers: list[np.ndarray], codes: list[str]) -> File:
     tensors = [_tensor(tensor, buffers) for tensor in _tables(graph, "Tensors")]
 
     def indices(table: Any, field: str, least: int = 0) -> tuple[int, ...]:
@@ -126,6 +153,7 @@ def _tensor(tensor: Any, buffers: list[np.ndarray]) -> Tensor:
         kind if tensor.Sparsity() is None else f"sparse {kind}",
         _vector(tensor.Quantization(), "Scale"),
         _vector(tensor.Quantization(), "ZeroPoint"),
+        0 if tensor.Quantization() is None else tensor.Quantization().QuantizedDimension(),
         _item(buffers or [np.zeros(0, np.uint8)], tensor.Buffer(), "buffer"),
     )
 

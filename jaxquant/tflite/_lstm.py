@@ -21,6 +21,7 @@ _TANH = 4
 
 
 def read_lstm(op: OperatorReader) -> None:
+    params_of(op.output, "int8")
     x, first = op.codes(0), int(not op.has(_INPUT[0]))
     intermediates = [op.file.tensors[index] for index in op.operator.intermediates]
     if (
@@ -40,7 +41,9 @@ def read_lstm(op: OperatorReader) -> None:
         options["peephole"] = [weights(place, 0) for place in _PEEPHOLE[first:]]
     if op.has(_NORM[-1]):
         options["norm_weights"] = [weights(place, 0) for place in _NORM[first:]]
-        options["gate_scales"] = [params_of(t, t.type).scale for t in intermediates[first:4]]
+        options["gate_scales"] = [
+            params_of(t._replace(zero_point=t.zero_point[:0])).scale for t in intermediates[first:4]
+        ]
     if op.has(_PROJECTION):
         options |= {"projection": weights(_PROJECTION, 1, 0), "hidden": hidden}
         options["projection_clip"] = op.option("projClip") or None
@@ -98,7 +101,7 @@ def write_lstm(file: Builder, layer: Layer, x: Layer, *, time_major: bool) -> No
         (_OUTPUT_STATE, layer.shape[-1], cell.output),
         (_CELL_STATE, units, QParams(cell.cell_scale, 0, QSYMM16)),
     ]:
-        operands[at] = file.tensor((batch, size), params.qtype.dtype, params, isVariable=True)
+        operands[at] = file.tensor((batch, size), params.qtype.dtype, params, is_variable=True)
     scales = [2.0**-12] * (4 - gates) + np.asarray(cell.gate_scales).tolist()
     inner = [*(QParams(scale, 0, QSYMM16) for scale in scales), cell.hidden]
     file.operator(

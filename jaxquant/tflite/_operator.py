@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxquant._graph.layer import Graph, Layer
-from jaxquant._types.arguments import cast
+from jaxquant._types.arguments import as_integers, cast
 from jaxquant.tflite._file import File, Operator, Tensor
 from jaxquant.tflite._schema import FUSED_ACTIVATIONS, PADDINGS
-from jaxquant.tflite._tensors import params_of, values_of
+from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_of, require_type, values_of
 
 _MAX_SIZE, _MAX_ELEMENTS = 2**24, 2**31 - 1
 
@@ -28,13 +28,28 @@ class OperatorReader:
 
     Args:
         made: By tensor index, the layers so far, and the arrays that computations on shapes gave.
+            Other keys are for what operators share.
     """
 
-    def __init__(self, file: File, operator: Operator, graph: Graph, made: dict[int, Any]) -> None:
-        if len(operator.outputs) != 1 or operator.outputs[0] in made:
-            raise ValueError(f"it must have one new output, got the tensors {operator.outputs}")
-        self.file, self.operator, self.graph, self._made = file, operator, graph, made
-        self.output = file.tensors[operator.outputs[0]]
+    def __init__(self, file: File, operator: Operator, graph: Graph, made: dict[Any, Any]) -> None:
+        if any(index in made for index in operator.outputs):
+            raise ValueError(f"its outputs must be new, got the tensors {operator.outputs}")
+        self.file, self.operator, self.graph, self.made = file, operator, graph, made
+
+    @property
+    def output(self) -> Tensor:
+        if len(outputs := self.operator.outputs) != 1:
+            raise ValueError(f"it must have one new output, got the tensors {outputs}")
+        return self.file.tensors[outputs[0]]
+
+    def by_output(self) -> list["OperatorReader"]:
+        """A reader for each output."""
+        operators = (self.operator._replace(outputs=(index,)) for index in self.operator.outputs)
+        return [OperatorReader(self.file, each, self.graph, self.made) for each in operators]
+
+    @property
+    def places(self) -> range:
+        return range(len(self.operator.inputs))
 
     def has(self, place: int) -> bool:
         return place < len(self.operator.inputs) and self.operator.inputs[place] >= 0
@@ -46,22 +61,47 @@ class OperatorReader:
 
     def layer(self, place: int) -> Layer:
         tensor, index = self.tensor(place), self.operator.inputs[place]
-        if not isinstance(self._made.get(index), Layer):
-            to, values = params_of(tensor), values_of(tensor, tensor.type)
-            check_shape(tensor.name, tensor.shape)
-            arrays = {"values": cast(values, values.dtype), "to": to}
-            self._made[index] = self.graph.add(tensor.name or "constant", "constant", [], arrays)
-        return self._made[index]
+        if isinstance(known := self.made.get(index, self.made.get(("constant", index))), Layer):
+            return known
+        check_shape(tensor.name, tensor.shape)
+        values = (
+            known if isinstance(known, np.ndarray) else values_of(tensor, *CODES, *PLAIN, "int64")
+        )
+        if values.dtype == np.int64:
+            values = as_integers(f"tensor {tensor.name!r}", values, np.int32)
+        arrays = {
+            "values": cast(values, values.dtype),
+            "to": params_of(tensor) if has_codes(tensor) else None,
+        }
+        self.made["constant", index] = self.graph.add(
+            tensor.name or "constant", "constant", [], arrays
+        )
+        return self.made["constant", index]
 
-    def codes(self, place: int) -> Layer:
-        """An input that has the type of the output."""
+    def alike(self, place: int) -> Layer:
+        """An input that has the type of the output, and holds codes if that does."""
+        require_type(self.output, *CODES, *PLAIN)
         if (came := self.tensor(place).type) != self.output.type:
             raise ValueError(f"its input must be {self.output.type} like its output, got {came}")
-        return self.layer(place)
+        if (x := self.layer(place)).holds_codes != has_codes(self.output):
+            params_of(self.output if x.holds_codes else self.tensor(place))
+        return x
+
+    def codes(self, place: int) -> Layer:
+        params_of(self.output)
+        return self.alike(place)
+
+    def is_known(self, *places: int) -> bool:
+        """Whether these inputs are a few integers that no call changes."""
+        return all(
+            isinstance(self.made.get(self.operator.inputs[place]), np.ndarray)
+            or ((t := self.tensor(place)).type in ("int32", "int64") and 0 < t.data.size <= 256)
+            for place in places
+        )
 
     def integers(self, place: int) -> np.ndarray:
         """A small operand that is known while loading, such as a shape."""
-        tensor, known = self.tensor(place), self._made.get(self.operator.inputs[place])
+        tensor, known = self.tensor(place), self.made.get(self.operator.inputs[place])
         values = known if isinstance(known, np.ndarray) else values_of(tensor, "int32", "int64")
         if values.size > 64:
             raise ValueError(f"tensor {tensor.name!r} must be short, got {values.size} integers")
@@ -81,6 +121,11 @@ class OperatorReader:
     def activation(self) -> tuple[float, float] | None:
         return self.choice("fusedActivationFunction", FUSED_ACTIVATIONS, 0)
 
+    def images(self, place: int = 0) -> Layer:
+        if len((x := self.codes(place)).shape) != 4:
+            raise ValueError(f"its input must be NHWC, got shape {x.shape}")
+        return x
+
     @property
     def sliding(self) -> dict[str, Any]:
         """The options that convolutions and pools share."""
@@ -93,14 +138,15 @@ class OperatorReader:
     def gives(
         self, kind: str, inputs: Sequence[Layer], arrays: Any = None, /, **options: Any
     ) -> None:
-        to = None if kind == "dequantize" else params_of(self.output)
+        to = params_of(self.output) if has_codes(self.output) else None
         name = self.output.name or kind
         layer = self.graph.add(name, kind, inputs, {"to": to, **(arrays or {})}, **options)
         check_shape(name, layer.shape)
         # LiteRT computes shapes too, so stale ones are harmless. They only bound the memory.
         if math.prod(layer.shape) > max(math.prod(self.output.shape), 2**24):
             raise ValueError(f"its output must have shape {self.output.shape}, got {layer.shape}")
-        self._made[self.operator.outputs[0]] = layer
+        self.made[self.operator.outputs[0]] = layer
 
     def gives_integers(self, values: Any) -> None:
-        self._made[self.operator.outputs[0]] = np.asarray(values, np.int64)
+        require_type(self.output, "int32", "int64")
+        self.made[self.operator.outputs[0]] = np.asarray(values, np.int64)

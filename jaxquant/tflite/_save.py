@@ -1,30 +1,48 @@
 """A Model to a .tflite file."""
 
+import functools
 import os
+from collections.abc import Mapping, Sequence
 
 import jax
 
 from jaxquant._graph.files import as_path, write_atomically
-from jaxquant._graph.layer import Layer
+from jaxquant._graph.kind import MICRO
+from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.layer import Layer, advance
+from jaxquant._graph.loops import HEADS, Loop, with_loops
 from jaxquant._graph.model import Model
 from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
-from jaxquant._primitives.checks import check_params
+from jaxquant._graph.signature import DEFAULT_SIGNATURE, input_key
 from jaxquant._types.arguments import is_concrete, require_instance
+from jaxquant._types.qparams import QParams
 from jaxquant.tflite._builder import Builder
-from jaxquant.tflite._writers import WRITERS
+from jaxquant.tflite._flatbuffer import pack
+from jaxquant.tflite._support import check_layer
+from jaxquant.tflite._writers import WRITERS, state
 
-# The most axes that LiteRT's kernels take.
-_MAX_RANKS = {"pad": 5, "slice": 5, "matmul": 5, "prelu": 4}
-_MAX_RANK = 6
+# These have no operator of their own.
+_GIVEN = ("input", "constant", "state", "loop", *HEADS)
+# The writers of these take inputs of another type than their result.
+_CHANGING_TYPE = (
+    "concatenate",
+    "maximum",
+    "minimum",
+    "table",
+    "requantize",
+    "layer_norm",
+    "rms_norm",
+    "log_softmax",
+)
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Writes a file on which LiteRT's reference kernels give the model's very integers.
+    """Writes a file on which the model's target gives its very integers.
 
     The file appears whole or not at all, and an existing one keeps its permissions.
 
     Raises:
-        ValueError: If the format cannot hold a layer, which the message names.
+        ValueError: If the format or the target cannot hold a layer, which the message names.
     """
     require_instance("model", model, Model)
     target = as_path(path)
@@ -34,37 +52,93 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
 
 
 def _serialize(model: Model) -> bytes:
-    layers = {layer.name: layer for layer in model.layers}
-    has_state = any(layer.kind == "lstm" for layer in model.layers)
+    states = [layer for layer in model.layers if layer.kind == "state"]
+    successors = [dict(layer.options)["next"] for layer in states]
+    needed = [*model.outputs, *successors, *(layer.name for layer in states)]
+    layers = _with_constants_folded(without_unused(model.layers, needed, lambda layer: layer.name))
+    has_state = bool(states) or any(layer.kind == "lstm" for layer in model.layers)
     takes_any_batch = is_resizable(model.layers) and not has_state
-    file = Builder(model.layers, varying_layers(model.layers) if takes_any_batch else ())
-    for layer in without_unused(model.layers, model.outputs, lambda layer: layer.name):
-        inputs = [layers[name] for name in layer.inputs]
-        try:
-            _check(layer, inputs)
-            if layer.kind not in ("input", "constant"):
-                WRITERS[layer.kind](file, layer, *inputs, **dict(layer.options))
-        except ValueError as error:
-            raise ValueError(f"a .tflite file cannot hold layer {layer.name!r}: {error}") from None
-    return file.finish(model.inputs, [layers[name] for name in model.outputs])
+    file = Builder(model.target, layers, varying_layers(model.layers) if takes_any_batch else ())
+    write, handles = functools.partial(_write, file, layers), state.read_variables(file, states)
+    for item in with_loops(layers.values()):
+        if isinstance(item, Loop):
+            for head in item.heads("carry"):
+                write(head)
+            state.write_loop(file, item, layers, write)
+        else:
+            write(item)
+    for handle, name in zip(handles, successors, strict=True):
+        file.operator("ASSIGN_VARIABLE", inputs=[handle, file.index(layers[name])])
+    main = file.subgraph(model.inputs, [layers[name] for name in model.outputs])
+    return pack(main, state.first_values(model.target, states), _signature(model))
 
 
-def _check(layer: Layer, inputs: list[Layer]) -> None:
-    if layer.kind == "float":
-        raise ValueError("it runs in float")
-    if "to" in dict(layer.options):
-        raise ValueError("it gives floats, where the format's operator gives codes")
-    if layer.kind not in {"input", "constant", *WRITERS}:
-        raise ValueError(f"the format has no operator for its kind, {layer.kind}")
-    if (params := layer.params) is not None:
-        check_params("its parameters", params)
-        if params.qtype.bits != 8 or params.qtype.narrow:
-            raise ValueError(f"its codes must span int8 or uint8, got {params.qtype}")
-    dtypes = sorted({x.dtype for x in (layer, *inputs)})
-    if len(dtypes) > 1 and "quantize" not in layer.kind and layer.kind != "table":
-        raise ValueError(f"its inputs and its result must have one type, got {dtypes}")
-    if layer.kind == "matmul" and layer.dtype != "int8":
-        raise ValueError(f"a product of two activations must be int8, got {layer.dtype}")
-    limit = _MAX_RANKS.get(layer.kind, _MAX_RANK)
-    if (rank := max(len(x.shape) for x in (layer, *inputs))) > limit:
-        raise ValueError(f"it must have at most {limit} axes, got {rank}")
+def _signature(model: Model) -> tuple[str, Sequence[str], Sequence[str]]:
+    inputs, outputs = (
+        [input_key(x.name) for x in model.inputs],
+        [f"output_{i}" for i in range(len(model.outputs))],
+    )
+    return model._result_keys.signature or (DEFAULT_SIGNATURE, inputs, outputs)
+
+
+def _with_constants_folded(layers: Sequence[Layer]) -> dict[str, Layer]:
+    by_name, varying = {layer.name: layer for layer in layers}, varying_layers(layers)
+    fixed = [layer for layer in layers if layer.name not in varying]
+    if all(layer.kind == "constant" for layer in fixed):
+        return by_name
+    for name, (values, *_) in advance(fixed, by_name, {}).items():
+        arrays = {"values": values} | (
+            {"to": by_name[name].params} if by_name[name].holds_codes else {}
+        )
+        by_name[name] = by_name[name]._replace(
+            kind="constant", inputs=(), options=(), arrays=arrays
+        )
+    return by_name
+
+
+def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
+    inputs = [layers[name] for name in layer.inputs]
+    try:
+        check_layer(layer, inputs)
+        if layer.kind in _GIVEN:
+            return
+        if layer.kind not in WRITERS:
+            raise ValueError(f"the format has no operator for its kind, {layer.kind}")
+        if file.target == MICRO and layer.dtype == "uint8" and _only_moves(layer):
+            signed = file.standing_for(file.like(layer, dtype="int8", params=_signed(layer)), layer)
+            _write_in_one_type(file, signed._replace(arrays={"to": _signed(layer)}), inputs)
+            file.write(layer, signed, operator=["QUANTIZE"])
+        else:
+            _write_in_one_type(file, layer, inputs)
+    except ValueError as error:
+        raise ValueError(f"a .tflite file cannot hold layer {layer.name!r}: {error}") from None
+
+
+def _only_moves(layer: Layer) -> bool:
+    averages = layer.kind == "avg_pool" or ("method", "bilinear") in layer.options
+    return (
+        KINDS[layer.kind].keeps_params
+        and layer.holds_codes
+        and not averages
+        and "code" not in dict(layer.options)
+    )
+
+
+def _signed(layer: Layer) -> QParams:
+    """The parameters with which int8 holds the very numbers of its uint8."""
+    params = layer.arrays["to"]
+    return QParams(params.scale, params.zero_point.round() - 128, "int8")
+
+
+def _write_in_one_type(file: Builder, layer: Layer, inputs: list[Layer]) -> None:
+    if layer.holds_codes and layer.kind not in _CHANGING_TYPE:
+        if layer.dtype != "uint8":
+            inputs = [
+                file.converted(x, _signed(x)) if x.dtype == "uint8" and x.holds_codes else x
+                for x in inputs
+            ]
+        elif dtypes := {x.dtype for x in inputs if x.holds_codes} - {"uint8"}:
+            raise ValueError(
+                f"its inputs and its result must have one type, got {sorted({*dtypes, 'uint8'})}"
+            )
+    WRITERS[layer.kind](file, layer, *inputs, **dict(layer.options))

@@ -29,7 +29,20 @@ OPERATORS = {
     "mean": ("MEAN", "Reducer"),
     "sum": ("SUM", "Reducer"),
     "max": ("REDUCE_MAX", "Reducer"),
+    "min": ("REDUCE_MIN", "Reducer"),
+    "argmax": ("ARG_MAX", "ArgMax"),
+    "argmin": ("ARG_MIN", "ArgMin"),
+    "maximum": ("MAXIMUM", None),
+    "minimum": ("MINIMUM", None),
+    "divide": ("DIV", "Div"),
+    "squared_difference": ("SQUARED_DIFFERENCE", None),
+    "rsqrt": ("RSQRT", None),
     "softmax": ("SOFTMAX", "Softmax"),
+    "log_softmax": ("LOG_SOFTMAX", None),
+    "gather": ("GATHER", "Gather"),
+    "gather_nd": ("GATHER_ND", None),
+    "broadcast": ("BROADCAST_TO", None),
+    "conv_transpose": ("TRANSPOSE_CONV", "TransposeConv"),
     "sigmoid": ("LOGISTIC", None),
     "tanh": ("TANH", None),
     "hard_swish": ("HARD_SWISH", None),
@@ -40,10 +53,38 @@ OPERATORS = {
     "dequantize": ("DEQUANTIZE", None),
     "lstm": ("UNIDIRECTIONAL_SEQUENCE_LSTM", "UnidirectionalSequenceLSTM"),
 }
+# The same for each operation of the kind "plain".
+PLAIN_OPERATORS = {
+    **{name: OPERATORS[name] for name in ("add", "subtract", "multiply", "divide", "rsqrt")},
+    **{name: OPERATORS[name] for name in ("maximum", "minimum", "sum", "max", "min")},
+    **{
+        name: (name.upper(), None)
+        for name in (
+            *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "cast"),
+            *("logical_and", "logical_or", "logical_not", "abs", "floor", "round", "sqrt", "log"),
+        )
+    },
+    "floor_divide": ("FLOOR_DIV", None),
+    "negative": ("NEG", None),
+    "where": ("SELECT_V2", None),
+    "any": ("REDUCE_ANY", "Reducer"),
+    "all": ("REDUCE_ALL", "Reducer"),
+    "cumsum": ("CUMSUM", "Cumsum"),
+}
+MIRROR_MODES = ("reflect", "symmetric")
 RESIZES = {
     "bilinear": ("RESIZE_BILINEAR", "ResizeBilinear"),
     "nearest": ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor"),
 }
+
+
+def transposed_padding(
+    size: int, results: int, window: int, stride: int, is_same: bool
+) -> tuple[int, int]:
+    """How TRANSPOSE_CONV pads one axis, in the terms of `ops.conv_transpose`."""
+    forward = -(-results // stride) if is_same else (results - window + stride) // stride
+    before = window - 1 - max((forward - 1) * stride + window - results, 0) // 2
+    return before, results - (size - 1) * stride - before - 2 + window
 
 
 def schema() -> ModuleType:

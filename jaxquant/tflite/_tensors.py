@@ -10,6 +10,7 @@ from jaxquant._types.qtype import QSYMM8, QSYMM16
 from jaxquant.tflite._file import Tensor
 
 BYTES = ("int8", "uint8")
+CODES, PLAIN = (*BYTES, "int16"), ("bool", "int32", "float32")
 
 
 def require_type(tensor: Tensor, *types: str) -> None:
@@ -25,15 +26,26 @@ def values_of(tensor: Tensor, *types: str) -> np.ndarray:
             f"tensor {tensor.name!r} must be a constant with the bytes of shape {tensor.shape}, "
             f"got {tensor.data.size} bytes"
         )
-    return tensor.data[:size].view(tensor.type).reshape(tensor.shape)
+    data = tensor.data[:size]
+    return (data != 0 if tensor.type == "bool" else data.view(tensor.type)).reshape(tensor.shape)
 
 
 def params_of(tensor: Tensor, *types: str) -> QParams:
     """Of a tensor that is not the weights of a layer."""
-    require_type(tensor, *(types or BYTES))
+    require_type(tensor, *(types or CODES))
     if tensor.scale.size != 1 or tensor.zero_point.size > 1:
         raise ValueError(f"tensor {tensor.name!r} must have one scale, got {tensor.scale.size}")
-    return QParams(tensor.scale[0], tensor.zero_point.sum(), tensor.type)
+    if tensor.type == "int16" and tensor.zero_point.any():
+        raise ValueError(
+            f"tensor {tensor.name!r} must have the zero point 0, got {tensor.zero_point[0]}"
+        )
+    return QParams(
+        tensor.scale[0], tensor.zero_point.sum(), QSYMM16 if tensor.type == "int16" else tensor.type
+    )
+
+
+def has_codes(tensor: Tensor) -> bool:
+    return tensor.type in CODES and tensor.scale.size > 0
 
 
 def weights_of(tensor: Tensor, order: tuple[int, ...], *types: str) -> QArray:

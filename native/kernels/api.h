@@ -8,7 +8,8 @@ namespace jq {
 
 enum class Type { kInt8, kUint8, kInt16, kUint16, kInt32, kFloat16, kBfloat16, kFloat32 };
 
-enum class Rounding { kHalfEven, kHalfAway, kTowardZero, kDouble, kDoubleUp, kSingle };
+// Only products take the last.
+enum class Rounding { kHalfEven, kHalfAway, kTowardZero, kDouble, kDoubleUp, kSingle, kFloat64 };
 
 // How a reduction joins two values. Both start from zero.
 enum class Combine { kSum, kMax };
@@ -21,7 +22,11 @@ enum class Binary {
   kMinimum,
   kMaximum,
   kSquaredDifference,
-  kPrelu
+  kPrelu,
+  // These are as XNNPACK computes them, on bytes.
+  kXnnpackAdd,
+  kXnnpackSubtract,
+  kXnnpackMultiply
 };
 
 // Whether AVX-512 can permute bytes. It is set before any kernel is chosen.
@@ -101,6 +106,32 @@ struct FinishKernel {
   void (*finish)(const SumBlock&);
 };
 
+// How each column of a product of 16-bit codes is finished. Doubles hold its sums exactly.
+struct WideColumns {
+  template <class T>
+  using Each = T[kTableSize + kBlockColumns];
+  alignas(64) Each<double> offset, weight_zero_point, factor, low, high;
+  alignas(64) Each<int32_t> zero_point;
+};
+
+// A sum is `256 * high + low + offset - weight_zero_point * row_sum`.
+struct WideSumBlock {
+  const int32_t *high, *low;  // `high` and `row_sums` may be null.
+  const double* row_sums;
+  int rows, columns;
+  void* output;
+  int64_t output_stride;  // in elements
+  const WideColumns* fields;
+  int first_set;
+  const float* input_scales;
+};
+
+struct WideFinishKernel {
+  // Takes the parameters of a FinishKernel, and fills in the fields from `factor` on.
+  void (*prepare)(const ParameterTable&, int count, CodeRange, WideColumns&);
+  void (*finish)(const WideSumBlock&);
+};
+
 // Neighbouring windows on an image. Window i has the pixels from `pixels[i * step]` on, column by
 // column. A kernel reads whole panels of channels.
 struct WindowRun {
@@ -110,6 +141,7 @@ struct WindowRun {
   int64_t first_channel;
   int columns;  // at most kBlockColumns
   bool is_signed;
+  bool is_wide = false;  // The codes are int16, which only a depthwise kernel takes.
 };
 
 // Rows of bytes that share a table of exponentials. Entry 255 - d is for a code d below its row's
@@ -124,6 +156,25 @@ struct SoftmaxRows {
   void* output;
 };
 using SoftmaxKernel = void (*)(const SoftmaxRows&);
+
+// One row of codes, which is taken to codes by way of floats.
+struct FloatRow {
+  const void* codes;
+  int64_t size;
+  const float* vectors[2];  // Each has an entry for each code.
+  float input_scale;
+  int32_t input_zero_point;
+  float scale, zero_point;
+  CodeRange range;
+  void* output;
+  void* scratch;  // of four bytes a code, and for kMaxStep more
+};
+
+// A row is divided by `sqrt(variance + inner_epsilon) + outer_epsilon`.
+struct Normalization {
+  bool centres;
+  float inner_epsilon, outer_epsilon;
+};
 
 // A result's place on an axis: between two of the input's, with the second one's weight.
 constexpr int kBlendBits = 11;
@@ -155,7 +206,10 @@ struct Kernels {
   void (*params_for_extent)(float* above, float* below, int64_t count, CodeRange, bool symmetric);
   // output[i] = entries[input[i]], for 256 entries.
   void (*look_up)(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
+  void (*wide_look_up)(const uint16_t* entries, const uint16_t* input, uint16_t* output,
+                       int64_t size);
   const FinishKernel* (*finish)(Type output, Rounding);
+  const WideFinishKernel* (*wide_finish)(Type output, Rounding);
   // For codes of a byte with one scale and zero point, from a depth of at most kMaxQuickDepth. If
   // its `prepare` returns true, `finish` must serve instead.
   const FinishKernel* (*quick_finish)(Rounding);
@@ -169,6 +223,10 @@ struct Kernels {
   // Takes int32 sums to codes. See operators/round_sums.h for the parameters.
   const ElementwiseKernel* (*round_sums)(Type output, Rounding);
   SoftmaxKernel (*softmax)(Type output, Rounding, bool logarithm);
+  // The vectors are gains and offsets.
+  void (*normalize)(const FloatRow&, Type input, Type output, Normalization);
+  // The first vector is added to the logits.
+  void (*masked_softmax)(const FloatRow&, Type input, Type output);
   const ResizeKernel* (*resize)(Type, Rounding);
 };
 

@@ -85,6 +85,7 @@ const ElementwiseKernel* select(Type input, Type output, Rounding rounding) {
 
 const ElementwiseKernel* select_binary(Binary operation, Type input, Type output,
                                        Rounding rounding) {
+  if (operation >= Binary::kXnnpackAdd) return select_xnnpack_binary(operation, input, output);
   if (rounding >= Rounding::kDouble) {
     return select_fixed_point_binary(operation, input, output, rounding);
   }

@@ -23,5 +23,6 @@ constexpr ElementwiseKernel kBinary = {prepare<Prepared>, by_row<Op, In, Out, 2>
                                        by_lane<Op, In, Out, 2>};
 
 const ElementwiseKernel* select_fixed_point_binary(Binary, Type input, Type output, Rounding);
+const ElementwiseKernel* select_xnnpack_binary(Binary, Type input, Type output);
 
 }  // namespace jq::JQ_ISA

@@ -107,7 +107,7 @@ const FinishKernel* select_finish(Type output, Rounding rounding) {
       with_float(output, [](auto out) { return &kFinish<ToFloats, decltype(out)>; });
   if (to_floats) return to_floats;
   return with_output_code(output, [=](auto out) {
-    return with_rounding(rounding, [](auto mode) {
+    return with_product_rounding(rounding, [](auto mode) {
       return &kFinish<ToCodes<decltype(mode)::value>, decltype(out)>;
     });
   });

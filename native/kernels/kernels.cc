@@ -13,6 +13,8 @@ extern constexpr Kernels kKernels = [] {
   table.extent = select_extent;
   table.params_for_extent = params_for_extent;
   table.look_up = look_up;
+  table.wide_look_up = wide_look_up;
+  table.wide_finish = select_wide_finish;
   table.finish = select_finish;
   table.quick_finish = select_quick_finish;
   table.binary = select_binary;
@@ -20,6 +22,8 @@ extern constexpr Kernels kKernels = [] {
   table.sum_columns = sum_columns;
   table.round_sums = select_round_sums;
   table.softmax = select_softmax;
+  table.normalize = normalize_row;
+  table.masked_softmax = masked_softmax;
   table.resize = select_resize;
   return table;
 }();

@@ -10,4 +10,8 @@ void look_up(const uint8_t* entries, const uint8_t* input, uint8_t* output, int6
   for (; at < size; ++at) output[at] = entries[input[at]];
 }
 
+void wide_look_up(const uint16_t* entries, const uint16_t* input, uint16_t* output, int64_t size) {
+  for (int64_t at = 0; at < size; ++at) output[at] = entries[input[at]];
+}
+
 }  // namespace jq::JQ_ISA

@@ -50,7 +50,7 @@ JQ_INLINE void store_panel(Out* to, const Vector* panel, int count) {
   if (count == kPanelColumns) {
     __builtin_memcpy(to, results, kPanelColumns * sizeof(Out));
   } else {
-    copy_short(to, results, count % kPanelColumns * sizeof(Out));
+    copy_short(to, results, (count & (kPanelColumns - 1)) * sizeof(Out));
   }
 }
 

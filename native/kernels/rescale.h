@@ -1,7 +1,7 @@
 // Multiplication of an int32 by multiplier * 2^(-31 - shift), in every rounding mode.
 #pragma once
 
-#include "kernels/affine.h"
+#include "kernels/float64_ratio.h"
 
 namespace jq::JQ_ISA {
 
@@ -43,7 +43,9 @@ JQ_INLINE Multiplier ratio_as_multiplier(F32 a, F32 b, F32 denominator) {
 // a * b / denominator, as an OutputStage takes it.
 template <Rounding kRounding>
 JQ_INLINE auto product_ratio(F32 a, F32 b, F32 denominator) {
-  if constexpr (kIsFixedPoint<kRounding>) {
+  if constexpr (kRounding == Rounding::kFloat64) {
+    return Float64Ratio::make(a, b, denominator);
+  } else if constexpr (kIsFixedPoint<kRounding>) {
     return ratio_as_multiplier(a, b, denominator);
   } else {
     const F32 ratio = a * b / denominator;
@@ -152,6 +154,22 @@ struct OutputStage<kRounding, false> {
   JQ_INLINE I32 operator()(I32 a, Mode) const {
     const F32 steps = to_float(saturating_add(a, bias)) * factor;
     return round<kRounding>(clamp(steps, low, high)) + zero_point;
+  }
+};
+
+template <>
+struct OutputStage<Rounding::kFloat64> {
+  I32 bias;
+  Float64Ratio ratio;
+  I32 low, high, zero_point;
+
+  static JQ_INLINE OutputStage make(I32 bias, Float64Ratio ratio, I32 zero_point, I32 low,
+                                    I32 high) {
+    return {bias, ratio, low - zero_point, high - zero_point, zero_point};
+  }
+  JQ_INLINE I32 needs_general() const { return splat(0); }
+  JQ_INLINE I32 operator()(I32 a, Mode) const {
+    return clamp(ratio(saturating_add(a, bias)), low, high) + zero_point;
   }
 };
 

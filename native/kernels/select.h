@@ -58,6 +58,12 @@ auto with_rounding(Rounding rounding, Choose choose) {
                                        : with_float_rounding(rounding, choose);
 }
 
+template <class Choose>
+auto with_product_rounding(Rounding rounding, Choose choose) {
+  return rounding == Rounding::kFloat64 ? choose(RoundingTag<Rounding::kFloat64>{})
+                                        : with_rounding(rounding, choose);
+}
+
 // What kernels.cc gathers; each is defined beside its kernel.
 const ElementwiseKernel* select_quantize(Type input, Type output, Rounding);
 const ElementwiseKernel* select_dequantize(Type input, Type output);
@@ -68,6 +74,8 @@ const ElementwiseKernel* select_fake_quantize_gradient(Type, Rounding);
 const ElementwiseKernel* select_extent(Type);
 void params_for_extent(float* above, float* below, int64_t count, CodeRange, bool symmetric);
 void look_up(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
+void wide_look_up(const uint16_t* entries, const uint16_t* input, uint16_t* output, int64_t size);
+const WideFinishKernel* select_wide_finish(Type output, Rounding);
 const FinishKernel* select_quick_finish(Rounding);
 const FinishKernel* select_finish(Type output, Rounding);
 const ElementwiseKernel* select_binary(Binary, Type input, Type output, Rounding);
@@ -76,6 +84,8 @@ void sum_columns(const uint8_t* codes, bool is_signed, int64_t rows, int64_t wid
                  int32_t* sums);
 const ElementwiseKernel* select_round_sums(Type output, Rounding);
 SoftmaxKernel select_softmax(Type output, Rounding, bool logarithm);
+void normalize_row(const FloatRow&, Type input, Type output, Normalization);
+void masked_softmax(const FloatRow&, Type input, Type output);
 const ResizeKernel* select_resize(Type, Rounding);
 
 }  // namespace jq::JQ_ISA

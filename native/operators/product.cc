@@ -3,12 +3,15 @@
 #include "operators/product/dense.h"
 #include "operators/product/depthwise.h"
 #include "operators/product/few_rows.h"
+#include "operators/product/wide_finisher.h"
 
 namespace jq {
 namespace {
 
 // This bounds a thread's scratch memory. No deeper product of 8-bit types fits in an int32.
 constexpr int64_t kMaxDepth = 1 << 17;
+// The sums of a 16-bit code's bytes must fit there too, and so must a depthwise sum of whole codes.
+constexpr int64_t kMaxWideDepth = 1 << 16, kMaxWideTaps = 256;
 constexpr size_t kImageAxes = 4;
 
 // Checks the shapes of the weights and the groups, and derives the sizes of the product.
@@ -27,6 +30,11 @@ void measure(ProductPlan& plan, Shape weights, Shape shape) {
   plan.panel_bytes = lines * kLineBytes;
   const bool is_hwio = plan.format == WeightFormat::kHwio;
   plan.is_depthwise = plan.groups > 1 && plan.group_channels == 1 && is_hwio;
+  if (plan.input_size > 1) {
+    require(plan.depth <= kMaxWideDepth, "the depth is too great");
+    plan.is_depthwise &= plan.group_columns == 1 && plan.depth <= kMaxWideTaps;
+    plan.windows.channels *= plan.input_size;
+  }
 
   const int64_t hwio[] = {windows.height.window, windows.width.window, plan.group_channels,
                           plan.columns};
@@ -60,6 +68,7 @@ void lay_out(ProductPlan& plan, const ProductOperands& given, Shape shape) {
   view(plan.weight_scale, given.weight_scale, kFloat, shape, leading, rank - 1);
   view(plan.weight_zero_point, given.weight_zero_point, kInt, shape, leading, rank - 1);
   view(plan.bias, given.bias, kInt, shape);
+  if (plan.input_size > 1) view(plan.bias_high, given.bias_high, kInt, shape);
   view(plan.scale, given.scale, kFloat, shape);
   view(plan.zero_point, given.zero_point, kFloat, shape);
 
@@ -73,7 +82,8 @@ void lay_out(ProductPlan& plan, const ProductOperands& given, Shape shape) {
   for (size_t axis = 0; axis + 1 < rank; ++axis) {
     (axis < batch_axes ? plan.batches : plan.batch_rows) *= shape[axis];
     bool varies = plan.gives_codes && given.input_scale.shape[axis] != 1;
-    for (const auto* p : {&given.weight_scale, &given.bias, &given.scale, &given.zero_point}) {
+    for (const auto* p :
+         {&given.weight_scale, &given.bias, &given.scale, &given.zero_point, &given.bias_high}) {
       varies |= p->shape[axis] != 1;
     }
     plan.rows_per_stage = varies ? 1 : plan.rows_per_stage * shape[axis];
@@ -90,22 +100,29 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
   plan.range = checked(options.range, result.type), plan.low = options.low,
   plan.high = options.high;
   plan.gives_codes = result.type < kInt, plan.item_size = result.item_size();
-  plan.input_is_signed = is_signed_byte(given.input);
+  plan.input_size = given.input.type == Type::kInt16 ? 2 : 1;
+  plan.input_is_signed = plan.input_size > 1 || is_signed_byte(given.input);
   plan.weights_are_signed = is_signed_byte(given.weights);
   plan.folds_zero_point = given.input_zero_point.size() == 1;
   measure(plan, given.weights.shape, result.shape);
   lay_out(plan, given, result.shape);
 
-  plan.kernels = &backend.product_for(plan.batch_rows, plan.depth);
+  plan.kernels = &backend.product_for(plan.batch_rows * plan.input_size, plan.depth);
+  if (plan.input_size > 1) {
+    plan.wide_finish = required(backend.kernels.wide_finish(result.type, options.rounding));
+    (plan.is_depthwise ? DepthwiseWorker<WideFinisher>::divide_work
+                       : DenseWorker<WideFinisher>::divide_work)(plan, threads);
+    return plan;
+  }
   plan.finish = required(backend.kernels.finish(result.type, options.rounding));
   if (plan.item_size == 1 && plan.depth <= kMaxQuickDepth && given.scale.size() == 1 &&
       given.zero_point.size() == 1) {
     plan.quick_finish = backend.kernels.quick_finish(options.rounding);
   }
   plan.has_few_rows = FewRowsWorker::serves(plan);
-  (plan.is_depthwise   ? DepthwiseWorker::divide_work
+  (plan.is_depthwise   ? DepthwiseWorker<Finisher>::divide_work
    : plan.has_few_rows ? FewRowsWorker::divide_work
-                       : DenseWorker::divide_work)(plan, threads);
+                       : DenseWorker<Finisher>::divide_work)(plan, threads);
   return plan;
 }
 
@@ -115,9 +132,14 @@ void ProductPlan::run(Executor& executor, const void* input, const void* factors
     const auto work = [&](auto&& worker) {
       claims.for_each([&](int64_t index) { worker.compute(grid[index]); });
     };
-    is_depthwise   ? work(DepthwiseWorker(*this, input, factors, result, scratch))
+    if (wide_finish) {
+      return is_depthwise
+                 ? work(DepthwiseWorker<WideFinisher>(*this, input, factors, result, scratch))
+                 : work(DenseWorker<WideFinisher>(*this, input, factors, result, scratch));
+    }
+    is_depthwise   ? work(DepthwiseWorker<Finisher>(*this, input, factors, result, scratch))
     : has_few_rows ? work(FewRowsWorker(*this, input, factors, result, scratch))
-                   : work(DenseWorker(*this, input, factors, result, scratch));
+                   : work(DenseWorker<Finisher>(*this, input, factors, result, scratch));
   });
 }
 

@@ -17,6 +17,12 @@ struct ProductOperands {
   Spec input;
   Tensor input_scale, input_zero_point, weights, weight_scale, weight_zero_point;
   Tensor bias, scale, zero_point;
+  Tensor bias_high;  // Only an input of int16 has it. The whole bias is `bias + 2^32 * bias_high`.
+
+  static ProductOperands of(Tensors in) {
+    require((in[0].type == Type::kInt16) == (in.count == 10), "the input has the wrong dtype");
+    return {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8], in.back()};
+  }
 };
 
 struct ProductOptions : CodeOptions {
@@ -32,7 +38,9 @@ struct ProductPlan {
 
   const ProductKernels* kernels;
   const FinishKernel *finish, *quick_finish = nullptr;
-  Windows windows;
+  const WideFinishKernel* wide_finish = nullptr;  // It serves an input of int16 instead.
+  int64_t input_size;                             // of a code, in bytes
+  Windows windows;                                // They count the channels in bytes.
   WeightFormat format;
   CodeRange range;
   float low, high;
@@ -43,13 +51,14 @@ struct ProductPlan {
   int64_t batches = 1, batch_rows = 1;
   int64_t rows_per_stage = 1;  // So many consecutive rows share the parameters of their finish.
   Broadcast images, weights;   // by batch
-  Parameter input_scale, input_zero_point;                             // by row
-  Parameter weight_scale, weight_zero_point, bias, scale, zero_point;  // by element
+  Parameter input_scale, input_zero_point;                                        // by row
+  Parameter weight_scale, weight_zero_point, bias, bias_high, scale, zero_point;  // by element
 
   Grid grid;
   Job job;
-  PixelLayout pixels;                                     // Only a depthwise plan has this.
-  int64_t rows_at, patches_at, patch_stride, weights_at;  // These lay out the scratch memory.
+  PixelLayout pixels;  // Only a depthwise plan has this.
+  int64_t rows_at, patches_at, planes_at, patch_stride,
+      weights_at;  // These lay out the scratch memory.
 };
 
 ProductPlan prepare_product(const Backend&, int64_t threads, const ProductOperands&, Spec result,

@@ -19,6 +19,7 @@ std::shared_ptr<Stage> fused_stage(const Step& step, const Backend& backend) {
   if (!fits) return nullptr;
   const ProductPlan plan = prepare_product(step, backend, 1);
   if (plan.batches > 1 || !FusedStage::has_room_for_margins(plan.windows)) return nullptr;
+  if (plan.is_depthwise && step.options.rounding == Rounding::kFloat64) return nullptr;
   return plan.is_depthwise ? DepthwiseStage::make(step, plan, backend.fused)
                            : ProductStage::make(step, plan, backend.fused);
 }

@@ -2,6 +2,7 @@
 
 #include "operators/binary.h"
 #include "operators/dequantize.h"
+#include "operators/float_rows.h"
 #include "operators/look_up.h"
 #include "operators/move.h"
 #include "operators/pool.h"
@@ -29,10 +30,13 @@ GeneralRun elementwise(const ElementwisePlan& plan, int second = 0) {
 
 void check_operands(const Step& step) {
   if (step.op >= Op::kMove) return require(!step.operands.empty(), "a step has no operands");
-  constexpr size_t kCounts[] = {3, 3, 5, 11, 2, 1, 1, 7, 3, 5, 9};  // in the order of Op
+  constexpr size_t kCounts[] = {3, 3, 5, 11, 2, 1, 1, 7,
+                                3, 5, 9, 10, 2, 6, 7};  // in the order of Op
   require(step.operands.size() == kCounts[static_cast<int>(step.op)],
           "a step has the wrong number of operands");
-  const size_t second = step.op == Op::kBinary || step.op == Op::kProduct ? 3 : 0;
+  const bool has_two =
+      step.op == Op::kBinary || step.op == Op::kProduct || step.op == Op::kWideProduct;
+  const size_t second = has_two ? 3 : step.op == Op::kMaskedSoftmax ? 5 : 0;
   for (size_t i = 1; i < step.operands.size(); ++i) {
     require(i == second || !step.operands[i].varies(), "a parameter is no constant");
   }
@@ -55,10 +59,9 @@ int64_t checked_channels(const Step& step) {
 }  // namespace
 
 ProductPlan prepare_product(const Step& step, const Backend& backend, int64_t threads) {
-  const auto& in = step.operands;
-  return prepare_product(backend, threads,
-                         {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8]},
-                         step.result, step.options);
+  const std::vector<Tensor> in(step.operands.begin(), step.operands.end());
+  return prepare_product(backend, threads, ProductOperands::of({in.data(), in.size()}), step.result,
+                         step.options);
 }
 
 GeneralRun prepare_general(const Step& step, const Backend& backend, int64_t threads) {
@@ -79,6 +82,7 @@ GeneralRun prepare_general(const Step& step, const Backend& backend, int64_t thr
     case Op::kBinary:
       return elementwise(prepare_binary(kernels, step.operation, in, out, options), 3);
     case Op::kLookUp:
+    case Op::kWideLookUp:
       return from_first(prepare_look_up(kernels, in[0], in[1], out));
     case Op::kSum:
       return from_first(prepare_sum(kernels, in[0], out));
@@ -90,7 +94,15 @@ GeneralRun prepare_general(const Step& step, const Backend& backend, int64_t thr
     case Op::kSoftmax:
       return from_first(
           prepare_softmax(kernels, in[0], in[1], in.after(2), out, options, step.logarithm));
+    case Op::kMaskedSoftmax:
+    case Op::kNormalize:
+      return
+          [plan = prepare_float_rows(kernels, threads, in, out, options.range, step.normalization)](
+              Executor& executor, const void* const* from, void* to) {
+            plan.run(executor, from, to);
+          };
     case Op::kProduct:
+    case Op::kWideProduct:
       return [plan = prepare_product(step, backend, threads)](Executor& executor,
                                                               const void* const* from, void* to) {
         plan.run(executor, from[0], from[3], to);

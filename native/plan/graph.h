@@ -23,6 +23,10 @@ enum class Op {
   kResize,
   kSoftmax,
   kProduct,
+  kWideProduct,
+  kWideLookUp,
+  kMaskedSoftmax,
+  kNormalize,
   kMove,
   kSliceChannels,  // of bytes, along the last axis, from `numbers[0]` on
   kJoinChannels,   // of bytes, along the last axis
@@ -54,6 +58,7 @@ struct Step {
   ProductOptions options = {};
   Binary operation = Binary::kAdd;
   bool logarithm = false;
+  std::optional<Normalization> normalization = {};
   Shape numbers = {};
 
   std::optional<ByteMap> table = {};  // If there is one, the result's bytes go through it.

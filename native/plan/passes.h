@@ -15,5 +15,7 @@ ByteMap identity_table();
 ByteMap composed(ByteMap first, const ByteMap& second);
 // Whether an elementwise step is on bytes that do not broadcast, with one set of parameters.
 bool is_uniform_on_bytes(const Step&);
+// Lets a product or a binary step take over a table after it that only clamps.
+void fold_clamps(Graph&);
 
 }  // namespace jq

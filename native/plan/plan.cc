@@ -46,6 +46,7 @@ Plan::Plan(Graph graph, const Backend& backend)
     }
   }
   make_tables(graph, backend);
+  fold_clamps(graph);
   choose_stages(graph, backend);
   const Layout layout(graph, backend);
   std::vector<int> touches(layout.buffers.size());
@@ -102,7 +103,8 @@ void Plan::add_general(Step step, const Layout& layout) {
   pass.run = prepare_general(step, backend_, std::max(1u, std::thread::hardware_concurrency()));
   // Cheap elements take about half a cycle, and so do the 32 products of a vector instruction.
   constexpr double kCyclesPerElement = 0.5, kProductsPerElement = 32;
-  const int64_t depth = step.op == Op::kProduct ? prepare_product(step, backend_, 1).depth : 0;
+  const bool is_product = step.op == Op::kProduct || step.op == Op::kWideProduct;
+  const int64_t depth = is_product ? prepare_product(step, backend_, 1).depth : 0;
   cycles_ += kCyclesPerElement * std::max(step.result.size(), step.operands[0].size() / 8) *
              (1 + depth / kProductsPerElement);
   ++counts_[kGeneralCount];

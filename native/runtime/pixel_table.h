@@ -11,9 +11,10 @@ namespace jq {
 
 // The part of a table that a plan holds.
 struct PixelLayout {
-  // Result channel c reads input channel c / multiplier.
-  PixelLayout(const Windows& windows, bool is_signed, int64_t multiplier = 1)
-      : windows(windows), is_signed(is_signed), multiplier(multiplier) {
+  // Result channel c reads input channel c / multiplier. Codes of two bytes need at most 256 taps,
+  // no multiplier, and windows and cells that count their channels in bytes.
+  PixelLayout(const Windows& windows, bool is_signed, int64_t multiplier = 1, int64_t code_size = 1)
+      : windows(windows), is_signed(is_signed), multiplier(multiplier), code_size(code_size) {
     // A table has this many pointers at most, unless one window alone has more.
     constexpr int64_t kPointerBudget = 4096;
     // With more taps, the depthwise weights of a whole strip would not stay in the L2 cache.
@@ -28,7 +29,7 @@ struct PixelLayout {
 
   // Cuts results into cells that a table can hold.
   Grid cut(int64_t matrices, int64_t rows, int64_t columns, Job& job) const {
-    return {matrices, {rows, max_rows, 1}, {columns, max_columns, kBlockColumns}, job};
+    return {matrices, {rows, max_rows, 1}, {columns, max_columns / code_size, kBlockColumns}, job};
   }
   // The memory holds a pixel of padding for each run, the pointers, and any repeated pixels.
   int64_t memory_size() const {
@@ -38,7 +39,7 @@ struct PixelLayout {
 
   Windows windows;
   bool is_signed, windows_overlap;
-  int64_t multiplier, step, max_rows, max_columns;
+  int64_t multiplier, code_size, step, max_rows, max_columns;
 };
 
 class PixelTable : PixelLayout {
@@ -53,7 +54,7 @@ class PixelTable : PixelLayout {
     const int64_t first_column = cell.first_column, columns = cell.columns;
     const WindowAxis height = windows.height, width = windows.width;
     const int64_t channels = windows.channels, first_channel = first_column / multiplier;
-    const int64_t read = round_up(columns, kPanelColumns);
+    const int64_t read = round_up(columns, kPanelColumns * code_size);
     // Pixels so near the buffer's end that a whole panel would pass it are read from a copy.
     const int64_t tail = read == columns && multiplier == 1 ? 0 : std::min(read, end_ - images);
     const uint8_t* const last = end_ - tail;

@@ -110,10 +110,10 @@ inline void require_broadcasts(Shape operand, Shape shape) {
   }
 }
 
-// Tables have an entry for each byte on their last axis, and broadcast on the others.
-inline void require_tables(Shape tables, Shape shape) {
-  require(tables.count > 0 && tables.count == shape.count && tables.back() == kByteValues,
-          "a table needs the result's rank and 256 entries");
+// Tables have an entry for each code on their last axis, and broadcast on the others.
+inline void require_tables(Shape tables, Shape shape, int64_t entries = kByteValues) {
+  require(tables.count > 0 && tables.count == shape.count && tables.back() == entries,
+          "a table needs the result's rank and an entry for each code");
   require_broadcasts(tables.first(shape.count - 1), shape.first(shape.count - 1));
 }
 

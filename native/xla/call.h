@@ -38,12 +38,11 @@ struct CustomCall {
     throw std::invalid_argument(std::string("unknown ") + name + " '" + std::string(text) + "'");
   }
   Rounding rounding() const {
-    return parse<Rounding>(
-        "rounding", {"half_even", "half_away", "toward_zero", "double", "double_up", "single"});
+    return parse<Rounding>("rounding", {"half_even", "half_away", "toward_zero", "double",
+                                        "double_up", "single", "float64"});
   }
-  CodeOptions code_options() const {
-    return {rounding(), {get<int32_t>("qmin"), get<int32_t>("qmax")}};
-  }
+  CodeRange range() const { return {get<int32_t>("qmin"), get<int32_t>("qmax")}; }
+  CodeOptions code_options() const { return {rounding(), range()}; }
   Shape sizes(std::string_view name) const {
     const auto given = get<ffi::Span<const int64_t>>(name);
     return {given.begin(), given.size()};
@@ -51,17 +50,19 @@ struct CustomCall {
   WindowOptions windows() const {
     return {sizes("window"), sizes("strides"), sizes("dilation"), sizes("padding")};
   }
-  ProductOperands product_operands() const {
-    return {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8]};
-  }
+  ProductOperands product_operands() const { return ProductOperands::of(in); }
   ProductOptions product_options() const {
     const auto format = get<bool>("packed") ? WeightFormat::kQuadPanels : WeightFormat::kHwio;
     return {code_options(), windows(),         get<int64_t>("groups"),
             format,         get<float>("low"), get<float>("high")};
   }
+  Normalization normalization() const {
+    return {get<bool>("centres"), get<float>("inner_epsilon"), get<float>("outer_epsilon")};
+  }
   Binary binary_operation() const {
     return parse<Binary>("operation", {"add", "subtract", "multiply", "divide", "minimum",
-                                       "maximum", "squared_difference", "prelu"});
+                                       "maximum", "squared_difference", "prelu", "xnnpack_add",
+                                       "xnnpack_subtract", "xnnpack_multiply"});
   }
 };
 

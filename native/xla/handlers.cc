@@ -3,6 +3,7 @@
 #include "operators/block_product.h"
 #include "operators/dequantize.h"
 #include "operators/fake_quantize.h"
+#include "operators/float_rows.h"
 #include "operators/look_up.h"
 #include "operators/output_stage.h"
 #include "operators/pool.h"
@@ -71,6 +72,14 @@ struct CpuCall : CustomCall {
     const bool logarithm = get<bool>("logarithm");
     run(prepare_softmax(kernels, in[0], in[1], in.after(2), out[0], code_options(), logarithm));
   }
+  template <bool kNormalizes>
+  void float_rows() const {
+    const void* data[kMaxBuffers];
+    std::transform(in.begin(), in.end(), data, [](Tensor operand) { return operand.data; });
+    prepare_float_rows(kernels, executor.threads(), in, out[0], range(),
+                       kNormalizes ? std::optional(normalization()) : std::nullopt)
+        .run(executor, data, out[0].data);
+  }
   void weight_scale() const {
     const auto floats = [](Tensor tensor) { return static_cast<float*>(tensor.data); };
     prepare_weight_scale(in, out[0], out[1], out[2])
@@ -114,12 +123,16 @@ JQ_TARGET(cpu, jaxquant_extent_v1, 1, 2, &CpuCall::extent);
 JQ_TARGET(cpu, jaxquant_quantize_dynamic_v1, 1, 3, &CpuCall::quantize_dynamic);
 JQ_TARGET(cpu, jaxquant_binary_v1, 11, 1, &CpuCall::binary);
 JQ_TARGET(cpu, jaxquant_look_up_v1, 2, 1, &CpuCall::look_up);
+JQ_TARGET(cpu, jaxquant_wide_look_up_v1, 2, 1, &CpuCall::look_up);
 JQ_TARGET(cpu, jaxquant_sum_v1, 1, 1, &CpuCall::sum);
 JQ_TARGET(cpu, jaxquant_pool_v1, 1, 1, &CpuCall::pool);
 JQ_TARGET(cpu, jaxquant_resize_v1, 3, 1, &CpuCall::resize);
 JQ_TARGET(cpu, jaxquant_softmax_v1, 5, 1, &CpuCall::softmax);
+JQ_TARGET(cpu, jaxquant_masked_softmax_v1, 6, 1, &CpuCall::float_rows<false>);
+JQ_TARGET(cpu, jaxquant_normalize_v1, 7, 1, &CpuCall::float_rows<true>);
 JQ_TARGET(cpu, jaxquant_weight_scale_v1, 5, 3, &CpuCall::weight_scale);
 JQ_TARGET(cpu, jaxquant_product_v1, 9, 1, &CpuCall::product);
+JQ_TARGET(cpu, jaxquant_wide_product_v1, 10, 1, &CpuCall::product);
 JQ_TARGET(cpu, jaxquant_block_product_v1, kAnyNumber, kAnyNumber, &CpuCall::block_product);
 
 }  // namespace

@@ -1,4 +1,5 @@
 import gc
+import sys
 import weakref
 
 import jax
@@ -13,7 +14,15 @@ import jaxquant as jq
 WEIGHTS, X = mlp_weights(), normal(65, 12)
 
 
-def test_scales_span_all_batches_and_keep_none(capsys):
+def test_progress_is_shown_on_a_terminal_alone(capsys, monkeypatch):
+    jq.calibrate(mlp, WEIGHTS, [X, X])
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    jq.calibrate(mlp, WEIGHTS, [X, X])
+    assert "2/2" in capsys.readouterr().err
+
+
+def test_scales_span_all_batches_and_keep_none():
     held = []
 
     def batches():
@@ -24,7 +33,6 @@ def test_scales_span_all_batches_and_keep_none(capsys):
             yield batch
 
     scales = jq.calibrate(mlp, WEIGHTS, batches())
-    assert "5 batches" in capsys.readouterr().err
     assert list(scales) == ["input", "hidden", "hidden/weights", "head", "head/weights"]
     hidden = np.maximum(X @ WEIGHTS["hidden"]["w"] + WEIGHTS["hidden"]["b"], 0)
     assert scales["input"].scale == pytest.approx(np.ptp(X) / 255)
@@ -137,7 +145,7 @@ BAD = {
     r"scales\['head'\]: scale must be positive": lambda: jq.simulate(
         mlp, other_scales(head=jax.tree.map(lambda leaf: leaf - 1, jq.QParams(0.5)))
     ),
-    "at most 8 bits": lambda: jq.Recipe(activations=16),
+    "at most 8 bits": lambda: jq.Recipe(activations=9),
     "keys among": lambda: jq.Recipe(overrides={"head": {"bits": 4}}),
     "fn must be a function": lambda: jq.calibrate(WEIGHTS, mlp, [X]),
     "depend on x": lambda: calibrate(lambda w, x: w["head"]["b"], WEIGHTS, X),

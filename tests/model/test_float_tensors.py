@@ -59,6 +59,7 @@ def test_a_mask_is_as_good_as_where(name):
     model, found = converted(fn, W, x)
     assert decibels(found, expected) > max(decibels(converted(by_where, W, x)[1], expected) - 2, 30)
     assert kinds(model).count("matmul") == 2
+    assert not in_float(model)
     assert jq.report(fn, model, W, x)[-1].snr == pytest.approx(decibels(found, expected), abs=0.1)
 
 
@@ -79,9 +80,9 @@ def test_a_mask_that_calibration_saw_no_padding_in():
 @pytest.mark.parametrize("never", [-1e9, -np.inf])
 def test_a_mask_that_comes_ready_to_add(never):
     fn, x = attention(jnp.add), {"h": X, "mask": np.float32(np.where(PADDING, 0, never))}
-    assert decibels(converted(fn, W, x)[1], fn(W, x)) > 30
-    with pytest.raises(ValueError, match="would run in float: add_0, softmax_0"):
-        calibrate(fn, W, x, strict=True)
+    model, found = converted(fn, W, x)
+    assert decibels(found, fn(W, x)) > 30
+    assert not in_float(model)
 
 
 NEVERS = {
@@ -103,11 +104,16 @@ def test_never_sets_no_range_wherever_it_occurs(name):
     assert decibels(jq.convert(fn, scales, W, X)(X).dequantize(), fn(W, X)) > 30
 
 
+def test_never_outside_a_softmax_is_not_strict():
+    with pytest.raises(ValueError, match="would run in float: .*huge values of a mask"):
+        calibrate(NEVERS["a maximum"], W, X, strict=True)
+
+
 def test_never_in_a_result():
     def fn(w, x):
         return jnp.where(np.arange(8) < 6, x @ w["q"], -1e9)
 
-    with pytest.warns(match=r'mask in the result .where_0.* Recipe\(outputs="float"\)'):
+    with pytest.warns(match=r'mask in the result .masked_0.* Recipe\(outputs="float"\)'):
         _, found = converted(fn, W, X)
     assert decibels(found[..., :6], fn(W, X)[..., :6]) > 30
     assert (found[..., 6:] == found.min()).all()
@@ -210,7 +216,7 @@ def test_each_weight_is_kept_once():
         return h + jnp.asarray(w["table"])[ids[:, ::-1]]
 
     w = {"table": W["table"], "blocks": [kernel(8, 8, seed=seed) for seed in range(6)]}
-    model, found = converted(fn, w, np.int32(IDS))
+    model, found = converted(fn, w, np.int32(IDS), overrides={"lt_0": "float"})
     assert decibels(found, fn(w, IDS)) > 35
     assert w["table"].nbytes < model.nbytes < 1.1 * w["table"].nbytes
     assert in_float(model)[:3] == ["embedding_0", "normalization_0", "add_0"]

@@ -29,6 +29,7 @@ def test_a_new_kind_with_results_of_every_type(monkeypatch, tmp_path):
         integer_arrays=no_arrays,
         result_params="kept",
         has_weights=False,
+        input_widths=("any",),
         keeps_examples_apart=lambda use: True,
     )
     monkeypatch.setitem(KINDS, kind.name, kind)

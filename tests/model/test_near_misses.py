@@ -40,7 +40,10 @@ def row_sums(e):
 
 SOFTMAXES = {
     "tanh of two classes": (lambda w, x: nn.softmax(jnp.tanh(x @ w["two"])), "dense tanh softmax"),
-    "normalized logits": (lambda w, x: nn.softmax(4 * x / jnp.sqrt(row_sums(x * x))), "float"),
+    "normalized logits": (
+        lambda w, x: nn.softmax(4 * x / jnp.sqrt(row_sums(x * x))),
+        "rms_norm softmax",
+    ),
     "capped": (lambda w, x: nn.softmax(jnp.minimum(x, 9)), "table softmax"),
     "the maximum of the batch": (over(row_sums, lambda x: x - x.max()), "softmax"),
     "a tiny epsilon": (over(lambda e: row_sums(e) + 1e-9), "softmax"),

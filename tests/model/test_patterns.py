@@ -121,7 +121,7 @@ PATTERNS = {
     "learned slope": (lambda w, x: nn.silu(jnp.where(x < 0, w["slope"] * x, x)), "table"),
     "split and pad": (
         lambda w, x: jnp.pad(jnp.multiply(*jnp.split(x, 2, -1)), ONE),
-        "slice slice multiply pad",
+        "split split multiply pad",
     ),
 }
 
@@ -135,14 +135,8 @@ def test_pattern(name, tmp_path):
 
 FALLBACKS = {
     "sort_0": lambda w, x: nn.relu(jnp.sort(x @ w["square"], 1)) @ w["dense"],
-    "normalization_0": lambda w, x: (nn.standardize(x @ w["square"]) * w["four"]) @ w["dense"],
-    "scan_0": lambda w, x: (
-        lax.scan(
-            lambda h, row: (jnp.tanh(h + row),) * 2,
-            jnp.zeros_like(x[:, 0]),
-            (x @ w["square"]).swapaxes(0, 1),
-        )[0]
-        @ w["dense"]
+    "normalization_0": lambda w, x: (
+        (lambda h: h / jnp.sqrt(1 + h.var(3, keepdims=True)))(x @ w["square"]) @ w["dense"]
     ),
 }
 

@@ -51,6 +51,8 @@ def open_checkpoint_and_programs():
     import orbax.checkpoint
 
     things, stored = format_1.make_things(), unpickled()
+    # Its normalization is now a layer. docs/storage.md says how to get a template for such scales.
+    things["float_scales"] = stored["float_scales"]
     for name, thing in things.items():
         assert jax.tree.structure(thing) == jax.tree.structure(stored[name]), name
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:

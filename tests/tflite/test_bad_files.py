@@ -5,8 +5,10 @@ import jax
 import litert
 import numpy as np
 import pytest
+from graphs import Case
 from litert import Affine
 from networks import calibrate, conv, kernel, mlp, mlp_weights, normal
+from operator_cases import CASES
 
 import jaxquant as jq
 
@@ -25,6 +27,65 @@ def content(tmp_path_factory):
         jq.convert(small_network, calibrate(small_network, weights, x), weights, x), path
     )
     return path.read_bytes()
+
+
+def of_operators(dtype, *names):
+    case = Case(dtype)
+    return case.finish(
+        *np.concatenate([np.atleast_1d(CASES[name](case)) for name in names]).tolist()
+    )
+
+
+def of_tokens(path):
+    def fn(w, ids):
+        h = jax.nn.standardize(jax.numpy.asarray(w)[ids])
+        h = jax.nn.softmax(jax.numpy.where((ids > 0)[:, None], h, -1e9))
+        return jax.lax.scan(
+            lambda a, b: (jax.nn.log_softmax(a + b), None), h[:, 0], h.swapaxes(0, 1)
+        )[0]
+
+    w, ids = normal(4, 2), np.int32([[1, 0], [2, 3], [3, 1]])
+    jq.tflite.save(jq.convert(fn, calibrate(fn, w, ids), w, ids), path)
+    return path.read_bytes()
+
+
+def of_a_variable():
+    c = Case("int8")
+
+    def handle():
+        c.graph.tensors[index := c.tensor((), np.int8)].type = litert.schema.TensorType.RESOURCE
+        return c.operator("VAR_HANDLE", [], index, "VarHandle", sharedName="seen")
+
+    c.operator("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
+    y = c.op("ADD", [c.op("READ_VARIABLE", [variable := handle()]), c.x(1, 3)], "Add")
+    c.operator("ASSIGN_VARIABLE", [variable, y], [])
+    main, c.graph = c.graph, type(c.graph)()
+    c.graph.tensors, c.graph.operators, main.outputs = [], [], [y]
+    c.model.subgraphs.append(c.graph)
+    c.operator("ASSIGN_VARIABLE", [handle(), c.constant(c.codes((1, 3)), c.shared)], [])
+    return c.finish()
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:quantized with these scales")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: of_operators(
+            "int8", "split", "split by sizes", "unpack", "pack", "ARG_MIN", "MAXIMUM", "cast"
+        ),
+        lambda _: of_operators(
+            "int8", "log softmax", "div", "squared difference", "rsqrt", "indices"
+        ),
+        lambda _: of_operators("int16", "transposed, SAME", "gather", "broadcast", "mirror 0"),
+        lambda _: of_a_variable(),
+        of_tokens,
+    ],
+    ids=range(5),
+)
+def test_mutated_files_of_every_reader(make, tmp_path):
+    jq.tflite.load(content := make(tmp_path / "model.tflite"))
+    test_mutated_files_load_or_give_one_error(content)
 
 
 def test_mutated_files_load_or_give_one_error(content):
@@ -62,6 +123,13 @@ def test_foreign_files(tmp_path):
         jq.tflite.load(3)
 
 
+def dense_with_scales_along_its_input():
+    c = Case("int8")
+    return c.finish(
+        c.op("FULLY_CONNECTED", [c.x(1, 4), *c.weights(4, 4, axis=1)], "FullyConnected")
+    )
+
+
 def chain(names, dtype=np.int8, params=None):
     params, model = params or Affine(0.5), litert.Builder()
     x = model.input((1, 4), dtype, params)
@@ -73,13 +141,18 @@ def chain(names, dtype=np.int8, params=None):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (chain(["SIN", "RELU", "CAST", "SIN", "TILE"]), "unsupported operators: CAST, SIN, TILE$"),
+        (chain(["SIN", "RELU", "CAST", "SIN", "TILE"]), "unsupported operators: SIN, TILE$"),
+        (
+            chain(["RELU", "SVDF"], np.float16),
+            "floats in RELU; .* types: float16; .* operators: SVDF$",
+        ),
         (chain(["RELU"], np.float32), "float or hybrid model.*RELU"),
-        (chain(["RELU"], np.int16), "int8 or uint8, got int16"),
+        (chain(["RELU"], np.int16, Affine(1, 3)), "must have the zero point 0, got 3"),
         (chain(["RELU"], params=Affine(-1)), "scale must be positive"),
         (chain(["CONV_2D"]), "operator 0, CONV_2D: its input must be NHWC"),
+        (dense_with_scales_along_its_input(), "scales along axis 0, got axis 1"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_files_that_are_not_supported(content, message):
     with pytest.raises(ValueError, match=message):

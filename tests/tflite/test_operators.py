@@ -4,150 +4,54 @@ import litert
 import lstms
 import numpy as np
 import pytest
-import samples
 from graphs import Case
 from litert import Affine
+from operator_cases import CASES, WINDOW
 from samples import assert_same
 
 import jaxquant as jq
 
-WINDOW = {"strideH": 2, "strideW": 1, "fusedActivationFunction": 1}
-
-
-def flatten_any_batch(c):
-    x = c.x(1, 3, 4)
-    shape = c.operator("SHAPE", [x], c.tensor((3,), np.int32), "Shape", outType=2)
-    bounds = [shape, c.ints(0), c.ints(1), c.ints(1)]
-    batch = c.operator(
-        "STRIDED_SLICE", bounds, c.tensor((), np.int32), "StridedSlice", shrinkAxisMask=1
-    )
-    sizes = [batch, c.constant(np.int32(12))]
-    return c.op(
-        "RESHAPE", [x, c.operator("PACK", sizes, c.tensor((2,), np.int32), "Pack", valuesCount=2)]
-    )
-
-
-def float_ends(c):
-    c.data.append(samples.near_ties(c.rng, np.float32(c.shared.scale), (3, 500), reach=150))
-    codes = c.op("QUANTIZE", [c.input((3, 500), np.float32)])
-    return c.operator("DEQUANTIZE", [c.new("QUANTIZE", [codes])], c.tensor((), np.float32))
-
-
-def two_in_two_out(c):
-    a, b = c.x(2, 9), c.x(2, 9, params=c.params())
-    other = "int8" if c.middle else "uint8"
-    flipped = c.operator("QUANTIZE", [b], c.tensor((), other, Affine(0.04, 100)))
-    return c.new("ADD", [a, b], "Add"), flipped
-
-
-def padded_conv(c):
-    x = c.op("PAD", [c.x(2, 7, 6, 3), c.ints((0, 0), (1, 2), (0, 3), (0, 0))])
-    return c.new("CONV_2D", [x, *c.weights(5, 3, 2, 3)], "Conv2D", **WINDOW)
-
-
-CASES = {
-    "conv": lambda c: c.new(
-        "CONV_2D",
-        [c.x(1, 9, 8, 6), *c.weights(4, 2, 3, 6)],
-        "Conv2D",
-        padding=1,
-        dilationWFactor=2,
-        **WINDOW,
-    ),
-    "padded conv": padded_conv,
-    "depthwise": lambda c: c.new(
-        "DEPTHWISE_CONV_2D",
-        [c.x(1, 7, 8, 3), *c.weights(1, 3, 3, 6, axis=3)],
-        "DepthwiseConv2D",
-        depthMultiplier=2,
-        **WINDOW,
-    ),
-    "dense": lambda c: c.new(
-        "FULLY_CONNECTED", [c.x(2, 4, 10), *c.weights(30, 20)], "FullyConnected"
-    ),
-    "dense, keeping axes": lambda c: c.new(
-        "FULLY_CONNECTED",
-        [c.x(2, 4, 10), c.weights(30, 10)[0], -1],
-        "FullyConnected",
-        keepNumDims=True,
-        fusedActivationFunction=2,
-    ),
-    **{
-        name: lambda c, name=name: c.new(
-            name.upper(),
-            [c.x(1, 9, 30), c.constant(c.codes(30), c.params(0.01))],
-            name,
-            fusedActivationFunction=3,
-        )
-        for name in ("Add", "Sub", "Mul")
+# The cases that a runtime does not take, for each type.
+NOT_IN_LITERT = {
+    "int8": set(),
+    "uint8": {"batch matmul", "symmetric batch matmul", "squared difference", "rsqrt"},
+    "int16": {
+        "prelu",
+        "RELU_N1_TO_1",
+        "RELU_0_TO_1",
+        "HARD_SWISH",
+        "gelu",
+        "ARG_MAX",
+        "ARG_MIN",
+        "log softmax",
+        "div",
+        "rsqrt",
+        "squared difference",
+        "indices",
+        "two inputs and outputs",
     },
-    "prelu": lambda c: c.new(
-        "PRELU", [c.x(1, 3, 4, 9), c.constant(c.codes((1, 1, 9)), c.params(0.004))]
-    ),
-    **{
-        name: lambda c, name=name: c.op(
-            name, [c.x(1, 7, 8, 5)], "Pool2D", filterHeight=3, filterWidth=2, **WINDOW
-        )
-        for name in ("MAX_POOL_2D", "AVERAGE_POOL_2D")
+}
+NOT_IN_MICRO = {
+    "int8": {
+        "RELU6",
+        "RELU_N1_TO_1",
+        "RELU_0_TO_1",
+        "gelu",
+        "indices",
+        "transposed, by shape",
+        "strided slice with new axes",
     },
-    "mean": lambda c: c.op("MEAN", [c.x(2, 5, 6, 70), c.ints(2, 1)], "Reducer", c.params(0.02)),
-    "sum": lambda c: c.new("SUM", [c.x(2, 70, 3), c.ints(-1)], "Reducer", keepDims=True),
-    "max": lambda c: c.op("REDUCE_MAX", [c.x(3, 4, 5), c.ints(0)], "Reducer"),
-    "softmax": lambda c: c.op("SOFTMAX", [c.x(20, 9)], "Softmax", c.span(0), beta=1.5),
-    "logistic": lambda c: c.op("LOGISTIC", [c.x(1, 999)], to=c.span(0)),
-    "tanh": lambda c: c.op("TANH", [c.x(1, 999)], to=c.span(-1)),
-    **{
-        name: lambda c, name=name: c.new(name, [c.x(1, 999)])
-        for name in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1", "HARD_SWISH")
+    "int16": {
+        "RELU6",
+        "max",
+        "min",
+        "bilinear",
+        "gather",
+        "mirror 0",
+        "mirror 1",
+        "transposed, by shape",
+        "strided slice with new axes",
     },
-    "leaky relu": lambda c: c.new("LEAKY_RELU", [c.x(1, 999)], "LeakyRelu", alpha=0.3),
-    "gelu": lambda c: c.new("GELU", [c.x(1, 999)], "Gelu", approximate=True),
-    "concatenation": lambda c: c.op(
-        "CONCATENATION",
-        [
-            c.x(2, 300),
-            *(
-                c.x(2, 999, params=Affine(c.shared.scale * r, 77) if c.middle else None)
-                for r in (0.5, 0.7)
-            ),
-        ],
-        "Concatenation",
-        axis=-1,
-    ),
-    "padv2": lambda c: c.op(
-        "PADV2", [c.x(2, 3), c.ints((1, 0), (2, 1)), c.constant(c.codes(1), c.shared)]
-    ),
-    "reshape": lambda c: c.op("RESHAPE", [c.x(1, 24)], "Reshape", newShape=[4, -1, 2]),
-    "reshape by shape": flatten_any_batch,
-    "squeeze": lambda c: c.op("SQUEEZE", [c.x(1, 4, 1, 5)], "Squeeze", squeezeDims=[-2]),
-    "expand dims": lambda c: c.op("EXPAND_DIMS", [c.x(2, 5), c.ints(-1)]),
-    "transpose": lambda c: c.op("TRANSPOSE", [c.x(1, 3, 4), c.ints(2, 0, 1)]),
-    "strided slice": lambda c: c.op(
-        "STRIDED_SLICE",
-        [c.x(1, 7, 8, 9), c.ints(0, -1, 6, 1), c.ints(1, 0, 0, 99), c.ints(1, 1, -2, 3)],
-        "StridedSlice",
-        endMask=4,
-        shrinkAxisMask=2,
-    ),
-    "strided slice with new axes": lambda c: c.op(
-        "STRIDED_SLICE",
-        [c.x(2, 3, 9), c.ints(0, 0, 2), c.ints(0, 0, -3), c.ints(1, 1, 1)],
-        "StridedSlice",
-        ellipsisMask=1,
-        newAxisMask=2,
-    ),
-    "slice": lambda c: c.op("SLICE", [c.x(2, 5, 6), c.ints(0, 1, 2), c.ints(-1, 3, -1)]),
-    "bilinear": lambda c: c.op(
-        "RESIZE_BILINEAR", [c.x(1, 5, 6, 3), c.ints(9, 4)], "ResizeBilinear", halfPixelCenters=True
-    ),
-    "nearest": lambda c: c.op(
-        "RESIZE_NEAREST_NEIGHBOR",
-        [c.x(1, 5, 6, 3), c.ints(9, 4)],
-        "ResizeNearestNeighbor",
-        alignCorners=True,
-    ),
-    "float ends": float_ends,
-    "two inputs and outputs": two_in_two_out,
 }
 
 
@@ -156,41 +60,46 @@ def results(model, data):
     return [getattr(y, "values", y) for y in (found if isinstance(found, tuple) else [found])]
 
 
-def assert_round_trip(case, outputs, path):
+def assert_round_trip(case, outputs, path, target="reference"):
     content = case.finish(*np.atleast_1d(outputs).tolist())
-    jq.tflite.save(model := jq.tflite.load(content), path)
-
-    def in_litert(content):
-        found = litert.run(content, *case.data)
-        return found if isinstance(found, tuple) else [found]
-
-    expected = in_litert(content)
+    content = litert.with_shapes(content, *case.data) if target != "reference" else content
+    expected = litert.Runtime(content, target)(*case.data)
     assert all(len(np.unique(y)) > 5 for y in expected)
-    saved = path.read_bytes()
-    for found in (
-        results(model, case.data),
-        in_litert(saved),
-        results(jq.tflite.load(saved), case.data),
-    ):
+
+    def check(found):
         for ours, theirs in zip(found, expected, strict=True):
             assert_same(ours, theirs)
-    return model
+
+    check(results(model := jq.tflite.load(content, target=target), case.data))
+    jq.tflite.save(model, path)
+    check(litert.Runtime(path.read_bytes(), target)(*case.data))
+    check(results(jq.tflite.load(path, target=target), case.data))
+
+
+def cases_for(target, dtypes):
+    lacking = NOT_IN_MICRO if target == "micro" else {}
+    pairs = ((name, dtype) for name in CASES for dtype in dtypes)
+    return [(n, t, target) for n, t in pairs if n not in NOT_IN_LITERT[t] | lacking.get(t, set())]
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("dtype", ["int8", "uint8"])
-@pytest.mark.parametrize("name", CASES)
-def test_operator(name, dtype, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "dtype", "target"),
+    [
+        *cases_for("reference", ["int8"]),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in (
+                *cases_for("reference", ["uint8", "int16"]),
+                *cases_for("xnnpack", ["int8", "uint8", "int16"]),
+                *cases_for("micro", ["int8", "int16"]),
+            )
+        ),
+    ],
+)
+def test_operator(name, dtype, target, tmp_path):
     case = Case(dtype)
-    assert_round_trip(case, CASES[name](case), tmp_path / "saved.tflite")
-
-
-def test_batch_matmul(tmp_path):
-    c = Case("int8")
-    y = c.op(
-        "BATCH_MATMUL", [c.x(2, 30, 5), c.x(2, 40, 5)], "BatchMatMul", c.params(0.5), adjY=True
-    )
-    assert_round_trip(c, y, tmp_path / "saved.tflite")
+    assert_round_trip(case, CASES[name](case), tmp_path / "saved.tflite", target)
 
 
 @pytest.mark.parametrize(
@@ -213,8 +122,15 @@ def test_a_file_that_mixes_its_examples_keeps_its_batch():
         model(case.codes((6, 4, 5)))
 
 
-@pytest.mark.parametrize("variant", lstms.VARIANTS)
-def test_lstm(variant, tmp_path):
+@pytest.mark.parametrize(
+    ("variant", "target"),
+    [
+        *((v, "reference") for v in lstms.VARIANTS),
+        (next(iter(lstms.VARIANTS)), "micro"),
+        ("everything", "xnnpack"),
+    ],
+)
+def test_lstm(variant, target, tmp_path):
     c, (weights, _) = (
         Case("int8"),
         lstms.float_weights(variant, units=16 if variant == "everything" else 32),
@@ -254,7 +170,7 @@ def test_lstm(variant, tmp_path):
         projClip=weights.get("projection_clip", 0),
         timeMajor=time_major,
     )
-    assert_round_trip(c, y, tmp_path / "saved.tflite")
+    assert_round_trip(c, y, tmp_path / "saved.tflite", target)
 
 
 def test_a_cnn(backend):

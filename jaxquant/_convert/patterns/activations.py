@@ -40,6 +40,7 @@ _NAMED: list[tuple[str, dict[str, Any], Callable[[np.ndarray], np.ndarray]]] = [
     ("sigmoid", {}, lambda x: (1 + np.tanh(x / 2)) / 2),
     ("tanh", {}, np.tanh),
     ("hard_swish", {}, lambda x: x * np.clip(x + 3, 0, 6) / 6),
+    ("silu", {}, lambda x: x * (1 + np.tanh(x / 2)) / 2),
     ("gelu", {"approximate": True}, _tanh_gelu),
     ("gelu", {"approximate": False}, lambda x: x * (1 + erf(x / math.sqrt(2))) / 2),
 ]
@@ -74,7 +75,9 @@ def identify(region: Region, reading: Reading) -> Named | None:
             error = abs(probe(region.result, numbers | {region.source: x}) - expected)
             excess = error - TOLERANCE * np.maximum(abs(x), abs(expected))
             slack = float(np.nan_to_num(excess, nan=np.inf).max(initial=0))
-            limit = {"usual": TOLERANCE, "exact": 0, "first release": np.inf}[reading]
+            limit = (
+                np.inf if reading.first_release else 0 if reading.exact_activations else TOLERANCE
+            )
             return Named(kind, options, slack) if slack <= limit else None
     return None
 
@@ -102,10 +105,12 @@ def activation(nodes: Nodes, step: Step) -> bool:
     if all(is_affine(s) or is_reshape(s) or s.name == "stop_gradient" for s in region.steps):
         return False
     function = _Pointwise(Routine([source, *region.constants()], [region.result]))
-    kind, options, slack = identify(region, nodes.reading) or ("table", {"function": function}, 0)
+    named, table = identify(region, nodes.reading), Named("table", {"function": function}, 0)
+    is_silu = named is not None and named.kind == "silu"
+    kind, options, slack = table if is_silu else named or table
     layout = nodes.layout(source)
     node = nodes.give(region.result, layout, kind, [nodes.arrange(source, layout)], **options)
-    node.slack = slack
+    node.slack, node.is_silu = slack, is_silu
     if kind == "table":
         node.name, scalars = "activation_#", list(map(unbroadcast, region.constants()))
         node.constants = lambda read: {"constants": [jnp.reshape(read(v), ()) for v in scalars]}

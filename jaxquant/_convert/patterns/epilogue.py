@@ -10,6 +10,7 @@ import numpy as np
 from jaxquant._convert.nodes import Layout, Node, Nodes, Place, Read, laid_out, order_in, shape_in
 from jaxquant._convert.patterns.activations import identify, pointwise_regions
 from jaxquant._convert.patterns.dropout import add_dropout
+from jaxquant._convert.patterns.masks import adds_constant_mask
 from jaxquant._graph.kinds.activations import FUSED_BOUNDS, RELU
 from jaxquant._tracing.noise import DROPOUT, NOISY_STEPS
 from jaxquant._tracing.primitives import is_affine, moved_axes, varying_axes
@@ -53,6 +54,8 @@ class Epilogue:
             channels = self._layout[-1]
             if any(not var.varies and varying_axes(var) - set(channels) for var in step.inputs):
                 break
+            if adds_constant_mask(self._nodes, step):
+                break
             self._affine.append((step, channels))
             self.take(step)
             step = self.next_step()
@@ -67,7 +70,7 @@ class Epilogue:
                 self._nodes.taken |= region.steps
                 self.result, self._slack = region.result, slack
                 return bounds
-            if kind:
+            if kind not in ("", "silu"):
                 break
         return None
 
@@ -84,9 +87,11 @@ class Epilogue:
                 lambda read: self.folded(channels, read, start)["bias"],
             )
             # A mask gives the same before a ReLU as after it. Other steps must wait for it.
-            if start < len(self._affine) or step.name != DROPOUT or options["activation"] != RELU:
-                node.is_unrounded = start < len(self._affine) or options["activation"] is not None
-                node.options["activation"], last.options["activation"] = None, options["activation"]
+            bounds = options.get("activation")
+            if start < len(self._affine) or step.name != DROPOUT or bounds != RELU:
+                node.is_unrounded = start < len(self._affine) or bounds is not None
+                if bounds is not None:
+                    node.options["activation"], last.options["activation"] = None, bounds
         self._nodes.place(self.result, last, self._layout)
         return node
 
@@ -99,7 +104,7 @@ class Epilogue:
                 gain = np.float32(-1) if gain is None else -gain
                 bias = None if bias is None else -bias
             for var in (var for var in step.inputs if not var.varies):
-                vector = _by_channel(read(var), var, step.output, channels).astype(np.float32)
+                vector = by_channel(read(var), var, step.output, channels).astype(np.float32)
                 name = step.name if step.inputs[0].varies else _SWAPPED[step.name]
                 if bias is not None:
                     bias = combine(name, bias, vector)
@@ -110,11 +115,16 @@ class Epilogue:
         bias = jnp.broadcast_to(np.float32(0) if bias is None else bias, w.shape[-1:])
         return {"w": w if gain is None else combine("mul", w, gain), "bias": bias}
 
+    def folded_into(self, table: jax.Array, read: Read) -> jax.Array:
+        if not self._affine:
+            return table
+        return combine("add", *self.folded(table, read).values())
+
 
 _SWAPPED = {"add": "add", "sub": "add", "mul": "mul"}
 
 
-def _by_channel(array: jax.Array, var: Var, result: Var, channels: tuple[int, ...]) -> jax.Array:
+def by_channel(array: jax.Array, var: Var, result: Var, channels: tuple[int, ...]) -> jax.Array:
     if not var.shape:
         return array
     sizes = tuple(size if axis in channels else 1 for axis, size in enumerate(result.shape))

@@ -1,26 +1,30 @@
 """Steps that normalize a value by its own statistics."""
 
 from jaxquant._convert.nodes import Nodes
-from jaxquant._convert.patterns.softmax import softmax
+from jaxquant._convert.patterns.layer_norm import layer_norm
+from jaxquant._convert.patterns.softmax import softmax, whole_regions
 from jaxquant._tracing.primitives import REDUCTIONS, works_along_rows
 from jaxquant._tracing.program import Step
-from jaxquant._tracing.regions import Region, regions
+from jaxquant._tracing.regions import regions
 
 
 def normalization(nodes: Nodes, step: Step) -> bool:
-    """Takes a softmax. Leaves others in float, since 8 bits cannot hold their statistics."""
-
-    def reduces(region: Region) -> bool:
-        return any(step.name in REDUCTIONS for step in region.steps)
-
+    """Leaves those that have no kind in float, since 8 bits cannot hold their statistics."""
     source = step.varying[0]
-    found = [region for region in regions(source, works_along_rows)[::-1] if step in region.steps]
-    whole = [region for region in found if reduces(region) and region.result.size == source.size]
+    whole = [region for region in whole_regions(source) if step in region.steps]
     if any(softmax(nodes, region) for region in whole):
         return True
+    if not nodes.reading.first_kinds:
+        if any(softmax(nodes, region, "log_softmax") for region in whole):
+            return True
+        if any(layer_norm(nodes, region) for region in reversed(whole)):
+            return True
     for region in whole:
         entries = region.steps.intersection(source.users)
-        starts_later = any(not reduces(prefix) and entries <= prefix.steps for prefix in found)
+        starts_later = any(
+            entries <= prefix.steps and not any(s.name in REDUCTIONS for s in prefix.steps)
+            for prefix in regions(source, works_along_rows)
+        )
         if not starts_later and any(map(_is_delicate, region.steps)):
             nodes.reasons[step] = "normalization"
             return True

@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-from jaxquant._convert.nodes import Layout, Nodes
+from jaxquant._convert.nodes import Nodes
 from jaxquant._convert.patterns.epilogue import Epilogue
-from jaxquant._tracing.primitives import (
-    moved_axes,
-)
+from jaxquant._tracing.primitives import last_moved
 from jaxquant._tracing.probing import divides_by, known_number
 from jaxquant._tracing.program import Step
 
@@ -44,17 +42,13 @@ def pool(nodes: Nodes, step: Step) -> bool:
         return False
     if not all(0 <= pad < size for size, _, padding, _ in window.values() for pad in padding):
         return False
-    total, area = step.output, math.prod(size for size, *_ in window.values())
-    while (after := total.sole_user) and moved_axes(after) is not None:
-        total = after.output
+    total, area = last_moved(step.output)[0], math.prod(size for size, *_ in window.values())
+    after = total.sole_user
     counts_padding = divides_by(after, total, area)
     if step.name == "reduce_window_sum" and not (counts_padding or _counts_pixels(after, step)):
         return False
 
-    layout = nodes.layout(x, window)
-    if len(layout) != 4 or not window.keys() <= {*layout[1], *layout[2]}:
-        spatial: Layout = [(), (), *(group for group in layout if set(group) & window.keys())]
-        layout = [(), *spatial[-2:], tuple(a for a in nodes.locate(x).order if a not in window)]
+    layout = nodes.image_layout(x, window)
     options = [window.get(next(iter(group), -1), (1, 1, (0, 0), 1)) for group in layout[1:3]]
     sizes, strides, padding, _ = zip(*options, strict=True)
     images, epilogue = nodes.arrange(x, layout), Epilogue(nodes, step.output, layout)

@@ -27,9 +27,12 @@ def conv(nodes: Nodes, step: Step) -> bool:
     params, (x, w) = step.params, step.inputs
     padding = tuple((int(low), int(high)) for low, high in params["padding"])
     missing = 2 - len(padding)
-    if missing not in (0, 1) or min(map(min, padding)) < 0:
+    if missing not in (0, 1) or params["batch_group_count"] != 1:
         return False
-    if {*params["lhs_dilation"], params["batch_group_count"]} != {1}:
+    is_transposed = {*params["lhs_dilation"]} != {1}
+    if is_transposed and (nodes.reading.first_kinds or {*params["window_strides"]} != {1}):
+        return False
+    if not is_transposed and min(map(min, padding)) < 0:
         return False
 
     def layout(first: Sequence[int], spatial: Sequence[int], last: Sequence[int]) -> Layout:
@@ -39,11 +42,12 @@ def conv(nodes: Nodes, step: Step) -> bool:
     of_x, of_w, of_result = params["dimension_numbers"]
     return _finish(
         Epilogue(nodes, step.output, layout(of_result[:1], of_result[2:], of_result[1:2])),
-        "conv",
+        "conv_transpose" if is_transposed else "conv",
         nodes.arrange(x, layout(of_x[:1], of_x[2:], of_x[1:2])),
         w,
         layout((), of_w[2:], of_w[1::-1]),
-        strides=(1,) * missing + tuple(map(int, params["window_strides"])),
+        strides=(1,) * missing
+        + tuple(map(int, params["lhs_dilation" if is_transposed else "window_strides"])),
         dilation=(1,) * missing + tuple(map(int, params["rhs_dilation"])),
         padding=((0, 0),) * missing + padding,
         groups=int(params["feature_group_count"]),

@@ -1,4 +1,4 @@
-"""Softmax along one axis, however it is written.
+"""Softmax along one axis, or its logarithm, however it is written.
 
 Values can only propose one: a clamp, a prior or a tanh before it may fit any sample. Its structure
 must then show that each result is `exp(beta * x)` times a factor that the whole row shares.
@@ -9,43 +9,86 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes
+from jaxquant._convert.nodes import Layout, Node, Nodes
 from jaxquant._tracing.primitives import (
     REDUCTIONS,
     is_reshape,
     long_axes,
     paired_axes,
     varying_axes,
+    works_along_rows,
 )
 from jaxquant._tracing.probing import probe
 from jaxquant._tracing.program import Step, Var
-from jaxquant._tracing.regions import Region
+from jaxquant._tracing.regions import Region, regions
 
 # The middles and half widths of the exponents for which the rows must add up to 1.
 _EXPONENTS = (0, 1e-3), (0, 300), (-300, 8), (300, 8)
 
 
-def softmax(nodes: Nodes, region: Region) -> bool:
-    source, moved = region.source, paired_axes(region.source, region.result)
-    if moved is None or region.steps & nodes.taken:
-        return False
-    proposed = _proposals(region)
-    for axis, beta in proposed.items():
+class Softmax(NamedTuple):
+    region: Region
+    axis: int
+    beta: float
+    stops_gradient: bool
+    kind: str = "softmax"
+
+
+def whole_regions(source: Var) -> list[Region]:
+    """Those that reduce `source` and give a value of its size again, smallest first."""
+    return [
+        region
+        for region in regions(source, works_along_rows)[::-1]
+        if region.result.size == source.size and any(s.name in REDUCTIONS for s in region.steps)
+    ]
+
+
+def find_softmax(nodes: Nodes, source: Var) -> Softmax | None:
+    return next(
+        filter(None, (_as_softmax(nodes, r, "softmax") for r in whole_regions(source))), None
+    )
+
+
+def _as_softmax(nodes: Nodes, region: Region, kind: str) -> Softmax | None:
+    moved, is_log = paired_axes(region.source, region.result), kind == "log_softmax"
+    names = {step.name for step in region.steps}
+    if (
+        moved is None
+        or region.steps & nodes.taken
+        or not {"exp", "log" if is_log else "exp"} <= names
+    ):
+        return None
+    for axis, beta in _proposals(region, is_log).items():
         term = _term_of_result(region, axis)
-        if (
-            term
-            and term.is_exponential
-            and term.axis == moved[axis]
-            and _adds_up(region, axis, beta)
-        ):
-            layout = [group for group in nodes.layout(source) if group != (axis,)] + [(axis,)]
-            logits = nodes.arrange(source, layout)
-            layout = [tuple(moved[a] for a in group) for group in layout]
-            node = nodes.give(region.result, layout, "softmax", [logits], beta=beta)
-            node.stops_gradient = term.stops_gradient
-            nodes.taken |= region.steps
-            return True
-    if proposed and nodes.reading == "first release":
+        if term and term.is_exponential is (not is_log) and term.axis == moved[axis]:
+            if _adds_up(region, axis, beta, is_log):
+                return Softmax(region, axis, beta, term.stops_gradient, kind)
+    return None
+
+
+def give_softmax(nodes: Nodes, softmax: Softmax, logits: Var) -> tuple[Node, Layout]:
+    """Also gives the layout of `logits`, which stand for the source of its region."""
+    region, axis, beta, stops_gradient, kind = softmax
+    moved = paired_axes(region.source, region.result) or {}
+    layout = [group for group in nodes.layout(logits) if group != (axis,)] + [(axis,)]
+    inputs, of_result = (
+        [nodes.arrange(logits, layout)],
+        [tuple(moved[a] for a in g) for g in layout],
+    )
+    node = nodes.give(region.result, of_result, kind, inputs, beta=beta)
+    node.stops_gradient = stops_gradient
+    nodes.taken |= region.steps
+    return node, layout
+
+
+def softmax(nodes: Nodes, region: Region, kind: str = "softmax") -> bool:
+    if found := _as_softmax(nodes, region, kind):
+        give_softmax(nodes, found, region.source)
+        return True
+    is_free = (
+        paired_axes(region.source, region.result) is not None and not region.steps & nodes.taken
+    )
+    if nodes.reading.first_release and is_free and _proposals(region, False):
         # It took these steps for a softmax, so its scales have none for what they really are.
         nodes.locate(region.result).node.first_name = "softmax_#"
         nodes.taken |= region.steps
@@ -53,10 +96,16 @@ def softmax(nodes: Nodes, region: Region) -> bool:
     return False
 
 
-def _proposals(region: Region) -> dict[int, float]:
+def _probabilities(region: Region, x: np.ndarray, is_log: bool) -> np.ndarray | None:
+    y = probe(region.result, {region.source: x})
+    with np.errstate(all="ignore"):
+        return np.exp(y) if is_log and y is not None else y
+
+
+def _proposals(region: Region, is_log: bool) -> dict[int, float]:
     """The axes along which a sample looks like a softmax, each with its beta."""
     x = np.random.default_rng(0).uniform(-8, 8, region.source.shape)
-    y, found = probe(region.result, {region.source: x}), {}
+    y, found = _probabilities(region, x, is_log), {}
     if y is None or not (y > 0).all():
         return {}
     for axis in long_axes(region.source):
@@ -68,11 +117,11 @@ def _proposals(region: Region) -> dict[int, float]:
     return found
 
 
-def _adds_up(region: Region, axis: int, beta: float) -> bool:
+def _adds_up(region: Region, axis: int, beta: float, is_log: bool) -> bool:
     """Whether the factor of each row is the one that normalizes it."""
     unit = np.random.default_rng(1).uniform(-1, 1, region.source.shape)
     for middle, width in _EXPONENTS:
-        y = probe(region.result, {region.source: (middle + width * unit) / beta})
+        y = _probabilities(region, (middle + width * unit) / beta, is_log)
         if y is None or not np.allclose(y.reshape(unit.shape).sum(axis), 1):
             return False
     return True

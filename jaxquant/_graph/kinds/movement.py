@@ -2,57 +2,134 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jaxquant import ops
-from jaxquant._graph.kind import REFERENCE, Kind, always, ignoring_to, no_arrays, rounding_by
+from jaxquant._graph.kind import XNNPACK, Kind, Usage, always, by_target, no_arrays, on_targets
+from jaxquant._graph.kinds.tensors import requantized
+from jaxquant._primitives.quantize import quantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
+from jaxquant.ops import _xnnpack
+from jaxquant.ops._resize import Sampling, resize_floats
 
 
-def _pad(x: QArray, *, widths: Any, code: int | None = None) -> QArray:
-    if code is not None:
-        x = QArray(x.values, QParams(1, code, x.qtype.dtype))
-    return ops.pad(x, widths)
+def _slice(x: jax.Array, *, bounds: Any, shape: Any) -> jax.Array:
+    return x[tuple(slice(*triple) for triple in bounds)].reshape(shape)
 
 
-def _slice(x: Any, *, bounds: Any, shape: Any) -> Any:
-    reshape: Any = ops.reshape if isinstance(x, QArray) else jnp.reshape
-    return reshape(x[tuple(slice(*triple) for triple in bounds)], shape)
+def _broadcast(x: jax.Array, *, shape: Any) -> jax.Array:
+    """A size of -1 is the tensor's own."""
+    return jnp.broadcast_to(x, (x.shape[0], *shape[1:]) if shape[:1] == (-1,) else shape)
 
 
-def _moving(name: str, operator: Any, in_float: Any, keeps_examples_apart: Any) -> Kind:
+def _pad_floats(x: jax.Array, *, widths: Any, value: Any = 0, mode: str = "constant") -> jax.Array:
+    """`jnp.pad` would make empty pieces, which a prepared plan does not take."""
+    if mode == "constant":
+        return jnp.pad(x, widths, constant_values=value)
+    for axis, (before, after) in enumerate(widths):
+        size, skipped, pieces = x.shape[axis], int(mode == "reflect"), [x]
+        for place, width in ((0, before), (2, after)):
+            if width:
+                length = 1 if mode == "edge" else width
+                start = size - skipped - length if place else skipped
+                piece = lax.slice_in_dim(x, start, start + length, axis=axis)
+                pieces.insert(
+                    place, piece.repeat(width, axis) if mode == "edge" else jnp.flip(piece, axis)
+                )
+        x = jnp.concatenate(pieces, axis)
+    return x
+
+
+def _pad(
+    x: QArray, *, to: QParams, code: Any = None, value: float = 0, **options: Any
+) -> jax.Array:
+    """It pads with the real `value`, unless a file names the `code`."""
+    if code is None:
+        code = quantize(np.float32(value), x.params).values if value else x.zero_point.reshape(())
+    return _pad_floats(x.values, value=jnp.asarray(code).astype(x.values.dtype), **options)
+
+
+def _resize(target: str, x: QArray, *, to: QParams, size: Any, method: str, **flags: bool) -> Any:
+    if target == XNNPACK and method == "bilinear" and x.qtype.bits <= 8:
+        sizes = zip(x.shape[1:3], size, strict=True)
+        return _xnnpack.resize_bilinear(x.values, [Sampling(*pair, **flags) for pair in sizes])
+    return ops.resize(x, size, method, rounding="double", **flags)
+
+
+def _at_one_batch(xs: Any) -> list[Any]:
+    """A constant holds one example, which serves all."""
+    batch = next((x.shape[0] for x in xs if x.shape[0] != 1), 1)
+    return [_broadcast(x, shape=(batch, *x.shape[1:])) if x.shape[0] == 1 else x for x in xs]
+
+
+def _concatenate_floats(*xs: jax.Array, axis: int) -> jax.Array:
+    return jnp.concatenate(_at_one_batch(xs) if axis else xs, axis)
+
+
+def _concatenate(target: str, *xs: Any, axis: int, to: QParams | None = None) -> jax.Array:
+    """The operator itself requantizes uint8, and an operator before it does so for the others."""
+
+    def codes_of(x: QArray) -> jax.Array:
+        if x.values.dtype == np.uint8 and x.qtype == to.qtype:  # type: ignore[union-attr]
+            return ops.concatenate([x], to=to, rounding="double").values
+        return requantized(target, x, to=to).values  # type: ignore[arg-type]
+
+    return _concatenate_floats(*(xs if to is None else map(codes_of, xs)), axis=axis)
+
+
+def _joins_examples_apart(use: Usage) -> bool:
+    pairs = zip(use.input_shapes, use.inputs_vary, strict=True)
+    return use.options["axis"] != 0 and all(varies or shape[0] == 1 for shape, varies in pairs)
+
+
+def _gather(x: jax.Array, indices: Any, *, axis: int) -> jax.Array:
+    return jnp.take(x, indices, axis, mode="clip")
+
+
+def _gather_nd(x: jax.Array, indices: jax.Array) -> jax.Array:
+    return x.at[tuple(jnp.moveaxis(indices, -1, 0))].get(mode="clip", wrap_negative_indices=False)
+
+
+def _moving(name: str, move: Any, keeps_examples_apart: Any, in_integers: Any = None) -> Kind:
+    def move_codes(x: QArray, *others: Any, to: QParams, **options: Any) -> jax.Array:
+        return move(x.values, *others, **options)
+
     return Kind(
         name=name,
-        in_integers={REFERENCE: ignoring_to(operator)},
-        in_float=in_float,
+        in_integers=in_integers or on_targets(move_codes),
+        in_float=move,
         integer_arrays=no_arrays,
         result_params="kept",
         has_weights=False,
+        input_widths=("any",),
         keeps_examples_apart=keeps_examples_apart,
     )
 
 
 KINDS = [
-    _moving("reshape", ops.reshape, jnp.reshape, always),
-    _moving("transpose", ops.transpose, jnp.transpose, lambda use: use.options["axes"][0] == 0),
-    _moving("slice", _slice, _slice, lambda use: use.options["bounds"][0] == (None, None, 1)),
-    _moving(
-        "pad",
-        _pad,
-        lambda x, widths: jnp.pad(x, widths),
-        lambda use: use.options["widths"][0] == (0, 0),
+    _moving("reshape", jnp.reshape, always),
+    _moving("transpose", jnp.transpose, lambda use: use.options["axes"][0] == 0),
+    *(
+        _moving(name, _slice, lambda use: use.options["bounds"][0] == (None, None, 1))
+        for name in ("slice", "split")
     ),
-    _moving("resize", rounding_by("double", ops.resize), None, always),
+    _moving("broadcast", _broadcast, lambda use: use.options["shape"][0] == -1),
+    _moving("gather", _gather, lambda use: use.options["axis"] > 0 and not use.inputs_vary[1]),
+    _moving("gather_nd", _gather_nd, lambda use: False),
+    _moving("pad", _pad_floats, lambda use: use.options["widths"][0] == (0, 0), on_targets(_pad)),
+    _moving("resize", resize_floats, always, by_target(_resize)),
     Kind(
         name="concatenate",
-        in_integers={
-            REFERENCE: lambda *xs, **options: ops.concatenate(xs, rounding="double", **options)
-        },
-        in_float=lambda *xs, axis: jnp.concatenate(xs, axis),
+        in_integers=by_target(_concatenate),
+        in_float=_concatenate_floats,
         integer_arrays=no_arrays,
         result_params="own",
         has_weights=False,
-        keeps_examples_apart=lambda use: use.options["axis"] != 0 and all(use.inputs_vary),
+        input_widths=("same",),
+        keeps_examples_apart=_joins_examples_apart,
     ),
 ]

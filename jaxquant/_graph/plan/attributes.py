@@ -13,8 +13,9 @@ import jax
 import numpy as np
 
 from jaxquant._graph.layer import Layer
-from jaxquant._graph.plan.constants import at_once, value_of
+from jaxquant._graph.plan.constants import value_of
 from jaxquant._graph.plan.native_layers import DTYPES, RESHAPE, TABLE, Call, Form, NativeLayers
+from jaxquant._tracing.probing import at_once
 from jaxquant._tracing.program import Var
 from jaxquant._types.qparams import Shape
 
@@ -32,7 +33,7 @@ def group_size(forms: Iterable[Form], examples: int) -> int:
             largest, *(var.size * var.dtype.itemsize for var in (result, *call.step.varying))
         )
         depth = 1
-        if call.name == "product" and not call.operands[3].varies:
+        if call.name.endswith("product") and not call.operands[3].varies:
             weights += call.operands[3].size
             depth = call.operands[3].size // result.shape[-1]
         work += result.size * depth

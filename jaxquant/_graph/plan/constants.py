@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxquant._tracing.probing import at_once
 from jaxquant._tracing.program import Step, Var, bind, evaluate
 
 
@@ -34,12 +34,6 @@ _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "select_n": lambda _, which, *cases: np.choose(which.astype(np.intp), cases),
     "squeeze": lambda step, x: x.reshape(step.output.shape),
 }
-
-
-def at_once(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Runs JAX code now, on the CPU, whatever is being traced or lowered."""
-    with jax.core.eval_context(), jax.default_device("cpu"):
-        return function(*arguments, **options)
 
 
 def value_of(var: Var, values: dict[Var, Any]) -> np.ndarray:

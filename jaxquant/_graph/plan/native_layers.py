@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jaxquant._graph.layer import Layer, compute
+from jaxquant._graph.loops import FRAME
 from jaxquant._graph.plan import moves
 from jaxquant._primitives.checks import check_params
 from jaxquant._runtime.primitive import kernel_attributes
@@ -20,20 +21,26 @@ DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "bfloat16", "f
 # The limits of native/xla/plan_handlers.cc, with room for a group of examples.
 _MAX_SIZE, _MAX_RANK, _MAX_OPERANDS = 2**31 - 1, 31, 256
 # The operands of each operator that may vary.
-_DATA = dict.fromkeys(
-    (
-        "quantize",
-        "dequantize",
-        "requantize",
-        "look_up",
-        "sum",
-        "pool",
-        "round_sums",
-        "resize",
-        "softmax",
-    ),
-    (0,),
-) | dict.fromkeys(("binary", "product"), (0, 3))
+_DATA = (
+    dict.fromkeys(
+        (
+            "quantize",
+            "dequantize",
+            "requantize",
+            "look_up",
+            "sum",
+            "pool",
+            "round_sums",
+            "resize",
+            "softmax",
+            "wide_look_up",
+            "normalize",
+        ),
+        (0,),
+    )
+    | dict.fromkeys(("binary", "product", "wide_product"), (0, 3))
+    | {"masked_softmax": (0, 5)}
+)
 # These have no kernel, but work on each element alone.
 _TABULATED = ("activation", "requantize_in_float")
 
@@ -73,14 +80,18 @@ class NativeLayers:
 
     def form_of(self, layer: Layer) -> Form | None:
         """None unless the layer is native."""
-        if layer.kind in ("input", "result", "float") or not _is_valid(layer.arrays):
+        if layer.kind in ("input", "result", "float", "plain", *FRAME) or not _is_valid(
+            layer.arrays
+        ):
             return None
 
         def described(x: Layer) -> Any:
             return jax.ShapeDtypeStruct(self.shapes.get(x.name, x.shape), x.dtype)
 
         arguments = self.arguments(layer, described)
-        jaxpr = compute.trace(*arguments, kind=layer.kind, options=layer.options).jaxpr
+        jaxpr = compute.trace(
+            *arguments, kind=layer.kind, options=layer.options, target=layer.target
+        ).jaxpr
         marked = jax.tree.leaves(self.arguments(layer, lambda x: x.name in self.shapes))
         key = jaxpr, tuple(mark is True for mark in marked)
         if key not in self._forms:

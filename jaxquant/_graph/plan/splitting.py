@@ -3,12 +3,13 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jaxquant._graph.batches import in_chunks
-from jaxquant._graph.layer import Layer, advance
+from jaxquant._graph.layer import Layer, advance, advance_outside_loops, start_loop
+from jaxquant._graph.loops import FRAME, Loop, Results, run_loop, with_loops
 from jaxquant._graph.passes import varying_layers, without_unused
 from jaxquant._graph.plan.native_layers import RESHAPE, Form, NativeLayers
 from jaxquant._graph.plan.stretch import Stretch
@@ -41,54 +42,95 @@ def evaluate_by_plans(
     shapes = {
         n: (*(size // batch for size in x.shape[:1]), *x.shape[1:]) for n, x in varying.items()
     }
-    native = NativeLayers(by_name, shapes)
-    runs = _runs(native, [layer for layer in varying.values() if layer.kind != "input"])
-
-    last_use = {
-        name: index for index, (run, _) in enumerate(runs) for x in run for name in x.inputs
-    }
-    last_use |= dict.fromkeys(names, len(runs))
     fixed = [layer for layer in needed if layer.name not in varying]
+    planner = _Planner(NativeLayers(by_name, shapes), fixed)
+    runs = planner.runs(_masks_first([x for x in varying.values() if x.kind != "input"]))
+    # A plan keeps its own tensors in the cache, however large the batch.
+    is_one_plan = len(runs) == 1 and not isinstance(runs[0], Loop) and bool(runs[0].forms)
 
     def run_all(xs: list[jax.Array]) -> list[jax.Array]:
         results = advance(fixed, by_name, {n: (x,) for n, x in zip(inputs, xs, strict=True)})
-        for index, (run, forms) in enumerate(runs):
-            if not forms:
-                advance(run, by_name, results)
-                continue
-            taken = list({n: None for x in run for n in x.inputs if n in results and n in varying})
-            given = [layer.name for layer in run if last_use[layer.name] > index]
-            one_by_one = functools.partial(_one_by_one, fixed + run, by_name, taken, given)
-            if is_resizable and len(runs) == 1:
-                one_by_one = functools.partial(in_chunks, one_by_one, layers)
-            examples = xs[0].shape[0] if is_resizable else 1
-            stretch = Stretch(native, forms, taken, given, examples, one_by_one)
-            ys = stretch.run([results[name][0] for name in taken])
-            results.update((name, (y,)) for name, y in zip(given, ys, strict=True))
+        examples, chunked = xs[0].shape[0] if is_resizable else 1, is_resizable and is_one_plan
+        results = planner.advance(runs, set(names), examples, layers if chunked else None, results)
         return [results[name][0] for name in names]
 
-    # A plan keeps its own tensors in the cache, however large the batch.
-    is_one_plan = len(runs) == 1 and runs[0][1]
     return in_chunks(run_all, layers, xs) if is_resizable and not is_one_plan else run_all(xs)
 
 
-def _runs(
-    native: NativeLayers, layers: Sequence[Layer]
-) -> list[tuple[list[Layer], list[tuple[Layer, Form]]]]:
-    """Neighbouring layers, with their forms if they are worth a plan."""
-    room, found = _MAX_PLANNED_BYTES, []
+def _masks_first(layers: Sequence[Layer]) -> list[Layer]:
+    """What no codes lead to would otherwise cut a stretch wherever it is first needed."""
+    later = {layer.name for layer in layers if layer.holds_codes or layer.kind in FRAME}
     for layer in layers:
-        form = native.form_of(layer) if layer.nbytes <= room else None
-        room -= layer.nbytes if form else 0
-        found.append((layer, form))
-    runs = []
-    for _, group in itertools.groupby(found, lambda pair: pair[1] is None):
-        pairs = list(group)
-        forms = [(layer, form) for layer, form in pairs if form]
-        # XLA can fuse what only moves into its neighbours.
-        computes = any(call.name not in _MOVES for _, form in forms for call in form.calls)
-        runs.append(([layer for layer, _ in pairs], forms if computes else []))
-    return runs
+        later.update([layer.name] * (not later.isdisjoint(layer.inputs)))
+    return sorted(layers, key=lambda layer: layer.name in later)
+
+
+class _Run(NamedTuple):
+    layers: list[Layer]
+    forms: list[tuple[Layer, Form]]  # none unless they are worth a plan
+
+
+class _Planner:
+    def __init__(self, native: NativeLayers, fixed: list[Layer]) -> None:
+        self._native, self._fixed, self._room = native, fixed, _MAX_PLANNED_BYTES
+
+    def runs(self, layers: Sequence[Layer]) -> list[_Run | Loop]:
+        def with_form(layer: Any) -> tuple[Any, Form | None]:
+            fits = isinstance(layer, Layer) and layer.nbytes <= self._room
+            form = self._native.form_of(layer) if fits else None
+            self._room -= layer.nbytes if form else 0
+            return layer, form
+
+        runs: list[_Run | Loop] = []
+        found = map(with_form, with_loops(layers))
+        for (is_loop, _), group in itertools.groupby(
+            found, lambda p: (isinstance(p[0], Loop), p[1] is None)
+        ):
+            pairs = list(group)
+            forms = [(layer, form) for layer, form in pairs if form]
+            # XLA can fuse what only moves into its neighbours.
+            computes = any(call.name not in _MOVES for _, form in forms for call in form.calls)
+            items = [layer for layer, _ in pairs]
+            runs += items if is_loop else [_Run(items, forms if computes else [])]
+        return runs
+
+    def advance(
+        self,
+        runs: list[_Run | Loop],
+        wanted: set[str],
+        examples: int,
+        chunked: Any,
+        results: Results,
+    ) -> Results:
+        """With `chunked`, which is all layers, a definition takes a few examples at a time."""
+        by_name, varying = self._native.layers, self._native.shapes
+        last_use = {
+            name: index
+            for index, run in enumerate(runs)
+            for layer in (run.body if isinstance(run, Loop) else run.layers)
+            for name in layer.inputs
+        } | dict.fromkeys(wanted, len(runs))
+        for index, run in enumerate(runs):
+            later = {name for name, last in last_use.items() if last > index}
+            if isinstance(run, Loop):
+                start_loop(run, by_name, results)
+                inner = functools.partial(self.advance, self.runs(run.inner), later, examples, None)
+                results |= run_loop(run, results, inner, later)
+            elif not run.forms:
+                advance_outside_loops(run.layers, by_name, results)
+            else:
+                read = {name: None for layer in run.layers for name in layer.inputs}
+                taken = [name for name in read if name in results and name in varying]
+                given = [layer.name for layer in run.layers if layer.name in later]
+                one_by_one = functools.partial(
+                    _one_by_one, self._fixed + run.layers, by_name, taken, given
+                )
+                if chunked:
+                    one_by_one = functools.partial(in_chunks, one_by_one, chunked)
+                stretch = Stretch(self._native, run.forms, taken, given, examples, one_by_one)
+                ys = stretch.run([results[name][0] for name in taken])
+                results.update((name, (y,)) for name, y in zip(given, ys, strict=True))
+        return results
 
 
 def _one_by_one(

@@ -14,11 +14,11 @@ from jax.interpreters import ad, batching, mlir
 from jaxquant._graph.layer import Layer, advance
 from jaxquant._graph.passes import without_unused
 from jaxquant._graph.plan.attributes import Writer, group_size
-from jaxquant._graph.plan.constants import at_once
 from jaxquant._graph.plan.native_layers import Form, NativeLayers
 from jaxquant._runtime import backend as backends
 from jaxquant._runtime.primitive import sees_whole_operands
 from jaxquant._runtime.sharding import explicit_mesh, vary_alike
+from jaxquant._tracing.probing import at_once
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

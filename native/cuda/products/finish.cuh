@@ -109,6 +109,8 @@ JQ_INLINE void with_finish(const Layer& layer, Visit visit) {
       return visit(ToCodes<Rounding::kDoubleUp>{});
     case Rounding::kSingle:
       return visit(ToCodes<Rounding::kSingle>{});
+    case Rounding::kFloat64:
+      return visit(ToCodes<Rounding::kFloat64>{});
   }
 }
 

@@ -124,7 +124,7 @@ void convolve(const DepthwiseLines& job, const ByteStage& stage) {
   constexpr int64_t kRunBytes = 16 << 10, kMinRun = 16;
   const int64_t fitting = kRunBytes / ((kWindow + 1) * kStride * job.input_pixel) / 4 * 4;
   const int64_t run = fitting > kMinRun ? fitting : kMinRun;
-  with_rescaler(stage, [&](auto tag) JQ_LAMBDA {
+  with_depthwise_rescaler(stage, [&](auto tag) JQ_LAMBDA {
     using Rescaler = typename decltype(tag)::Type;
     for (int64_t line = 0; line < job.lines; line += kLines) {
       const auto kernel = line + kLines <= job.lines ? slide<kWindow, kStride, kLines, Rescaler>

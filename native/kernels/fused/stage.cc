@@ -2,6 +2,7 @@
 #include "kernels/fused/stage.h"
 
 #include "kernels/rescale.h"
+#include "kernels/select.h"
 
 namespace jq::JQ_ISA {
 namespace {
@@ -20,13 +21,37 @@ void for_each_column(const StageParameters& given, Visit visit) {
   }
 }
 
+// The fields after the first are the mode's ratio, word for word.
+template <Rounding kRounding>
+bool prepare_ratios(const StageParameters& given, int32_t* fields) {
+  for (int64_t first = 0; first < given.columns; first += kLanes) {
+    const auto ratio = product_ratio<kRounding>(
+        splat(given.input_scale), load(given.weight_scales + first), splat(given.scale));
+    int32_t* to = fields + first_field(first);
+    store_as(to, wrapping_add(load(given.biases + first), load(given.offsets + first)));
+    for (unsigned at = 0; at < sizeof ratio; at += sizeof(I32)) {
+      store_as(to += kPanelColumns, load_as<I32>(reinterpret_cast<const char*>(&ratio) + at));
+    }
+  }
+  bool fits = true;  // No biased sum may leave an int32.
+  for (int64_t i = 0; i < given.columns; ++i) {
+    fits &= given.biases[i] > -(1 << 30) && given.biases[i] < 1 << 30;
+  }
+  return fits;
+}
+
 }  // namespace
 
 bool prepare_stage(const StageParameters& given, ByteStage& stage, int32_t* fields) {
-  if (given.rounding < Rounding::kDouble || given.reach >= 1 << 30) return false;
-  const Bounds bounds =
-      activation_bounds<Rounding::kDouble>(splat(given.low), splat(given.high), splat(given.scale),
-                                           splat(given.zero_point), given.range);
+  const bool is_half_even = given.rounding == Rounding::kHalfEven;
+  if ((given.rounding < Rounding::kDouble && !is_half_even) || given.reach >= 1 << 30) return false;
+  const auto bounds_in = [&](auto mode) JQ_LAMBDA {
+    return activation_bounds<decltype(mode)::value>(splat(given.low), splat(given.high),
+                                                    splat(given.scale), splat(given.zero_point),
+                                                    given.range);
+  };
+  const Bounds bounds = is_half_even ? bounds_in(RoundingTag<Rounding::kHalfEven>{})
+                                     : bounds_in(RoundingTag<Rounding::kDouble>{});
   const auto unsigned_code = [&](I32 code) JQ_LAMBDA -> uint8_t {
     return load_as<int32_t>(&code) + (given.is_signed ? 128 : 0);
   };
@@ -39,6 +64,9 @@ bool prepare_stage(const StageParameters& given, ByteStage& stage, int32_t* fiel
            nullptr,
            fields};
   if (stage.low > stage.high) return false;
+  if (is_half_even) return prepare_ratios<Rounding::kHalfEven>(given, fields);
+  if (given.rounding == Rounding::kFloat64)
+    return prepare_ratios<Rounding::kFloat64>(given, fields);
   // Where the clamp takes all negative results, their ties do not matter.
   if (given.rounding == Rounding::kDouble && stage.low >= stage.zero_point) {
     stage.rounding = Rounding::kDoubleUp;

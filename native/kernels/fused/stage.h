@@ -3,6 +3,7 @@
 
 #include "column_rescaler.h"
 #include "fused.h"
+#include "kernels/float64_ratio.h"
 
 namespace jq::JQ_ISA {
 
@@ -19,6 +20,41 @@ struct ColumnFields {
 
 JQ_INLINE ColumnFields fields_at(const ByteStage& stage, uint64_t column) {
   return {stage.fields + first_field(column)};
+}
+
+// The rescalers of the modes that are no fixed point, alike on every instruction set.
+struct HalfEvenRescaler {
+  F32 factor;
+
+  JQ_INLINE explicit HalfEvenRescaler(ColumnFields fields) : factor(bit_cast<F32>(fields[1])) {}
+  JQ_INLINE I32 operator()(I32 sum) const {
+    return round_half_even(clamp(to_float(sum) * factor, splat(-512.0f), splat(512.0f)));
+  }
+  static JQ_INLINE Bytes pack(const I32* four, int16_t zero_point) {
+    return pack_bytes(four, zero_point);
+  }
+};
+
+struct Float64Rescaler : Float64Ratio {
+  JQ_INLINE explicit Float64Rescaler(ColumnFields fields)
+      : Float64Ratio{{bit_cast<F32>(fields[1]), bit_cast<F32>(fields[2]), bit_cast<F32>(fields[3])},
+                     fields[4]} {}
+  static JQ_INLINE Bytes pack(const I32* four, int16_t zero_point) {
+    return pack_bytes(four, zero_point);
+  }
+};
+
+// Like `with_rescaler`, for every mode of a depthwise kernel.
+template <class Finish>
+JQ_INLINE void with_depthwise_rescaler(const ByteStage& stage, Finish finish) {
+  if (stage.rounding == Rounding::kHalfEven) return finish(Tag<HalfEvenRescaler>{});
+  with_rescaler(stage, finish);
+}
+
+template <class Finish>
+JQ_INLINE void with_product_rescaler(const ByteStage& stage, Finish finish) {
+  if (stage.rounding == Rounding::kFloat64) return finish(Tag<Float64Rescaler>{});
+  with_depthwise_rescaler(stage, finish);
 }
 
 JQ_INLINE Bytes look_up_bytes(const ByteTable& table, Bytes codes) {

@@ -12,7 +12,7 @@ JQ_INLINE void finish_tile(I32 (&sums)[kRows][kVectors], const ByteStage& stage,
   static_assert(kVectors <= 4);
   constexpr int kPackRows = 4 / kVectors, kPacks = (kRows + kPackRows - 1) / kPackRows;
   Bytes packs[kPacks];
-  with_rescaler(stage, [&](auto tag) JQ_LAMBDA {
+  with_product_rescaler(stage, [&](auto tag) JQ_LAMBDA {
     using Rescaler = typename decltype(tag)::Type;
     JQ_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {

@@ -57,6 +57,9 @@ struct ProductKernels {
   int products_per_cycle;  // roughly; it decides how many threads a call is worth
 
   void (*stage_rows)(const ByteMatrix&, uint8_t* staged);
+  // Takes rows of int16 to rows of uint8, side by side: all the high bytes, with 128 added, and
+  // then all the low ones. The matrix counts its columns in codes and its stride in bytes.
+  void (*split_rows)(const ByteMatrix&, uint8_t* planes);
   void (*multiply)(const BlockProduct&);
   void (*multiply_unpacked)(const UnpackedProduct&);
   // Sums each row as uint8.

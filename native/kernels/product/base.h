@@ -22,6 +22,7 @@ JQ_INLINE void prefetch_to_l2(const void* from, int64_t offset) {
 
 // What kernels.cc gathers; each is defined in the file of its name or kind.
 void stage_rows(const ByteMatrix&, uint8_t* staged);
+void split_rows(const ByteMatrix&, uint8_t* planes);
 void multiply(const BlockProduct&);
 void multiply_unpacked(const UnpackedProduct&);
 void sum_rows(const ByteMatrix&, int32_t* sums);

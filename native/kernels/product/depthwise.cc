@@ -6,7 +6,7 @@ namespace {
 
 template <class Code>
 JQ_INLINE Shorts load_tap(const uint8_t* pixel, int64_t channel) {
-  return load_shorts(reinterpret_cast<const Code*>(pixel + channel));
+  return load_shorts(reinterpret_cast<const Code*>(pixel) + channel);
 }
 
 // Nine taps, as three columns of which each window has kNew that the one before it lacks. They are
@@ -17,8 +17,8 @@ void nine_taps(const WindowRun run, const int16_t* weights, int64_t stride, int3
     const int64_t channel = run.first_channel + column;
     const uint8_t* const* pixels = run.pixels;
     const auto codes = [&](int first, int second) JQ_LAMBDA {
-      return load_pair(reinterpret_cast<const Code*>(pixels[first] + channel),
-                       reinterpret_cast<const Code*>(pixels[second] + channel));
+      return load_pair(reinterpret_cast<const Code*>(pixels[first]) + channel,
+                       reinterpret_cast<const Code*>(pixels[second]) + channel);
     };
     const auto factors = [&](int first, int second) JQ_LAMBDA {
       return load_pair(weights + first * stride, weights + second * stride);
@@ -78,6 +78,7 @@ void convolve(const WindowRun& run, const int16_t* weights, int64_t stride, int3
 }  // namespace
 
 void depthwise(const WindowRun& run, const int16_t* weights, int64_t stride, int32_t* sums) {
+  if (run.is_wide) return convolve<int16_t>(run, weights, stride, sums);
   (run.is_signed ? convolve<int8_t> : convolve<uint8_t>)(run, weights, stride, sums);
 }
 

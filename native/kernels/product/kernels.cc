@@ -9,6 +9,7 @@ extern constexpr ProductKernels kProductKernels = [] {
   table.signed_rows = kSignedRows;
   table.products_per_cycle = kProductsPerCycle;
   table.stage_rows = stage_rows;
+  table.split_rows = split_rows;
   table.multiply = multiply;
   table.multiply_unpacked = multiply_unpacked;
   table.sum_rows = sum_rows;

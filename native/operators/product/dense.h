@@ -3,12 +3,17 @@
 #pragma once
 
 #include <cstring>
+#include <numeric>
 
 #include "operators/product/finisher.h"
 
 namespace jq {
 
+// A row of int16 is multiplied as two rows: its high bytes and its low ones.
+template <class Finish>
 class DenseWorker {
+  static constexpr int kPlanes = Finish::kInputSize;
+
  public:
   static void divide_work(ProductPlan& plan, int64_t threads) {
     // Together, so many bytes of staged rows and of a strip's weights stay in the L2 cache.
@@ -17,19 +22,24 @@ class DenseWorker {
     constexpr double kWeightsPerCycle = 24;
     const ProductKernels& kernels = *plan.kernels;
     const int64_t depth = plan.depth + 1;
-    const double sum_cycles = kFinishCycles + 1.0 * depth / kernels.products_per_cycle;
+    const double sum_cycles = kPlanes * (kFinishCycles + 1.0 * depth / kernels.products_per_cycle);
     const double column_cycles = plan.batch_rows * sum_cycles + depth / kWeightsPerCycle;
     plan.job.choose_threads(threads, column_cycles * plan.batches * plan.columns);
     const int64_t rows = std::min<int64_t>(kBlockRows, kRowBudget / (depth * kernels.staged_width));
     const int64_t columns = std::min<int64_t>(kTableSize, kWeightBudget / depth);
-    plan.grid = Grid(plan.batches * plan.groups, {plan.batch_rows, rows, kernels.tile_rows},
-                     {plan.group_columns, columns, kBlockColumns}, plan.job);
+    plan.grid = Grid(
+        plan.batches * plan.groups,
+        {plan.batch_rows, rows / kPlanes, kernels.tile_rows / std::gcd(kernels.tile_rows, kPlanes)},
+        {plan.group_columns, columns, kBlockColumns}, plan.job);
 
     const int64_t max_rows = plan.grid.max_rows(), panels = plan.grid.max_columns() / kPanelColumns;
     const bool is_pointwise =
         plan.windows.height.is_pointwise() && plan.windows.width.is_pointwise();
-    plan.patch_stride = is_pointwise ? 0 : round_up(plan.depth + kPatchOverrun, kPatchOverrun);
-    plan.rows_at = plan.job.reserve(max_rows * round_up(plan.depth, kChunk) * kernels.staged_width);
+    plan.patch_stride =
+        is_pointwise ? 0 : round_up(kPlanes * plan.depth + kPatchOverrun, kPatchOverrun);
+    plan.planes_at = plan.job.reserve(kPlanes > 1 ? kPlanes * max_rows * plan.depth + kChunk : 0);
+    plan.rows_at = plan.job.reserve(round_up(kPlanes * max_rows, kernels.tile_rows) *
+                                    round_up(plan.depth, kChunk) * kernels.staged_width);
     plan.patches_at = plan.job.reserve(is_pointwise ? 0 : max_rows * plan.patch_stride + kChunk);
     plan.weights_at =
         plan.job.reserve(plan.format == WeightFormat::kHwio ? panels * plan.panel_bytes : 0);
@@ -54,7 +64,7 @@ class DenseWorker {
     for (int column = 0; column < cell.columns; column += kBlockColumns) {
       const int panel_count =
           divide_up(std::min(kBlockColumns, cell.columns - column), kPanelColumns);
-      kernels_.multiply({scratch_ + plan_.rows_at, cell.rows,
+      kernels_.multiply({scratch_ + plan_.rows_at, kPlanes * cell.rows,
                          panels_ + column / kPanelColumns * plan_.panel_bytes, panel_count,
                          plan_.panel_bytes, plan_.depth, sums_});
       finisher_.finish(column, sums_);
@@ -97,21 +107,31 @@ class DenseWorker {
     staged_row_ = cell.first_row;
     finisher_.start_rows(first_row_ + cell.first_row, cell.rows);
     const Windows& windows = plan_.windows;
-    const uint8_t* images = images_ + group_ * plan_.group_channels;
+    const uint8_t* images = images_ + group_ * plan_.group_channels * kPlanes;
     const uint8_t flip = plan_.input_is_signed == kernels_.signed_rows ? 0 : 128;
     ByteMatrix rows = {nullptr,          cell.rows, plan_.depth,
                        windows.channels, flip,      input_ + windows.bytes};
     if (const int64_t stride = plan_.patch_stride; stride > 0) {
       uint8_t* patches = scratch_ + plan_.patches_at;
-      gather_patches(windows, images, rows.end, plan_.group_channels, cell.first_row, cell.rows,
-                     finisher_.input_zero_points(), patches, stride);
+      gather_patches(windows, images, rows.end, plan_.group_channels * kPlanes, cell.first_row,
+                     cell.rows, finisher_.input_zero_points(), patches, stride);
       rows = {patches, cell.rows, plan_.depth, stride, flip, patches + cell.rows * stride + kChunk};
     } else {
       rows.data = images + cell.first_row * windows.channels;
     }
+    if constexpr (kPlanes > 1) {
+      uint8_t* planes = scratch_ + plan_.planes_at;
+      kernels_.split_rows(rows, planes);
+      rows = {planes,
+              kPlanes * cell.rows,
+              plan_.depth,
+              plan_.depth,
+              static_cast<uint8_t>(flip ^ 128),
+              planes + kPlanes * cell.rows * plan_.depth + kChunk};
+    }
     kernels_.stage_rows(rows, scratch_ + plan_.rows_at);
     if ((has_row_sums_ = finisher_.needs_row_sums())) {
-      rows.flip = plan_.input_is_signed ? 128 : 0;
+      rows.flip = plan_.input_is_signed && kPlanes == 1 ? 128 : 0;
       kernels_.sum_rows(rows, sums_);
       finisher_.set_row_sums(sums_);
     }
@@ -119,7 +139,7 @@ class DenseWorker {
 
   const ProductPlan& plan_;
   const ProductKernels& kernels_;
-  Finisher finisher_;
+  Finish finisher_;
   const uint8_t* const input_;
   const void* const given_weights_;
   uint8_t* const scratch_;

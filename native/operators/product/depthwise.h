@@ -5,13 +5,16 @@
 
 namespace jq {
 
+template <class Finish>
 class DepthwiseWorker {
+  static constexpr int kInputSize = Finish::kInputSize;
+
  public:
   static void divide_work(ProductPlan& plan, int64_t threads) {
     constexpr double kTapsPerCycle = 16;  // This is about one vector of 16-bit products.
     const double results = 1.0 * plan.batches * plan.batch_rows * plan.columns;
     plan.job.choose_threads(threads, results * (kFinishCycles + plan.depth / kTapsPerCycle));
-    plan.pixels = PixelLayout(plan.windows, plan.input_is_signed, plan.group_columns);
+    plan.pixels = PixelLayout(plan.windows, plan.input_is_signed, plan.group_columns, kInputSize);
     plan.grid = plan.pixels.cut(plan.batches, plan.batch_rows, plan.columns, plan.job);
     plan.weights_at = plan.job.reserve(plan.depth * plan.grid.max_columns() * sizeof(int16_t));
     plan.rows_at = plan.job.reserve(plan.pixels.memory_size());
@@ -29,9 +32,12 @@ class DepthwiseWorker {
   void compute(const Cell& cell) {
     if (cell.strip != strip_) start_strip(cell);
     finisher_.start_rows(cell.matrix * plan_.batch_rows + cell.first_row, cell.rows);
-    pixels_.point_at(images_, cell, finisher_.input_zero_points());
+    Cell bytes = cell;
+    bytes.first_column *= kInputSize, bytes.columns *= kInputSize;
+    pixels_.point_at(images_, bytes, finisher_.input_zero_points());
     for (int column = 0; column < cell.columns; column += kBlockColumns) {
-      pixels_.for_each_run(cell, column, [&](int row, const WindowRun& run) {
+      pixels_.for_each_run(cell, column, [&](int row, WindowRun run) {
+        run.is_wide = kInputSize > 1;
         plan_.kernels->depthwise(run, weights_ + column, weight_stride_,
                                  sums_ + row * kBlockColumns);
       });
@@ -67,7 +73,7 @@ class DepthwiseWorker {
   }
 
   const ProductPlan& plan_;
-  Finisher finisher_;
+  Finish finisher_;
   PixelTable pixels_;
   const void *const input_, *const given_weights_;
   int16_t* const weights_;

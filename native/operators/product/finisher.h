@@ -19,8 +19,33 @@ inline void gather_codes(const Parameter& from, bool is_signed, int64_t first, i
   for (int i = 0; i < count; ++i) to[i] = std::clamp(to[i], low, low + UINT8_MAX);
 }
 
+// Gathers the parameters of some columns of a row, but their offsets, into whole panels.
+inline void gather_finish_parameters(const ProductPlan& plan, int64_t row, int64_t first_column,
+                                     int columns, ParameterTable& table) {
+  const int padded = round_up(columns, kPanelColumns);
+  const auto fill = [&](int index, float value) {
+    std::fill_n(table.column[index], padded, __builtin_bit_cast(int32_t, value));
+  };
+  const auto gather = [&](int index, const Parameter& view) {
+    int32_t* to = table.column[index];
+    view.gather(row * plan.columns + first_column, columns, to);
+    std::fill(to + columns, to + padded, int32_t{to[0]});
+  };
+  float input_scale[1 + Broadcast::kOverrun];
+  plan.input_scale.gather(row, 1, input_scale);
+  fill(FinishKernel::kInputScale, input_scale[0]);
+  fill(FinishKernel::kLow, plan.low);
+  fill(FinishKernel::kHigh, plan.high);
+  gather(FinishKernel::kBias, plan.bias);
+  gather(FinishKernel::kWeightScale, plan.weight_scale);
+  gather(FinishKernel::kScale, plan.scale);
+  gather(FinishKernel::kZeroPoint, plan.zero_point);
+}
+
 class Finisher {
  public:
+  static constexpr int kInputSize = 1;
+
   // The kernel saw the input's codes plus `input_shift`.
   Finisher(const ProductPlan& plan, void* result, int32_t input_shift)
       : plan_(plan), result_(static_cast<uint8_t*>(result)), input_shift_(input_shift) {}
@@ -91,27 +116,11 @@ class Finisher {
  private:
   void prepare(int64_t row, int column, int columns) {
     const int padded = round_up(columns, kPanelColumns);
-    const auto fill = [&](int index, auto value) {
-      std::fill_n(parameters_.column[index], padded, __builtin_bit_cast(int32_t, value));
-    };
-    const auto gather = [&](int index, const Parameter& view) {
-      int32_t* to = parameters_.column[index];
-      view.gather(row * plan_.columns + first_column_ + column, columns, to);
-      std::fill(to + columns, to + padded, int32_t{to[0]});
-    };
     const uint32_t factor = plan_.folds_zero_point ? -(input_zero_points_[0] + input_shift_) : 0;
     for (int i = 0; i < padded; ++i) {
       parameters_.column[FinishKernel::kOffset][i] = factor * column_sums[column + i];
     }
-    float input_scale[1 + Broadcast::kOverrun];
-    plan_.input_scale.gather(row, 1, input_scale);
-    fill(FinishKernel::kInputScale, input_scale[0]);
-    fill(FinishKernel::kLow, plan_.low);
-    fill(FinishKernel::kHigh, plan_.high);
-    gather(FinishKernel::kBias, plan_.bias);
-    gather(FinishKernel::kWeightScale, plan_.weight_scale);
-    gather(FinishKernel::kScale, plan_.scale);
-    gather(FinishKernel::kZeroPoint, plan_.zero_point);
+    gather_finish_parameters(plan_, row, first_column_ + column, columns, parameters_);
     for (const FinishKernel* kernel : {plan_.quick_finish, plan_.finish}) {
       if (!(prepared_.kernel = kernel)) continue;
       prepared_.general = kernel->prepare(parameters_, padded, plan_.range, fields_);

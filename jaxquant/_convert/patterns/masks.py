@@ -1,0 +1,209 @@
+"""A softmax under a mask, and a mask that is applied to a tensor, as in a mean over the tokens."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._convert.nodes import Nodes, stand_in
+from jaxquant._convert.patterns import plain
+from jaxquant._convert.patterns.movement import place_moved
+from jaxquant._convert.patterns.softmax import Softmax, find_softmax, give_softmax
+from jaxquant._graph.kinds.softmax import LEAST_NEVER
+from jaxquant._tracing.deriving import derive, replayed
+from jaxquant._tracing.primitives import REDUCTIONS, is_affine, is_reshape, long_axes, moved_axes
+from jaxquant._tracing.probing import known_array, known_number, probe
+from jaxquant._tracing.program import Step, Var, steps_to
+from jaxquant._tracing.regions import regions
+from jaxquant._tracing.routine import operands_of
+from jaxquant.ops._float_rows import NEVER
+
+
+class _Link(NamedTuple):
+    """A step on the way from the logits to their softmax."""
+
+    step: Step
+    role: str  # "view", "gain", "add" or "select"
+    other: Any = None  # the gain, what is added, or what selects
+    is_inverse: bool = False  # it subtracts, or it keeps the logits where `other` is false
+
+
+def _is_aside(nodes: Nodes, var: Var) -> bool:
+    return not var.varies or var in nodes.sides
+
+
+def _link(nodes: Nodes, step: Step | None, x: Var) -> _Link | None:
+    if step is None or step.inputs.count(x) != 1 or step.output.size != x.size:
+        return None
+    if step.name == "transpose" or is_reshape(step):
+        return _Link(step, "view")
+    others = [var for var in step.inputs if var is not x]
+    if not others or not all(_is_aside(nodes, var) for var in others) or not x.is_float:
+        return None
+    if (
+        step.name in ("mul", "div")
+        and is_affine(step)
+        and (gain := known_number(others[0]) or 0) > 0
+    ):
+        return _Link(step, "gain", gain if step.name == "mul" else 1 / gain)
+    if step.name == "add" or (step.name == "sub" and step.inputs[0] is x):
+        return _Link(step, "add", others[0], step.name == "sub")
+    if step.name == "select_n" and plain.is_simple(step):
+        if (known_number(others[1]) or 0) <= -LEAST_NEVER:
+            return _Link(step, "select", others[0], step.inputs[1] is x)
+    return None
+
+
+def _has_never(constant: Var) -> bool:
+    values = known_array(constant) if constant.is_float else None
+    return values is not None and bool((abs(values.astype(np.float32)) >= LEAST_NEVER).any())
+
+
+def _is_mask(nodes: Nodes, link: _Link) -> bool:
+    if link.role != "add":
+        return link.role == "select"
+    if not link.other.varies:
+        return _has_never(link.other)
+    steps = steps_to([link.other], lambda var: not var.varies)
+    if nodes.reading.mask_inputs or nodes.sides[link.other] or "log" in (s.name for s in steps):
+        return True
+    return any(_has_never(var) for var in operands_of(steps) if not var.varies)
+
+
+def _way_to_softmax(nodes: Nodes, step: Step, x: Var) -> tuple[list[_Link], Softmax] | None:
+    if way := _with_where(nodes, step, x):
+        return [way[0]], way[1]
+    links: list[_Link] = []
+    after: Step | None = step
+    while link := _link(nodes, after, x):
+        links.append(link)
+        x, after = link.step.output, link.step.output.sole_user
+    users = list(filter(None, x.users)) if links else []
+    if {"reduce_max", "exp"} & {user.name for user in users} and any(
+        _is_mask(nodes, link) for link in links
+    ):
+        if found := find_softmax(nodes, x):
+            return links, found
+    way = next(filter(None, (_with_where(nodes, user, x) for user in users)), None)
+    return way and ([*links, way[0]], way[1])
+
+
+def adds_constant_mask(nodes: Nodes, step: Step) -> bool:
+    """Whether a softmax takes this step of one varying operand, which no layer may then fold in."""
+    if nodes.reading.first_kinds or step.name not in ("add", "sub"):
+        return False
+    way = _way_to_softmax(nodes, step, step.varying[0])
+    return way is not None and _is_mask(nodes, way[0][0])
+
+
+def masked_softmax(nodes: Nodes, step: Step) -> bool:
+    if step.name not in ("add", "sub", "mul", "div", "select_n"):
+        return False
+    at_hand = [x for x in step.varying if x.is_float and (nodes.is_placed(x) or nodes.sides.get(x))]
+    for x in at_hand:
+        if way := _way_to_softmax(nodes, step, x):
+            _give(nodes, x, *way)
+            return True
+    return False
+
+
+def _give(nodes: Nodes, logits: Var, links: Sequence[_Link], softmax: Softmax) -> None:
+    gain, addend = softmax.beta, derive(lambda: jnp.zeros(logits.shape, np.float32))
+    zeros = addend
+    for step, role, other, is_inverse in links:
+        if role == "view":
+            place_moved(nodes, logits, logits := stand_in(step.output.shape), moved_axes(step))
+            if step.name != "convert_element_type":
+                is_zero, addend = (
+                    addend is zeros,
+                    replayed([step], {step.inputs[0]: addend})[step.output],
+                )
+                zeros = addend if is_zero else zeros
+        elif role == "gain":
+            gain *= other
+            addend = addend if addend is zeros else _times(addend, other)
+        else:
+            options = {"role": role, "is_inverse": is_inverse, "is_first": addend is zeros}
+            addend = derive(functools.partial(_masked, **options), addend, other)
+    nodes.taken |= {link.step for link in links}
+    others = [link.other for link in links if isinstance(link.other, Var)]
+    node, layout = give_softmax(nodes, softmax._replace(beta=float(np.float32(gain))), logits)
+    node.inputs = [
+        *node.inputs,
+        plain.unrounded(nodes, _times(addend, softmax.beta), layout, others),
+    ]
+
+
+def _times(addend: Var, gain: float) -> Var:
+    return addend if gain == 1 else derive(lambda x: x * np.float32(gain), addend)
+
+
+def _masked(addend: Any, other: Any, *, role: str, is_inverse: bool, is_first: bool) -> Any:
+    other = jnp.broadcast_to(other, addend.shape)
+    if role == "select":
+        return jnp.where(other, *[addend, np.float32(NEVER)][:: -1 if is_inverse else 1])
+    term = -other.astype(np.float32) if is_inverse else other.astype(np.float32)
+    return term if is_first else addend + term
+
+
+_OF_WHERE = {"broadcast_in_dim", "div", "exp", "max", "reduce_max", "reduce_sum", "select_n", "sub"}
+
+
+def _with_where(nodes: Nodes, step: Step, x: Var) -> tuple[_Link, Softmax] | None:
+    """`jax.nn.softmax(x, where=mask)`, which selects before each step, up to its last selection."""
+
+    def admits(step: Step) -> bool:
+        is_clamp = step.name == "max" and -np.inf not in map(known_number, step.inputs)
+        return step.name in (*_OF_WHERE, "stop_gradient") and not is_clamp
+
+    link = _link(nodes, step, x)
+    if link is None or link.role != "select" or link.is_inverse:
+        return None
+    mask = link.other
+    while mask.source is not None and mask.source.name == "broadcast_in_dim":
+        mask = mask.source.inputs[0]
+    for region in regions(x, admits, lambda var: var.dtype == bool and _is_aside(nodes, var)):
+        if region.result.shape != x.shape or region.result.source.name != "div":  # type: ignore[union-attr]
+            continue
+        rng = np.random.default_rng(0)
+        values = {x: rng.uniform(-8, 8, x.shape), mask: rng.random(mask.shape) < 0.7}
+        found, kept = probe(region.result, values), probe(link.other, values)
+        for axis in long_axes(x) if found is not None and kept is not None else ():
+            terms = np.exp(values[x]) * kept
+            totals = np.broadcast_to(terms.sum(axis, keepdims=True), x.shape)
+            if totals.any() and np.allclose((found * totals)[totals > 0], terms[totals > 0]):
+                return link, Softmax(region, axis, 1.0, False)
+    return None
+
+
+def masking(nodes: Nodes, step: Step) -> bool:
+    """It stays in float to the end of a masked mean, since 8 bits could not hold the count."""
+    if step.name not in ("mul", "div", "select_n") or not step.output.is_float:
+        return False
+    if not plain.is_simple(step) or not all(
+        nodes.is_placed(x) or x in nodes.sides for x in step.varying
+    ):
+        return False
+    if step.name == "select_n":
+        applies = _is_aside(nodes, step.inputs[0])
+    elif step.name == "div":
+        applies = step.inputs[1] in nodes.sides and step.output not in nodes.sides
+    else:
+        applies = any(nodes.sides.get(x) and not nodes.is_placed(x) for x in step.varying)
+    if not applies:
+        return False
+    steps = [step]
+    while (
+        (after := steps[-1].output.sole_user) and plain.is_simple(after) and after.output.is_float
+    ):
+        others = [var for var in after.varying if var is not steps[-1].output]
+        scales = after.name in ("mul", "div") and others and others[0] in nodes.sides
+        if not (scales or after.name in REDUCTIONS or moved_axes(after) is not None):
+            break
+        steps.append(after)
+    nodes.taken.update(steps)
+    plain.place_plain(nodes, steps[-1].output, steps)
+    nodes.locate(steps[-1].output).node.origin.name = "masked_#"
+    return True

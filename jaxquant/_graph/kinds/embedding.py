@@ -1,0 +1,30 @@
+"""Rows of a table, by their ids."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._graph.kind import Kind, always, on_targets
+from jaxquant._primitives.quantize import quantize
+
+
+def _rows(ids: jax.Array, *, table: jax.Array, to: Any = None) -> jax.Array:
+    """An id beyond the table takes the nearest row."""
+    return jnp.take(table, ids, 0, mode="clip")
+
+
+KINDS = [
+    Kind(
+        name="embedding",
+        in_integers=on_targets(_rows),
+        in_float=_rows,
+        integer_arrays=lambda given, _, params: {
+            "table": quantize(given["table"], params.result).values
+        },
+        result_params="own",
+        has_weights=False,
+        input_widths=("any",),
+        keeps_examples_apart=always,
+    )
+]

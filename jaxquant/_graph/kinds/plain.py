@@ -1,0 +1,73 @@
+"""Single steps on tensors that hold no codes: ids, masks, and the floats that are made of them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._graph.kind import Kind, Usage, no_arrays, on_targets, unless_broadcast
+from jaxquant._primitives.arithmetic import divide, multiply, narrow, opaque
+from jaxquant.ops._recipes import by_element
+
+_EXACT: dict[str, Callable[..., jax.Array]] = {
+    **{
+        name: getattr(jnp, name)
+        for name in (
+            *("add", "subtract", "multiply", "divide", "floor_divide", "maximum", "minimum"),
+            *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
+            *("logical_and", "logical_or", "logical_not", "where", "negative", "abs"),
+            *("floor", "round", "sqrt", "log"),
+        )
+    },
+    "rsqrt": jax.lax.rsqrt,
+}
+_ALONG_AXES: dict[str, Callable[..., jax.Array]] = {
+    "sum": lambda x, axis: x.sum(axis, x.dtype),
+    "cumsum": lambda x, axis: x.cumsum(*axis, x.dtype),
+    **{name: getattr(jnp, name) for name in ("max", "min", "any", "all")},
+}
+# These float steps are rounded as a device rounds them, which XLA's own are not.
+_GUARDED: dict[str, Callable[..., jax.Array]] = {
+    "add": lambda a, b: opaque(a) + opaque(b),
+    "subtract": lambda a, b: opaque(a) - opaque(b),
+    "multiply": multiply,
+    "divide": divide,
+    "sqrt": lambda x: narrow(jnp.sqrt(x.astype(np.float64))),
+    "rsqrt": lambda x: divide(jnp.float32(1), narrow(jnp.sqrt(x.astype(np.float64)))),
+    "log": lambda x: narrow(jnp.log(x.astype(np.float64))),
+}
+
+
+def _step(*xs: jax.Array, operation: str, axis: Any = None, dtype: Any = None) -> jax.Array:
+    if operation == "cast":
+        return getattr(xs[0], "values", xs[0]).astype(dtype)  # A file may cast codes as they are.
+    if axis is not None:
+        return _ALONG_AXES[operation](*xs, axis)
+    rank = max(x.ndim for x in xs)
+    return _EXACT[operation](*(jax.lax.broadcast_to_rank(x, rank) for x in xs))
+
+
+def _as_on_a_device(*xs: jax.Array, operation: str, **options: Any) -> jax.Array:
+    if operation in _GUARDED and xs[0].dtype == np.float32:
+        return by_element(_GUARDED[operation], *xs)
+    return _step(*xs, operation=operation, **options)
+
+
+def _keeps_examples_apart(use: Usage) -> bool:
+    return 0 not in use.options["axis"] if "axis" in use.options else unless_broadcast(use)
+
+
+KINDS = [
+    Kind(
+        name="plain",
+        in_integers=on_targets(_as_on_a_device),
+        in_float=_step,
+        integer_arrays=no_arrays,
+        result_params="own",
+        has_weights=False,
+        input_widths=("any",),
+        keeps_examples_apart=_keeps_examples_apart,
+    )
+]

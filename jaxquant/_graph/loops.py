@@ -1,0 +1,104 @@
+"""Finds and runs loops, among layers or among the nodes that become layers.
+
+A loop's body is whatever depends on a `carry` or a `step`, up to its layer of the kind `loop`.
+Outside the loop, a tensor of the body has all its steps along axis 1.
+"""
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+HEADS = ("carry", "step")
+FRAME = (*HEADS, "loop", "collect")
+Results = dict[str, Any]  # all those of each layer, by its name
+
+
+def sources_of(item: Any) -> list[str]:
+    return [getattr(source, "name", source) for source in item.inputs]
+
+
+class Loop(NamedTuple):
+    end: Any
+    body: list[Any]
+
+    @property
+    def inner(self) -> list[Any]:
+        """The body without its heads."""
+        return [item for item in self.body if item.kind not in HEADS]
+
+    def heads(self, kind: str) -> list[Any]:
+        return [item for item in self.body if item.kind == kind]
+
+    @property
+    def successors(self) -> dict[str, str]:
+        """What replaces each carry."""
+        pairs = sources_of(self.end)[: 2 * dict(self.end.options)["carries"]]
+        return dict(zip(pairs[::2], pairs[1::2], strict=True))
+
+    @property
+    def places(self) -> range:
+        options = dict(self.end.options)
+        return range(options["length"])[:: -1 if options["reverse"] else 1]
+
+
+def with_loops(items: Iterable[Any]) -> list[Any]:
+    """The items in their order, but with a Loop in place of each body, just before its end."""
+    inside: dict[str, Any] = {}
+    found = []
+    for item in items:
+        if item.kind == "loop":
+            needed = set(sources_of(item))
+            for name in reversed(inside):
+                needed.update(sources_of(inside[name]) * (name in needed))
+            needed &= inside.keys()
+            for name, unused in inside.items():
+                needed.update([name] * (not needed.isdisjoint(sources_of(unused))))
+            found += [
+                Loop(item, [inside.pop(name) for name in list(inside) if name in needed]),
+                item,
+            ]
+        elif item.kind in HEADS or any(name in inside for name in sources_of(item)):
+            inside[item.name] = item
+        else:
+            found.append(item)
+    return found
+
+
+def run_loop(
+    loop: Loop,
+    results: Results,
+    run_inner: Callable[[Results], Results],
+    wanted: Container[str] | None = None,
+    is_eager: bool = False,
+) -> Results:
+    """The results of the body, or those that are `wanted`, over all steps.
+
+    Args:
+        results: Those before the loop, and the first value of each carry.
+        run_inner: From such results, with the heads of one step, to those of that step.
+        is_eager: Whether to go step by step, which compiles nothing anew.
+    """
+    successors = loop.successors
+    names = [item.name for item in loop.body if wanted is None or item.name in wanted]
+    carried = {name: results[name][0] for name in successors}
+    sequences = {head.name: results[sources_of(head)[0]][0] for head in loop.heads("step")}
+
+    def step(carried: Results, seen: Results) -> tuple[Results, Results]:
+        found = run_inner(results | {name: (x,) for name, x in (carried | seen).items()})
+        return {name: found[after][0] for name, after in successors.items()}, {
+            n: found[n] for n in names
+        }
+
+    if not is_eager:
+        by_step = jax.tree.map(lambda x: jnp.moveaxis(x, 1, 0), sequences)
+        stacks = jax.lax.scan(step, carried, by_step, len(loop.places), loop.places.step < 0)[1]
+        return jax.tree.map(lambda y: jnp.moveaxis(y, 0, 1) if y.ndim > 1 else y, stacks)
+    steps: dict[int, Results] = {}
+    on_host = jax.tree.map(np.asarray, sequences)
+    for place in loop.places:
+        carried, steps[place] = step(carried, jax.tree.map(lambda x, at=place: x[:, at], on_host))
+    in_order = (steps[place] for place in sorted(loop.places))
+    return jax.tree.map(lambda *ys: jnp.asarray(np.stack(ys, 1)), *in_order)

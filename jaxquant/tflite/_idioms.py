@@ -1,0 +1,143 @@
+"""The layers that a file holds as several operators. `save` writes these, and `load` fuses them."""
+
+import collections
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxquant.ops._float_rows import NEVER
+from jaxquant.tflite._file import File, Operator
+from jaxquant.tflite._tensors import CODES, values_of
+
+
+class Line(NamedTuple):
+    result: str
+    operator: str
+    operands: list[str]
+
+
+def _parsed(text: str) -> list[Line]:
+    words = (line.replace("=", "").split() for line in text.strip().splitlines())
+    return [Line(result, operator, operands) for result, operator, *operands in words]
+
+
+_SCALED = """
+    squares = MUL centred centred
+    variance = MEAN squares axis
+    radicand = ADD variance inner_epsilon
+    root = SQRT radicand
+    divisor = ADD root outer_epsilon
+    standard = DIV centred divisor
+    scaled = MUL standard gain
+    shifted = ADD scaled offset
+    y = QUANTIZE shifted
+"""
+_LOGITS = """
+    reals = DEQUANTIZE x
+    logits = MUL reals beta"""
+IDIOMS = {
+    "layer_norm": _parsed(
+        "reals = DEQUANTIZE x \n mean = MEAN reals axis \n centred = SUB reals mean" + _SCALED
+    ),
+    "rms_norm": _parsed("centred = DEQUANTIZE x" + _SCALED),
+    "softmax": _parsed(
+        _LOGITS
+        + """
+        finite = MAXIMUM mask never
+        masked = ADD logits finite
+        shares = SOFTMAX masked
+        y = QUANTIZE shares"""
+    ),
+    "log_softmax": _parsed(
+        _LOGITS + "\n logarithms = LOG_SOFTMAX logits \n y = QUANTIZE logarithms"
+    ),
+    "table": _parsed("codes = CAST x \n places = ADD codes first \n y = GATHER table places"),
+}
+# The table of each operator's options, and those that are not zero.
+OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    **{name.upper(): (name, {}) for name in ("Add", "Sub", "Mul", "Div", "Gather")},
+    "MEAN": ("Reducer", {"keepDims": True}),
+    "SOFTMAX": ("Softmax", {"beta": 1.0}),
+}
+
+
+def operands_of(kind: str) -> list[str]:
+    results = {line.result for line in IDIOMS[kind]}
+    named = (name for line in IDIOMS[kind] for name in line.operands if name not in results)
+    return list(dict.fromkeys(named))
+
+
+def fused(file: File) -> list[Operator]:
+    """Each idiom becomes one operator, which has the name of its kind."""
+    uses = collections.Counter([i for o in file.operators for i in o.inputs] + [*file.outputs])
+    joined: list[Operator] = []
+    for operator in file.operators:
+        joined.append(operator)
+        for kind, lines in IDIOMS.items():
+            tensors = _tensors(lines, joined[-len(lines) :], uses)
+            if tensors and _has_its_constants(file, tensors):
+                inputs = tuple(tensors[name] for name in operands_of(kind))
+                joined[-len(lines) :] = [operator._replace(name=kind, inputs=inputs, options={})]
+    return joined
+
+
+def _tensors(
+    lines: list[Line], operators: list[Operator], uses: Mapping[int, int]
+) -> dict[str, int]:
+    """The index for each name. Empty unless the operators are these lines, and share no result."""
+    if [operator.name for operator in operators] != [line.operator for line in lines]:
+        return {}
+    found: dict[str, int] = {}
+    for line, operator in zip(lines, operators, strict=True):
+        names, indices = [*line.operands, line.result], operator.inputs + operator.outputs
+        options = {
+            key: value
+            for key, value in operator.options.items()
+            if value and key != "potScaleInt16"
+        }
+        if len(names) != len(indices) or options != OPTIONS.get(line.operator, ("", {}))[1]:
+            return {}
+        if any(
+            index < 0 or found.setdefault(n, index) != index
+            for n, index in zip(names, indices, strict=True)
+        ):
+            return {}
+    inner = collections.Counter(name for line in lines for name in line.operands)
+    return (
+        found if all(uses[found[line.result]] == inner[line.result] for line in lines[:-1]) else {}
+    )
+
+
+def _has_its_constants(file: File, indices: dict[str, int]) -> bool:
+    tensors = {name: file.tensors[index] for name, index in indices.items()}
+    x = tensors["x"]
+    if x.type not in CODES:
+        return False
+
+    def holds(name: str, dtype: str, *numbers: float) -> bool:
+        if (tensor := tensors.get(name)) is None:
+            return True
+        return (
+            tensor.type == dtype
+            and tensor.data.size > 0
+            and values_of(tensor, dtype).ravel().tolist() in ([n] for n in numbers)
+        )
+
+    sizes = {
+        "table": 256 ** np.dtype(x.type).itemsize,
+        "beta": 1,
+        "inner_epsilon": 1,
+        "outer_epsilon": 1,
+    }
+    sizes |= dict.fromkeys(("gain", "offset"), (*x.shape, 1)[len(x.shape) - 1])
+    return (
+        holds("axis", "int32", -1)
+        and holds("first", "int32", -np.iinfo(x.type).min)
+        and holds("never", "float32", NEVER)
+        and all(
+            t.shape == (sizes[name],) and t.data.size
+            for name, t in tensors.items()
+            if name in sizes
+        )
+    )

@@ -1,0 +1,67 @@
+"""The least version of an operator that does what a file asks of it. A runtime checks it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+# With int8 and with int16, where those are not 1.
+_BY_TYPE = {
+    **dict.fromkeys(("ADD", "BATCH_MATMUL", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "GELU"), (2, 3)),
+    **dict.fromkeys(("LOGISTIC", "RELU", "RELU6", "SOFTMAX", "TANH", "CONCATENATION"), (2, 3)),
+    **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD", "AVERAGE_POOL_2D", "MAX_POOL_2D"), (2, 3)),
+    **dict.fromkeys(("MUL", "MAXIMUM", "MINIMUM", "GATHER", "UNPACK", "PACK"), (2, 4)),
+    **dict.fromkeys(("SUM", "ARG_MAX", "ARG_MIN", "LOG_SOFTMAX", "SQUARED_DIFFERENCE"), (2, 2)),
+    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), (3, 4)),
+    **dict.fromkeys(("SUB", "TRANSPOSE"), (2, 5)),
+    **dict.fromkeys(("LEAKY_RELU", "QUANTIZE"), (1, 2)),
+    **{"CONV_2D": (3, 4), "DEPTHWISE_CONV_2D": (3, 5), "FULLY_CONNECTED": (5, 7)},
+    **{"TRANSPOSE_CONV": (3, 3), "DEQUANTIZE": (2, 3), "STRIDED_SLICE": (2, 2), "RSQRT": (2, 3)},
+    **{"BROADCAST_TO": (3, 3), "CAST": (3, 1), "GATHER_ND": (1, 3), "DIV": (2, 2)},
+}
+_WITH_BOOLEANS = {
+    "STRIDED_SLICE": 3,
+    "TRANSPOSE": 3,
+    "GATHER": 3,
+    "UNPACK": 3,
+    "PAD": 5,
+    "PADV2": 5,
+}
+# For more than four axes.
+_BY_RANK = {"PAD": 4, "PADV2": 4, "TRANSPOSE": 4, "STRIDED_SLICE": 4, "SUB": 3, "DIV": 2}
+_BY_RANK |= {"MAXIMUM": 3, "MINIMUM": 3}
+
+
+def version_of(name: str, inputs: Sequence[Any], output: Any, options: Mapping[str, Any]) -> int:
+    """Each tensor has a `shape`, a `dtype` and a `scale`."""
+    x = inputs[2 if name == "TRANSPOSE_CONV" else 0] if inputs else output
+    least = [
+        1,
+        *_BY_TYPE.get(name, (1, 1))[slice(*{"int8": (0, 1), "int16": (1, 2)}.get(x.dtype, (0, 0)))],
+    ]
+    least += [_WITH_BOOLEANS.get(name, 1)] * (x.dtype == "bool")
+    least += [_BY_RANK.get(name, 1)] * (len(x.shape) > 4)
+    match name:
+        case "CONV_2D" if x.shape[-1] != inputs[1].shape[-1]:
+            least.append(6)
+        case "DEPTHWISE_CONV_2D":
+            least.append(1 + (options["dilationHFactor"] * options["dilationWFactor"] > 1))
+        case "FULLY_CONNECTED":
+            least += [5] * options["keepNumDims"] + [6] * (len(inputs) < 3)
+        case "TRANSPOSE_CONV":
+            least.append(4 if options["fusedActivationFunction"] else 3)
+        case "TRANSPOSE" if len(x.shape) > 5:
+            least.append(6)
+        case "MUL" if x.scale and np.prod([t.scale for t in inputs]) >= output.scale:
+            least.append(3)
+        case "QUANTIZE" if output.dtype == "int16":
+            least.append(2)
+        case "CAST" if output.dtype == "int8":
+            least.append(3)
+        case "RESIZE_BILINEAR" | "RESIZE_NEAREST_NEIGHBOR" if options["halfPixelCenters"]:
+            least.append(3)
+        case "BROADCAST_TO":
+            least.append(2)
+        case "ABS" if x.dtype == "int32":
+            least.append(5)
+    return max(least)

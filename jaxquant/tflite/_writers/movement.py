@@ -1,0 +1,142 @@
+"""Layers that move or repeat elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxquant._graph.kind import MICRO
+from jaxquant._graph.layer import Layer
+from jaxquant._primitives.quantize import quantize
+from jaxquant.tflite._builder import Builder
+from jaxquant.tflite._schema import MIRROR_MODES, OPERATORS, RESIZES
+
+_MOST_JOINED_BY_MICRO = 10
+
+
+def write_pad(file: Builder, x: Layer, output: int, widths: Any, code: Any) -> int:
+    inputs = [file.index(x), file.constant(widths)]
+    if code is not None:
+        inputs.append(file.constant(np.array(code, x.dtype), x.params if x.holds_codes else None))
+    return file.operator("PAD" if code is None else "PADV2", inputs=inputs, output=output)
+
+
+def _pad(
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    widths: Any,
+    code: Any = None,
+    value: Any = 0,
+    mode: str = "constant",
+) -> None:
+    if mode in MIRROR_MODES:
+        operator = "MIRROR_PAD", "MirrorPad"
+        file.write(
+            layer, x, file.constant(widths), operator=operator, mode=MIRROR_MODES.index(mode)
+        )
+    elif mode == "edge":
+        index, padded = file.index(x), [axis for axis, pair in enumerate(widths) if any(pair)]
+        for axis in padded:
+            places = file.constant(
+                np.pad(np.arange(x.shape[axis], dtype=np.int32), widths[axis], "edge")
+            )
+            shape = layer.shape[: axis + 1] + x.shape[axis + 1 :]
+            output = file.index(layer) if axis == padded[-1] else file.like(layer, shape=shape)
+            index = file.operator(
+                *OPERATORS["gather"], inputs=[index, places], output=output, axis=axis
+            )
+    else:
+        if value:
+            code = quantize(np.float32(value), x.arrays["to"]).values if x.holds_codes else value
+        write_pad(file, x, file.index(layer), widths, code)
+
+
+def _resize(file: Builder, layer: Layer, x: Layer, *, size: Any, method: str, **flags: Any) -> None:
+    options = {
+        "alignCorners": flags["align_corners"],
+        "halfPixelCenters": flags["half_pixel_centers"],
+    }
+    file.write(layer, x, file.constant(size), operator=RESIZES[method], **options)
+
+
+def at_batch_of(file: Builder, constant: Layer, other: Layer) -> int:
+    """A constant of one example, repeated for each that `other` has."""
+    shape = (other.shape[0], *constant.shape[1:])
+    sizes = file.shape_at_batch_of(other, shape, file.target != MICRO)
+    if file.tensors[sizes].data and shape == constant.shape:
+        return file.index(constant)
+    output = file.like(other, shape=shape, dtype=constant.dtype, params=constant.params)
+    return file.operator(
+        *OPERATORS["broadcast"], inputs=[file.index(constant), sizes], output=output
+    )
+
+
+def _concatenate(file: Builder, layer: Layer, *inputs: Layer, axis: int) -> None:
+    def alike(x: Layer) -> int:
+        """The operator itself requantizes only uint8."""
+        is_shared = axis != 0 and x.kind == "constant" and x.shape[0] == 1
+        if layer.holds_codes and not x.dtype == layer.dtype == "uint8":
+            x = file.converted(x, layer.arrays["to"])
+        return at_batch_of(file, x, widest) if is_shared else file.index(x)
+
+    widest = max(inputs, key=lambda x: (x.kind != "constant", x.shape[0]))
+    indices, most = list(map(alike, inputs)), _MOST_JOINED_BY_MICRO
+    while file.target == MICRO and len(indices) > most:
+        size = sum(file.tensors[index].shape[axis] for index in indices[:most])
+        part = file.like(layer, shape=(*layer.shape[:axis], size, *layer.shape[axis + 1 :]))
+        indices[:most] = [
+            file.operator(*OPERATORS[layer.kind], inputs=indices[:most], output=part, axis=axis)
+        ]
+    file.write(layer, *indices, axis=axis)
+
+
+def _reshape(file: Builder, layer: Layer, x: Layer | int, *, shape: Any) -> None:
+    file.write(layer, x, file.constant(shape), operator=["RESHAPE"])
+
+
+def write_slice(file: Builder, x: int, output: int, bounds: Sequence[Any]) -> int:
+    begins, ends, strides = zip(*bounds, strict=True)
+    return file.operator(
+        "STRIDED_SLICE",
+        "StridedSlice",
+        inputs=[x, *(file.constant([n or 0 for n in v]) for v in (begins, ends, strides))],
+        output=output,
+        beginMask=sum(1 << axis for axis, begin in enumerate(begins) if begin is None),
+        endMask=sum(1 << axis for axis, end in enumerate(ends) if end is None),
+    )
+
+
+def _slice(file: Builder, layer: Layer, x: Layer, *, bounds: Any, shape: Any) -> None:
+    sizes = tuple(len(range(n)[slice(*triple)]) for n, triple in zip(x.shape, bounds, strict=True))
+    output = file.index(layer) if sizes == layer.shape else file.like(layer, shape=sizes)
+    write_slice(file, file.index(x), output, bounds)
+    if sizes != layer.shape:
+        _reshape(file, layer, output, shape=shape)
+
+
+def _broadcast(file: Builder, layer: Layer, x: Layer, *, shape: Any) -> None:
+    file.write(layer, x, file.shape_at_batch_of(x, layer.shape, file.target != MICRO))
+
+
+def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
+    index, table = file.index(ids), np.asarray(layer.arrays["table"])
+    for name, bound in ("MAXIMUM", 0), ("MINIMUM", len(table) - 1):  # GATHER fails beyond them.
+        dtype = file.tensors[index].dtype
+        inputs = [index, file.constant(np.array([bound], dtype))]
+        index = file.operator(name, inputs=inputs, output=file.like(ids, dtype=dtype))
+    file.write(layer, file.constant(table, layer.params), index, operator=OPERATORS["gather"])
+
+
+WRITERS = {
+    **dict.fromkeys(("slice", "split"), _slice),
+    "transpose": lambda file, layer, x, axes: file.write(layer, x, file.constant(axes)),
+    **dict.fromkeys(("gather", "gather_nd"), Builder.write),
+    "resize": _resize,
+    "concatenate": _concatenate,
+    "pad": _pad,
+    "reshape": _reshape,
+    "broadcast": _broadcast,
+    "embedding": _embedding,
+}

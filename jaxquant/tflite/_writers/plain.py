@@ -1,0 +1,56 @@
+"""Layers on ids and masks. Micro lacks some of their operators, so others stand in."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxquant._graph.kind import MICRO
+from jaxquant._graph.layer import Layer
+from jaxquant.tflite._builder import Builder
+from jaxquant.tflite._schema import PLAIN_OPERATORS
+
+
+def _select_by_arithmetic(file: Builder, layer: Layer, which: Layer, *cases: Layer) -> None:
+    times, plus = (
+        PLAIN_OPERATORS[name]
+        for name in (
+            ("logical_and", "logical_or") if layer.dtype == "bool" else ("multiply", "add")
+        )
+    )
+    opposite, terms = (
+        file.operator("LOGICAL_NOT", inputs=[file.index(which)], output=file.like(which)),
+        [],
+    )
+    for factor, x in zip((file.index(which), opposite), cases, strict=True):
+        if layer.dtype != "bool":
+            factor = file.operator(
+                "CAST", inputs=[factor], output=file.like(which, dtype=layer.dtype)
+            )
+        term = file.like(layer, shape=np.broadcast_shapes(which.shape, x.shape))
+        terms.append(file.operator(*times, inputs=[factor, file.index(x)], output=term))
+    file.write(layer, *terms, operator=plus)
+
+
+def write_plain(
+    file: Builder, layer: Layer, *inputs: Any, operation: str, axis: Any = None, dtype: Any = None
+) -> None:
+    if file.target == MICRO and operation == "where" and layer.dtype != "float32":
+        return _select_by_arithmetic(file, layer, *inputs)
+    if file.target == MICRO and operation == "any":
+        nots = file.operator("LOGICAL_NOT", inputs=[file.index(*inputs)], output=file.like(*inputs))
+        none = file.operator(
+            *PLAIN_OPERATORS["all"], inputs=[nots, file.constant(axis)], output=file.like(layer)
+        )
+        return file.write(layer, none, operator=["LOGICAL_NOT"])
+    axes: list[int] = []
+    if axis is not None:
+        axes = [file.constant(np.int32(axis[0]) if operation == "cumsum" else axis)]
+    if file.target == MICRO and axes and layer.dtype == "int32":
+        # It reduces only floats, which count the places of a mask exactly.
+        reals = file.operator(
+            "CAST", inputs=[file.index(*inputs)], output=file.like(*inputs, dtype=np.float32)
+        )
+        output = file.like(layer, dtype=np.float32)
+        file.operator(*PLAIN_OPERATORS[operation], inputs=[reals, *axes], output=output)
+        return file.write(layer, output, operator=["CAST"])
+    file.write(layer, *inputs, *axes, operator=PLAIN_OPERATORS[operation])

@@ -1,0 +1,224 @@
+"""Layers with weights or a window, and the product of two activations."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from jaxquant._graph.kind import MICRO, XNNPACK
+from jaxquant._graph.layer import Layer
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams
+from jaxquant._types.qtype import QSYMM16
+from jaxquant.ops._conv_transpose import Phases, as_phases
+from jaxquant.ops._packing import PackedWeights
+from jaxquant.ops._window import as_windows
+from jaxquant.tflite._builder import Builder
+from jaxquant.tflite._schema import OPERATORS, PADDINGS, transposed_padding
+from jaxquant.tflite._writers.elements import fused, write_clamp
+from jaxquant.tflite._writers.movement import write_pad, write_slice
+
+
+def _as_wide_as(file: Builder, x: Layer, layer: Layer) -> Layer:
+    is_narrower = layer.dtype == "int16" != x.dtype
+    return file.converted(x, QParams(x.arrays["to"].scale, 0, QSYMM16)) if is_narrower else x
+
+
+def _weights(layer: Layer) -> QArray:
+    w = layer.arrays["w"]
+    w = w.unpack() if isinstance(w, PackedWeights) else w
+    is_per_tensor = w.scale.size == w.zero_point.size == 1
+    is_symmetric = not np.asarray(w.zero_point).any()
+    if layer.dtype == "uint8":
+        fits = is_per_tensor
+    elif layer.target == XNNPACK and is_symmetric and not w.qtype.symmetric:
+        fits = layer.kind != "dense"  # It would round otherwise than such weights mostly make it.
+    else:
+        fits = is_symmetric or (is_per_tensor and (layer.kind, layer.dtype) == ("dense", "int8"))
+    if w.qtype.dtype != ("uint8" if layer.dtype == "uint8" else "int8") or not fits:
+        raise ValueError(
+            "int8 and int16 layers need symmetric int8 weights, and uint8 layers uint8 weights per "
+            f"tensor, got a layer of {layer.dtype} with weights of {w.params}"
+        )
+    return w
+
+
+def _constants(
+    file: Builder, layer: Layer, x: Any, w: QArray, order: tuple[int, ...], has_int32_sums: bool
+) -> list[int]:
+    scale = np.ravel(np.asarray(w.scale))
+    params = w.params._replace(scale=scale, axis=order.index(w.ndim - 1))
+    of_bias = params._replace(scale=scale * np.asarray(x.params.scale), zero_point=0, axis=0)
+    bias = np.asarray(layer.arrays.get("bias", np.zeros(w.shape[-1], np.int32)))
+    if layer.dtype == "int16" and not has_int32_sums:
+        bias = bias.astype(np.int64) + (
+            np.asarray(layer.arrays.get("bias_high", 0), np.int64) << 32
+        )
+    return [
+        file.constant(np.transpose(np.asarray(w.values), order), params),
+        file.constant(bias, of_bias),
+    ]
+
+
+def _sliding(
+    file: Builder,
+    x: Layer,
+    window: Any,
+    code: int | None,
+    *,
+    strides: Any,
+    padding: Any,
+    dilation: Any = 1,
+) -> tuple[int, dict[str, Any]]:
+    """The input and the options. Padding that the format has no name for is its own operator."""
+    windows = as_windows(x.shape[1:3], window, strides, padding, dilation)
+    options = dict(zip(("strideH", "strideW"), windows.strides, strict=True))
+    for number, name in enumerate(PADDINGS):
+        with contextlib.suppress(ValueError):  # Without padding, the window may not fit.
+            if windows == as_windows(x.shape[1:3], window, strides, name, dilation):
+                return file.index(x), options | {"padding": number}
+    widths = np.reshape([0, 0, *windows.padding, 0, 0], (4, 2))
+    padded = file.like(x, shape=tuple((widths.sum(1) + x.shape).tolist()))
+    return write_pad(file, x, padded, widths.tolist(), code), options | {"padding": 1}
+
+
+def _conv(
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    groups: int,
+    activation: Any,
+    has_int32_sums: bool = False,
+    **sliding: Any,
+) -> None:
+    *window, depth, columns = (w := _weights(layer)).shape
+    images, options = _sliding(file, x, window, None, **sliding)
+    options["dilationHFactor"], options["dilationWFactor"] = sliding["dilation"]
+    operator, order = ("CONV_2D", "Conv2D"), (3, 0, 1, 2)
+    if groups > 1 and depth == 1 and not has_int32_sums:
+        operator, order = ("DEPTHWISE_CONV_2D", "DepthwiseConv2D"), (2, 0, 1, 3)
+        options["depthMultiplier"] = columns // groups
+    constants = _constants(file, layer, x, w, order, has_int32_sums)
+    file.write(layer, images, *constants, operator=operator, **options, **fused(activation))
+
+
+def _spread(w: QArray, axes: list[Phases], groups: int) -> tuple[QArray, list[Phases]]:
+    """Zeros stand in for dilation, for groups, and for results that see no pixel."""
+    extra = [(max(a.after - a.span + 1, 0), max(a.before - a.span + 1, 0)) for a in axes]
+    spans = [axis.span + sum(ends) for axis, ends in zip(axes, extra, strict=True)]
+    (*_, depth, columns), values = w.shape, np.asarray(w.values)
+    codes = np.full((*spans, depth * groups, columns), np.ravel(w.zero_point)[0], values.dtype)
+    taps = [
+        slice(last, last + a.span, a.dilation) for a, (last, _) in zip(axes, extra, strict=True)
+    ]
+    for group, part in enumerate(np.split(np.arange(columns), groups)):
+        codes[(*taps, slice(group * depth, (group + 1) * depth), part)] = values[..., part]
+    widened = [
+        Phases(span, a.stride, 1, a.before + last, a.after + first)
+        for a, span, (last, first) in zip(axes, spans, extra, strict=True)
+    ]
+    return w._replace(values=codes[::-1, ::-1]), widened
+
+
+def _conv_transpose(
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    groups: int,
+    activation: Any,
+    has_int32_sums: bool = False,
+    suits_xnnpack: bool = True,
+    **window: Any,
+) -> None:
+    w, sizes, results = _weights(layer), x.shape[1:3], layer.shape[1:3]
+    w, axes = _spread(
+        w,
+        as_phases(sizes, w.shape[:2], window["strides"], window["padding"], window["dilation"]),
+        groups,
+    )
+
+    def is_named(size: int, count: int, axis: Phases, is_same: bool) -> bool:
+        forward = -(-count // axis.stride) if is_same else (count - axis.span) // axis.stride + 1
+        return (
+            forward == size
+            and transposed_padding(size, count, axis.span, axis.stride, is_same) == axis[3:]
+        )
+
+    named = [all(map(is_named, sizes, results, axes, [same] * 2)) for same in (True, False)]
+    whole = [(size - 1) * axis.stride + axis.span for size, axis in zip(sizes, axes, strict=True)]
+    shape = layer.shape if any(named) else (x.shape[0], *whole, layer.shape[3])
+    clamps_apart = activation is not None and file.target == MICRO
+    output = file.index(layer) if any(named) and not clamps_apart else file.like(layer, shape=shape)
+    # XNNPACK takes it only with a constant shape, and then follows the batch by itself.
+    is_delegated = file.target == XNNPACK and layer.dtype != "int16" and suits_xnnpack
+    of_result = (
+        file.constant(shape)
+        if is_delegated
+        else file.shape_at_batch_of(x, shape, file.target != MICRO, not suits_xnnpack)
+    )
+    weights, bias = _constants(file, layer, x, w, (3, 0, 1, 2), has_int32_sums)
+    file.operator(
+        *OPERATORS[layer.kind],
+        inputs=[
+            of_result,
+            weights,
+            file.index(x),
+            bias,
+        ],
+        output=output,
+        padding=int(not named[0]),
+        strideH=axes[0].stride,
+        strideW=axes[1].stride,
+        **fused(None if clamps_apart else activation),
+    )
+    if not any(named):
+        starts = [axis.span - 1 - axis.before for axis in axes]
+        kept = [(start, start + count, 1) for start, count in zip(starts, results, strict=True)]
+        sliced = file.like(layer) if clamps_apart else file.index(layer)
+        output = write_slice(file, output, sliced, [(None, None, 1), *kept, (None, None, 1)])
+    if clamps_apart:
+        write_clamp(file, layer, file.standing_for(output, layer), activation)
+
+
+def _dense(
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    flattens: bool,
+    activation: Any,
+    has_int32_sums: bool = False,
+) -> None:
+    x, keeps = _as_wide_as(file, x, layer), not flattens and len(x.shape) != 2
+    constants = _constants(file, layer, x, _weights(layer), (1, 0), has_int32_sums)
+    if has_int32_sums and "bias" not in layer.arrays:
+        constants[1] = -1
+    file.write(layer, x, *constants, keepNumDims=keeps, **fused(activation))
+
+
+def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, *, suits_xnnpack: Any = None) -> None:
+    if layer.dtype == "uint8":
+        raise ValueError("a product of two activations must be int8 or int16, got uint8")
+    file.write(layer, a, _as_wide_as(file, b, layer))
+
+
+def _pool(
+    file: Builder, layer: Layer, x: Layer, *, window: Any, activation: Any = None, **sliding: Any
+) -> None:
+    lowest: Any = np.iinfo(x.dtype).min if x.holds_codes else -np.inf
+    images, options = _sliding(file, x, window, lowest, **sliding)
+    if layer.kind == "avg_pool" and images != file.index(x):
+        raise ValueError(f"an average can leave out only SAME padding, got {sliding['padding']}")
+    options["filterHeight"], options["filterWidth"] = window
+    file.write(layer, images, **options, **fused(activation))
+
+
+WRITERS = {
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "dense": _dense,
+    "matmul": _matmul,
+    **dict.fromkeys(("max_pool", "avg_pool"), _pool),
+}

@@ -1,0 +1,79 @@
+"""What lasts from step to step: the carries of a loop, and the variables of a streaming model."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from jaxquant._graph.layer import Layer
+from jaxquant._graph.loops import Loop
+from jaxquant.tflite._builder import Builder
+from jaxquant.tflite._flatbuffer import Subgraph
+from jaxquant.tflite._writers.movement import at_batch_of
+
+
+def write_loop(
+    file: Builder, loop: Loop, layers: Mapping[str, Layer], write: Callable[[Layer], None]
+) -> None:
+    """Each step has operators of its own, which share their weights."""
+    length, carried, seen = len(loop.places), {}, {}
+    for head in loop.heads("carry"):
+        first, like = (layers[name] for name in head.inputs)
+        x = file.converted(first, head.arrays["to"]) if head.holds_codes else first
+        carried[head.name] = (
+            at_batch_of(file, x, like) if first.kind == "constant" else file.index(x)
+        )
+    for head in loop.heads("step"):
+        parts, inputs = (
+            [file.like(head, name=head.name) for _ in loop.places],
+            [file.index(layers[head.inputs[0]])],
+        )
+        seen[head.name] = file.operator(
+            "UNPACK", "Unpack", inputs=inputs, output=parts, num=length, axis=1
+        )
+    file.steps |= {layer.name: [-1] * length for layer in loop.body}
+    for place in loop.places:
+        for layer in loop.inner:
+            file.indices.pop(layer.name, None)
+        file.indices |= carried | {name: parts[place] for name, parts in seen.items()}
+        for layer in loop.inner:
+            source = layers[layer.inputs[0]]
+            if (
+                layer.kind == "requantize"
+                and layer.dtype == source.dtype
+                and layer.has_params_of(source)
+            ):
+                file.indices[layer.name] = file.index(source)
+            else:
+                write(layer)
+        carried = {name: file.indices[after] for name, after in loop.successors.items()}
+        for layer in loop.body:
+            file.steps[layer.name][place] = file.indices[layer.name]
+
+
+def write_collect(file: Builder, layer: Layer, x: Layer, loop: Layer, *, index: int | None) -> None:
+    steps = file.steps[x.name]
+    if index is None:
+        file.write(layer, *steps, operator=("PACK", "Pack"), valuesCount=len(steps), axis=1)
+    else:
+        file.write(layer, steps[index], file.constant((-1, *layer.shape[1:])), operator=["RESHAPE"])
+
+
+def _handle(file: Builder, state: Layer) -> int:
+    output = file.tensor((), "resource")
+    return file.operator("VAR_HANDLE", "VarHandle", inputs=[], output=output, sharedName=state.name)
+
+
+def read_variables(file: Builder, states: Sequence[Layer]) -> list[int]:
+    """Gives their handles."""
+    if states:
+        file.operator("CALL_ONCE", "CallOnce", inputs=[], initSubgraphIndex=1)
+    handles = [_handle(file, state) for state in states]
+    for handle, state in zip(handles, states, strict=True):
+        file.write(state, handle, operator=["READ_VARIABLE"])
+    return handles
+
+
+def first_values(target: str, states: Sequence[Layer]) -> Subgraph | None:
+    start = Builder(target, (), ())
+    for state in states:
+        inputs = [_handle(start, state), start.constant(state.arrays["values"], state.params)]
+        start.operator("ASSIGN_VARIABLE", inputs=inputs)
+    return start.subgraph() if states else None
