@@ -14,11 +14,13 @@ from huggingface_hub import hf_hub_download
 from pretrained import compare, download
 from tokenizers import Tokenizer
 
+import jaxquant as jq
+
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-# The stream between the blocks has outliers, and so gets 16 bits. Each product reads 8.
-BYTES = ("*_lin", "*lin1", "matmul*", "softmax*", "gelu*")
+# The stream between the blocks and the hidden units have outliers, and so get 16 bits.
+BYTES = ("*.?_lin", "matmul*", "softmax*")
 RECIPE = jq.Recipe(
-    activations=16, smoothing=0.5, overrides=dict.fromkeys(BYTES, {"activations": 8})
+    activations=16, smoothing=0.5, overrides={name: {"activations": 8} for name in BYTES}
 )
 
 SUBJECTS = ["The film", "Her second novel", "This little restaurant", "The new album"]

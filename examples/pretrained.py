@@ -1,10 +1,19 @@
 """What the examples of pretrained transformers share: the download, and the comparison."""
 
+import functools
+import statistics
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
 import jax
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 from huggingface_hub import hf_hub_download
 from safetensors.numpy import load_file
+
+import jaxquant as jq
 
 
 def download(model: str, prefix: str) -> dict[str, jax.Array]:
@@ -51,6 +60,8 @@ def compare(fn: Any, weights: Any, batches: list[Any], recipe: jq.Recipe, path: 
 
     jq.tflite.save(model, path)
     run = Interpreter(str(path)).get_signature_runner()
-    given = examples[0] if isinstance(examples[0], dict) else {"input": examples[0]}
+    given = examples[0]
+    if not isinstance(examples[0], dict):
+        given = {"input": np.asarray(jq.quantize(examples[0], model.inputs[0].params).values)}
     reals = jq.QArray(run(**given)["output_0"], model.layers[-1].params).dequantize()
     print(f"LiteRT's first result, from {path}: {decibels(reals, expected[:1]):.1f} dB")

@@ -85,6 +85,28 @@ def test_resnet18_agrees_with_float():
     assert among_five > 95
 
 
+def figures_of(output):
+    """The decibels of the model, its megabytes and its share of float's, and LiteRT's decibels."""
+    return map(float, re.findall(r"([\d.]+) (?:dB|MB|of float)", output))
+
+
+@pytest.mark.long
+def test_distilbert_converts_whole(tmp_path):
+    output = run_example("distilbert.py", "--length", "32", "--output", tmp_path / "model.tflite")
+    decibels, megabytes, _, in_litert = figures_of(output)
+    assert min(decibels, in_litert) > 25
+    assert megabytes < 72
+
+
+@pytest.mark.long
+def test_dinov2_converts_whole(tmp_path):
+    decibels, _, share, in_litert = figures_of(
+        run_example("dinov2.py", "--output", tmp_path / "model.tflite")
+    )
+    assert min(decibels, in_litert) > 20
+    assert share < 0.3
+
+
 def test_the_person_detector(models):
     names = ("person_detect.tflite", "person.bmp", "no_person.bmp")
     output = run_example("inspect_tflite.py", *(models / name for name in names))

@@ -113,7 +113,9 @@ class _Watch:
             if node.kind == "embedding":
                 self._ranges[node.name].update(self._constants[node.name]["table"])
             elif "value" in node.options and node.inputs[0].kind == "requantize":
-                self._ranges[node.inputs[0].name].update(np.float32([node.options["value"]]))
+                self._ranges[node.inputs[0].name].update(
+                    np.array([node.options["value"]], np.float32)
+                )
         self._channels: dict[str, np.ndarray] = {}
         self._sample = Sample(self._plan)
 

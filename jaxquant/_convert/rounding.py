@@ -64,19 +64,14 @@ class _Rounding:
     def _inputs(self, node: Node) -> list[Node]:
         if node.kind == "loop":
             return self._inputs_of_loop(node)
-        takes_any = node in self._in_float or node.kind in _PLACES or self._passes_floats(node)
-        read = (
-            self._floats_of
-            if self._holds_floats(node)
-            else self.copies.get
-            if takes_any
-            else self.codes_of
-        )
-        others = node.inputs[len(node.operands) :]
-        return [
-            *map(read, node.operands),
-            *map(self._floats_of if node.mask else self.copies.get, others),
-        ]  # type: ignore[list-item]
+        if self._holds_floats(node):
+            operands = list(map(self._floats_of, node.operands))
+        elif node in self._in_float or node.kind in _PLACES or self._passes_floats(node):
+            operands = [self.copies[x] for x in node.operands]
+        else:
+            operands = list(map(self.codes_of, node.operands))
+        others = node.inputs[len(operands) :]
+        return operands + [self._floats_of(x) if node.mask else self.copies[x] for x in others]
 
     def _passes_floats(self, node: Node) -> bool:
         return (

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxquant._convert.nodes import Node, Read
 from jaxquant._convert.plan import Plan
-from jaxquant._convert.scales import SMOOTHED, SMOOTHING, Scales, float_key
+from jaxquant._convert.scales import SMOOTHED, SMOOTHING, Scales
 from jaxquant._tracing.reproducible import combine
 
 
@@ -32,7 +32,7 @@ def factors_of(extremes: np.ndarray, matrices: list[Any], strength: float) -> np
     # A channel that was silent, or that no weight reads, says nothing of its size.
     sizes, weights = (np.maximum(a / max(a.max(), 1e-30), 2.0**-10) for a in (sizes, weights))
     factors = sizes**strength / weights ** (1 - strength)
-    return np.float32(factors / np.median(factors))
+    return (factors / np.median(factors)).astype(np.float32)
 
 
 def _divided(constants: Any, factors: Any, read: Read) -> dict[str, Any]:
@@ -57,8 +57,7 @@ def with_smoothing(plan: Plan, scales: Scales) -> Plan:
             )
             twin = dataclasses.replace(copy, name=node.name + SMOOTHED, constants=constants)
             nodes[twin.name] = twin
-        elif node.kind == "dense" and float_key(node) not in scales:
-            if factors := scales.get(node.inputs[0].name + SMOOTHING):
-                copy.inputs = [nodes[node.inputs[0].name + SMOOTHED]]
-                copy.constants = functools.partial(_multiplied, node.constants, factors.scale)
+        elif node.kind == "dense" and (source := node.inputs[0].name) + SMOOTHING in scales:
+            copy.inputs, factors = [nodes[source + SMOOTHED]], scales[source + SMOOTHING].scale
+            copy.constants = functools.partial(_multiplied, node.constants, factors)
     return plan._replace(nodes=list(nodes.values()), outputs=[nodes[y.name] for y in plan.outputs])

@@ -31,12 +31,13 @@ def _reciprocal(a: jax.Array) -> jax.Array:
     return saturate(2 * two_over_one_plus(a))
 
 
-def _split(real: jax.Array) -> list[jax.Array]:
-    return [part.astype(np.int64) for part in split_multiplier(real)]
+def _split(real: jax.Array) -> tuple[jax.Array, jax.Array]:
+    multiplier, shift = split_multiplier(real)
+    return multiplier.astype(np.int64), shift.astype(np.int64)
 
 
 def _logarithm(total: jax.Array) -> jax.Array:
-    """From 19 bits after the point to 26: a rational function about `2**-0.25`, and whole octaves."""
+    """From 19 bits after the point to 26: whole octaves, and a rational function for the rest."""
     half_root, quarter_root = (round(2 ** (31 - power)) for power in (0.5, 0.25))
     room, other_room = (31 - _bit_length(a) for a in (total, high_multiply(total, half_root)))
     r = jnp.minimum(

@@ -20,7 +20,7 @@ from jaxquant._types.qtype import QType
 def _sigmoid_knots() -> np.ndarray:
     """`sigmoid(i / 24)` in 16 bits, each raised by half the sag of the chord that starts there."""
     start, middle, end = (2**16 / (1 + np.exp(-(np.arange(255) + i) / 24)) for i in (0, 0.5, 1))
-    return np.int64([*np.round(start + (middle - (start + end) / 2) / 2), 2**16 - 1])
+    return np.array([*np.round(start + (middle - (start + end) / 2) / 2), 2**16 - 1], np.int64)
 
 
 def _between_knots(magnitude: Any, bits: int, beyond: int, xp: Any) -> Any:

@@ -82,7 +82,7 @@ def define_round_sums(*operands: jax.Array, qtype: QType, count: int, is_mean: b
 
 def _exponentials(codes: jax.Array, scale: jax.Array, beta: float) -> tuple[jax.Array, jax.Array]:
     """Also gives their sum, which is taken from left to right."""
-    distances = np.arange(256, dtype=np.float32).reshape((1,) * (scale.ndim - 1) + (-1,))
+    distances: Any = np.arange(256, dtype=np.float32).reshape((1,) * (scale.ndim - 1) + (-1,))
     table = narrow(
         jnp.exp(multiply(multiply(-scale, jnp.float32(beta)), distances).astype(np.float64))
     )

@@ -1,6 +1,7 @@
 """Packs the tensors and operators of a new file. What is equal is stored once."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -80,7 +81,7 @@ class _Packer:
 
     def _sizes(self, shape: Shape) -> int:
         return self._once(
-            ("sizes", *shape), lambda: self.builder.CreateNumpyVector(np.int32(shape))
+            ("sizes", *shape), lambda: self.builder.CreateNumpyVector(np.array(shape, np.int32))
         )
 
     def _buffer(self, data: bytes) -> int:
@@ -136,8 +137,9 @@ class _Packer:
     def subgraph(self, graph: Subgraph, name: str) -> Any:
         # The steps of a loop repeat the records of their tensors.
         offsets = (
-            self._once(tuple(vars(t).values()), lambda t=t: self._tensor(t)) for t in graph.tensors
-        )  # type: ignore[misc]
+            self._once(tuple(vars(t).values()), functools.partial(self._tensor, t))
+            for t in graph.tensors
+        )
         return _table(
             "SubGraph",
             name=name,

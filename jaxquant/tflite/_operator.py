@@ -64,7 +64,7 @@ class OperatorReader:
         if isinstance(known := self.made.get(index, self.made.get(("constant", index))), Layer):
             return known
         check_shape(tensor.name, tensor.shape)
-        values = (
+        values: Any = (
             known if isinstance(known, np.ndarray) else values_of(tensor, *CODES, *PLAIN, "int64")
         )
         if values.dtype == np.int64:

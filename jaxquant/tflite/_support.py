@@ -104,8 +104,9 @@ def _check_softmax(layer: Layer, step: float) -> None:
         )
     if layer.shape[-1] > _LONGEST_SOFTMAX:
         warnings.warn(
-            f"the softmax {layer.name!r} has rows of {layer.shape[-1]}, and the kernel of the target "
-            f"{layer.target!r} aborts the process if over {_LONGEST_SOFTMAX} logits of a row are nearly "
-            'equal; leave the softmax to the caller, give it 16 bits, or use target="xnnpack"',
+            f"the softmax {layer.name!r} has rows of {layer.shape[-1]}, and the kernel of the "
+            f"target {layer.target!r} aborts the process if over {_LONGEST_SOFTMAX} logits of a "
+            "row are nearly equal; leave the softmax to the caller, give it 16 bits, or use "
+            'target="xnnpack"',
             stacklevel=6,
         )

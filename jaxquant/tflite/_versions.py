@@ -35,10 +35,8 @@ _BY_RANK |= {"MAXIMUM": 3, "MINIMUM": 3}
 def version_of(name: str, inputs: Sequence[Any], output: Any, options: Mapping[str, Any]) -> int:
     """Each tensor has a `shape`, a `dtype` and a `scale`."""
     x = inputs[2 if name == "TRANSPOSE_CONV" else 0] if inputs else output
-    least = [
-        1,
-        *_BY_TYPE.get(name, (1, 1))[slice(*{"int8": (0, 1), "int16": (1, 2)}.get(x.dtype, (0, 0)))],
-    ]
+    of_int8, of_int16 = _BY_TYPE.get(name, (1, 1))
+    least = [{"int8": of_int8, "int16": of_int16}.get(x.dtype, 1)]
     least += [_WITH_BOOLEANS.get(name, 1)] * (x.dtype == "bool")
     least += [_BY_RANK.get(name, 1)] * (len(x.shape) > 4)
     match name:

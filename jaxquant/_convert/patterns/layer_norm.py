@@ -73,8 +73,9 @@ def _outer_epsilon(root: Step) -> float:
     after = root.output.sole_user
     while after is not None and is_reshape(after):
         after = after.output.sole_user
-    is_added = after is not None and after.name == "add"
-    return sum(known_number(var) or 0 for var in after.inputs) if is_added else 0  # type: ignore[union-attr]
+    if after is None or after.name != "add":
+        return 0
+    return math.fsum(known_number(var) or 0 for var in after.inputs)
 
 
 def layer_norm(nodes: Nodes, region: Region) -> bool:
@@ -95,7 +96,7 @@ def layer_norm(nodes: Nodes, region: Region) -> bool:
     factor, outer = (of_x - of_zeros) / norm.variance(x).flat[0], _outer_epsilon(root)
     if not (factor > 0 and of_zeros >= 0 and outer >= 0):
         return False
-    epsilons = np.float32([of_zeros / factor, outer / math.sqrt(factor)]).tolist()
+    epsilons = np.array([of_zeros / factor, outer / math.sqrt(factor)], np.float32).tolist()
     norm = norm._replace(inner_epsilon=epsilons[0], outer_epsilon=epsilons[1])
     # With these in place of the statistics, the steps leave only the gain and the offset.
     statistics = {s.output: 0.0 for s in region.steps if s.name == "reduce_sum"} | {

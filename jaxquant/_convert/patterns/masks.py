@@ -50,9 +50,9 @@ def _link(nodes: Nodes, step: Step | None, x: Var) -> _Link | None:
         return _Link(step, "gain", gain if step.name == "mul" else 1 / gain)
     if step.name == "add" or (step.name == "sub" and step.inputs[0] is x):
         return _Link(step, "add", others[0], step.name == "sub")
-    if step.name == "select_n" and plain.is_simple(step):
-        if (known_number(others[1]) or 0) <= -LEAST_NEVER:
-            return _Link(step, "select", others[0], step.inputs[1] is x)
+    is_selection = step.name == "select_n" and plain.is_simple(step)
+    if is_selection and (known_number(others[1]) or 0) <= -LEAST_NEVER:
+        return _Link(step, "select", others[0], step.inputs[1] is x)
     return None
 
 
@@ -81,11 +81,13 @@ def _way_to_softmax(nodes: Nodes, step: Step, x: Var) -> tuple[list[_Link], Soft
         links.append(link)
         x, after = link.step.output, link.step.output.sole_user
     users = list(filter(None, x.users)) if links else []
-    if {"reduce_max", "exp"} & {user.name for user in users} and any(
-        _is_mask(nodes, link) for link in links
+    may_end = any(user.name in ("reduce_max", "exp") for user in users)
+    if (
+        may_end
+        and any(_is_mask(nodes, link) for link in links)
+        and (found := find_softmax(nodes, x))
     ):
-        if found := find_softmax(nodes, x):
-            return links, found
+        return links, found
     way = next(filter(None, (_with_where(nodes, user, x) for user in users)), None)
     return way and ([*links, way[0]], way[1])
 
@@ -125,7 +127,11 @@ def _give(nodes: Nodes, logits: Var, links: Sequence[_Link], softmax: Softmax) -
             gain *= other
             addend = addend if addend is zeros else _times(addend, other)
         else:
-            options = {"role": role, "is_inverse": is_inverse, "is_first": addend is zeros}
+            options: dict[str, Any] = {
+                "role": role,
+                "is_inverse": is_inverse,
+                "is_first": addend is zeros,
+            }
             addend = derive(functools.partial(_masked, **options), addend, other)
     nodes.taken |= {link.step for link in links}
     others = [link.other for link in links if isinstance(link.other, Var)]

@@ -17,7 +17,7 @@ def take_pixels(nodes: Nodes, var: Var) -> tuple[Var, QParams | None]:
     if step.name != "convert_element_type" or not step.output.is_float:
         return var, None
     result, limits, steps = var, np.iinfo(var.dtype), [step]
-    values = {step.output: np.float64([0, 1])}
+    values = {step.output: np.array([0, 1], np.float64)}
     while (found := probe(step.output, values)) is not None:
         offset, scale = found[0], found[1] - found[0]
         if MIN_SCALE < scale < 2**64 and limits.min <= -offset / scale <= limits.max:

@@ -113,9 +113,8 @@ def _moved_axes(step: Step) -> dict[int, int] | None:
 
 def _spread(constant: Var) -> set[int]:
     """The axes along which it may hold different numbers."""
-    if (step := constant.source) is not None and constant.weight is None:
-        if step.name in ELEMENTWISE:
-            return set().union(*map(_spread, step.inputs))
+    if (step := constant.source) is not None and step.name in ELEMENTWISE:
+        return set().union(*map(_spread, step.inputs))
     if step is not None and (moved := _moved_axes(step)) is not None:
         return {moved[axis] for axis in _spread(step.inputs[0])}
     return set(long_axes(constant))

@@ -60,9 +60,10 @@ def _as_softmax(nodes: Nodes, region: Region, kind: str) -> Softmax | None:
         return None
     for axis, beta in _proposals(region, is_log).items():
         term = _term_of_result(region, axis)
-        if term and term.is_exponential is (not is_log) and term.axis == moved[axis]:
-            if _adds_up(region, axis, beta, is_log):
-                return Softmax(region, axis, beta, term.stops_gradient, kind)
+        if term is None or (term.axis, term.is_exponential) != (moved[axis], not is_log):
+            continue
+        if _adds_up(region, axis, beta, is_log):
+            return Softmax(region, axis, beta, term.stops_gradient, kind)
     return None
 
 

@@ -53,7 +53,7 @@ def _pad(
     return _pad_floats(x.values, value=jnp.asarray(code).astype(x.values.dtype), **options)
 
 
-def _resize(target: str, x: QArray, *, to: QParams, size: Any, method: str, **flags: bool) -> Any:
+def _resize(target: str, x: QArray, *, to: QParams, size: Any, method: str, **flags: Any) -> Any:
     if target == XNNPACK and method == "bilinear" and x.qtype.bits <= 8:
         sizes = zip(x.shape[1:3], size, strict=True)
         return _xnnpack.resize_bilinear(x.values, [Sampling(*pair, **flags) for pair in sizes])

@@ -121,6 +121,10 @@ def _weights_and_bias(constants: Any, options: Any, params: Any) -> dict[str, An
     return {"w": quantize(constants["w"], params.weights), "bias": params.bias}
 
 
+_CONVOLUTIONS: dict[str, Callable[..., Any]] = {
+    "conv": functools.partial(_product, ops.conv, "double"),
+    "conv_transpose": _conv_transpose,
+}
 KINDS = [
     Kind(
         name="dense",
@@ -143,10 +147,7 @@ KINDS = [
             input_widths=("same",),
             keeps_examples_apart=always,
         )
-        for name, operator in [
-            ("conv", functools.partial(_product, ops.conv, "double")),
-            ("conv_transpose", _conv_transpose),
-        ]
+        for name, operator in _CONVOLUTIONS.items()
     ),
     Kind(
         name="matmul",

@@ -29,7 +29,7 @@ def _softmax(target: str, x: QArray, *mask: jax.Array, to: QParams, beta: float)
 
 
 def _softmax_in_float(x: jax.Array, *mask: jax.Array, beta: float) -> jax.Array:
-    return jax.nn.softmax(beta * x + jnp.maximum(*mask, NEVER) if mask else beta * x)
+    return jax.nn.softmax(beta * x + jnp.maximum(mask[0], NEVER) if mask else beta * x)
 
 
 def _log_softmax(target: str, x: QArray, *, to: QParams, beta: float | None = None) -> Any:

@@ -15,7 +15,7 @@ from jaxquant.tflite._tensors import params_of, require_type, values_of
 
 
 def _for_one_example(op: OperatorReader, x: Layer) -> Layer:
-    """A constant that is repeated for each example, as it was before. A concatenation repeats it."""
+    """Undoes the repeating of a constant for each example, which a concatenation does itself."""
     source = op.graph.layers[x.inputs[0]] if x.kind == "broadcast" else x
     is_repeated = source.kind == "constant" and source.shape == (1, *x.shape[1:])
     return source if is_repeated and (not x.holds_codes or source.has_params_of(x)) else x

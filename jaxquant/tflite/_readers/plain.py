@@ -73,7 +73,7 @@ def _quantize(op: OperatorReader) -> None:
     if (x := op.tensor(0)).type == "int32":
         if x.scale.size != 1 or not 0 < x.scale[0] < np.inf:
             raise ValueError(f"tensor {x.name!r} must have one positive scale, got {x.scale}")
-        sums = cast(x.scale[0], np.float32), cast(np.int32(x.zero_point.sum()), np.int32)
+        sums = cast(x.scale[0], np.float32), cast(np.array(x.zero_point.sum()), np.int32)
         return op.gives("quantize", [op.layer(0)], {"sums": sums})
     if x.type != "float32":
         params_of(x)

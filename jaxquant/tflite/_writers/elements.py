@@ -25,7 +25,7 @@ from jaxquant.tflite._schema import (
 _LEAST_EPSILON = 1e-30  # Without one, a row of equal codes would give NaN.
 
 
-def fused(activation: Any) -> dict[str, int]:
+def fused(activation: Any) -> dict[str, Any]:
     bounds = as_bounds(activation)
     return {
         "fusedActivationFunction": FUSED_ACTIVATIONS.index(None if bounds == UNBOUNDED else bounds)
@@ -103,7 +103,7 @@ def _table(file: Builder, layer: Layer, x: Layer, **_: Any) -> None:
         options=layer.options,
         target=layer.target,
     )
-    first = np.int32([-limits.min])
+    first = np.array([-limits.min], np.int32)
     _idiom(file, layer, x, "table", np.int32, first=first, table=file.constant(table, layer.params))
 
 
@@ -123,14 +123,14 @@ def _softmax(
     file: Builder, layer: Layer, x: Layer, *mask: Layer, beta: float | None = None
 ) -> None:
     if mask:
-        given = {"beta": np.float32([beta]), "never": np.float32([NEVER])}
+        given = {"beta": np.array([beta], np.float32), "never": np.array([NEVER], np.float32)}
         _idiom(file, layer, x, "softmax", mask=file.index(*mask), **given)
     elif layer.kind == "softmax":
         file.write(layer, x, beta=beta)
     elif beta is None:
         file.write(layer, x)
     else:
-        _idiom(file, layer, x, layer.kind, beta=np.float32([beta]))
+        _idiom(file, layer, x, layer.kind, beta=np.array([beta], np.float32))
 
 
 def _norm(
@@ -139,13 +139,13 @@ def _norm(
     vectors = {
         name: np.broadcast_to(layer.arrays[name], x.shape[-1:]) for name in ("gain", "offset")
     }
-    inner, outer = np.float32([[max(inner_epsilon, _LEAST_EPSILON)], [outer_epsilon]])
+    inner, outer = np.array([[max(inner_epsilon, _LEAST_EPSILON)], [outer_epsilon]], np.float32)
     _idiom(
         file,
         layer,
         x,
         layer.kind,
-        axis=np.int32([-1]),
+        axis=np.array([-1], np.int32),
         inner_epsilon=inner,
         outer_epsilon=outer,
         **vectors,

@@ -1,6 +1,6 @@
 """Layers that move or repeat elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -129,7 +129,7 @@ def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
     file.write(layer, file.constant(table, layer.params), index, operator=OPERATORS["gather"])
 
 
-WRITERS = {
+WRITERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("slice", "split"), _slice),
     "transpose": lambda file, layer, x, axes: file.write(layer, x, file.constant(axes)),
     **dict.fromkeys(("gather", "gather_nd"), Builder.write),

@@ -1,6 +1,7 @@
 """Layers with weights or a window, and the product of two activations."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,7 @@ def _spread(w: QArray, axes: list[Phases], groups: int) -> tuple[QArray, list[Ph
         slice(last, last + a.span, a.dilation) for a, (last, _) in zip(axes, extra, strict=True)
     ]
     for group, part in enumerate(np.split(np.arange(columns), groups)):
-        codes[(*taps, slice(group * depth, (group + 1) * depth), part)] = values[..., part]
+        codes[taps[0], taps[1], group * depth : (group + 1) * depth, part] = values[..., part]
     widened = [
         Phases(span, a.stride, 1, a.before + last, a.after + first)
         for a, span, (last, first) in zip(axes, spans, extra, strict=True)
@@ -215,7 +216,7 @@ def _pool(
     file.write(layer, images, **options, **fused(activation))
 
 
-WRITERS = {
+WRITERS: dict[str, Callable[..., None]] = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "dense": _dense,
