@@ -56,7 +56,8 @@ class PixelTable : PixelLayout {
     const int64_t channels = windows.channels, first_channel = first_column / multiplier;
     const int64_t read = round_up(columns, kPanelColumns * code_size);
     // Pixels so near the buffer's end that a whole panel would pass it are read from a copy.
-    const int64_t tail = read == columns && multiplier == 1 ? 0 : std::min(read, end_ - images);
+    const int64_t tail =
+        read == columns && multiplier == 1 ? 0 : std::min<int64_t>(read, end_ - images);
     const uint8_t* const last = end_ - tail;
     if (tail > 0) std::memcpy(last_bytes_, last, tail);
 

@@ -23,7 +23,7 @@ JQ_INLINE void add_block(const uint8_t* const* lines, int column, const int16_t*
   }
 }
 
-JQ_INLINE void put_in_order(int32_t* sums, int64_t count) {
+[[maybe_unused]] JQ_INLINE void put_in_order(int32_t* sums, int64_t count) {
   for (int32_t dealt[4][kLanes]; count > 0; count -= 4 * kLanes, sums += 4 * kLanes) {
     __builtin_memcpy(dealt, sums, sizeof dealt);
     for (int i = 0; i < kLanes; ++i) {
