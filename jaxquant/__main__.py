@@ -19,7 +19,7 @@ def main() -> None:
         "numpy": np.__version__,
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
-        "extension": f"built for jaxlib {native.jaxlib_version} or newer" if native else "missing",
+        "extension": f"built on jaxlib {native.jaxlib_version}" if native else "missing",
         "cpu features": " ".join(native.cpu_features()) if native else "unknown",
         "back ends": " ".join(backend.backends()),
         "in use": backend.backends()[0] if requested == backend.AUTO else requested,

@@ -23,6 +23,23 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
+def _refusal(native: ModuleType) -> Exception | None:
+    """What jaxlib raises on being given the handlers, if anything.
+
+    JAX holds registrations back until the CPU back end starts, which then fails if XLA refuses
+    one. No header says which old versions of the FFI XLA accepts. So the handlers are first tried
+    under other names, through an undocumented function of jaxlib that registers at once.
+    """
+    handlers = native.targets("cpu") | {PLAN_TARGET: native.plan_target()}
+    try:
+        register = importlib.import_module("jaxlib._jax").register_custom_call_target
+        for target, handler in handlers.items():
+            register(f"{target}_probe", handler, "cpu", api_version=1)
+    except Exception as error:  # Without that function, too, registering is not known to be safe.
+        return error
+    return None
+
+
 def _load_extension() -> ModuleType | None:
     cure = "Reinstall jaxquant with a C++17 compiler at hand (in a checkout: pip install -e .)"
     try:
@@ -33,9 +50,11 @@ def _load_extension() -> ModuleType | None:
         if native.version != __version__:
             problem = f"belong to version {native.version}, not {__version__}"
         elif _release(native.jaxlib_version) > _release(jaxlib.version.__version__):
-            # Registering these handlers would break XLA's whole CPU back end.
             problem = f"need jaxlib {native.jaxlib_version}, not {jaxlib.version.__version__}"
             cure = f"Upgrade with: pip install 'jax>={native.jaxlib_version}'"
+        elif refusal := _refusal(native):
+            problem = f"cannot be registered with jaxlib {jaxlib.version.__version__} ({refusal})"
+            cure = f"Upgrade jaxquant, or go back with: pip install 'jax=={native.jaxlib_version}'"
         else:
             for platform, xla_name in (("cpu", "cpu"), (CUDA, "CUDA")):
                 for target, handler in native.targets(platform).items():

@@ -12,6 +12,38 @@ from jaxquant import _native
 
 QUANTIZE = "import jaxquant as jq; print(jq.backends(), jq.quantize(1.7, jq.QParams(1)).values)"
 
+# Makes one real handler tell XLA that it was built on version 0.0 of the FFI, which has expired.
+EXPIRE = """
+import ctypes, importlib.util, sys
+from importlib.machinery import PathFinder
+import jax
+
+folders = importlib.util.find_spec("jaxquant").submodule_search_locations
+native = importlib.util.module_from_spec(PathFinder.find_spec("jaxquant._native", folders))
+native.__spec__.loader.exec_module(native)
+sys.modules["jaxquant._native"] = native
+
+Handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+targets, plan = dict(cpu=native.targets("cpu"), cuda=dict()), native.plan_target()
+native.targets, native.plan_target = targets.get, lambda: plan
+name = sys.argv[1]
+holder = plan if name in plan else targets["cpu"]
+real = Handler(address_in(holder[name], None))
+
+@Handler
+def expired(frame):
+    error = real(frame)
+    extension = ctypes.c_void_p.from_address(frame + 8).value  # XLA_FFI_CallFrame.extension_start
+    metadata = ctypes.c_void_p.from_address(extension + 24).value
+    ctypes.c_int.from_address(metadata + 28).value = 0  # api_version.minor_version
+    return error
+
+holder[name] = jax.ffi.pycapsule(expired)
+"""
+
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
@@ -23,8 +55,12 @@ def python(*arguments, **environment):
 
 def test_order():
     assert jq.backends()[-2:] == ("portable", "jnp")
-    for name, feature in [("avx512", "avx512vl"), ("avx2", "avx2"), ("neon", "neon")]:
-        assert (name in jq.backends()) == (feature in _native.cpu_features())
+    needs = {"amx": "amx_int8", "vnni": "avx512_vnni", "avx512": "avx512vl"}
+    needs |= {name: name for name in ("avx_vnni", "avx2", "i8mm", "dotprod", "neon")}
+    usable = [name for name, feature in needs.items() if feature in _native.cpu_features()]
+    *built, _ = _native.call_counts()
+    assert built[:1] == usable[:1]  # A build for this host alone may lack the lesser sets.
+    assert built == [name for name in usable if name in built]
 
 
 def test_a_jitted_function_follows_the_choice():
@@ -74,6 +110,23 @@ def test_an_unusable_extension_warns_once_and_falls_back(extension, words):
     assert result.stdout == "('jnp',) 2\n"
     assert result.stderr.count("RuntimeWarning") == 1
     assert words in result.stderr
+
+
+@pytest.mark.parametrize("handler", ["jaxquant_block_product_v1", "execute"])
+@pytest.mark.parametrize("start", ["pass", "jax.devices()"], ids=["unstarted", "started"])
+def test_a_jaxlib_that_refuses_a_handler_warns_once_and_falls_back(handler, start):
+    result = python("-c", f"{EXPIRE}{start}; {QUANTIZE}", handler)
+    assert result.stdout == "('jnp',) 2\n", result.stderr
+    assert result.stderr.count("RuntimeWarning") == 1
+    assert "cannot be registered with jaxlib" in result.stderr
+    assert "API version (0.0)" in result.stderr
+
+
+def test_unprobed_such_a_handler_would_break_the_cpu_back_end():
+    register = "jax.ffi.register_ffi_target(name, holder[name]); print('accepted'); jax.devices()"
+    result = python("-c", EXPIRE + register, "jaxquant_quantize_v1")
+    assert result.stdout == "accepted\n"
+    assert "Unable to initialize backend 'cpu'" in result.stderr
 
 
 def test_other_platforms_get_the_jnp_lowering():
