@@ -13,6 +13,7 @@ import optax
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
+from tqdm import trange
 
 import jaxquant as jq
 
@@ -38,7 +39,7 @@ def train(logits: Callable[[Any], jax.Array], start: Any, labels: Any, rate: flo
         return optax.apply_updates(trained, updates), state
 
     trained, state = start, optimizer.init(start)
-    for _ in range(150):
+    for _ in trange(150, desc="training", leave=False, disable=None):
         trained, state = step(trained, state)
     return trained
 
@@ -64,6 +65,7 @@ def main() -> None:
         name: {"w": initialize(jax.random.key(seed), shape), "b": jnp.zeros(shape[-1])}
         for seed, (name, shape) in enumerate(shapes.items())
     }
+    print("Training in float32, then quantizing to int8", flush=True)
     weights = train(lambda weights: network(weights, x), weights, y, 5e-3)
     results = {"float32": network(weights, test_x)}
 
@@ -73,6 +75,7 @@ def main() -> None:
     results["int8"] = model(test_x).values
     print(jq.report(network, model, weights, test_x))
 
+    print("\nQuantizing the weights to 2 bits, then fine-tuning", flush=True)
     with warnings.catch_warnings(action="ignore"):  # it rightly says that 2 bits need training
         scales = jq.calibrate(network, weights, batches, recipe=jq.Recipe(weights=2))
     results["2-bit weights"] = jq.simulate(network, scales)(weights, test_x)

@@ -27,7 +27,7 @@ JQ_DECLARE(i8mm)
 
 namespace {
 
-// JQ_HAS_<set> is defined where the compiler could build that set.
+// JQ_HAS_<set> is defined where that set was built.
 std::deque<Backend> find_usable() {
   std::deque<Backend> backends;
   const auto add = [&](const char* name, const Kernels& kernels, const ProductKernels& product,
@@ -47,7 +47,8 @@ std::deque<Backend> find_usable() {
   add(JQ_SET(avx_vnni, avx2), {"avx_vnni"});
 #endif
 #if JQ_HAS_avx512
-  if (!add(JQ_SET(avx512, avx512), {"avx512f", "avx512bw", "avx512dq", "avx512vl"})) {
+  if (!add(JQ_SET(avx512, avx512),
+           {"avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl"})) {
     return backends;
   }
 #endif
