@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks import report, timing
 
-SUITES = ("primitives", "training", "layers", "operators", "conversion", "blocks")
+SUITES = ("primitives", "training", "layers", "operators", "conversion", "blocks", "widths")
 
 
 def main() -> None:
@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=(*SUITES, "models", "language", "gpu", "gpu_products"),
+        choices=(*SUITES, "models", "language", "transformers", "gpu", "gpu_products"),
         default=SUITES,
         type=str.lower,
     )

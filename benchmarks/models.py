@@ -2,7 +2,6 @@
 
 import functools
 import os
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 
 import jaxquant as jq
 from benchmarks import detector
-from benchmarks.peers import lite_rt
+from benchmarks.peers import lite_rt, saved
 from benchmarks.timing import EMPTY, OURS, Contenders, Row, empty_call, jitted
 from tests import litert
 
@@ -33,9 +32,7 @@ DETECTOR = "a detector like YOLOv8n"
 def file_of(name: str) -> bytes:
     if name != DETECTOR:
         return (FOLDER / f"{MODELS[name]}.tflite").read_bytes()
-    with tempfile.TemporaryDirectory() as folder:
-        jq.tflite.save(detector.converted(), path := Path(folder, "detector.tflite"))
-        return path.read_bytes()
+    return saved(detector.converted())
 
 
 def codes_of(result: Any) -> Any:
@@ -50,6 +47,9 @@ def contenders(name: str, batch: int) -> Contenders:
     print(f"{name} is loaded and compiled after {time.perf_counter() - start:.1f} s")
     on_device = jax.device_put(x)
     found["jaxquant, without jit"] = lambda: jax.block_until_ready(codes_of(model(on_device)))
+    for target in "xnnpack", "micro":
+        other = jq.tflite.load(content, target=target)
+        found[f"jaxquant, as {target}"] = jitted(lambda x, other=other: codes_of(other(x)), x)
     found[EMPTY] = empty_call()
 
     content = litert.repaired(content)

@@ -1,7 +1,9 @@
 """Other libraries as contenders, with as many threads as XLA has."""
 
+import tempfile
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 
+import jaxquant as jq
 from benchmarks.timing import THREADS
 from tests import litert
 
@@ -38,6 +41,12 @@ def onnx_runtime(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
     return lambda: session.run(None, inputs)[0]
+
+
+def saved(model: jq.Model) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        jq.tflite.save(model, path := Path(folder, "model.tflite"))
+        return path.read_bytes()
 
 
 def lite_rt(model: bytes, *inputs: np.ndarray) -> Callable[[], np.ndarray]:

@@ -9,7 +9,7 @@ import cpuinfo
 import jax
 import matplotlib.pyplot as plt
 
-from benchmarks.timing import BACKEND, EMPTY, IN_MODEL, LIMIT, OURS, THREADS, Result
+from benchmarks.timing import BACKEND, CUDA, EMPTY, FLOAT, IN_MODEL, LIMIT, OURS, THREADS, Result
 
 _PACKAGES = {
     "ONNX Runtime": "onnxruntime",
@@ -23,6 +23,8 @@ _OUR_CHOICES = (
     "jaxquant, without jit",
     "jaxquant, unpacked",
     "jaxquant, 8 bits",
+    "jaxquant, as xnnpack",
+    "jaxquant, as micro",
 )
 
 
@@ -42,6 +44,8 @@ def _ratios(result: Result) -> dict[str, float]:
     ratios["× fastest"] = min(times.values()) / ours
     if empty and ours > 1.5 * empty:  # The difference of near times would be noise.
         ratios["the same, less the empty call"] = min(times.values()) / (ours - empty)
+    if FLOAT in times and len(times) > 1 and "jnp" not in times and BACKEND != CUDA:
+        ratios["× float32"] = times[FLOAT] / ours
     if result.row.tolerance:
         exact = [time for name, time in times.items() if name not in result.inexact]
         ratios["× fastest exact"] = min(exact) / ours
@@ -83,6 +87,9 @@ def write(suite: str, results: list[Result], folder: Path) -> Path:
     if "jnp" in names:
         _plot(results, [name for name in names if name != EMPTY], page.with_suffix(".png"))
         figure = f"![Speed relative to jnp]({page.stem}.png)\n\n"
+    elif suite == "models":
+        _plot_ratios(results, f"{hardware}, {BACKEND}", page.with_suffix(".png"))
+        figure = f"![Speed relative to XNNPACK]({page.stem}.png)\n\n"
     page.write_text(
         f"# Benchmark: {suite}\n\n"
         f"{hardware}, back end `{BACKEND}`; "
@@ -93,6 +100,27 @@ def write(suite: str, results: list[Result], folder: Path) -> Path:
         encoding="utf-8",
     )
     return page
+
+
+def _plot_ratios(results: list[Result], hardware: str, path: Path) -> None:
+    cases = list(dict.fromkeys(result.row.case for result in results))
+    groups = [
+        (name, list(rows)) for name, rows in itertools.groupby(results, lambda r: r.row.group)
+    ]
+    figure, panel = plt.subplots(figsize=(8, 2.9), layout="constrained")
+    for index, (name, rows) in enumerate(groups):
+        places = [cases.index(r.row.case) + (index + 0.5) * 0.8 / len(groups) - 0.4 for r in rows]
+        ratios = [_ratios(result)["× fastest"] for result in rows]
+        bars = panel.barh(places, ratios, 0.8 / len(groups), label=name)
+        panel.bar_label(bars, fmt="%.2f", fontsize=8, padding=2)
+    panel.axvline(1, color="black", linewidth=1)
+    panel.set_yticks(range(len(cases)), cases)
+    panel.set(
+        xlabel=f"speed relative to LiteRT with XNNPACK ({hardware})", ylim=(len(cases) - 0.5, -0.5)
+    )
+    panel.margins(x=0.08)
+    panel.legend()
+    figure.savefig(path, dpi=90)
 
 
 def _plot(results: list[Result], names: list[str], path: Path) -> None:

@@ -77,7 +77,7 @@ def reviews(length: int) -> list[dict[str, np.ndarray]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--length", type=int, default=128, choices=(32, 64, 128, 256, 512))
+    parser.add_argument("--length", type=int, default=128, choices=(16, 32, 64, 128, 256, 512))
     parser.add_argument("--output", type=Path, default=Path("distilbert.tflite"))
     arguments = parser.parse_args()
     batches = reviews(arguments.length)

@@ -7,7 +7,6 @@ import sys
 
 import flatbuffers
 import numpy as np
-import pytest
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
@@ -164,6 +163,8 @@ class Runtime:
 
     def _in_micro(self, inputs):
         if self._made is None:
+            import pytest  # which the benchmarks do without
+
             runtime = pytest.importorskip("tflite_micro.python.tflite_micro.runtime")
             self._made = runtime.Interpreter.from_bytes(self._model, arena_size=2**25)
         for index, values in enumerate(inputs):

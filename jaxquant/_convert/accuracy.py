@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxquant._convert.float_steps import compute_in_float
 from jaxquant._convert.never import least_never
-from jaxquant._convert.nodes import GIVEN, Node, Place
+from jaxquant._convert.nodes import GIVEN, Node
+from jaxquant._convert.placing import Place
 from jaxquant._convert.plan import Plan, Tensors
 from jaxquant._graph.kinds.softmax import LEAST_NEVER
 from jaxquant._tracing.program import Var, steps_to

@@ -4,7 +4,8 @@ import collections
 from collections.abc import Iterable, Sequence
 
 from jaxquant._convert.float_steps import compute_in_float
-from jaxquant._convert.nodes import Node, Nodes, Place, ancestors, before_products
+from jaxquant._convert.nodes import Node, ancestors, before_products
+from jaxquant._convert.placing import Nodes, Place
 from jaxquant._tracing.noise import NOISY_STEPS
 from jaxquant._tracing.primitives import (
     COMPARISONS,

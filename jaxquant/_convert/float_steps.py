@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxquant._convert.nodes import Node, Place
+from jaxquant._convert.nodes import Node
+from jaxquant._convert.placing import Place
 from jaxquant._tracing.program import Var
 from jaxquant._tracing.routine import Routine
 from jaxquant._types.qparams import Shape

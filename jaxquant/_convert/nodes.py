@@ -1,13 +1,7 @@
-"""Layers that are still in float, and how the function's values lie in their tensors.
-
-The function is traced for one example. Every node's tensor has the examples on axis 0, so the
-nodes serve any batch. Reshapes and transposes are only noted, and become nodes when a layer needs
-another layout.
-"""
+"""Layers that are still in float, and the walk over them."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -19,12 +13,9 @@ from jaxquant._graph.kind import REFERENCE, Kind
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.kinds.activations import clamp
 from jaxquant._graph.loops import HEADS, Loop, Results, run_loop, with_loops
-from jaxquant._tracing.primitives import long_axes
-from jaxquant._tracing.program import Step, Var, steps_to
+from jaxquant._tracing.program import Step, Var
 from jaxquant._types.qparams import QParams, Shape
 
-# For each axis of a tensor, the axes of a value that are merged into it.
-Layout = list[tuple[int, ...]]
 Read = Callable[[Var], jax.Array]
 GIVEN = ("input", *HEADS)  # the kinds whose values no step of the function computes
 
@@ -198,139 +189,3 @@ def before_products(nodes: Sequence[Node]) -> set[Node]:
         if not node.is_product and found.issuperset(node.inputs):
             found.add(node)
     return found
-
-
-class Place(NamedTuple):
-    node: Node
-    order: list[int]  # the value's long axes, from the slowest in the tensor to the fastest
-
-
-def shape_in(layout: Layout, var: Var) -> Shape:
-    """A scalar takes any layout."""
-    return tuple(math.prod(var.shape[a] for a in group) if var.shape else 1 for group in layout)
-
-
-def order_in(layout: Layout, var: Var) -> list[int]:
-    return [axis for group in layout for axis in group if var.shape[axis] != 1]
-
-
-def plain_layout(axes: Iterable[int]) -> Layout:
-    return [(), *((axis,) for axis in axes)]
-
-
-def laid_out(array: jax.Array, layout: Layout, var: Var, dtype: Any = np.float32) -> jax.Array:
-    """`array` is the value of `var`."""
-    named = [axis for group in layout for axis in group if var.shape]
-    order = named + [axis for axis in range(len(var.shape)) if axis not in named]
-    return jnp.transpose(array, order).reshape(shape_in(layout, var)).astype(dtype)
-
-
-def stand_in(shape: Sequence[int], dtype: Any = np.float32) -> Var:
-    """A value between two nodes that the function itself never has."""
-    return Var(tuple(shape), np.dtype(dtype), varies=True)
-
-
-class Nodes:
-    """What the patterns build.
-
-    A varying value that no pattern has placed is left in float, unless `place_plain` takes it.
-    """
-
-    def __init__(self, reading: Reading, place_plain: Callable[["Nodes", Var], bool]) -> None:
-        self.reading, self._place_plain = reading, place_plain
-        # What simple steps make of the inputs alone, and whether integers or booleans lead to it.
-        self.sides: dict[Var, bool] = {}
-        self.compacts: dict[Var, Var] = {}  # such values, without the axes that only repeat them
-        self.as_integers: set[Node] = set()  # whose floats must not be rounded
-        self.all: list[Node] = []
-        self.in_float: dict[Var, Node] = {}  # their steps are filled in after the last pattern
-        self.taken: set[Step] = set()
-        self.reasons: dict[Step, str] = {}  # why a step is in float, if not for its primitive
-        self._places: dict[Var, Place] = {}
-
-    def add(self, kind: str, inputs: Sequence[Node], shape: Shape, /, **options: Any) -> Node:
-        dtype = inputs[0].dtype if KINDS[kind].keeps_params else np.float32
-        self.all.append(Node(kind, inputs, shape, options, dtype=dtype))
-        return self.all[-1]
-
-    def place(self, var: Var, node: Node, layout: Layout) -> None:
-        self._places[var] = Place(node, order := order_in(layout, var))
-        if not node.value and (var.source or node.kind in GIVEN):
-            node.value = var, tuple(order)
-
-    def place_alike(self, var: Var, other: Var) -> None:
-        node, order = self.locate(other)
-        self.place(var, node, plain_layout(order))
-
-    def give(
-        self, var: Var, layout: Layout, kind: str, inputs: Sequence[Node], /, **options: Any
-    ) -> Node:
-        """Adds the node whose tensor holds `var`."""
-        node = self.add(kind, inputs, shape_in(layout, var), **options)
-        self.place(var, node, layout)
-        return node
-
-    def is_placed(self, var: Var) -> bool:
-        return var in self._places
-
-    def locate(self, var: Var) -> Place:
-        if var not in self._places and not self._place_plain(self, var):
-            self._add_float(var)
-        return self._places[var]
-
-    def layout(self, var: Var, with_axes: Iterable[int] = ()) -> Layout:
-        """Has an axis for each long axis and each of `with_axes`. It is the tensor's if it can."""
-        node, order = self.locate(var)
-        if not set(with_axes) <= set(order):
-            return plain_layout(sorted({*order, *with_axes}))
-        if node.shape[0] != 1 or not _has_sizes(node, var, order):
-            return plain_layout(order)
-        axes = iter(order)
-        return [() if size == 1 else (next(axes),) for size in node.shape]
-
-    def image_layout(self, var: Var, spatial: Iterable[int]) -> Layout:
-        """NHWC, with at most two axes among H and W. It is the tensor's if it can."""
-        layout = self.layout(var, axes := set(spatial))
-        if len(layout) == 4 and axes <= {*layout[1], *layout[2]}:
-            return layout
-        groups: Layout = [(), (), *(group for group in layout if set(group) & axes)]
-        return [(), *groups[-2:], tuple(a for a in self.locate(var).order if a not in axes)]
-
-    def arrange(self, var: Var, layout: Layout) -> Node:
-        """A node whose tensor is `var` in that layout."""
-        if not var.varies:
-            node = self.add("constant", [], shape_in(layout, var))
-            node.constants = lambda read: {"values": laid_out(read(var), layout, var)}
-            return node
-        wanted = [axis for group in layout for axis in group if axis in long_axes(var)]
-        return self._reshaped(self.in_order(var, wanted), shape_in(layout, var))
-
-    def in_order(self, var: Var, wanted: list[int]) -> Node:
-        """A node whose tensor has the long axes of `var` in that order, whatever its shape."""
-        node, order = self.locate(var)
-        if wanted == order:
-            return node
-        layout = self.layout(var)
-        node, moved = self._reshaped(node, shape_in(layout, var)), iter(wanted)
-        axes = tuple(layout.index((next(moved),)) if group else i for i, group in enumerate(layout))
-        return self.add("transpose", [node], tuple(node.shape[i] for i in axes), axes=axes)
-
-    def _reshaped(self, node: Node, shape: Shape) -> Node:
-        if node.shape == shape:
-            return node
-        return self.add("reshape", [node], shape, shape=(-1, *shape[1:]))
-
-    def give_float(self, var: Var, kind: str = "float") -> Node:
-        node = self.give(var, plain_layout(long_axes(var)), kind, [])
-        node.dtype = np.float32 if var.is_float else var.dtype
-        return node
-
-    def _add_float(self, result: Var) -> None:
-        steps = steps_to([result], lambda var: var in self._places or not var.varies)
-        reason = next((self.reasons[step] for step in steps if step in self.reasons), "float")
-        self.in_float[result] = self.give_float(result)
-        self.in_float[result].first_name = f"{reason}_#"
-
-
-def _has_sizes(node: Node, var: Var, order: list[int]) -> bool:
-    return [size for size in node.shape if size != 1] == [var.shape[axis] for axis in order]

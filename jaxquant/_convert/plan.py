@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._convert.float_nodes import fill_float_nodes, mark_exact
-from jaxquant._convert.nodes import Node, Nodes, Read, Reading, ancestors, plain_layout, walk
+from jaxquant._convert.nodes import Node, Read, Reading, ancestors, walk
 from jaxquant._convert.patterns import apply_patterns
 from jaxquant._convert.patterns.pixels import take_pixels
 from jaxquant._convert.patterns.plain import place_plain
+from jaxquant._convert.placing import Nodes, plain_layout
 from jaxquant._graph.names import unique_names
 from jaxquant._graph.signature import INPUT
 from jaxquant._primitives.checks import staged

@@ -10,7 +10,7 @@ import numpy as np
 from jaxquant._dynamic.interpreter import run
 from jaxquant._dynamic.packed_view import view_of
 from jaxquant._dynamic.views import decoded
-from jaxquant._tracing.functions import path_name
+from jaxquant._tracing.functions import check_function, path_name
 from jaxquant._types.stored import is_stored
 from jaxquant.ops._packing import PackedWeights, check_packed
 
@@ -32,7 +32,7 @@ def dynamic(fn: Callable[..., Any]) -> Callable[..., Any]:
         >>> dynamic(fn)(small, x).tolist()
         [16129.0, 127.0, 0.0]
     """
-    check_callable(fn)
+    check_function(fn)
 
     @functools.wraps(fn, updated=())
     def on_packed_weights(*args: Any, **kwargs: Any) -> Any:
@@ -58,11 +58,6 @@ def dynamic(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _floats_of = jax.jit(lambda w: decoded(view_of(w)))
-
-
-def check_callable(fn: Any) -> None:
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {type(fn).__name__}")
 
 
 def is_traced(leaf: Any) -> bool:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._convert.recipe import Recipe, by_path
-from jaxquant._dynamic.dynamic import check_callable, interpret, is_traced
+from jaxquant._dynamic.dynamic import interpret, is_traced
 from jaxquant._dynamic.matrix import code_type, pack_matrix
 from jaxquant._dynamic.survey import Uses
-from jaxquant._tracing.functions import path_name
+from jaxquant._tracing.functions import check_function, path_name
 from jaxquant._types.arguments import is_concrete, require_instance
 from jaxquant._types.stored import is_stored
 from jaxquant.ops import _block_panels as block_panels
@@ -40,7 +40,7 @@ def quantize_weights(
         >>> sum(8 * leaf.nbytes for leaf in jax.tree.leaves(small)) / weights["w"].size
         4.5
     """
-    check_callable(fn)
+    check_function(fn)
     recipe = Recipe() if recipe is None else recipe
     require_instance("recipe", recipe, Recipe)
     paths, structure = jax.tree.flatten_with_path(weights, is_leaf=is_stored)

@@ -58,7 +58,7 @@ def as_input(name: str, x: Any) -> Any:
 
 def check_function(fn: Any) -> None:
     if not callable(fn):
-        raise TypeError(f"fn must be a function of (weights, x), got {type(fn).__name__}")
+        raise TypeError(f"fn must be a function, got {type(fn).__name__}")
 
 
 def path_name(path: Sequence[Any]) -> str:

@@ -15,12 +15,12 @@ LENGTHS = [1, 7, 64, 301]
 
 
 def assert_as_defined(compute, reals, to):
-    """It rounds the real numbers, but for those that float32 leaves at a tie, and is the definition."""
+    """It has the bits of the definition, which round the real numbers but near a tie."""
     found = jax.jit(compute)().values
     with jq.use_backend("jnp"):
         assert_same(found, jax.jit(lambda: compute())().values)
     steps = np.clip(reals / np.float64(to.scale) + int(to.zero_point), *oracle.code_range(to.qtype))
-    assert abs(found - steps).max() < 0.52
+    assert abs(np.float64(found) - steps).max() < 0.52
 
 
 @pytest.mark.optimized

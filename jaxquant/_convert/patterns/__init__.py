@@ -6,7 +6,6 @@ later steps that it took, and returns True.
 
 from collections.abc import Callable, Sequence
 
-from jaxquant._convert.nodes import Nodes
 from jaxquant._convert.patterns import (
     activations,
     affine,
@@ -24,6 +23,7 @@ from jaxquant._convert.patterns import (
     reductions,
     resize,
 )
+from jaxquant._convert.placing import Nodes
 from jaxquant._tracing.noise import NOISY_STEPS
 from jaxquant._tracing.primitives import is_reshape
 from jaxquant._tracing.program import Step

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes, Reading
+from jaxquant._convert.nodes import Reading
+from jaxquant._convert.placing import Nodes
 from jaxquant._graph.kinds.activations import FUSED_BOUNDS
 from jaxquant._tracing.primitives import ELEMENTWISE, is_affine, is_reshape, unbroadcast
 from jaxquant._tracing.probing import erf, known_number, probe

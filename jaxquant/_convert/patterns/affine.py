@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes
 from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._convert.placing import Nodes
 from jaxquant._tracing.primitives import is_affine, varying_axes
 from jaxquant._tracing.program import Step
 

@@ -1,7 +1,8 @@
 """Sums, differences, products and extremes of elements."""
 
-from jaxquant._convert.nodes import Layout, Node, Nodes, plain_layout
+from jaxquant._convert.nodes import Node
 from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._convert.placing import Layout, Nodes, plain_layout
 from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.program import Step
 

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxquant._convert.float_steps import FloatSteps, compute_in_float
-from jaxquant._convert.nodes import Node, Nodes, Place, Read, plain_layout
+from jaxquant._convert.nodes import Node, Read
+from jaxquant._convert.placing import Nodes, Place, plain_layout
 from jaxquant._tracing.noise import NOISY_STEPS
 from jaxquant._tracing.program import Step, Var
 

@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from jaxquant._convert.nodes import Nodes, Read, laid_out, plain_layout
+from jaxquant._convert.nodes import Read
 from jaxquant._convert.patterns import plain
 from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._convert.placing import Nodes, laid_out, plain_layout
 from jaxquant._tracing.deriving import derive
 from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.probing import known_number

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.nodes import Layout, Node, Nodes, Place, Read, laid_out, order_in, shape_in
+from jaxquant._convert.nodes import Node, Read
 from jaxquant._convert.patterns.activations import identify, pointwise_regions
 from jaxquant._convert.patterns.dropout import add_dropout
 from jaxquant._convert.patterns.masks import adds_constant_mask
+from jaxquant._convert.placing import Layout, Nodes, Place, laid_out, order_in, shape_in
 from jaxquant._graph.kinds.activations import FUSED_BOUNDS, RELU
 from jaxquant._tracing.noise import DROPOUT, NOISY_STEPS
 from jaxquant._tracing.primitives import is_affine, moved_axes, varying_axes

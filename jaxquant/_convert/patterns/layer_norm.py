@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes, Read
+from jaxquant._convert.nodes import Read
 from jaxquant._convert.patterns.epilogue import by_channel
+from jaxquant._convert.placing import Nodes
 from jaxquant._tracing.deriving import filled, replayed
 from jaxquant._tracing.primitives import is_reshape, long_axes, paired_axes, varying_axes
 from jaxquant._tracing.probing import known_number, probe

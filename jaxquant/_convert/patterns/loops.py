@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jaxquant._convert.nodes import Layout, Node, Nodes, plain_layout
+from jaxquant._convert.nodes import Node
+from jaxquant._convert.placing import Layout, Nodes, plain_layout
 from jaxquant._tracing.deriving import copy_of, jaxpr_of
 from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.program import Step, Var, flatten, inline, steps_to

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes, stand_in
 from jaxquant._convert.patterns import plain
 from jaxquant._convert.patterns.movement import place_moved
 from jaxquant._convert.patterns.softmax import Softmax, find_softmax, give_softmax
+from jaxquant._convert.placing import Nodes, stand_in
 from jaxquant._graph.kinds.softmax import LEAST_NEVER
 from jaxquant._tracing.deriving import derive, replayed
 from jaxquant._tracing.primitives import REDUCTIONS, is_affine, is_reshape, long_axes, moved_axes

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxquant._convert.nodes import Node, Nodes, plain_layout, shape_in, stand_in
+from jaxquant._convert.nodes import Node
+from jaxquant._convert.placing import Nodes, plain_layout, shape_in, stand_in
 from jaxquant._graph.kinds.softmax import LEAST_NEVER
 from jaxquant._tracing.primitives import is_reshape, last_moved, long_axes, moved_axes
 from jaxquant._tracing.probing import known_number

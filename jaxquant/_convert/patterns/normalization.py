@@ -1,8 +1,8 @@
 """Steps that normalize a value by its own statistics."""
 
-from jaxquant._convert.nodes import Nodes
 from jaxquant._convert.patterns.layer_norm import layer_norm
 from jaxquant._convert.patterns.softmax import softmax, whole_regions
+from jaxquant._convert.placing import Nodes
 from jaxquant._tracing.primitives import REDUCTIONS, works_along_rows
 from jaxquant._tracing.program import Step
 from jaxquant._tracing.regions import regions

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes, stand_in
 from jaxquant._convert.patterns.movement import give_broadcast, give_pad, give_slice, place_moved
 from jaxquant._convert.patterns.resize import give_resize
+from jaxquant._convert.placing import Nodes, stand_in
 from jaxquant._tracing.primitives import is_reshape
 from jaxquant._tracing.probing import known_array
 from jaxquant._tracing.program import Step, Var

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes
+from jaxquant._convert.placing import Nodes
 from jaxquant._tracing.primitives import is_affine
 from jaxquant._tracing.probing import known_number, probe
 from jaxquant._tracing.program import Var

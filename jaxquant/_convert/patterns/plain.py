@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import RoundingMethod
 
-from jaxquant._convert.nodes import Layout, Node, Nodes, laid_out, plain_layout, shape_in, stand_in
+from jaxquant._convert.nodes import Node
 from jaxquant._convert.patterns import movement
+from jaxquant._convert.placing import Layout, Nodes, laid_out, plain_layout, shape_in, stand_in
 from jaxquant._tracing.primitives import COMPARISONS, ELEMENTWISE, long_axes, paired_axes
 from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import Step, Var, steps_to

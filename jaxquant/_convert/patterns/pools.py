@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from jaxquant._convert.nodes import Nodes
 from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._convert.placing import Nodes
 from jaxquant._tracing.primitives import last_moved
 from jaxquant._tracing.probing import divides_by, known_number
 from jaxquant._tracing.program import Step

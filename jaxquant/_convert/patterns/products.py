@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from jaxquant._convert.nodes import Layout, Node, Nodes, laid_out
+from jaxquant._convert.nodes import Node
 from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._convert.placing import Layout, Nodes, laid_out
 from jaxquant._tracing.program import Step, Var
 
 _GENERIC_ENDING = re.compile(r"([/.](kernel|weights?|w|value))+$")

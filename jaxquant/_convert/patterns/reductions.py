@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from jaxquant._convert.nodes import Layout, Node, Nodes
+from jaxquant._convert.nodes import Node
 from jaxquant._convert.patterns.epilogue import Epilogue
+from jaxquant._convert.placing import Layout, Nodes
 from jaxquant._tracing.primitives import REDUCTIONS
 from jaxquant._tracing.probing import divides_by
 from jaxquant._tracing.program import Step

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxquant._convert.nodes import Nodes, stand_in
 from jaxquant._convert.patterns.movement import place_moved
+from jaxquant._convert.placing import Nodes, stand_in
 from jaxquant._tracing.primitives import last_moved
 from jaxquant._tracing.probing import known_array
 from jaxquant._tracing.program import Step, Var

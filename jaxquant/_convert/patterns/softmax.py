@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxquant._convert.nodes import Layout, Node, Nodes
+from jaxquant._convert.nodes import Node
+from jaxquant._convert.placing import Layout, Nodes
 from jaxquant._tracing.primitives import (
     REDUCTIONS,
     is_reshape,
