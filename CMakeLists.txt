@@ -142,7 +142,7 @@ endif()
 
 if(JAXQUANT_HOST_ONLY AND (TARGET avx2 OR TARGET avx512 OR TARGET neon))
   # Only tests will choose it here. At this level GCC warns of copies in branches that never run.
-  target_compile_options(portable PRIVATE -O1 -Wno-array-bounds)
+  target_compile_options(portable PRIVATE -O1 -w)
 endif()
 
 include(native/cuda/build.cmake)
