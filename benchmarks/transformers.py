@@ -1,4 +1,4 @@
-"""The pretrained transformers of the examples at batch 1, beside float32 and their files in LiteRT."""
+"""The transformers of the examples at batch 1, beside float32 and their files in LiteRT."""
 
 import functools
 import sys

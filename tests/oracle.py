@@ -143,5 +143,8 @@ def product_codes(sums, a_scale, b_scale, scale, zero_point, qtype, rounding):
         steps = round_float(np.float32(sums) * (a_scale * b_scale / scale), rounding)
     else:
         ratio = np.float64(a_scale) * np.float64(b_scale) / np.float64(scale)
-        steps = rescale(sums, *quantize_multiplier(ratio), rounding)
+        if rounding == "float64":
+            steps = round_float(sums * ratio, "half_away")
+        else:
+            steps = rescale(sums, *quantize_multiplier(ratio), rounding)
     return saturate(steps + zero_point, qtype)

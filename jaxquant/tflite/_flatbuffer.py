@@ -94,13 +94,12 @@ class _Packer:
         return len(self.buffers) - 1
 
     def _quantization(self, scale: bytes, zero_point: bytes, axis: int) -> int:
-        vectors = {
-            "scale": np.frombuffer(scale, np.float32),
-            "zeroPoint": np.frombuffer(zero_point, np.int64),
-        }
-        return _table("QuantizationParameters", quantizedDimension=axis, **vectors).Pack(
-            self.builder
-        )
+        def vector(data: bytes, dtype: Any) -> int:
+            numbers = np.frombuffer(data, dtype)
+            return self._once((data, dtype), lambda: self.builder.CreateNumpyVector(numbers))
+
+        vectors = {"Scale": vector(scale, np.float32), "ZeroPoint": vector(zero_point, np.int64)}
+        return self._object("QuantizationParameters", **vectors, QuantizedDimension=axis)
 
     def _tensor(self, tensor: Tensor) -> int:
         parameters, data = tensor.quantization, tensor.data

@@ -20,6 +20,7 @@ from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._flatbuffer import pack
 from jaxquant.tflite._support import check_layer
 from jaxquant.tflite._writers import WRITERS, state
+from jaxquant.tflite._writers.movement import write_split
 
 # These have no operator of their own.
 _GIVEN = ("input", "constant", "state", "loop", *HEADS)
@@ -100,7 +101,7 @@ def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
     inputs = [layers[name] for name in layer.inputs]
     try:
         check_layer(layer, inputs)
-        if layer.kind in _GIVEN:
+        if layer.kind in _GIVEN or (layer.kind == "split" and write_split(file, layer, layers)):
             return
         if layer.kind not in WRITERS:
             raise ValueError(f"the format has no operator for its kind, {layer.kind}")

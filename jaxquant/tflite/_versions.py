@@ -10,7 +10,7 @@ _BY_TYPE = {
     **dict.fromkeys(("ADD", "BATCH_MATMUL", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "GELU"), (2, 3)),
     **dict.fromkeys(("LOGISTIC", "RELU", "RELU6", "SOFTMAX", "TANH", "CONCATENATION"), (2, 3)),
     **dict.fromkeys(("PAD", "PADV2", "MIRROR_PAD", "AVERAGE_POOL_2D", "MAX_POOL_2D"), (2, 3)),
-    **dict.fromkeys(("MUL", "MAXIMUM", "MINIMUM", "GATHER", "UNPACK", "PACK"), (2, 4)),
+    **dict.fromkeys(("MUL", "MAXIMUM", "MINIMUM", "GATHER", "UNPACK", "PACK", "SPLIT"), (2, 4)),
     **dict.fromkeys(("SUM", "ARG_MAX", "ARG_MIN", "LOG_SOFTMAX", "SQUARED_DIFFERENCE"), (2, 2)),
     **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), (3, 4)),
     **dict.fromkeys(("SUB", "TRANSPOSE"), (2, 5)),
@@ -34,7 +34,7 @@ _BY_RANK |= {"MAXIMUM": 3, "MINIMUM": 3}
 
 def version_of(name: str, inputs: Sequence[Any], output: Any, options: Mapping[str, Any]) -> int:
     """Each tensor has a `shape`, a `dtype` and a `scale`."""
-    x = inputs[2 if name == "TRANSPOSE_CONV" else 0] if inputs else output
+    x = inputs[{"TRANSPOSE_CONV": 2, "SPLIT": 1}.get(name, 0)] if inputs else output
     of_int8, of_int16 = _BY_TYPE.get(name, (1, 1))
     least = [{"int8": of_int8, "int16": of_int16}.get(x.dtype, 1)]
     least += [_WITH_BOOLEANS.get(name, 1)] * (x.dtype == "bool")

@@ -119,5 +119,5 @@ def test_a_loop_may_hold_floats():
     assert in_float(model) == ["sort_0"]
     assert decibels(found, fn(W, X)) > 20
     found = converted(fn, W, X, overrides={"*": "float"}, outputs="float")[1]
-    assert decibels(found, fn(W, X)) > 50
+    np.testing.assert_allclose(found, fn(W, X), atol=2e-3)  # as near as a GPU multiplies
     assert in_float(converted(fn, W, X, overrides={"scan_0": "float"})[0]) == ["scan_0"]

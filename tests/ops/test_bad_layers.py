@@ -28,7 +28,7 @@ CALLS = {
     "batch axes of a and b": lambda: matmul(ones(2, 2, 3), ones(5, 3, 4)),
     "a must be quantized per tensor or per row": lambda: matmul(ones(2, 3, axis=1)),
     "b must be quantized per tensor or per column": lambda: matmul(b=ones(3, 4, axis=0)),
-    "at most 8 bits, got QSYMM16": lambda: matmul(ones(2, 3, qtype="QSYMM16")),
+    "or be QSYMM16, got QASYMM16": lambda: matmul(ones(2, 3, qtype="QASYMM16")),
     "bias must be int32, got float": lambda: matmul(bias=[0.5] * 4),
     "bias must be int32, got int16": lambda: matmul(bias=np.zeros(4, np.int16)),
     r"bias must have shape \(4,\)": lambda: matmul(bias=[1, 2, 3]),

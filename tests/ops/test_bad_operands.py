@@ -23,7 +23,6 @@ CALLS = {
     r"\(min, max\) must be real bounds": lambda: ops.clip(Q, 2, 1),
     "negative_slope must be": lambda: ops.leaky_relu(Q, np.nan),
     "boxes of 5": lambda: ops.yolo(Q, 3),
-    "at most 8 bits": lambda: ops.softmax(WIDE),
     "alike along the axis of the softmax": lambda: ops.softmax(BY_CHANNEL),
     "to must be alike": lambda: ops.softmax(Q, to=BY_CHANNEL.params),
     "beta must be": lambda: ops.softmax(Q, beta=-1),

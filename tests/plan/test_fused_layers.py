@@ -17,7 +17,7 @@ BOUNDS = {None: (-np.inf, np.inf), "relu": (0, np.inf), "relu6": (0, 6), (-1, 1)
 
 def check(x, w, bias, to, stage, activation=None, **window):
     if w.ndim == 2:
-        sums, rounding = centred(x) @ centred(w), "single"
+        sums, rounding = centred(x) @ centred(w), "float64"
     else:
         sums, rounding = oracle.conv_sums(centred(x), centred(w), **window), "double"
     target = (*samples.target(to), rounding)
@@ -113,7 +113,7 @@ def test_ties_at_every_shift(backend, kind, activation, shifts):
     ratio = np.where(np.arange(columns) % 4, 0.5, rng.uniform(0.5, 1, columns)) * 2.0**-shift
     # Each column's sums run through a tie.
     ties = (rng.integers(-80, 80, columns) + 0.5) / np.float32(ratio)
-    bias = np.int32(np.clip(ties, -(2**30), 2**30))
+    bias = np.int32(np.clip(ties, 1 - 2**30, 2**30 - 1))
     codes, w, window = samples.all_codes(jq.QASYMM8_SIGNED)[:, None], np.ones((1, columns)), {}
     if kind != "dense":
         codes, w = codes.reshape(1, 16, 16, 1), w[None, None]
@@ -122,7 +122,13 @@ def test_ties_at_every_shift(backend, kind, activation, shifts):
         w = np.pad(w, [(1, 1), (1, 1), (0, 0), (0, 0)])
     x = jq.QArray(codes, jq.QParams(1, 3))
     w = jq.QArray(np.int8(w), jq.QParams(ratio / 16, qtype=jq.QSYMM8, axis=-1))
-    stage = "general" if shifts[0] < 0 else "depthwise" if kind == "depthwise" else "product"
+    stage = (
+        "general"
+        if shifts[0] < 0 and kind != "dense"
+        else "depthwise"
+        if kind == "depthwise"
+        else "product"
+    )
     check(x, w, bias, jq.QParams(1 / 16, -38), stage, activation, **window)
 
 
@@ -131,7 +137,7 @@ def test_ties_at_every_shift(backend, kind, activation, shifts):
     [
         (500, 0, 2**17, "product"),
         (30000, 0, 2**23.3, "product"),
-        (64, 2**30, 3, "product"),
+        (64, 2**30 - 1, 3, "product"),
         (64, 2**31 - 9, 2**24, "general"),
     ],
 )

@@ -4,7 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from graphs import Network
+from graphs import Network, plan_counts
+from samples import assert_same
+
+import jaxquant as jq
 
 pytestmark = [pytest.mark.native, pytest.mark.thorough]
 
@@ -27,6 +30,24 @@ def test_functions_of_a_product_cost_no_pass(backend):
     y = net.silu(net.conv(net.image(9, 7, 5), 70, 3))
     counts = net.check(net.unary("QUANTIZE", net.unary("HARD_SWISH", y)))
     assert counts.keys() - {"copy", "link"} == {"plan", "product"}
+
+
+@pytest.mark.products
+def test_the_kernels_of_the_target_xnnpack_equal_their_definitions(backend):
+    """tests/tflite compares those with XNNPACK itself, which does not run wherever kernels do."""
+    net = Network()
+    x = net.conv(net.image(15, 14, 3), 40, 3, activation="relu6")
+    y = net.binary("Mul", net.binary("Add", x, net.conv(x, None, 3, activation=(-1, 1))), x)
+    declined = net.binary("Sub", x, y, net.params(1e-4))
+    model = jq.tflite.load(
+        net.finish(net.dense(y, 30), net.binary("Sub", x, y), declined), target="xnnpack"
+    )
+    with plan_counts() as counts:
+        found = [np.asarray(q.values) for q in model(*net.data)]
+    assert (counts["product"], counts["depthwise"], "table" in counts) == (2, 1, False)
+    with jq.use_backend("jnp"):
+        for ours, defined in zip(found, model(*net.data), strict=True):
+            assert_same(ours, defined.values)
 
 
 def test_functions_of_one_tensor_become_one_table(backend):

@@ -144,8 +144,8 @@ def test_each_target_breaks_the_ties_of_a_dense_layer_its_own_way(backend, targe
             "FULLY_CONNECTED", operands, c.tensor(x.shape, np.int8, Affine(2)), "FullyConnected"
         )
     )
-    assert litert.Runtime(content, target)(x)[0].ravel().tolist() == expected
     assert jq.tflite.load(content, target=target)(x).values.ravel().tolist() == expected
+    assert litert.Runtime(content, target)(x)[0].ravel().tolist() == expected
 
 
 def test_an_unknown_target():

@@ -1,6 +1,6 @@
 """Layers that move or repeat elements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -114,6 +114,34 @@ def _slice(file: Builder, layer: Layer, x: Layer, *, bounds: Any, shape: Any) ->
     write_slice(file, file.index(x), output, bounds)
     if sizes != layer.shape:
         _reshape(file, layer, output, shape=shape)
+
+
+def write_split(file: Builder, layer: Layer, layers: Mapping[str, Layer]) -> bool:
+    """Writes one SPLIT for all parts, if `layer` is among equal ones that make up their input."""
+    x = layers[layer.inputs[0]]
+    parts = [
+        y
+        for y in layers.values()
+        if (y.kind, y.inputs, y.shape) == ("split", layer.inputs, layer.shape)
+    ]
+    axes = [
+        axis
+        for axis, sizes in enumerate(zip(x.shape, layer.shape, strict=False))
+        if len({*sizes}) > 1
+    ]
+    if len(axes) != 1 or len(x.shape) != len(layer.shape) or x.dtype not in ("int8", "int16"):
+        return False
+    (axis,), size = axes, layer.shape[axes[0]]
+    wanted = [(start, start + size, 1) for start in range(0, x.shape[axis], size)]
+    if axis == 0 or [dict(y.options)["bounds"][axis] for y in parts] != wanted:
+        return False
+    if layer is parts[0]:
+        inputs, outputs = (
+            [file.constant(np.int32(axis)), file.index(x)],
+            list(map(file.index, parts)),
+        )
+        file.operator("SPLIT", "Split", inputs=inputs, output=outputs, numSplits=len(parts))
+    return True
 
 
 def _broadcast(file: Builder, layer: Layer, x: Layer, *, shape: Any) -> None:
