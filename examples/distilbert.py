@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 import jaxquant as jq
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-# The stream between the blocks and the hidden units have outliers, and so get 16 bits.
+# The stream and the hidden units have outliers, and so get 16 bits. Smoothed, products read 8.
 BYTES = ("*.?_lin", "matmul*", "softmax*")
 RECIPE = jq.Recipe(
     activations=16, smoothing=0.5, overrides={name: {"activations": 8} for name in BYTES}

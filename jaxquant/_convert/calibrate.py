@@ -18,6 +18,7 @@ from jaxquant._convert.ranges import Range
 from jaxquant._convert.recipe import Recipe, UnmatchedOverride, by_layer
 from jaxquant._convert.rounding import last_nodes
 from jaxquant._convert.scales import FLOAT_OUTPUTS, READINGS, is_measured
+from jaxquant._convert.smoothing import dense_readers
 from jaxquant._convert.verdict import Sample
 from jaxquant._graph.kinds.softmax import LEAST_NEVER
 from jaxquant._tracing.examples import mixing_error, trace_example
@@ -116,6 +117,7 @@ class _Watch:
                 self._ranges[node.inputs[0].name].update(
                     np.array([node.options["value"]], np.float32)
                 )
+        self._smoothed = {node.name for node in dense_readers(self._plan, self._recipes)}
         self._channels: dict[str, np.ndarray] = {}
         self._sample = Sample(self._plan)
 
@@ -154,7 +156,7 @@ class _Watch:
         for node, tensor in self._plan.run_in_float(self._constants, self._plan.tensors(x)):
             if node in self._sample.nodes or node in self._plan.outputs:
                 kept[node.name] = tensor
-            if node.is_norm and self._recipes[node.name].smoothing is not None:
+            if node.name in self._smoothed:
                 rows = np.asarray(tensor).reshape(-1, node.shape[-1])
                 rows = np.concatenate([rows, self._channels.get(node.name, rows[:0])])
                 self._channels[node.name] = np.stack([rows.min(0), rows.max(0)])

@@ -71,14 +71,14 @@ class Choice:
                     )
 
     def _choose_smoothing(self) -> None:
-        for norm, readers in dense_readers(self.plan).items():
-            recipe, readers = self.recipes[norm.name], [x for x in readers if x.name in self.scales]
-            if recipe.smoothing is not None and readers and norm.name in self.scales:
-                extremes, matrices = self.channels[norm.name], [self._weights(x) for x in readers]
-                factors = factors_of(extremes, matrices, recipe.smoothing)
-                self.scales[norm.name + SMOOTHING] = QParams(factors, axis=-1)
+        for node, readers in dense_readers(self.plan, self.recipes).items():
+            matrices = [self._weights(x) for x in readers if x.name in self.scales]
+            recipe, extremes = self.recipes[node.origin.name], self.channels[node.name]
+            if matrices and node.origin.name in self.scales:
+                factors = factors_of(extremes, matrices, recipe.smoothing or 0)
+                self.scales[node.name + SMOOTHING] = QParams(factors, axis=-1)
                 qtype = _at_most_bytes(recipe.activations)
-                self.scales[norm.name + SMOOTHED] = choose_params(extremes / factors, qtype)
+                self.scales[node.name + SMOOTHED] = choose_params(extremes / factors, qtype)
 
     def _weights(self, node: Node) -> jax.Array:
         assert node.constants is not None

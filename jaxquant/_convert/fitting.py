@@ -10,7 +10,7 @@ from jaxquant._convert.plan import Plan, analyse, refuse_floats, unmatched
 from jaxquant._convert.rounding import with_rounding
 from jaxquant._convert.scales import READINGS, Scales, float_key, keys_of, misfits
 from jaxquant._convert.smoothing import with_smoothing
-from jaxquant._convert.widths import with_widths
+from jaxquant._convert.widths import with_signed_pixels, with_widths
 from jaxquant._graph.kind import MICRO, REFERENCE
 from jaxquant._tracing.examples import Example
 from jaxquant._types.qparams import QParams
@@ -22,6 +22,7 @@ FIRST_RELEASE = Reading(first_kinds=True, first_release=True)
 def finished(plan: Plan, scales: Scales, target: str = REFERENCE) -> Plan:
     """The plan with a node for each layer of the model."""
     plan = with_widths(with_rounding(with_smoothing(plan, scales), scales), scales)
+    plan = with_signed_pixels(plan) if target == MICRO else plan
     for node in plan.nodes:
         node.target = target
         if target == MICRO and node.is_silu and not node.runs_in_float:

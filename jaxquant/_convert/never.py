@@ -8,10 +8,8 @@ import numpy as np
 
 from jaxquant._convert.nodes import Node, ancestors, before_products
 from jaxquant._convert.plan import Plan
-from jaxquant._graph.kinds.softmax import LEAST_NEVER
+from jaxquant._graph.kinds.softmax import LEAST_NEVER, LEAST_POSITIVE_NEVER
 
-# Masks are mostly negative, so a positive value must be greater to count as one.
-_LEAST_POSITIVE = 2**13
 # Such values lie within this factor of each other, since only a few masks add up.
 _SPREAD = 8
 # And they are constants. To within the size of the rest, there are at most this many.
@@ -30,7 +28,7 @@ def least_never(values: np.ndarray) -> float | None:
     while sizes.size and (greatest := sizes.max()) >= LEAST_NEVER:
         huge, sizes = sizes[sizes >= greatest / _SPREAD], sizes[sizes < greatest / _SPREAD]
         floor = float(huge.min())
-        is_great = floor >= (LEAST_NEVER if values.min() <= -floor else _LEAST_POSITIVE)
+        is_great = floor >= (LEAST_NEVER if values.min() <= -floor else LEAST_POSITIVE_NEVER)
         if not is_great or sizes.size < _MIN_OTHERS or sizes.max() > floor / GAP:
             break
         if np.unique(huge // max(sizes.max(), greatest / 1000)).size > _MAX_CONSTANTS:

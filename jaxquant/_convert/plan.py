@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import DictKey
 
 from jaxquant._convert.float_nodes import fill_float_nodes, mark_exact
 from jaxquant._convert.nodes import Node, Read, Reading, ancestors, walk
 from jaxquant._convert.patterns import apply_patterns
-from jaxquant._convert.patterns.pixels import take_pixels
+from jaxquant._convert.patterns.pixels import find_pixels
 from jaxquant._convert.patterns.plain import place_plain
-from jaxquant._convert.placing import Nodes, plain_layout
+from jaxquant._convert.placing import Nodes, plain_layout, shape_in
 from jaxquant._graph.names import unique_names
 from jaxquant._graph.signature import INPUT
 from jaxquant._primitives.checks import staged
@@ -84,13 +85,7 @@ def _bind_constant(step: Step, *operands: Any) -> Any:
 def analyse(example: Example, x: Any, reading: Reading) -> Plan:
     program, nodes = example.program, Nodes(reading, place_plain)
     for var, (path, _) in zip(program.inputs, jax.tree.leaves_with_path(x), strict=True):
-        layout = plain_layout(range(len(var.shape)))[example.is_batched :]
-        real, pixels = take_pixels(nodes, var)
-        node = nodes.give(real, layout, "input", [])
-        node.name = path_name((jax.tree_util.DictKey(INPUT), *path))
-        node.dtype, node.pixels = np.float32 if real.is_float else var.dtype, pixels
-        if not reading.first_kinds:
-            nodes.sides[real] = not real.is_float
+        _add_input(nodes, var, example.is_batched).name = path_name((DictKey(INPUT), *path))
     for var in example.noise:
         _add_noise(nodes, var)
     apply_patterns(nodes, program.steps)
@@ -105,6 +100,19 @@ def analyse(example: Example, x: Any, reading: Reading) -> Plan:
     ordered = _after_their_inputs(in_making)
     mark_exact(ordered, nodes.as_integers)
     return Plan(ordered, outputs, program.weights, program.structure, example.is_batched)
+
+
+def _add_input(nodes: Nodes, var: Var, is_batched: bool) -> Node:
+    layout = plain_layout(range(len(var.shape)))[is_batched:]
+    node = nodes.add("input", [], shape_in(layout, var))
+    if not nodes.reading.first_kinds and (pixels := find_pixels(var)):
+        var, layout, node.pixels = pixels.value, plain_layout(pixels.order), pixels.params
+        nodes.taken.update(pixels.steps)
+    nodes.place(var, node, layout)
+    node.dtype = np.float32 if var.is_float else var.dtype
+    if not nodes.reading.first_kinds:
+        nodes.sides[var] = not var.is_float
+    return node
 
 
 def _add_noise(nodes: Nodes, var: Var) -> None:

@@ -29,7 +29,7 @@ class Recipe(Stored):
         method: For activations, one of the methods of `choose_params`.
         weight_method: The same for weights.
         percentile: For the method of that name.
-        smoothing: For a layer or RMS normalization: the share, from 0 to 1, of the differences
+        smoothing: For a normalization or a 16-bit layer: the share, from 0 to 1, of the differences
             between its channels that is moved into the weights of the dense layers after it.
         outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
         overrides: From a layer's name, a weight's path, or a pattern with `*`, to a dict of the

@@ -13,7 +13,7 @@ from jaxquant._convert.accuracy import channel_axes, compare, values_of_fn
 from jaxquant._convert.fitting import FIRST_RELEASE
 from jaxquant._convert.nodes import Reading
 from jaxquant._convert.plan import Plan, analyse
-from jaxquant._convert.scales import READINGS, SMOOTHED
+from jaxquant._convert.scales import READINGS, SMOOTHED, SMOOTHING
 from jaxquant._graph.layer import Layer, evaluate, with_params
 from jaxquant._graph.model import Model, as_tensor
 from jaxquant._graph.text import as_table
@@ -142,7 +142,8 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
 def _is_helper(layer: Layer) -> bool:
     """Whether it stands for no step of the function."""
     changes_form = layer.kind in ("quantize", "dequantize", "requantize") and "/" in layer.name
-    return changes_form or (layer.kind.endswith("_norm") and layer.name.endswith(SMOOTHED))
+    is_product = "w" in layer.arrays  # which has the name of its weights
+    return changes_form or (layer.name.endswith((SMOOTHED, SMOOTHING)) and not is_product)
 
 
 def _plan_of(model: Model, call: Call) -> Plan:

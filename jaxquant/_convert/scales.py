@@ -110,7 +110,7 @@ def misfits(plan: Plan, scales: Scales) -> list[str]:
             shapes[key] = {(), node.shape[-1:]} if key == weights_key(node) else {()}
         if node.name + NARROW in scales:
             shapes[node.name + NARROW] = {()}
-        if node.is_norm and node.name + SMOOTHING in scales:
+        if node.name + SMOOTHING in scales:
             shapes |= {node.name + SMOOTHING: {(), node.shape[-1:]}, node.name + SMOOTHED: {()}}
     missing = [key for key in shapes if key not in scales]
     extra = [

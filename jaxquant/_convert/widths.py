@@ -1,4 +1,4 @@
-"""Joins layers of 8 and of 16 bits. Each computes in the width of its result."""
+"""Joins layers whose codes have different types. Each computes in the width of its result."""
 
 import dataclasses
 
@@ -7,6 +7,23 @@ from jaxquant._convert.plan import Plan
 from jaxquant._convert.rounding import helper
 from jaxquant._convert.scales import NARROW, Scales, quantization_of
 from jaxquant._graph.kind import Quantization
+from jaxquant._graph.kinds.tensors import as_signed
+
+
+def with_signed_pixels(plan: Plan) -> Plan:
+    """Turns inputs of uint8 to int8 at once, for a runtime that has no other operator for them."""
+    nodes: list[Node] = []
+    read: dict[Node, Node] = {}
+    for node in plan.nodes:
+        nodes.append(dataclasses.replace(node, inputs=[read[x] for x in node.inputs]))
+        if node.pixels is not None and not node.pixels.qtype.signed:
+            nodes.append(
+                helper("requantize", nodes[-1], f"{node.name}/signed", {n.name for n in plan.nodes})
+            )
+            nodes[-1].pixels = as_signed(node.pixels)
+        read[node] = nodes[-1]
+    nodes.sort(key=lambda node: node.kind != "input")
+    return plan._replace(nodes=nodes, outputs=[read[y] for y in plan.outputs])
 
 
 def with_widths(plan: Plan, scales: Scales) -> Plan:

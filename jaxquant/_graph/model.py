@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant._graph.batches import in_chunks
 from jaxquant._graph.layer import Graph, Layer, evaluate, with_params
@@ -176,7 +177,8 @@ def _has_arrays(layer: Layer) -> bool:
 def _as_input(layer: Layer, x: Any) -> Any:
     name = f"the input {layer.name!r}"
     if layer.params is None and "float" not in layer.dtype:  # tokens or a mask, and no codes
-        return jnp.asarray(x, bool) if layer.dtype == "bool" else as_integers(name, x, layer.dtype)
+        is_mask = layer.dtype == "bool" or getattr(x, "dtype", None) == np.bool_
+        return jnp.asarray(x, layer.dtype) if is_mask else as_integers(name, x, layer.dtype)
     if isinstance(x, QArray):
         check_qarray(name, x)
         return x

@@ -7,15 +7,13 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from jaxquant._graph.files import as_path, write_atomically
-from jaxquant._graph.kind import MICRO
-from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.kinds.tensors import as_signed
 from jaxquant._graph.layer import Layer, advance
 from jaxquant._graph.loops import HEADS, Loop, with_loops
 from jaxquant._graph.model import Model
 from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
 from jaxquant._graph.signature import DEFAULT_SIGNATURE, input_key
 from jaxquant._types.arguments import is_concrete, require_instance
-from jaxquant._types.qparams import QParams
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._flatbuffer import pack
 from jaxquant.tflite._support import check_layer
@@ -105,37 +103,18 @@ def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
             return
         if layer.kind not in WRITERS:
             raise ValueError(f"the format has no operator for its kind, {layer.kind}")
-        if file.target == MICRO and layer.dtype == "uint8" and _only_moves(layer):
-            signed = file.standing_for(file.like(layer, dtype="int8", params=_signed(layer)), layer)
-            _write_in_one_type(file, signed._replace(arrays={"to": _signed(layer)}), inputs)
-            file.write(layer, signed, operator=["QUANTIZE"])
-        else:
-            _write_in_one_type(file, layer, inputs)
+        _write_in_one_type(file, layer, inputs)
     except ValueError as error:
         raise ValueError(f"a .tflite file cannot hold layer {layer.name!r}: {error}") from None
-
-
-def _only_moves(layer: Layer) -> bool:
-    averages = layer.kind == "avg_pool" or ("method", "bilinear") in layer.options
-    return (
-        KINDS[layer.kind].keeps_params
-        and layer.holds_codes
-        and not averages
-        and "code" not in dict(layer.options)
-    )
-
-
-def _signed(layer: Layer) -> QParams:
-    """The parameters with which int8 holds the very numbers of its uint8."""
-    params = layer.arrays["to"]
-    return QParams(params.scale, params.zero_point.round() - 128, "int8")
 
 
 def _write_in_one_type(file: Builder, layer: Layer, inputs: list[Layer]) -> None:
     if layer.holds_codes and layer.kind not in _CHANGING_TYPE:
         if layer.dtype != "uint8":
             inputs = [
-                file.converted(x, _signed(x)) if x.dtype == "uint8" and x.holds_codes else x
+                file.converted(x, as_signed(x.arrays["to"]))
+                if x.dtype == "uint8" and x.holds_codes
+                else x
                 for x in inputs
             ]
         elif dtypes := {x.dtype for x in inputs if x.holds_codes} - {"uint8"}:

@@ -63,6 +63,7 @@ LOOPS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop(name, target, tmp_path):
@@ -70,10 +71,12 @@ def test_a_loop(name, target, tmp_path):
     assert kinds(model).count("loop") == 1 + (name == "two layers")
 
 
+@pytest.mark.thorough
 def test_a_loop_in_16_bits(tmp_path):
     check_everywhere(LOOPS["all steps"], W, X, tmp_path, least_decibels=38, activations=16)
 
 
+@pytest.mark.thorough
 def test_a_scan_over_weights_gives_each_step_its_layers(tmp_path):
     def fn(w, x):
         return lax.scan(lambda h, m: (h + nn.relu(h @ m), h.mean(1)), x, w["stack"])[1].swapaxes(
@@ -83,6 +86,7 @@ def test_a_scan_over_weights_gives_each_step_its_layers(tmp_path):
     assert kinds(check_everywhere(fn, W, X, tmp_path)).count("dense") == 2
 
 
+@pytest.mark.thorough
 def test_the_weights_are_held_once(tmp_path):
     w, x = {"in": kernel(16, 192), "again": kernel(64, 192)}, normal(4, 32, 16)
     model = check_everywhere(LOOPS["all steps"], w, x, tmp_path)
@@ -99,6 +103,7 @@ def test_a_loop_composes(backend, tmp_path):
     assert model.intermediates(X)["again"].shape == (16, 5, 24)
 
 
+@pytest.mark.thorough
 def test_a_loop_is_reported_and_trains():
     fn = LOOPS["two layers"]
     scales = calibrate(fn, W, X)
@@ -111,6 +116,7 @@ def test_a_loop_is_reported_and_trains():
     assert np.isnan(simulated(W | {"again": W["again"] * np.nan}, X)).all()
 
 
+@pytest.mark.thorough
 def test_a_loop_may_hold_floats():
     def fn(w, x):
         return over_time(lambda h, x: jnp.sort(gru_cell(w, h, x)), x)[1]
@@ -121,3 +127,19 @@ def test_a_loop_may_hold_floats():
     found = converted(fn, W, X, overrides={"*": "float"}, outputs="float")[1]
     np.testing.assert_allclose(found, fn(W, X), atol=2e-3)  # as near as a GPU multiplies
     assert in_float(converted(fn, W, X, overrides={"scan_0": "float"})[0]) == ["scan_0"]
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("on_cpu")
+def test_tokens_and_a_loop_run_on_an_explicit_mesh():
+    def fn(w, ids):
+        token = jnp.tile(w["stack"][:1, :1], (len(ids), 1, 1))
+        return gru(w, jnp.concatenate([token, jnp.asarray(w["in"].T)[ids]], 1))[0]
+
+    ids = np.int32(abs(X[..., 0]) * 6)
+    model, expected = converted(fn, W, ids)
+    mesh = jax.make_mesh(
+        (4,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    with jax.set_mesh(mesh):
+        assert_same(jax.jit(model)(jax.device_put(ids, jax.P("data"))).dequantize(), expected)

@@ -123,7 +123,7 @@ def test_in_16_bits(name, target, tmp_path):
 @pytest.mark.parametrize(
     ("scaled", "scale", "zero_point"),
     [
-        (lambda x: x / 255, 1 / 255, 0),
+        (lambda x: x.transpose(0, 2, 1, 3).transpose(0, 2, 1, 3) / 255, 1 / 255, 0),
         (lambda x: (x.astype(np.float32) - 128) * 0.5, 0.5, 128),
         (lambda x: x.astype(np.float32) / 127.5 - 1, 2 / 255, 128),
     ],
@@ -135,7 +135,7 @@ def test_bytes_are_the_codes_of_an_image(scaled, scale, zero_point, target, tmp_
 
     x = np.random.default_rng(0).integers(0, 256, X.shape, np.uint8)
     model = check_everywhere(fn, W, x, tmp_path, target, least_decibels=35)
-    assert kinds(model) == ["pad", "conv"]
+    assert kinds(model) == ["requantize"] * (target == "micro") + ["pad", "conv"]
     params = model.inputs[0].params
     assert (params.scale, params.zero_point) == (np.float32(scale), zero_point)
     assert_same(model(x.tolist()).values, model(x).values)
@@ -150,6 +150,7 @@ def test_a_blur_is_no_resize():
     assert "resize" not in kinds(converted(fn, (), X)[0])
 
 
+@pytest.mark.thorough
 def test_the_new_layers_train():
     def fn(w, x):
         y = lax.conv_transpose(

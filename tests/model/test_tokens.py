@@ -26,6 +26,7 @@ def computing(model):
 EMBEDDINGS = {
     "indexed": lambda w, ids: w["table"][ids - 9],
     "taken": lambda w, ids: jnp.take(w["table"], ids, 0) * 8**0.5 + w["offset"],
+    "16-bit ids": lambda w, ids: jnp.take(w["table"], ids, 0),
     "filled": lambda w, ids: w["table"].at[2 * ids - 60].get(mode="fill", fill_value=1),
     "columns": lambda w, ids: jnp.take(w["table"].T, ids, 1).transpose(1, 2, 0),
     "one at a time": lambda w, ids: jax.vmap(
@@ -34,9 +35,11 @@ EMBEDDINGS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", EMBEDDINGS)
 def test_an_embedding(name, tmp_path):
-    model = check_everywhere(EMBEDDINGS[name], W, IDS, tmp_path, least_decibels=35)
+    ids = np.int16(IDS - 9) if name == "16-bit ids" else IDS
+    model = check_everywhere(EMBEDDINGS[name], W, ids, tmp_path, least_decibels=35)
     assert computing(model) == ["embedding"]
     assert model.nbytes < 500
 
@@ -69,6 +72,7 @@ MASKS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MASKS)
 def test_a_masked_place_gets_zero(name, tmp_path):
     fn, x = attention(MASKS[name]), {"h": X, "mask": KEPT}
@@ -79,6 +83,7 @@ def test_a_masked_place_gets_zero(name, tmp_path):
     assert not model(x).dequantize()[is_masked].any()
 
 
+@pytest.mark.thorough
 def test_a_row_that_is_all_masked_is_as_in_the_function():
     x = {"h": X, "mask": KEPT & (np.arange(16) > 0)[:, None]}
     for name in "where", "added", "as an argument":
@@ -86,12 +91,30 @@ def test_a_row_that_is_all_masked_is_as_in_the_function():
         np.testing.assert_allclose(converted(fn, W, x)[1][0], fn(W, x)[0], atol=0.03)
 
 
+@pytest.mark.thorough
 def test_an_input_that_is_added_is_a_mask_only_if_it_looks_like_one():
     fn = attention(lambda w, s, prior: nn.softmax(s + prior))
     assert "add" in kinds(converted(fn, W, {"h": X, "mask": X[..., 0]})[0])
     x = {"h": X, "mask": np.float32(np.where(KEPT, 0, -1e9))}
     model = jq.convert(fn, calibrate(fn, W, x | {"mask": 0 * x["mask"]}, strict=True), W, x)
     assert decibels(model(x).dequantize(), fn(W, x)) > 20
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda h, n: jnp.take_along_axis(h, n[:, None, None] - 1, 1),
+        lambda h, n: h[jnp.arange(len(h)), n - 1],
+    ],
+    ids=range(2),
+)
+def test_the_last_token(pick, tmp_path):
+    def fn(w, x):
+        return pick(x["h"] @ w["q"], x["mask"].sum(1))
+
+    model = check_everywhere(fn, W, {"h": X, "mask": KEPT}, tmp_path, least_decibels=30)
+    assert min(row.snr for row in jq.report(fn, model, W, {"h": X, "mask": KEPT})) > 30
 
 
 def centred(x):
@@ -116,6 +139,7 @@ NORMS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("bits", [8, 16])
 @pytest.mark.parametrize("name", NORMS)
@@ -125,6 +149,7 @@ def test_a_normalization(name, bits, target, tmp_path):
     assert computing(model) == [kind]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "fn",
     [
@@ -160,6 +185,7 @@ def test_an_encoder(target, tmp_path):
         model(IDS[:, :5])
 
 
+@pytest.mark.thorough
 def test_an_encoder_trains():
     simulated = jq.simulate(encoder, calibrate(encoder, W, IDS))
     found, expected = (

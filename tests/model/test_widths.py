@@ -24,12 +24,14 @@ def network(w, x):
     return jnp.concatenate([h.mean(1), h.sum(1) / 9], 1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 def test_16_bits(target, tmp_path):
     model = check_everywhere(network, W, X, tmp_path, target, least_decibels=42, activations=16)
     assert {layer.dtype for layer in model.layers} == {"int16"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     "wide", [("q", "matmul_1", "subtract*"), ("input", "depthwise", "softmax*", "mean*")]
@@ -44,9 +46,10 @@ def test_both_widths(wide, target, tmp_path):
     assert min(row.snr for row in jq.report(network, model, W, X)) > 20
 
 
-def test_smoothing_saves_the_small_channels(tmp_path):
+@pytest.mark.parametrize("first", [nn.standardize, jnp.sin], ids=["normalized", "any other"])
+def test_smoothing_saves_the_small_channels(first, tmp_path):
     def fn(w, x):
-        h = nn.standardize(x) * w["gain"]
+        h = first(x) * w["gain"]
         return h @ w["q"] + h[..., 1:2]
 
     gain = np.float32([200, *[1] * 7])

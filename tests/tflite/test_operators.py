@@ -33,7 +33,6 @@ NOT_IN_LITERT = {
 }
 NOT_IN_MICRO = {
     "int8": {
-        "RELU6",
         "RELU_N1_TO_1",
         "RELU_0_TO_1",
         "gelu",
@@ -42,7 +41,6 @@ NOT_IN_MICRO = {
         "strided slice with new axes",
     },
     "int16": {
-        "RELU6",
         "max",
         "min",
         "bilinear",

@@ -122,6 +122,7 @@ def test_files_with_unusual_inputs(models, target, tmp_path):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", litert.TARGETS)
 @pytest.mark.parametrize("name", ["hey_jarvis", "okay_nabu", "trained_lstm_int8"])
 def test_a_streaming_model_keeps_its_state(models, name, target, tmp_path):

@@ -43,6 +43,7 @@ TROUBLES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", TROUBLES)
 @pytest.mark.filterwarnings("ignore:quantized with these scales", "ignore:divide by zero")

@@ -82,4 +82,4 @@ def _patterns_for(nodes: Nodes, step: Step) -> Sequence[Pattern]:
         return [pattern for pattern in of_reals if pattern not in _LATER_THAN_FIRST_RELEASE]
     if nodes.sides.get(step.output) and (unplaced or not has_reals):  # it waits for a reader
         return masks.masked_softmax, *[normalization.normalization] * has_reals
-    return embedding.embedding, masks.masked_softmax, *(of_reals or [masks.masking])
+    return embedding.embedding, masks.indexing, masks.masked_softmax, *(of_reals or [masks.masking])

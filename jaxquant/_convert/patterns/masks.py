@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.lax import GatherScatterMode
 
 from jaxquant._convert.patterns import plain
 from jaxquant._convert.patterns.movement import place_moved
@@ -212,4 +214,35 @@ def masking(nodes: Nodes, step: Step) -> bool:
     nodes.taken.update(steps)
     plain.place_plain(nodes, steps[-1].output, steps)
     nodes.locate(steps[-1].output).node.origin.name = "masked_#"
+    return True
+
+
+def indexing(nodes: Nodes, step: Step) -> bool:
+    """One place that an input picks, such as a text's last token, is a mask of that place."""
+    if step.name != "gather" or len(step.varying) != 2 or not step.output.is_float:
+        return False
+    (x, index), axes = step.inputs, step.params["dimension_numbers"].start_index_map
+    picked = [axis for axis in long_axes(x) if step.params["slice_sizes"][axis] != x.shape[axis]]
+    is_one_place = len(picked) == 1 and picked[0] in axes and index.size == len(axes)
+    if not is_one_place or step.output.size * x.shape[picked[0]] != x.size:
+        return False
+    if not nodes.is_placed(x) or not nodes.sides.get(index):
+        return False
+    (axis,), fills = picked, step.params["mode"] == GatherScatterMode.FILL_OR_DROP
+    if fills and np.nan_to_num(step.params["fill_value"] or 0):
+        return False
+
+    def by_mask(x: Any, index: Any) -> Any:
+        place = lax.slice_in_dim(index.ravel().astype(np.int32), column, column + 1)
+        mask = (place if fills else place.clip(0, x.shape[axis] - 1)) == np.arange(
+            x.shape[axis], dtype=np.int32
+        )
+        mask = lax.broadcast_in_dim(mask, x.shape, [axis])
+        return jnp.where(mask, x, 0).sum(axis).reshape(step.output.shape)
+
+    column = axes.index(axis)
+    result = derive(by_mask, x, index)
+    plain.place_plain(nodes, result, plain.derived_steps(result, [x, index]))
+    nodes.place_alike(step.output, result)
+    nodes.locate(result).node.origin.name = "masked_#"
     return True

@@ -6,10 +6,12 @@ from typing import Any
 
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.placing import Nodes, plain_layout, shape_in, stand_in
-from jaxquant._graph.kinds.softmax import LEAST_NEVER
+from jaxquant._graph.kinds.softmax import LEAST_NEVER, LEAST_POSITIVE_NEVER
 from jaxquant._tracing.primitives import is_reshape, last_moved, long_axes, moved_axes
 from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import Step, Var
+
+_MAXIMA = ("reduce_window_max", "reduce_max")
 
 
 def place_moved(nodes: Nodes, x: Var, result: Var, moved: Mapping[int, int] | None) -> None:
@@ -109,8 +111,8 @@ def pad(nodes: Nodes, step: Step) -> bool:
         return True
     after = last_moved(step.output)[0].sole_user
     # The lowest code serves a maximum as well as any huge negative number does.
-    is_lost = value <= -LEAST_NEVER and after is not None and after.name == "reduce_window_max"
-    if nodes.reading.first_kinds or not (is_lost or abs(value) < LEAST_NEVER):
+    is_lost = value <= -LEAST_NEVER and after is not None and after.name in _MAXIMA
+    if nodes.reading.first_kinds or not (is_lost or -LEAST_NEVER < value < LEAST_POSITIVE_NEVER):
         return False
     node = give_pad(nodes, x, step.output, widths, value=max(value, -(2.0**100)))
     if not is_lost:  # The input's range may lack the value.

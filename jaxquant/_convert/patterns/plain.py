@@ -36,6 +36,18 @@ def _held(var: Var) -> np.dtype:
     return np.dtype(np.float32 if var.is_float else bool if var.dtype == bool else np.int32)
 
 
+def _wraps_index(step: Step) -> bool:
+    """Whether it is the sum in `where(x < 0, x + size, x)`, which cannot overflow."""
+    after, x = step.output.sole_user, step.inputs[0]
+    test = after.inputs[0].source if after is not None and after.name == "select_n" else None
+    if step.name != "add" or test is None or test.name != "lt" or test.inputs[0] is not x:
+        return False
+    is_taken_if_negative = after is not None and after.inputs[-1] is step.output
+    return is_taken_if_negative and known_number(test.inputs[1]) == 0 < (
+        known_number(step.inputs[1]) or 0
+    )
+
+
 def is_simple(step: Step) -> bool:
     """Whether a plain layer computes it, in bool, int32 or float32."""
     values, name = step.inputs + step.outputs, step.name
@@ -52,7 +64,8 @@ def is_simple(step: Step) -> bool:
         return (movement.widths_of if name == "pad" else movement.kept_by)(step) is not None
     x, result = step.inputs[-1], step.output
     # Narrower integers would wrap around, and the greatest of uint32 do so in int32.
-    if not result.is_float and result.dtype != _held(result):
+    is_narrow = not result.is_float and result.dtype != _held(result)
+    if is_narrow and name != "select_n" and not _wraps_index(step):
         return False
     if x.dtype == np.uint32 and (name in COMPARISONS or result.is_float):
         return False
@@ -90,18 +103,18 @@ def place_plain(nodes: Nodes, var: Var, through: Container[Step] = ()) -> bool:
     return True
 
 
-def _derived_steps(var: Var, sources: Sequence[Var]) -> set[Step]:
+def derived_steps(var: Var, sources: Sequence[Var]) -> set[Step]:
     return set(steps_to([var], lambda x: x in sources or not x.varies))
 
 
 def whole(nodes: Nodes, var: Var, derived_from: Var) -> Var:
     """A placed stand-in for `var`, which is never rounded."""
-    return _widened(nodes, _compact(nodes, var, _derived_steps(var, [derived_from])), var.shape)
+    return _widened(nodes, _compact(nodes, var, derived_steps(var, [derived_from])), var.shape)
 
 
 def unrounded(nodes: Nodes, var: Var, layout: Layout, derived_from: Sequence[Var]) -> Node:
     """A node that broadcasts to `var` in this layout."""
-    return _arranged(nodes, _compact(nodes, var, _derived_steps(var, derived_from)), layout)
+    return _arranged(nodes, _compact(nodes, var, derived_steps(var, derived_from)), layout)
 
 
 def _moved_axes(step: Step) -> dict[int, int] | None:

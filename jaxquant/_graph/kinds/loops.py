@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxquant._graph.kind import Kind, always, by_target, no_arrays, on_targets
 from jaxquant._graph.kinds.tensors import requantized
-from jaxquant._runtime.sharding import vary_alike
+from jaxquant._runtime.sharding import vary_alike, with_rows_like
 from jaxquant._types.qarray import QArray
 
 
@@ -19,7 +19,7 @@ def _values(x: Any) -> jax.Array:
 def _first_value(initial: jax.Array, like: Any) -> jax.Array:
     """A constant serves each example of `like`."""
     first = jnp.broadcast_to(initial, (_values(like).shape[0], *initial.shape[1:]))
-    return vary_alike([first, _values(like)])[0]
+    return vary_alike([with_rows_like(first, _values(like)), _values(like)])[0]
 
 
 def _carry(target: str, initial: Any, like: Any, *, to: Any = None) -> jax.Array:

@@ -11,6 +11,7 @@ from jaxquant import ops
 from jaxquant._graph.kind import XNNPACK, Kind, Usage, always, by_target, no_arrays, on_targets
 from jaxquant._graph.kinds.tensors import requantized
 from jaxquant._primitives.quantize import quantize
+from jaxquant._runtime.sharding import with_rows_like
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant.ops import _xnnpack
@@ -62,8 +63,12 @@ def _resize(target: str, x: QArray, *, to: QParams, size: Any, method: str, **fl
 
 def _at_one_batch(xs: Any) -> list[Any]:
     """A constant holds one example, which serves all."""
-    batch = next((x.shape[0] for x in xs if x.shape[0] != 1), 1)
-    return [_broadcast(x, shape=(batch, *x.shape[1:])) if x.shape[0] == 1 else x for x in xs]
+    whole: Any = next((x for x in xs if x.shape[0] != 1), None)
+
+    def repeated(x: jax.Array) -> jax.Array:
+        return with_rows_like(_broadcast(x, shape=(whole.shape[0], *x.shape[1:])), whole)
+
+    return [repeated(x) if whole is not None and x.shape[0] == 1 else x for x in xs]
 
 
 def _concatenate_floats(*xs: jax.Array, axis: int) -> jax.Array:

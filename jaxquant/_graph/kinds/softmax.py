@@ -14,7 +14,9 @@ from jaxquant.ops._float_rows import NEVER, masked_softmax
 from jaxquant.ops._recipes import on_rows
 from jaxquant.ops._wide_activations import define_wide_softmax
 
-LEAST_NEVER = 2**9  # A constant of this size may stand for "never", as a mask's -1e4 does.
+# A constant of this size may stand for "never", as a mask's -1e4 does. Masks are mostly negative,
+# so a positive value must be greater to count as one.
+LEAST_NEVER, LEAST_POSITIVE_NEVER = 2**9, 2**13
 
 
 def _softmax(target: str, x: QArray, *mask: jax.Array, to: QParams, beta: float) -> QArray:

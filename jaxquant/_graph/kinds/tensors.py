@@ -37,6 +37,11 @@ def _quantize(target: str, x: Any, *, to: QParams, sums: Any = None) -> Any:
     return quantize(x, to, rounding="half_away")
 
 
+def as_signed(params: QParams) -> QParams:
+    """The parameters with which int8 holds the very numbers of this uint8."""
+    return QParams(params.scale, params.zero_point.round() - 128, "int8")
+
+
 def requantized(target: str, x: QArray, *, to: QParams) -> QArray:
     if target == XNNPACK and x.qtype.bits <= 8 and to.qtype.bits <= 8:
         if x.qtype.dtype == to.qtype.dtype:

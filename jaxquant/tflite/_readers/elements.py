@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxquant._graph.kind import XNNPACK
+from jaxquant._graph.kind import MICRO, XNNPACK
+from jaxquant._graph.kinds.activations import RELU6
 from jaxquant._types.arguments import as_axis, cast
 from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._schema import CLIP_BOUNDS, OPERATORS, RESIZES
@@ -38,7 +39,12 @@ def _unary(kind: str, op: OperatorReader, **fields: str) -> None:
 
 
 def _clip(bounds: tuple[float, float], op: OperatorReader) -> None:
-    op.gives("clip", [op.codes(0)], min=bounds[0], max=bounds[1])
+    x, options = op.codes(0), {"min": bounds[0], "max": bounds[1]}
+    if (op.graph.target, bounds) != (MICRO, RELU6):
+        return op.gives("clip", [x], **options)
+    # Micro only clamps the codes, whatever the parameters of the result.
+    clamped = op.graph.add(f"{op.output.name}/clamped", "clip", [x], {"to": x.params}, **options)
+    op.gives("reshape", [clamped], shape=(-1, *x.shape[1:]) if x.shape else ())
 
 
 def _pool(kind: str, op: OperatorReader) -> None:
