@@ -90,13 +90,35 @@ void max_windows(const WindowRun run, uint8_t* to, int64_t stride) {
   }
 }
 
+// Long columns add up in 16 bits, where a vector holds twice as many sums.
+template <int kColumns, class Code>
+JQ_INLINE void sum_long_columns(const Code* codes, int64_t rows, int64_t width, int32_t* to) {
+  constexpr int64_t kShortRows = 128;  // So many bytes of either sign fit.
+  int32_t sums[kColumns] = {};
+  for (int64_t first = 0; first < rows; first += kShortRows) {
+    int16_t shorts[kColumns] = {};
+    for (int64_t row = first; row < rows && row < first + kShortRows; ++row, codes += width) {
+      JQ_ROLLED
+      for (int i = 0; i < kColumns; ++i) shorts[i] += codes[i];
+    }
+    JQ_ROLLED
+    for (int i = 0; i < kColumns; ++i) sums[i] += shorts[i];
+  }
+  __builtin_memcpy(to, sums, sizeof sums);
+}
+
 // The last panel overlaps the one before it, so that nothing past a row is read.
 template <class Code>
 void sum_wide(const Code* codes, int64_t rows, int64_t width, int64_t columns, int32_t* sums) {
+  constexpr int64_t kFewRows = 16;
   int64_t column = 0;
   const auto row = [&](int64_t index) JQ_LAMBDA { return codes + index * width + column; };
   for (; column + kBlockColumns <= columns; column += kBlockColumns) {
-    store_panel_sums<kBlockPanels>(rows, row, sums + column, kBlockColumns);
+    if (rows > kFewRows) {
+      sum_long_columns<kBlockColumns>(codes + column, rows, width, sums + column);
+    } else {
+      store_panel_sums<kBlockPanels>(rows, row, sums + column, kBlockColumns);
+    }
   }
   for (; column < columns; column += kPanelColumns) {
     if (column + kPanelColumns > columns) column = columns - kPanelColumns;

@@ -4,8 +4,9 @@
 namespace jq::JQ_ISA {
 namespace {
 
-// The cache lines of so many depths fit in one set of the L1 cache, whatever their stride.
-constexpr int kDepths = 8;
+// The cache lines of so many depths fit in one set of the L1 cache, whatever their stride, and
+// leave room there for the sums.
+constexpr int kDepths = 4;
 
 template <class Weight>
 JQ_INLINE void add_block(const uint8_t* const* lines, int column, const int16_t* codes,
