@@ -93,6 +93,10 @@ class Nodes:
         self.place(var, node, layout)
         return node
 
+    def is_aside(self, var: Var) -> bool:
+        """Whether no layer of codes is needed to compute it."""
+        return not var.varies or var in self.sides
+
     def is_placed(self, var: Var) -> bool:
         return var in self._places
 

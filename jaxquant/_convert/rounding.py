@@ -54,12 +54,9 @@ class _Rounding:
 
     def _holds_floats(self, node: Node) -> bool:
         """Whether it stays a layer of its own kind, but one that reads and gives floats."""
-        if node.is_plain or (
-            node in self._in_float and (node.record.keeps_params or node.kind == "carry")
-        ):
-            return True
-        is_wanted = node.record.keeps_params and node in self._as_floats
-        return is_wanted and not self.copies[node.inputs[0]].gives_codes
+        if node.record.keeps_params:
+            return node in self._in_float or self._passes_floats(node)
+        return node.is_plain or (node.kind == "carry" and node in self._in_float)
 
     def _inputs(self, node: Node) -> list[Node]:
         if node.kind == "loop":
@@ -100,10 +97,8 @@ class _Rounding:
         return inputs + collected
 
     def add(self, node: Node) -> None:
-        holds_floats, is_wanted = (
-            self._holds_floats(node),
-            node in self._as_floats or node.kind == "result",
-        )
+        holds_floats = self._holds_floats(node)
+        is_wanted = node in self._as_floats or node.kind == "result"
         reads_floats = node in self._in_float or self._passes_floats(node)
         sums_suffice = node.record.has_weights and self._as_floats.get(node, False)
         is_source = node.kind in _SOURCES and node.pixels is None

@@ -13,6 +13,7 @@ from jaxquant._convert.patterns import (
     dropout,
     embedding,
     loops,
+    masking,
     masks,
     movement,
     normalization,
@@ -39,7 +40,7 @@ _PATTERNS = (
     picking.picking,
     movement.view,
     activations.activation,
-    masks.masking,
+    masking.masking,
     affine.affine,
     arithmetic.arithmetic,
     arithmetic.extreme,
@@ -53,7 +54,7 @@ _PATTERNS = (
     movement.stop_gradient,
 )
 _LATER_THAN_FIRST_RELEASE = {
-    *(resize.bilinear, picking.picking, masks.masking, arithmetic.extreme),
+    *(resize.bilinear, picking.picking, masking.masking, arithmetic.extreme),
     *(reductions.place_of_extreme, movement.stack, movement.broadcast),
 }
 
@@ -82,4 +83,9 @@ def _patterns_for(nodes: Nodes, step: Step) -> Sequence[Pattern]:
         return [pattern for pattern in of_reals if pattern not in _LATER_THAN_FIRST_RELEASE]
     if nodes.sides.get(step.output) and (unplaced or not has_reals):  # it waits for a reader
         return masks.masked_softmax, *[normalization.normalization] * has_reals
-    return embedding.embedding, masks.indexing, masks.masked_softmax, *(of_reals or [masks.masking])
+    return (
+        embedding.embedding,
+        masking.indexing,
+        masks.masked_softmax,
+        *(of_reals or [masking.masking]),
+    )

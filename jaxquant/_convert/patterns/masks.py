@@ -1,4 +1,4 @@
-"""A softmax under a mask, and a mask that is applied to a tensor, as in a mean over the tokens."""
+"""A softmax under a mask, which is selected by or added."""
 
 import functools
 from collections.abc import Sequence
@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.lax import GatherScatterMode
 
 from jaxquant._convert.patterns import plain
 from jaxquant._convert.patterns.movement import place_moved
@@ -15,7 +13,7 @@ from jaxquant._convert.patterns.softmax import Softmax, find_softmax, give_softm
 from jaxquant._convert.placing import Nodes, stand_in
 from jaxquant._graph.kinds.softmax import LEAST_NEVER
 from jaxquant._tracing.deriving import derive, replayed
-from jaxquant._tracing.primitives import REDUCTIONS, is_affine, is_reshape, long_axes, moved_axes
+from jaxquant._tracing.primitives import is_affine, is_reshape, long_axes, moved_axes
 from jaxquant._tracing.probing import known_array, known_number, probe
 from jaxquant._tracing.program import Step, Var, steps_to
 from jaxquant._tracing.regions import regions
@@ -32,17 +30,13 @@ class _Link(NamedTuple):
     is_inverse: bool = False  # it subtracts, or it keeps the logits where `other` is false
 
 
-def _is_aside(nodes: Nodes, var: Var) -> bool:
-    return not var.varies or var in nodes.sides
-
-
 def _link(nodes: Nodes, step: Step | None, x: Var) -> _Link | None:
     if step is None or step.inputs.count(x) != 1 or step.output.size != x.size:
         return None
     if step.name == "transpose" or is_reshape(step):
         return _Link(step, "view")
     others = [var for var in step.inputs if var is not x]
-    if not others or not all(_is_aside(nodes, var) for var in others) or not x.is_float:
+    if not others or not all(nodes.is_aside(var) for var in others) or not x.is_float:
         return None
     if (
         step.name in ("mul", "div")
@@ -120,11 +114,8 @@ def _give(nodes: Nodes, logits: Var, links: Sequence[_Link], softmax: Softmax) -
         if role == "view":
             place_moved(nodes, logits, logits := stand_in(step.output.shape), moved_axes(step))
             if step.name != "convert_element_type":
-                is_zero, addend = (
-                    addend is zeros,
-                    replayed([step], {step.inputs[0]: addend})[step.output],
-                )
-                zeros = addend if is_zero else zeros
+                moved = replayed([step], {step.inputs[0]: addend})[step.output]
+                addend, zeros = moved, moved if addend is zeros else zeros
         elif role == "gain":
             gain *= other
             addend = addend if addend is zeros else _times(addend, other)
@@ -172,7 +163,7 @@ def _with_where(nodes: Nodes, step: Step, x: Var) -> tuple[_Link, Softmax] | Non
     mask = link.other
     while mask.source is not None and mask.source.name == "broadcast_in_dim":
         mask = mask.source.inputs[0]
-    for region in regions(x, admits, lambda var: var.dtype == bool and _is_aside(nodes, var)):
+    for region in regions(x, admits, lambda var: var.dtype == bool and nodes.is_aside(var)):
         if region.result.shape != x.shape or region.result.source.name != "div":  # type: ignore[union-attr]
             continue
         rng = np.random.default_rng(0)
@@ -184,65 +175,3 @@ def _with_where(nodes: Nodes, step: Step, x: Var) -> tuple[_Link, Softmax] | Non
             if totals.any() and np.allclose((found * totals)[totals > 0], terms[totals > 0]):
                 return link, Softmax(region, axis, 1.0, False)
     return None
-
-
-def masking(nodes: Nodes, step: Step) -> bool:
-    """It stays in float to the end of a masked mean, since 8 bits could not hold the count."""
-    if step.name not in ("mul", "div", "select_n") or not step.output.is_float:
-        return False
-    if not plain.is_simple(step) or not all(
-        nodes.is_placed(x) or x in nodes.sides for x in step.varying
-    ):
-        return False
-    if step.name == "select_n":
-        applies = _is_aside(nodes, step.inputs[0])
-    elif step.name == "div":
-        applies = step.inputs[1] in nodes.sides and step.output not in nodes.sides
-    else:
-        applies = any(nodes.sides.get(x) and not nodes.is_placed(x) for x in step.varying)
-    if not applies:
-        return False
-    steps = [step]
-    while (
-        (after := steps[-1].output.sole_user) and plain.is_simple(after) and after.output.is_float
-    ):
-        others = [var for var in after.varying if var is not steps[-1].output]
-        scales = after.name in ("mul", "div") and others and others[0] in nodes.sides
-        if not (scales or after.name in REDUCTIONS or moved_axes(after) is not None):
-            break
-        steps.append(after)
-    nodes.taken.update(steps)
-    plain.place_plain(nodes, steps[-1].output, steps)
-    nodes.locate(steps[-1].output).node.origin.name = "masked_#"
-    return True
-
-
-def indexing(nodes: Nodes, step: Step) -> bool:
-    """One place that an input picks, such as a text's last token, is a mask of that place."""
-    if step.name != "gather" or len(step.varying) != 2 or not step.output.is_float:
-        return False
-    (x, index), axes = step.inputs, step.params["dimension_numbers"].start_index_map
-    picked = [axis for axis in long_axes(x) if step.params["slice_sizes"][axis] != x.shape[axis]]
-    is_one_place = len(picked) == 1 and picked[0] in axes and index.size == len(axes)
-    if not is_one_place or step.output.size * x.shape[picked[0]] != x.size:
-        return False
-    if not nodes.is_placed(x) or not nodes.sides.get(index):
-        return False
-    (axis,), fills = picked, step.params["mode"] == GatherScatterMode.FILL_OR_DROP
-    if fills and np.nan_to_num(step.params["fill_value"] or 0):
-        return False
-
-    def by_mask(x: Any, index: Any) -> Any:
-        place = lax.slice_in_dim(index.ravel().astype(np.int32), column, column + 1)
-        mask = (place if fills else place.clip(0, x.shape[axis] - 1)) == np.arange(
-            x.shape[axis], dtype=np.int32
-        )
-        mask = lax.broadcast_in_dim(mask, x.shape, [axis])
-        return jnp.where(mask, x, 0).sum(axis).reshape(step.output.shape)
-
-    column = axes.index(axis)
-    result = derive(by_mask, x, index)
-    plain.place_plain(nodes, result, plain.derived_steps(result, [x, index]))
-    nodes.place_alike(step.output, result)
-    nodes.locate(result).node.origin.name = "masked_#"
-    return True
