@@ -16,10 +16,8 @@ import jaxquant as jq
 
 MODEL = "facebook/dinov2-small"
 # Only the projections of attention do with 8 bits: a softmax of 257 needs finer steps than 1/256.
-BYTES = ("*.query", "*.key", "*.attention")
-RECIPE = jq.Recipe(
-    activations=16, smoothing=0.5, overrides={name: {"activations": 8} for name in BYTES}
-)
+BYTES = {name: {"activations": 8} for name in ("*.query", "*.key", "*.attention")}
+RECIPE = jq.Recipe(activations=16, overrides=BYTES | {"layer_norm*": {"smoothing": 0.5}})
 
 
 def dinov2(weights: dict[str, Any], x: jax.Array) -> jax.Array:

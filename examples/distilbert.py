@@ -17,11 +17,11 @@ from tokenizers import Tokenizer
 import jaxquant as jq
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-# The stream and the hidden units have outliers, and so get 16 bits. Smoothed, products read 8.
-BYTES = ("*.?_lin", "matmul*", "softmax*")
-RECIPE = jq.Recipe(
-    activations=16, smoothing=0.5, overrides={name: {"activations": 8} for name in BYTES}
-)
+# The stream and the hidden units have outliers, and so get 16 bits. Attention does with 8.
+BYTES = {name: {"activations": 8} for name in ("*.?_lin", "matmul*", "softmax*")}
+# What reads a normalization gets it smoothed, in 8 bits, but for the small classifier at the end.
+SMOOTHED = {"layer_norm*": {"smoothing": 0.5}, "layer_norm_12": {"smoothing": None}}
+RECIPE = jq.Recipe(activations=16, overrides=BYTES | SMOOTHED)
 
 SUBJECTS = ["The film", "Her second novel", "This little restaurant", "The new album"]
 VERDICTS = [
