@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._graph.kind import MICRO
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.names import unused_name
 from jaxquant._types.qparams import QParams, Shape
@@ -118,11 +119,9 @@ class Builder:
         self._resizable.update([name] * tensor.is_resizable)
         return like._replace(name=name, shape=tensor.shape, dtype=tensor.dtype)
 
-    def shape_at_batch_of(
-        self, x: Layer, shape: Shape, may_vary: bool = True, must_vary: bool = False
-    ) -> int:
+    def shape_at_batch_of(self, x: Layer, shape: Shape, must_vary: bool = False) -> int:
         """A tensor that holds `shape`, whose first size follows that of `x` if it is resized."""
-        if not must_vary and (x.name not in self._resizable or not may_vary):
+        if not must_vary and (x.name not in self._resizable or self.target == MICRO):
             self.is_resizable &= x.name not in self._resizable
             return self.constant(shape)
 

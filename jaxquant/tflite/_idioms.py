@@ -115,13 +115,13 @@ def _has_its_constants(file: File, indices: dict[str, int]) -> bool:
     if x.type not in CODES:
         return False
 
-    def holds(name: str, dtype: str, *numbers: float) -> bool:
+    def holds(name: str, dtype: str, number: float) -> bool:
         if (tensor := tensors.get(name)) is None:
             return True
         return (
             tensor.type == dtype
             and tensor.data.size > 0
-            and values_of(tensor, dtype).ravel().tolist() in ([n] for n in numbers)
+            and values_of(tensor, dtype).ravel().tolist() == [number]
         )
 
     sizes = {

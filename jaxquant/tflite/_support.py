@@ -60,7 +60,7 @@ def check_operator(target: str, name: str, tensors: Sequence[Tensor]) -> None:
 def check_layer(layer: Layer, inputs: Sequence[Layer]) -> None:
     options = dict(layer.options)
     if layer.kind == "float":
-        raise ValueError("it runs in float; docs/convert.md lists the steps that have a layer")
+        raise ValueError("it runs in float; docs/layers.md lists the steps that have a layer")
     if "to" in options:
         raise ValueError(
             'it gives floats, where the format\'s operator gives codes; use Recipe(outputs="codes")'

@@ -64,7 +64,7 @@ def _resize(file: Builder, layer: Layer, x: Layer, *, size: Any, method: str, **
 def at_batch_of(file: Builder, constant: Layer, other: Layer) -> int:
     """A constant of one example, repeated for each that `other` has."""
     shape = (other.shape[0], *constant.shape[1:])
-    sizes = file.shape_at_batch_of(other, shape, file.target != MICRO)
+    sizes = file.shape_at_batch_of(other, shape)
     if file.tensors[sizes].data and shape == constant.shape:
         return file.index(constant)
     output = file.like(other, shape=shape, dtype=constant.dtype, params=constant.params)
@@ -145,7 +145,7 @@ def write_split(file: Builder, layer: Layer, layers: Mapping[str, Layer]) -> boo
 
 
 def _broadcast(file: Builder, layer: Layer, x: Layer, *, shape: Any) -> None:
-    file.write(layer, x, file.shape_at_batch_of(x, layer.shape, file.target != MICRO))
+    file.write(layer, x, file.shape_at_batch_of(x, layer.shape))
 
 
 def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:

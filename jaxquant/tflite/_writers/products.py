@@ -157,7 +157,7 @@ def _conv_transpose(
     of_result = (
         file.constant(shape)
         if is_delegated
-        else file.shape_at_batch_of(x, shape, file.target != MICRO, not suits_xnnpack)
+        else file.shape_at_batch_of(x, shape, not suits_xnnpack)
     )
     weights, bias = _constants(file, layer, x, w, (3, 0, 1, 2), has_int32_sums)
     file.operator(
