@@ -1,6 +1,7 @@
 """The base of the library's immutable pytrees."""
 
 import json
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
@@ -22,9 +23,11 @@ class Pytree(Stored):
     _leaves: ClassVar[tuple[str, ...]]
     _static: ClassVar[tuple[str, ...]]
     _added: ClassVar[Mapping[str, Any]] = {}
+    _get_fields: ClassVar["operator.itemgetter[Any]"]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls._get_fields = operator.itemgetter(*cls._leaves, *cls._static)
         jax.tree_util.register_pytree_with_keys(
             cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
         )
@@ -54,9 +57,10 @@ class Pytree(Stored):
     def _replace(self, **fields: Any) -> Self:
         return self._unchecked(**(self._to_fields() | fields))
 
-    def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
-        fields = vars(self)
-        return [fields[name] for name in self._leaves], tuple(fields[name] for name in self._static)
+    def _flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        # Every jitted call comes here for each argument, so it has no loop in Python.
+        fields, count = self._get_fields(self.__dict__), len(self._leaves)
+        return fields[:count], fields[count:]
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         leaves, static = self._flatten()

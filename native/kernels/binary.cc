@@ -1,5 +1,5 @@
 // Two quantized inputs in a float mode: dequantize, combine, quantize.
-#include "kernels/estimates.h"
+#include "kernels/estimated_binary.h"
 
 namespace jq::JQ_ISA {
 namespace {

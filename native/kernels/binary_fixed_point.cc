@@ -1,5 +1,5 @@
 // Add, subtract and multiply in a fixed-point mode.
-#include "kernels/estimates.h"
+#include "kernels/estimated_binary.h"
 #include "kernels/fixed_point_sum.h"
 
 namespace jq::JQ_ISA {

@@ -2,214 +2,160 @@
 // their codes. That estimate gives the result wherever it is not so near a tie.
 //
 // An estimate is in fixed point, and has that distance added. So it is in doubt only if its
-// fraction is below `band`, which is twice the distance, or a whole step for parameters that do not
-// fit.
+// fraction is below `band`, which spans twice the distance. It gives int8, so the zero point of an
+// unsigned result comes less 128.
 #pragma once
 
-#include <type_traits>
-
-#include "bytes.h"
-#include "kernels/binary.h"
+#include "kernels/binary_parameters.h"
+#include "words.h"
 
 namespace jq::JQ_ISA {
+
+// The band for parameters that do not fit.
+constexpr int32_t kAlwaysInDoubt = UINT16_MAX;
 
 // With such parameters, no exact step overflows, underflows or clamps.
 JQ_INLINE auto is_plain(F32 scale) { return (scale > 0x1p-40f) & (scale < 0x1p40f); }
 template <class In>
-JQ_INLINE auto is_plain(F32 scale, I32 zero_point) {
-  return is_plain(scale) & (zero_point == clamp(zero_point, kCodes<In>));
+JQ_INLINE auto are_plain(Parameters given) {
+  const I32 a = given.integer(kAZeroPoint), b = given.integer(kBZeroPoint);
+  return is_plain(given.real(kAScale)) & is_plain(given.real(kBScale)) &
+         is_plain(result_scale(given)) & (a == clamp(a, kCodes<In>)) & (b == clamp(b, kCodes<In>));
 }
 
-struct SumEstimate {
-  static constexpr int kBits = 20;
-  U32 a_factor, b_factor, offset;
-  I32 band;
+// While a kernel runs, a field has one number in all its lanes.
+JQ_INLINE int32_t first_lane(I32 field) { return load_as<int32_t>(&field); }
+JQ_INLINE Bytes as_bytes(I32 field) { return Bytes{} + static_cast<uint8_t>(first_lane(field)); }
+JQ_INLINE Words as_words(I32 field) { return Words{} + static_cast<int16_t>(first_lane(field)); }
+JQ_INLINE UnsignedWords lesser(UnsignedWords a, UnsignedWords b) { return a < b ? a : b; }
 
-  template <class In, Rounding kRounding, Binary kOperation>
-  static JQ_INLINE SumEstimate make(Parameters given, I32 zero_point) {
-    constexpr int32_t kMiddle = kCodes<In>.min + 128;
-    const F32 scale = result_scale(given);
-    // Greater ratios could overflow, and truncation has its ties elsewhere.
-    const F32 ratios = given.real(kAScale) / scale + given.real(kBScale) / scale;
-    const auto fits = (ratios < (kRounding == Rounding::kTowardZero ? 0.0f : 6.9f)) &
-                      is_plain(scale) &
-                      is_plain<In>(given.real(kAScale), given.integer(kAZeroPoint)) &
-                      is_plain<In>(given.real(kBScale), given.integer(kBZeroPoint));
-    // In units of the last bit, the exact steps round by less than this.
-    const F32 rounding = kIsFixedPoint<kRounding> ? 4.0f + 8.0f * ratios : 34.0f + 16.0f * ratios;
-    I32 margin = round_toward_zero(fits ? rounding : splat(0.0f)) + 1;
-    U32 factors[2], offset = bit_cast<U32>(zero_point * (1 << kBits) + (1 << (kBits - 1)));
-    for (int i = 0; i < 2; ++i) {
-      const Term term = make_term(
-          fits ? given.real(i ? kBScale : kAScale) : splat(0.0f), fits ? scale : splat(1.0f),
-          kMiddle - clamp(given.integer(i ? kBZeroPoint : kAZeroPoint), kCodes<In>));
-      const uint32_t sign = i == 1 && kOperation == Binary::kSubtract ? -1 : 1;
-      factors[i] = bit_cast<U32>(term.factor) * sign;
-      offset += bit_cast<U32>(term.at_middle) * sign - factors[i] * static_cast<uint32_t>(kMiddle);
-      margin += term.error;
-    }
-    return {factors[0], factors[1], offset + bit_cast<U32>(margin),
-            fits ? 2 * margin : splat(1 << kBits)};
-  }
-
-  // One input's part. It is right at the middle code, from which no other is more than 128 away.
-  struct Term {
-    I32 factor, at_middle, error;
-  };
-  static JQ_INLINE Term make_term(F32 input_scale, F32 scale, I32 middle) {
-    float above[kLanes], below[kLanes];
-    int32_t middles[kLanes], factors[kLanes], errors[kLanes];
-    store_as(above, input_scale), store_as(below, scale), store_as(middles, middle);
-    JQ_ROLLED
-    for (int i = 0; i < kLanes; ++i) {
-      const double ratio = double{above[i]} / double{below[i]} * (1 << kBits);
-      factors[i] = static_cast<int32_t>(ratio + 0.5);
-      errors[i] = static_cast<int32_t>(128 * __builtin_fabs(ratio - factors[i])) + 2;
-      middles[i] = static_cast<int32_t>(middles[i] * ratio);
-    }
-    return {load(factors), load(middles), load(errors)};
-  }
-
-  JQ_INLINE I32 operator()(I32 a, I32 b) const {
-    return bit_cast<I32>(bit_cast<U32>(a) * a_factor + bit_cast<U32>(b) * b_factor + offset);
-  }
-  static JQ_INLINE I32 whole_part(I32 estimate) { return estimate >> kBits; }
+struct Guess {
+  Bytes codes;
+  UnsignedWords fractions;  // One of them is below its band if any code is in doubt.
 };
 
-// Between 1024 and 2048, the bits of a float are a number in fixed point. Beyond, they saturate.
-template <bool kTiesAway>
+// Each input's factor has three digits of 7 bits, so that all the arithmetic is in 16. The top
+// digits' sum has `bits` bits of fraction, and the middle ones' gives 7 more.
+template <class In, bool kSubtracts>
+struct SumEstimate {
+  static constexpr int kDigitBits = 7, kBase = 1 << kDigitBits;
+  static constexpr int32_t kMiddle = kCodes<In>.min + 128;
+  I32 a_factor, b_factor, offset, bits, band;
+
+  template <Rounding kRounding>
+  static JQ_INLINE SumEstimate make(Parameters given, I32 zero_point) {
+    const F32 scale = result_scale(given), one = splat(1.0f);
+    // Greater ratios leave few bits, and truncation has its ties elsewhere.
+    const F32 ratios = given.real(kAScale) / scale + given.real(kBScale) / scale;
+    const auto fits =
+        (ratios < (kRounding == Rounding::kTowardZero ? 0.0f : 6.9f)) & are_plain<In>(given);
+    float a[kLanes], b[kLanes], below[kLanes];
+    int32_t a_middle[kLanes], b_middle[kLanes], zero[kLanes], fields[5][kLanes];
+    store_as(a, fits ? given.real(kAScale) : one), store_as(b, fits ? given.real(kBScale) : one);
+    store_as(below, fits ? scale : one), store_as(zero, zero_point);
+    store_as(a_middle, kMiddle - clamp(given.integer(kAZeroPoint), kCodes<In>));
+    store_as(b_middle, kMiddle - clamp(given.integer(kBZeroPoint), kCodes<In>));
+    JQ_ROLLED
+    for (int i = 0; i < kLanes; ++i) {
+      const double a_ratio = double{a[i]} / below[i], b_ratio = double{b[i]} / below[i];
+      // To subtract, b is complemented, which gives -1 - b.
+      const double constant = zero[i] + 0.5 + a_ratio * a_middle[i] +
+                              b_ratio * (kSubtracts ? 1 - b_middle[i] : b_middle[i]);
+      const double top = a_ratio > b_ratio ? a_ratio : b_ratio, reach = __builtin_fabs(constant);
+      int bits = kDigitBits;
+      while (top * (1 << bits) >= kBase - 1 || (reach + 1) * (1 << bits) >= INT16_MAX) --bits;
+      // The exact steps round by less than this. Errors are in units of the fraction's last bit.
+      const double unit = kBase << bits, both = a_ratio + b_ratio;
+      double error = (kIsFixedPoint<kRounding> ? 5 + 8 * both : 35 + 16 * both) * 0x1p-20 * unit;
+      for (int k = 0; k < 2; ++k) {
+        const double factor = (k ? b_ratio : a_ratio) * unit * kBase;
+        fields[k][i] = static_cast<int32_t>(factor + 0.5);
+        error += __builtin_fabs(factor - fields[k][i]);  // times a code, over the base
+      }
+      // The lowest digits' sum is rounded down, for which the offset has one more unit.
+      const double offset = __builtin_floor(constant * unit + error) + 1;
+      fields[2][i] = static_cast<int32_t>(offset), fields[3][i] = bits;
+      fields[4][i] = static_cast<int32_t>(offset - constant * unit + error) + 1;
+    }
+    return {load(fields[0]), load(fields[1]), load(fields[2]), load(fields[3]),
+            fits ? load(fields[4]) : splat(kAlwaysInDoubt)};
+  }
+
+  JQ_INLINE Guess operator()(Bytes a, Bytes b) const {
+    a ^= static_cast<uint8_t>(kMiddle), b ^= static_cast<uint8_t>(kSubtracts ? ~kMiddle : kMiddle);
+    Words wholes[2];
+    UnsignedWords fractions[2];
+    JQ_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto sum = [&](int digit) JQ_LAMBDA {
+        return weigh_bytes(a, as_bytes(a_factor >> digit * kDigitBits & (kBase - 1)), b,
+                           as_bytes(b_factor >> digit * kDigitBits & (kBase - 1)), half);
+      };
+      const Words middle = sum(1) + (sum(0) >> kDigitBits) + as_words(offset & (kBase - 1));
+      const Words top = add_words(sum(2) + (middle >> kDigitBits), as_words(offset >> kDigitBits));
+      wholes[half] = top >> first_lane(bits);
+      // The gap between its two parts does not matter, since a band is below the base.
+      fractions[half] = UnsignedWords(top) * UnsignedWords(as_words((1 << 16) >> bits)) |
+                        (UnsignedWords(middle) & UnsignedWords(as_words(splat(kBase - 1))));
+    }
+    return {pack_to_int8(wholes[0], wholes[1]), lesser(fractions[0], fractions[1])};
+  }
+  JQ_INLINE UnsignedWords bands() const { return UnsignedWords(as_words(band)); }
+};
+
+// The exact product of the centred codes is scaled in float32, to 16 bits of fraction.
+template <class In, bool kTiesAway>
 struct ProductEstimate {
-  static constexpr int kBits = 13;
-  static constexpr float kMiddle = 1536, kUnit = 1.0f / (1 << kBits);
-  I32 a_zero_point, b_zero_point;
+  static constexpr int kBits = 16;
+  static constexpr float kUnit = 1 << kBits;
+  I32 a_zero_point, b_zero_point;  // of the codes as uint8
   F32 ratio, offset, negative_offset;
   I32 band;
 
-  template <class In, Rounding kRounding, Binary>
+  template <Rounding kRounding>
   static JQ_INLINE ProductEstimate make(Parameters given, I32 zero_point) {
     const F32 a = given.real(kAScale), b = given.real(kBScale), scale = result_scale(given);
-    const I32 a_zero_point = given.integer(kAZeroPoint), b_zero_point = given.integer(kBZeroPoint);
-    const auto fits = is_plain<In>(a, a_zero_point) & is_plain<In>(b, b_zero_point) &
-                      is_plain(scale) & (a * b < 16 * scale);
+    // Greater ratios could overflow, and truncation has its ties elsewhere.
+    const auto fits = (a * b < (kRounding == Rounding::kTowardZero ? 0.0f : 0.49f) * scale) &
+                      are_plain<In>(given);
     // The first of two roundings moves the ties of the second.
     F32 nudge = splat(0.0f);
     if constexpr (kRounding == Rounding::kDouble || kRounding == Rounding::kDoubleUp) {
       const I32 shift = ratio_as_multiplier(a, b, scale).shift;
-      nudge = shift > 0 ? power_of_two(-1 - shift) : nudge;
+      nudge = fits ? power_of_two(kBits - 1 - shift) : nudge;
     }
     // A result below 256 is rounded at most seven times, here and in the exact steps, each time by
-    // an eighth of a unit. The offset and the sum are rounded by half a unit each.
-    constexpr int32_t kMargin = 2;
-    const F32 offset = to_float(zero_point) + (kMiddle + 0.5f + kMargin * kUnit);
-    return {clamp(a_zero_point, kCodes<In>),
-            clamp(b_zero_point, kCodes<In>),
-            fits ? a * b / scale : splat(0.0f),
-            offset + nudge,
-            offset - nudge,
-            fits ? splat(kRounding == Rounding::kTowardZero ? 1 << kBits : 2 * kMargin)
-                 : splat(1 << kBits)};
+    // a unit. The offset and the sum are rounded by half a unit each, and its integer by under one.
+    constexpr int32_t kMargin = 9;
+    const F32 offset = to_float(zero_point) * kUnit + (kUnit / 2 + kMargin);
+    return {clamp(given.integer(kAZeroPoint), kCodes<In>) - kCodes<In>.min,
+            clamp(given.integer(kBZeroPoint), kCodes<In>) - kCodes<In>.min,
+            fits ? a * b / scale * kUnit : splat(0.0f),
+            fits ? offset + nudge : splat(0.0f),
+            fits ? offset - nudge : splat(0.0f),
+            fits ? splat(2 * kMargin) : splat(kAlwaysInDoubt)};
   }
-  JQ_INLINE I32 operator()(I32 a, I32 b) const {
-    const I32 product = (a - a_zero_point) * (b - b_zero_point);
-    const F32 x = to_float(product),
-              addend = kTiesAway ? (product < 0 ? negative_offset : offset) : offset;
-    return bit_cast<I32>(kHasFma ? multiply_add(x, ratio, addend) : x * ratio + addend);
-  }
-  static JQ_INLINE I32 whole_part(I32 estimate) {
-    return (estimate >> kBits) - (bit_cast<int32_t>(kMiddle) >> kBits);
-  }
-};
 
-// The fields of an operation, and after them those of its estimate.
-template <class Exact, class Estimate>
-struct Estimated {
-  Exact exact;
-  Estimate estimate;
-  I32 low, high;
-
-  JQ_INLINE I32 needs_general() const { return exact.needs_general(); }
-};
-
-template <class Prepared, class Estimate, class In, Rounding kRounding, Binary kOperation>
-struct EstimatedPreparation : Estimated<Prepared, Estimate> {
-  static JQ_INLINE EstimatedPreparation prepare(Parameters given, CodeRange range) {
-    const Bounds bounds = result_bounds<kRounding>(given, range);
-    return {{Prepared::prepare(given, range),
-             Estimate::template make<In, kRounding, kOperation>(given, bounds.zero_point),
-             bounds.low, bounds.high}};
-  }
-};
-
-// Estimates whole registers of bytes from `at` on, and returns where the first doubt or the end is.
-template <class Exact, class Estimate, class In>
-JQ_INLINE int64_t estimate_from(const Tile& tile, int64_t row, int64_t at, int64_t end) {
-  const auto op = load_row<Estimated<Exact, Estimate>>(*tile.fields, row);
-  const uint8_t flip = tile.range.min < 0 ? 128 : 0;
-  const Bytes low = Bytes{} + static_cast<uint8_t>(load_as<int32_t>(&op.low) + flip);
-  const Bytes high = Bytes{} + static_cast<uint8_t>(load_as<int32_t>(&op.high) + flip);
-  for (; at + int64_t{sizeof(Bytes)} <= end; at += sizeof(Bytes)) {
-    I32 inputs[2][4], codes[4], least = splat(INT32_MAX);
+  JQ_INLINE Guess operator()(Bytes a, Bytes b) const {
+    a ^= static_cast<uint8_t>(kCodes<In>.min), b ^= static_cast<uint8_t>(kCodes<In>.min);
+    I32 wholes[4];
+    UnsignedWords least = {};
     JQ_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const In* from = static_cast<const In*>(tile.input[i]) + at;
-      prefetch_step(from);
-      JQ_UNROLL
-      for (int k = 0; k < 4; k += kUnroll) load_step(from + k * kLanes, inputs[i] + k);
+    for (int i = 0; i < 4; ++i) {
+      const I32 product = multiply_words(widen_bytes(a, i / 2) - as_words(a_zero_point),
+                                         widen_bytes(b, i / 2) - as_words(b_zero_point), i % 2);
+      const F32 x = to_float(product),
+                addend = kTiesAway ? (product < 0 ? negative_offset : offset) : offset;
+      const I32 estimate =
+          round_toward_zero(kHasFma ? multiply_add(x, ratio, addend) : x * ratio + addend);
+      const auto halves = bit_cast<UnsignedWords>(estimate);
+      wholes[i] = estimate >> kBits, least = i == 0 ? halves : lesser(least, halves);
     }
-    JQ_UNROLL
-    for (int k = 0; k < 4; ++k) {
-      const I32 estimate = op.estimate(inputs[0][k], inputs[1][k]);
-      const I32 fraction = estimate & ((1 << Estimate::kBits) - 1);
-      least = k == 0 ? fraction : min(least, fraction);
-      codes[k] = Estimate::whole_part(estimate);
-    }
-    if (__builtin_expect(any_negative(least - op.estimate.band), false)) break;
-    const Bytes bytes = pack_bytes(codes, flip), raised = bytes < low ? low : bytes;
-    store_as(static_cast<uint8_t*>(tile.output) + at, (raised > high ? high : raised) ^ flip);
+    return {pack_to_int8(pack_to_words(wholes[0], wholes[1]), pack_to_words(wholes[2], wholes[3])),
+            least};
   }
-  return at;
-}
-
-// Apart from the estimate's loop, so that it takes none of its registers.
-template <class Exact, class In>
-__attribute__((noinline)) void compute_exactly(const Tile& tile, int64_t row, int64_t at,
-                                               int64_t end) {
-  const Exact op = load_row<Exact>(*tile.fields, row);
-  for (; at < end; at += kStep) {
-    map_step<2, In, uint8_t>(tile, at, {tile.range, false}, [&](int) JQ_LAMBDA { return op; });
-  }
-}
-
-template <class Exact, class Estimate, class In>
-void estimate_by_row(const Tile& shared) {
-  if (shared.general || shared.period < 4 * int64_t{sizeof(Bytes)})
-    return by_row<Exact, In, uint8_t, 2>(shared);
-  const Tile tile = shared;  // a copy, which stores of bytes cannot alias
-  for_each_row(tile, [&](int64_t row, int64_t at, int64_t end) JQ_LAMBDA {
-    // Simple ratios have many ties. So while doubts come soon, ever more is computed exactly.
-    for (int64_t span = sizeof(Bytes); at < end;) {
-      const int64_t stop = estimate_from<Exact, Estimate, In>(tile, row, at, end);
-      span = stop - at < 2 * int64_t{sizeof(Bytes)} ? 2 * span : sizeof(Bytes);
-      at = stop + span < end ? stop + span : end;
-      compute_exactly<Exact, In>(shared, row, stop, at);
-    }
-  });
-}
-
-// The kernel of `Exact`, with an estimate in front of it if there is one for these types.
-template <class Prepared, class Exact, class In, class Out, Rounding kRounding, Binary kOperation>
-const ElementwiseKernel* binary_kernel() {
-  if constexpr (sizeof(In) == 1 && kOperation <= Binary::kMultiply) {
-    using Estimate =
-        std::conditional_t<kOperation == Binary::kMultiply,
-                           ProductEstimate<kRounding == Rounding::kDouble>, SumEstimate>;
-    static constexpr ElementwiseKernel kKernel = {
-        prepare<EstimatedPreparation<Prepared, Estimate, In, kRounding, kOperation>>,
-        estimate_by_row<Exact, Estimate, In>, by_lane<Exact, In, Out, 2>};
-    return &kKernel;
-  } else {
-    return &kBinary<Prepared, Exact, In, Out>;
-  }
-}
+  // The upper half of each lane is 0, so the whole parts do not count.
+  JQ_INLINE UnsignedWords bands() const { return bit_cast<UnsignedWords>(band); }
+};
 
 }  // namespace jq::JQ_ISA

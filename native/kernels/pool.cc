@@ -1,6 +1,7 @@
 // Sums and maxima of bytes: over windows, and down the columns of a matrix.
 #include "kernels/panel.h"
 #include "kernels/select.h"
+#include "words.h"
 
 namespace jq::JQ_ISA {
 namespace {
@@ -90,21 +91,38 @@ void max_windows(const WindowRun run, uint8_t* to, int64_t stride) {
   }
 }
 
-// Long columns add up in 16 bits, where a vector holds twice as many sums.
-template <int kColumns, class Code>
+// Long columns add up in 16 bits, where a register holds twice as many sums. Neighbouring bytes are
+// added as one word, and the upper ones alone, which tells what the lower ones gave.
+template <class Code>
 JQ_INLINE void sum_long_columns(const Code* codes, int64_t rows, int64_t width, int32_t* to) {
-  constexpr int64_t kShortRows = 128;  // So many bytes of either sign fit.
-  int32_t sums[kColumns] = {};
+  constexpr int64_t kShortRows = 256;  // So many unsigned bytes fit.
+  constexpr int kRegisters = kBlockColumns / sizeof(Words), kPairs = kBlockColumns / 2;
+  constexpr uint16_t kRaise = Code(-1) < 0 ? 128 : 0;
+  uint32_t sums[kBlockColumns] = {};
   for (int64_t first = 0; first < rows; first += kShortRows) {
-    int16_t shorts[kColumns] = {};
+    UnsignedWords both[kRegisters] = {}, upper[kRegisters] = {};
     for (int64_t row = first; row < rows && row < first + kShortRows; ++row, codes += width) {
-      JQ_ROLLED
-      for (int i = 0; i < kColumns; ++i) shorts[i] += codes[i];
+      // The processor does not foresee the later columns of so many rows.
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + 2 * kBlockColumns));
+      JQ_UNROLL
+      for (int i = 0; i < kRegisters; ++i) {
+        const UnsignedWords pairs =
+            load_as<UnsignedWords>(codes + i * sizeof(Words)) ^ uint16_t{kRaise * 0x101};
+        both[i] += pairs, upper[i] += pairs >> 8;
+      }
+    }
+    uint16_t even[kPairs], odd[kPairs];
+    JQ_UNROLL
+    for (int i = 0; i < kRegisters; ++i) {
+      store_as(even + i * sizeof(Words) / 2, both[i] - (upper[i] << 8));
+      store_as(odd + i * sizeof(Words) / 2, upper[i]);
     }
     JQ_ROLLED
-    for (int i = 0; i < kColumns; ++i) sums[i] += shorts[i];
+    for (int i = 0; i < kPairs; ++i) sums[2 * i] += even[i], sums[2 * i + 1] += odd[i];
   }
-  __builtin_memcpy(to, sums, sizeof sums);
+  JQ_ROLLED
+  for (int i = 0; i < kBlockColumns; ++i) to[i] = sums[i] - kRaise * static_cast<uint32_t>(rows);
 }
 
 // The last panel overlaps the one before it, so that nothing past a row is read.
@@ -115,7 +133,7 @@ void sum_wide(const Code* codes, int64_t rows, int64_t width, int64_t columns, i
   const auto row = [&](int64_t index) JQ_LAMBDA { return codes + index * width + column; };
   for (; column + kBlockColumns <= columns; column += kBlockColumns) {
     if (rows > kFewRows) {
-      sum_long_columns<kBlockColumns>(codes + column, rows, width, sums + column);
+      sum_long_columns(codes + column, rows, width, sums + column);
     } else {
       store_panel_sums<kBlockPanels>(rows, row, sums + column, kBlockColumns);
     }

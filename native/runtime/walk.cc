@@ -17,9 +17,10 @@ constexpr int64_t kMinReuse = 2;
 // A short period is repeated up to this length, so that the loop seldom wraps around.
 constexpr int64_t kMinPeriod = kTableSize / 4;
 
-// Fills `padded` sets from `count` of the parameters', and says if they need general arithmetic.
+// Fills `filled` sets from `count` of the parameters', and says if they need general arithmetic.
 bool derive_fields(const Walk& plan, const void* const* addresses, int64_t first, int64_t count,
-                   int64_t padded, FieldTable& fields) {
+                   int64_t filled, FieldTable& fields) {
+  const int64_t padded = round_up(filled, kMaxStep);  // A kernel reads whole vectors.
   ParameterTable given;
   for (int i = 0; i < plan.parameter_count; ++i) {
     const Broadcast& parameter = plan.parameters[i];
@@ -27,7 +28,7 @@ bool derive_fields(const Walk& plan, const void* const* addresses, int64_t first
     parameter.gather(addresses ? addresses[i] : plan.parameters[i].data, first, count, column);
     std::fill(column + count, column + padded, int32_t{column[0]});
   }
-  return plan.kernel.prepare(given, padded, plan.range, fields);
+  return plan.kernel.prepare(given, filled, plan.range, fields);
 }
 
 // One thread's walk over a range of the result.
@@ -125,7 +126,8 @@ class Walker {
       for (float* column : totals_.column) std::fill_n(column, padded + kMaxStep, 0.0f);
     }
     if (!plan_.is_uniform) {
-      tile_.general = derive_fields(plan_, data_.parameters, first, count, padded, fields_);
+      tile_.general = derive_fields(plan_, data_.parameters, first, count,
+ plan_.by_row ? count : padded, fields_);
       return;
     }
     for (int i = 0; i < kMaxFields; ++i) fields_.column[i][0] = plan_.fields[i];
@@ -227,7 +229,7 @@ Walk::Walk(const ElementwiseKernel* chosen, Spec result, Specs input_specs, Tens
   if (!is_uniform) return;
   FieldTable table;
   for (auto& column : table.column) column[0] = 0;  // A kernel fills only those that it needs.
-  is_general = derive_fields(*this, nullptr, 0, 1, kMaxStep, table);
+  is_general = derive_fields(*this, nullptr, 0, 1, 1, table);
   for (int i = 0; i < kMaxFields; ++i) fields[i] = table.column[i][0];
 }
 

@@ -1,0 +1,113 @@
+// Runs an estimate (see estimates.h) in front of the exact arithmetic of two inputs.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/binary.h"
+#include "kernels/estimates.h"
+
+namespace jq::JQ_ISA {
+
+// What takes a byte of the result to or from int8.
+JQ_INLINE uint8_t flip_of(CodeRange range) { return range.min < 0 ? 0 : 128; }
+
+// The fields of an operation, and after them those of its estimate.
+template <class Exact, class Estimate>
+struct Estimated {
+  Exact exact;
+  Estimate estimate;
+  I32 low, high;  // as int8
+
+  JQ_INLINE I32 needs_general() const { return exact.needs_general(); }
+};
+
+template <class Prepared, class Estimate, Rounding kRounding>
+struct EstimatedPreparation : Estimated<Prepared, Estimate> {
+  static JQ_INLINE EstimatedPreparation prepare(Parameters given, CodeRange range) {
+    const Bounds bounds = result_bounds<kRounding>(given, range);
+    const int32_t flip = flip_of(range);
+    return {{Prepared::prepare(given, range),
+             Estimate::template make<kRounding>(given, bounds.zero_point - flip), bounds.low - flip,
+             bounds.high - flip}};
+  }
+};
+
+// Estimates are made for so many bytes at a time, and those in doubt are then replaced. A branch
+// for each doubt would be mispredicted, which takes longer than the exact arithmetic.
+constexpr int64_t kRegister = sizeof(Bytes), kStretch = 128 * kRegister;
+
+// Estimates whole registers, lists where those in doubt start, and returns their number.
+template <class Op>
+JQ_INLINE int estimate(const Tile& tile, const Op& op, int64_t at, int64_t end, int64_t* doubts) {
+  using Codes = int8_t __attribute__((vector_size(kRegister)));
+  const Codes low = Codes(as_bytes(op.low)), high = Codes(as_bytes(op.high));
+  const auto *a = static_cast<const uint8_t*>(tile.input[0]),
+             *b = static_cast<const uint8_t*>(tile.input[1]);
+  const auto guess_at = [&](int64_t place) JQ_LAMBDA {
+    prefetch_step(a + place), prefetch_step(b + place);
+    return op.estimate(load_as<Bytes>(a + place), load_as<Bytes>(b + place));
+  };
+  int64_t count = 0;
+  const auto take = [&](Guess guess) JQ_LAMBDA {
+    doubts[count] = at, count += any_below(guess.fractions, op.estimate.bands());
+    const Codes codes = Codes(guess.codes), raised = codes < low ? low : codes;
+    store_as(static_cast<uint8_t*>(tile.output) + at,
+             Bytes(raised > high ? high : raised) ^ flip_of(tile.range));
+  };
+  // Each guess is made a turn ahead, so that fewer instructions wait for it.
+  Guess guess = guess_at(at);
+  for (; at + kRegister < end; at += kRegister) take(guess), guess = guess_at(at + kRegister);
+  take(guess);
+  return count;
+}
+
+// Takes `size` codes from each start. It is a call, so that the estimates keep their registers.
+template <class Exact, class In>
+__attribute__((noinline)) void compute_exactly(const Tile& shared, int64_t row,
+                                               const int64_t* starts, int count, int64_t size) {
+  const Tile tile = shared;
+  const Exact op = load_row<Exact>(*tile.fields, row);
+  for (int i = 0; i < count; ++i) {
+    for (int64_t at = starts[i], end = at + size; at < end; at += kStep)
+      map_step<2, In, uint8_t>(tile, at, {tile.range, false}, [&](int) JQ_LAMBDA { return op; });
+  }
+}
+
+// The result must not overlap an input.
+template <class Exact, class Estimate, class In>
+void estimate_by_row(const Tile& shared) {
+  if (shared.general || shared.period < 4 * kRegister) return by_row<Exact, In, uint8_t, 2>(shared);
+  const Tile tile = shared;  // a copy, which stores of bytes cannot alias
+  for_each_row(tile, [&](int64_t row, int64_t at, int64_t end) JQ_LAMBDA {
+    const auto op = load_row<Estimated<Exact, Estimate>>(*tile.fields, row);
+    // Simple ratios have many ties. Once half of a stretch is in doubt, the row's rest is exact.
+    for (bool is_worthwhile = first_lane(op.estimate.band) != kAlwaysInDoubt;
+         is_worthwhile && end - at >= kRegister;) {
+      const int64_t size = end - at < kStretch ? (end - at) / kRegister * kRegister : kStretch;
+      int64_t doubts[kStretch / kRegister];
+      const int count = estimate(tile, op, at, at + size, doubts);
+      if (count > 0) compute_exactly<Exact, In>(shared, row, doubts, count, kRegister);
+      at += size, is_worthwhile = 2 * count * kRegister < size;
+    }
+    if (const int64_t rest = at; rest < end)
+      compute_exactly<Exact, In>(shared, row, &rest, 1, end - rest);
+  });
+}
+
+// The kernel of `Exact`, with an estimate in front of it if there is one for these types.
+template <class Prepared, class Exact, class In, class Out, Rounding kRounding, Binary kOperation>
+const ElementwiseKernel* binary_kernel() {
+  if constexpr (sizeof(In) == 1 && kOperation <= Binary::kMultiply) {
+    using Estimate = std::conditional_t<kOperation == Binary::kMultiply,
+                                        ProductEstimate<In, kRounding == Rounding::kDouble>,
+                                        SumEstimate<In, kOperation == Binary::kSubtract>>;
+    static constexpr ElementwiseKernel kKernel = {
+        prepare<EstimatedPreparation<Prepared, Estimate, kRounding>>,
+        estimate_by_row<Exact, Estimate, In>, by_lane<Exact, In, Out, 2>};
+    return &kKernel;
+  } else {
+    return &kBinary<Prepared, Exact, In, Out>;
+  }
+}
+
+}  // namespace jq::JQ_ISA
