@@ -109,6 +109,7 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
 
   plan.kernels = &backend.product_for(plan.batch_rows * plan.input_size, plan.depth);
   if (plan.input_size > 1) {
+    plan.has_whole_codes = plan.is_depthwise || plan.kernels->multiply_whole_rows;
     plan.wide_finish = required(backend.kernels.wide_finish(result.type, options.rounding));
     (plan.is_depthwise ? DepthwiseWorker<WideFinisher>::divide_work
                        : DenseWorker<WideFinisher>::divide_work)(plan, threads);

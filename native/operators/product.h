@@ -45,6 +45,7 @@ struct ProductPlan {
   CodeRange range;
   float low, high;
   bool input_is_signed, weights_are_signed, gives_codes, is_depthwise, has_few_rows;
+  bool has_whole_codes = false;  // An input of int16 is not multiplied a byte at a time.
   bool folds_zero_point;  // One for all rows goes into the bias. Others take a pass of their own.
   int64_t groups, columns, group_columns, group_channels, depth, panel_bytes, item_size;
   // A batch is the rows that share their weights, and whose images follow each other in memory.
@@ -57,8 +58,8 @@ struct ProductPlan {
   Grid grid;
   Job job;
   PixelLayout pixels;  // Only a depthwise plan has this.
-  int64_t rows_at, patches_at, planes_at, patch_stride,
-      weights_at;  // These lay out the scratch memory.
+  // These lay out the scratch memory.
+  int64_t rows_at, patches_at, planes_at, patch_stride, weights_at;
 };
 
 ProductPlan prepare_product(const Backend&, int64_t threads, const ProductOperands&, Spec result,

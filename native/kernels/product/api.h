@@ -61,6 +61,11 @@ struct ProductKernels {
   // then all the low ones. The matrix counts its columns in codes and its stride in bytes.
   void (*split_rows)(const ByteMatrix&, uint8_t* planes);
   void (*multiply)(const BlockProduct&);
+  // Null unless codes are staged in 16 bits. These stand for `stage_rows` and `multiply` on split
+  // rows, at half the work. The two rows of sums differ from theirs, but 256 times the first plus
+  // the second is the sum of the whole codes. The planes are read up to a chunk past their end.
+  void (*stage_whole_rows)(const ByteMatrix& planes, uint8_t* staged);
+  void (*multiply_whole_rows)(const BlockProduct&);
   void (*multiply_unpacked)(const UnpackedProduct&);
   // Sums each row as uint8.
   void (*sum_rows)(const ByteMatrix&, int32_t* sums);

@@ -24,6 +24,8 @@ JQ_INLINE void prefetch_to_l2(const void* from, int64_t offset) {
 void stage_rows(const ByteMatrix&, uint8_t* staged);
 void split_rows(const ByteMatrix&, uint8_t* planes);
 void multiply(const BlockProduct&);
+void stage_whole_rows(const ByteMatrix& planes, uint8_t* staged);
+void multiply_whole_rows(const BlockProduct&);
 void multiply_unpacked(const UnpackedProduct&);
 void sum_rows(const ByteMatrix&, int32_t* sums);
 void pack_panels(const ByteMatrix&, int8_t* panels, int64_t panel_bytes);

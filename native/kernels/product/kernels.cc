@@ -11,6 +11,8 @@ extern constexpr ProductKernels kProductKernels = [] {
   table.stage_rows = stage_rows;
   table.split_rows = split_rows;
   table.multiply = multiply;
+  table.stage_whole_rows = kStagedWidth == 2 ? stage_whole_rows : nullptr;
+  table.multiply_whole_rows = kStagedWidth == 2 ? multiply_whole_rows : nullptr;
   table.multiply_unpacked = multiply_unpacked;
   table.sum_rows = sum_rows;
   table.pack_panels = pack_panels;

@@ -25,17 +25,6 @@ void stage_rows(const ByteMatrix& shared, uint8_t* staged) {
   }
 }
 
-void split_rows(const ByteMatrix& shared, uint8_t* planes) {
-  const ByteMatrix matrix = shared;
-  for (int row = 0; row < matrix.rows; ++row) {
-    const uint8_t* __restrict from = matrix.data + row * matrix.stride;
-    uint8_t* __restrict high = planes + row * matrix.columns;
-    uint8_t* __restrict low = high + matrix.rows * matrix.columns;
-    for (int64_t i = 0; i < matrix.columns; ++i)
-      low[i] = from[2 * i], high[i] = from[2 * i + 1] ^ 128;
-  }
-}
-
 void multiply(const BlockProduct& block) { multiply_block(block); }
 
 }  // namespace jq::JQ_ISA

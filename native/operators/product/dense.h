@@ -9,7 +9,7 @@
 
 namespace jq {
 
-// A row of int16 is multiplied as two rows: its high bytes and its low ones.
+// A row of int16 has two rows of sums: those of its high bytes and of its low ones.
 template <class Finish>
 class DenseWorker {
   static constexpr int kPlanes = Finish::kInputSize;
@@ -22,15 +22,18 @@ class DenseWorker {
     constexpr double kWeightsPerCycle = 24;
     const ProductKernels& kernels = *plan.kernels;
     const int64_t depth = plan.depth + 1;
-    const double sum_cycles = kPlanes * (kFinishCycles + 1.0 * depth / kernels.products_per_cycle);
+    const int passes = plan.has_whole_codes ? 1 : kPlanes;
+    const double sum_cycles =
+        kPlanes * kFinishCycles + 1.0 * passes * depth / kernels.products_per_cycle;
     const double column_cycles = plan.batch_rows * sum_cycles + depth / kWeightsPerCycle;
     plan.job.choose_threads(threads, column_cycles * plan.batches * plan.columns);
-    const int64_t rows = std::min<int64_t>(kBlockRows, kRowBudget / (depth * kernels.staged_width));
+    const int64_t rows = std::min<int64_t>(kBlockRows / kPlanes,
+                                           kRowBudget / (passes * depth * kernels.staged_width));
     const int64_t columns = std::min<int64_t>(kTableSize, kWeightBudget / depth);
-    plan.grid = Grid(
-        plan.batches * plan.groups,
-        {plan.batch_rows, rows / kPlanes, kernels.tile_rows / std::gcd(kernels.tile_rows, kPlanes)},
-        {plan.group_columns, columns, kBlockColumns}, plan.job);
+    plan.grid =
+        Grid(plan.batches * plan.groups,
+             {plan.batch_rows, rows, kernels.tile_rows / std::gcd(kernels.tile_rows, passes)},
+             {plan.group_columns, columns, kBlockColumns}, plan.job);
 
     const int64_t max_rows = plan.grid.max_rows(), panels = plan.grid.max_columns() / kPanelColumns;
     const bool is_pointwise =
@@ -38,7 +41,7 @@ class DenseWorker {
     plan.patch_stride =
         is_pointwise ? 0 : round_up(kPlanes * plan.depth + kPatchOverrun, kPatchOverrun);
     plan.planes_at = plan.job.reserve(kPlanes > 1 ? kPlanes * max_rows * plan.depth + kChunk : 0);
-    plan.rows_at = plan.job.reserve(round_up(kPlanes * max_rows, kernels.tile_rows) *
+    plan.rows_at = plan.job.reserve(round_up(passes * max_rows, kernels.tile_rows) *
                                     round_up(plan.depth, kChunk) * kernels.staged_width);
     plan.patches_at = plan.job.reserve(is_pointwise ? 0 : max_rows * plan.patch_stride + kChunk);
     plan.weights_at =
@@ -64,9 +67,10 @@ class DenseWorker {
     for (int column = 0; column < cell.columns; column += kBlockColumns) {
       const int panel_count =
           divide_up(std::min(kBlockColumns, cell.columns - column), kPanelColumns);
-      kernels_.multiply({scratch_ + plan_.rows_at, kPlanes * cell.rows,
-                         panels_ + column / kPanelColumns * plan_.panel_bytes, panel_count,
-                         plan_.panel_bytes, plan_.depth, sums_});
+      (plan_.has_whole_codes ? kernels_.multiply_whole_rows : kernels_.multiply)(
+          {scratch_ + plan_.rows_at, kPlanes * cell.rows,
+           panels_ + column / kPanelColumns * plan_.panel_bytes, panel_count, plan_.panel_bytes,
+           plan_.depth, sums_});
       finisher_.finish(column, sums_);
     }
   }
@@ -129,7 +133,8 @@ class DenseWorker {
               static_cast<uint8_t>(flip ^ 128),
               planes + kPlanes * cell.rows * plan_.depth + kChunk};
     }
-    kernels_.stage_rows(rows, scratch_ + plan_.rows_at);
+    (plan_.has_whole_codes ? kernels_.stage_whole_rows : kernels_.stage_rows)(
+        rows, scratch_ + plan_.rows_at);
     if ((has_row_sums_ = finisher_.needs_row_sums())) {
       rows.flip = plan_.input_is_signed && kPlanes == 1 ? 128 : 0;
       kernels_.sum_rows(rows, sums_);

@@ -12,11 +12,12 @@ class WideFinisher {
  public:
   static constexpr int kInputSize = 2;
 
-  // The kernel saw each high byte plus `input_shift`, and each low one plus that less 128.
+  // Unless it took whole codes, the kernel saw each high byte plus `input_shift`, and each low one
+  // plus that less 128.
   WideFinisher(const ProductPlan& plan, void* result, int32_t input_shift)
       : plan_(plan),
         result_(static_cast<uint8_t*>(result)),
-        code_shift_(plan.is_depthwise ? 0 : 257 * input_shift - 128) {}
+        code_shift_(plan.has_whole_codes ? 0 : 257 * input_shift - 128) {}
 
   void start_strip(int64_t first_column, int columns) {
     first_column_ = first_column, columns_ = columns, stage_ = -1;
