@@ -59,10 +59,15 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", chosen, indirect=True)
 
 
+def backend_of(item):
+    is_for_gpu = item.get_closest_marker("any_device") and "on_cpu" not in item.fixturenames
+    return parameters_of(item).get("backend", "cuda" if is_for_gpu else None)
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if chosen := config.getoption("backends"):
-        items[:] = [item for item in items if parameters_of(item).get("backend") in chosen]
+        items[:] = [item for item in items if backend_of(item) in chosen]
     if not config.getoption("every_combination"):
         items[:] = covering(items)
 

@@ -147,7 +147,10 @@ def _layer(constants: Any, params: Quantization, inputs: list[_Tensor], form: Fo
         checks = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
     frozen, held = stop_gradient(params), stop_gradient([x.held for x in inputs])
     arrays = integer_arrays(form, stop_gradient(constants), frozen)
-    results = run_layer(form, arrays, frozen, held)
+    # On a GPU, a second product takes longer than a finish of its own for the first.
+    shares_sums = form.has_integer_weights and jax.default_backend() == "gpu"
+    exact_form = _with_options(form, shares_sums=True) if shares_sums else form
+    results = run_layer(exact_form, arrays, frozen, held)
 
     if form.has_integer_weights:
         assert params.weights is not None
@@ -157,8 +160,9 @@ def _layer(constants: Any, params: Quantization, inputs: list[_Tensor], form: Fo
     first, *further = jax.tree.leaves(floats)
     if form.has_integer_weights:
         # The gradient needs to know what is clipped, and the integer sums tell that faster.
-        options = tuple((dict(form.options) | {"activation": None}).items())
-        unclamped = dataclasses.replace(form, options=options, gives_codes=False)
+        unclamped = dataclasses.replace(
+            _with_options(exact_form, activation=None), gives_codes=False
+        )
         (sums,) = run_layer(unclamped, {name: arrays[name] for name in ("w", "bias")}, frozen, held)
         first = with_gradient_of(*vary_alike([sums, first]))
     first, exact = form.clamp(first), list(results)
@@ -170,6 +174,10 @@ def _layer(constants: Any, params: Quantization, inputs: list[_Tensor], form: Fo
         exact[0] = QArray(results[0], frozen.result).dequantize()
     tensors = map(_Tensor, results, map(_with_gradient, exact, [first, *further]))
     return [*tensors, stop_gradient(_Checks(checks, of_rows))]
+
+
+def _with_options(form: Form, **options: Any) -> Form:
+    return dataclasses.replace(form, options=tuple((dict(form.options) | options).items()))
 
 
 def _nan_in(x: jax.Array, axes: tuple[int, ...] | None = None) -> jax.Array:

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, nearest_zero_point
-from jaxquant._types.qtype import QType
-from jaxquant.ops._clamp import as_bounds
+from jaxquant.ops._layer import as_finish
 from jaxquant.ops._operands import operands_of, target_operands, to_rank
 from jaxquant.ops._product import finish_sums, rescale_product
 from jaxquant.ops._table import through_table
@@ -58,15 +58,25 @@ def on_rows(function: Callable[..., Any], q: QArray, *, to: QParams, **options: 
     return QArray(_by_row(*_operands((q,), to), function=function, options=listed), to)
 
 
-def _define_rescale_sums(*operands: jax.Array, qtype: QType, bounds: Any, rounding: str) -> Any:
-    options = {"dtype": qtype.dtype, "qtype": qtype, "low": bounds[0], "high": bounds[1]}
-    return finish_sums(*operands, rescale_product, rounding=rounding, **options)  # type: ignore[call-arg,arg-type]
+def _define_finish(*operands: jax.Array, **options: Any) -> jax.Array:
+    sums, x_scale, w_scale, scale, zero_point = operands
+    return finish_sums(sums, x_scale, w_scale, scale, zero_point, rescale_product, **options)
 
 
-def rescale_sums(
-    sums: jax.Array, x_scale: Any, w_scale: Any, to: QParams, activation: Any, rounding: str
-) -> QArray:
-    """Finishes int32 sums as a product of bytes would."""
-    operands = sums, x_scale.reshape(()), w_scale.ravel(), *target_operands(to, sums.shape)
-    options = {"qtype": to.qtype, "bounds": as_bounds(activation), "rounding": rounding}
-    return QArray(by_element(_define_rescale_sums, *operands, **options), to)
+def finish_apart(
+    operator: Callable[..., Any],
+    x: QArray,
+    w: Any,
+    *,
+    to: Any,
+    rounding: str,
+    activation: Any = None,
+    **options: Any,
+) -> Any:
+    """Takes the operator's int32 sums, and then finishes them as a product of bytes would."""
+    sums = operator(x, w, to=np.int32, **options)
+    params, finish = as_finish(to, activation, rounding)
+    target = target_operands(params, sums.shape) if params else (jnp.float32(1),) * 2
+    operands = sums, x.scale.reshape(()), w.scale.ravel(), *target
+    result = by_element(_define_finish, *operands, qtype=(params or x).qtype, **finish._asdict())
+    return QArray(result, params) if params else result

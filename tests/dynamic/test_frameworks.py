@@ -11,7 +11,7 @@ from packed_functions import FOUR_BITS, as_floats, assert_near, check, is_packed
 
 import jaxquant as jq
 
-pytestmark = [pytest.mark.thorough, pytest.mark.usefixtures("lenient")]
+pytestmark = [pytest.mark.any_device, pytest.mark.thorough, pytest.mark.usefixtures("lenient")]
 
 IDS = np.int32([[3, 1, 40, 7, 9], [0, 2, 2, 49, 5]])
 

@@ -10,7 +10,7 @@ from samples import assert_same
 
 import jaxquant as jq
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("lenient")]
 
 
 def einsum(formula):

@@ -13,6 +13,8 @@ from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.layer import Graph
 from jaxquant._graph.signature import ResultKeys
 
+pytestmark = pytest.mark.any_device
+
 
 def test_nothing_is_assumed_of_a_kind():
     assert all(field.default is dataclasses.MISSING for field in dataclasses.fields(Kind))

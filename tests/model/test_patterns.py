@@ -7,7 +7,7 @@ import pytest
 from jax import lax, nn
 from networks import check_conversion, conv, kernel, kinds, normal
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("lenient")]
 
 W = {
     "conv": kernel(3, 3, 4, 6),

@@ -7,6 +7,8 @@ from networks import calibrate, decibels, kernel, mlp, mlp_weights, normal
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.any_device
+
 NAME, X = "<b>$\\x$\n", normal(200, 4)
 WEIGHTS = {NAME: kernel(4, 16)}
 

@@ -9,6 +9,8 @@ from samples import assert_same
 
 import jaxquant as jq
 
+pytestmark = pytest.mark.any_device
+
 WEIGHTS, X = mlp_weights(), normal(64, 12)
 
 
@@ -105,6 +107,32 @@ def test_training_helps_and_convert_still_agrees():
     assert_same(jq.convert(normalized, *last, x)(x).dequantize(), result)
     # With everything a constant, XLA would fold the weights by other means.
     assert_same(jax.jit(lambda: loss(last)[1])(), result)
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("target", ["reference", "xnnpack", "micro"])
+def test_layers_that_share_their_sums_as_on_a_gpu(monkeypatch, target):
+    def fn(weights, x):
+        h = jax.nn.relu6(conv(x, weights["down"]) * 9)
+        return jax.lax.conv_transpose(h, weights["up"], (2, 2), "SAME") @ weights["head"]
+
+    weights = {"down": kernel(3, 3, 3, 8), "up": kernel(3, 3, 8, 6), "head": kernel(6, 5)}
+    x = normal(4, 6, 6, 3)
+    scales = calibrate(fn, weights, x)
+
+    def gradients_and_result(platform):
+        with monkeypatch.context() as patch:
+            patch.setattr(jax, "default_backend", lambda: platform)
+            jax.clear_caches()
+            simulated = jq.simulate(fn, scales, target=target)
+            gradient = jax.grad(lambda w: ((y := simulated(w, x)).sum(), y), has_aux=True)
+            return gradient(weights), str(jax.make_jaxpr(simulated)(weights, x))
+
+    (apart, _), plain = gradients_and_result("cpu")
+    (shared, result), program = gradients_and_result("gpu")
+    assert program.count("_define_finish") > plain.count("_define_finish")
+    assert_same(result, jq.convert(fn, scales, weights, x, target=target)(x).dequantize())
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-4), shared, apart)
 
 
 def test_vmap_over_weights():

@@ -15,7 +15,7 @@ from samples import assert_same
 
 import jaxquant as jq
 
-pytestmark = pytest.mark.usefixtures("lenient")
+pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("lenient")]
 W = {"first": kernel(8, 8), "last": kernel(8, 5), "gain": 1 + normal(8) / 4, "b": normal(8)}
 X, KEY = normal(16, 3, 8), jax.random.key(1)
 

@@ -2,6 +2,7 @@
 
 import block_oracle
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
@@ -65,9 +66,12 @@ def test_float_results_with_a_scale_for_each_row(backend, dtype):
     assert_same(ops.matmul(a, b, to=dtype, bias=np.arange(70), activation="relu"), expected)
 
 
-@pytest.mark.parametrize("shape", [(3, 2304, 1000), (50, 1152, 4301), (1100, 384, 2001)], ids=str)
+ROWS = [(3, 2304, 1000), (11, 1152, 500), (50, 1152, 4301), (601, 1536, 1990), (1100, 768, 2001)]
+
+
+@pytest.mark.parametrize("shape", ROWS, ids=str)
 @pytest.mark.parametrize("qtype", [jq.QType(4, False), jq.QSYMM8, jq.QASYMM8], ids=repr)
-@pytest.mark.parametrize("block_size", [None, 32, 96, 128])
+@pytest.mark.parametrize("block_size", [None, 32, 96, 128, 384])
 def test_float_rows(backend, shape, qtype, block_size):
     rng, (count, depth, columns) = np.random.default_rng(2), shape
     w = block_oracle.random_weights(rng, depth, columns, qtype, block_size)
@@ -76,6 +80,34 @@ def test_float_rows(backend, shape, qtype, block_size):
     first, again = (ops.matmul(x, packed, bias=bias, to=np.float32) for _ in range(2))
     block_oracle.assert_product(first, x, w, block_size, bias)
     assert_same(again, np.asarray(first))
+
+
+@pytest.mark.parametrize("count", [2, 13, 387])
+@pytest.mark.parametrize("is_joint", [False, True])
+def test_float_rows_by_a_stack_with_short_parameters(backend, count, is_joint):
+    rng, shape = np.random.default_rng(4), (6, 1001)
+    ws = [
+        jq.QArray(
+            rng.integers(-8, 8, (768, 1001)),
+            jq.QParams(
+                rng.integers(32, 64, shape) / 512,
+                rng.integers(-4, 4, shape),
+                "int4",
+                axis=0,
+                block_size=128,
+            ),
+        )
+        for _ in range(3)
+    ]
+    stack = jax.tree.map(lambda *leaves: np.stack(leaves), *map(ops.pack, ws))
+    values, scale, zero_point = jax.tree.leaves(stack)
+    joint = np.uint16((scale.view(np.int32) >> 18 << 3) + zero_point + 4), None
+    parameters = joint if is_joint else (scale.astype(jnp.bfloat16), zero_point)
+    short = jax.tree.structure(stack).unflatten([values, *parameters])
+    xs = np.float32(rng.normal(size=(3, count, 768)))
+    found = jax.vmap(lambda x, w: ops.matmul(x, w, to=np.float32))(xs, short)
+    for y, x, w in zip(found, xs, ws, strict=True):
+        block_oracle.assert_product(y, x, w, 128)
 
 
 @pytest.mark.parametrize("qtype", [jq.QASYMM8_SIGNED, jq.QASYMM8], ids=repr)

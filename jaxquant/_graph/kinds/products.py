@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxquant import ops
@@ -27,7 +26,7 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM16
 from jaxquant.ops._operands import to_rank
-from jaxquant.ops._recipes import rescale_sums
+from jaxquant.ops._recipes import finish_apart
 from jaxquant.ops._wide_product import WideBias
 
 
@@ -40,11 +39,13 @@ def _product(
     w: Any,
     bias_high: Any = None,
     has_int32_sums: bool = False,
+    shares_sums: bool = False,
     **options: Any,
 ) -> Any:
     """`mode` is how the target rounds, unless XNNPACK takes the layer.
 
-    Only layers of 16-bit codes that come from a file have `bias_high` or `has_int32_sums`.
+    Only layers of 16-bit codes that come from a file have `bias_high` or `has_int32_sums`. With
+    `shares_sums`, layers that differ only in their finish have one product, for XLA to merge.
     """
     to = options["to"]
     if bias_high is not None:
@@ -53,9 +54,10 @@ def _product(
         x = requantize(x, QParams(x.scale.reshape(()), 0, QSYMM16))
     has_int32_sums &= "bias" in options or target == XNNPACK
     if has_int32_sums and (mode, target) != ("float64", REFERENCE):
-        sums = operator(x, w, **options | {"to": np.int32, "activation": None})
         mode = "double_up" if target == XNNPACK else "double"
-        return rescale_sums(sums, x.scale, w.scale, to, options["activation"], mode)
+        return finish_apart(operator, x, w, rounding=mode, **options)
+    if shares_sums and x.qtype.bits <= 8:
+        operator = functools.partial(finish_apart, operator)
     is_of_bytes = x.qtype.bits <= 8 and (not isinstance(to, QParams) or to.qtype.bits <= 8)
     if (
         target == XNNPACK

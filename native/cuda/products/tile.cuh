@@ -61,8 +61,15 @@ template <class Tile, class T>
 struct LaneSums {
   T parts[Tile::kPanels][Tile::kOctets][4] = {};  // The last index is 2 * column + row.
 
+  // Keeps the compiler from reading some octets before a warp group has written them.
+  JQ_INLINE void pin(int first_octet = 0, int octets = Tile::kOctets) {
+    JQ_UNROLL
+    for (int i = 0; i < Tile::kPanels * octets * 4; ++i)
+      asm volatile("" : "+r"(parts[i / 4 / octets][first_octet + i / 4 % octets][i % 4])::"memory");
+  }
+
   // They take the place of the stages.
-  JQ_INLINE void spill(uint8_t* shared) {
+  JQ_INLINE void spill(uint8_t* shared) const {
     __syncthreads();
     T* const first = reinterpret_cast<T*>(shared) +
                      (Tile::slice() * Tile::kRows + Tile::lane_row()) * Tile::kSumStride +
@@ -96,6 +103,17 @@ JQ_INLINE Four<T> sum_slices(const uint8_t* shared, int row, int column) {
 // twice.
 JQ_INLINE int row_chunk_at(int row, int chunk) {
   return row * kStageDepth + (chunk ^ (row >> 1 & 3)) * kChunkBytes;
+}
+
+// Loads two quads of two columns, as `add_products` takes them. With 4 bits, one line has both.
+// They are then neighbours in depth, so the rows must be in that order too.
+template <int kBits>
+JQ_INLINE void load_quads(uint32_t at, uint32_t (&weights)[4]) {
+  constexpr uint32_t kMask = kBits == 4 ? 0x0f0f0f0f : ~0u;
+  const uint2 first = in_shared<uint2>(at);
+  const uint2 second = kBits == 4 ? first : in_shared<uint2>(at + 4 * kLineBytes);
+  weights[0] = first.x & kMask, weights[1] = first.y & kMask;
+  weights[2] = second.x >> (8 - kBits) & kMask, weights[3] = second.y >> (8 - kBits) & kMask;
 }
 
 // The panels of a tile's columns.
@@ -142,7 +160,8 @@ class TileLoop {
                        lane / 4 % 2 * 2 * kQuad);
     rows_at_ = kept(Tile::kUsesGroups
                         ? Tile::warp_row() * kStageDepth
-                        : row_chunk_at(Tile::warp_row() + lane / 16 * 8 + lane % 8, lane / 8 % 2));
+                        : row_chunk_at(Tile::warp_row() + (lane / 16 * 8 + lane % 8) % Tile::kRows,
+                                       lane / 8 % 2));
   }
 
   // Adds the products of this slice's steps.
@@ -205,28 +224,15 @@ class TileLoop {
   static JQ_INLINE void settle(LaneSums<Tile, int32_t>& sums) {
     if (!Tile::kUsesGroups) return;
     wait_for_group_products<0>();
-    JQ_UNROLL
-    for (int i = 0; i < Tile::kPanels * Tile::kOctets * 4; ++i)
-      asm volatile(
-          ""
-          : "+r"(sums.parts[i / 4 / Tile::kOctets][i / 4 % Tile::kOctets][i % 4])::"memory");
+    sums.pin();
   }
 
-  // With 4 bits, a lane's two quads are neighbours in depth, so the rows must be in that order too.
   JQ_INLINE void load_weights(uint32_t stage, int half,
                               uint32_t (&weights)[Tile::kPanels][4]) const {
     JQ_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      const uint32_t at =
-          stage + weights_at_ + panel * kPanelBytes + half * kStepLines * kLineBytes;
-      const auto first = in_shared<Vector<uint32_t, 2>>(at);
-      const auto second = kBits == 4 ? first : in_shared<Vector<uint32_t, 2>>(at + 4 * kLineBytes);
-      JQ_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        weights[panel][i] = kBits == 4 ? first.element[i] & 0x0f0f0f0f : first.element[i];
-        weights[panel][2 + i] =
-            kBits == 4 ? second.element[i] >> 4 & 0x0f0f0f0f : second.element[i];
-      }
+      load_quads<kBits>(stage + weights_at_ + panel * kPanelBytes + half * kStepLines * kLineBytes,
+                        weights[panel]);
     }
   }
 
@@ -239,9 +245,8 @@ class TileLoop {
       JQ_UNROLL
       for (int i = 0; i < Tile::kPanels * Tile::kOctets; i += 8) {
         const int panel = i / Tile::kOctets, octet = i % Tile::kOctets;
-        add_group_products(sums.parts[panel] + octet, weights[panel],
-                           stage + rows_at_ + 8 * octet * kStageDepth + half * kStepDepth,
-                           !source_.starts_block());
+        add_group_products(sums.parts[panel] + octet, weights[panel], stage + rows_at_,
+                           8 * octet * kStageDepth + half * kStepDepth, !source_.starts_block());
       }
       end_group_products();
     } else {
@@ -251,8 +256,10 @@ class TileLoop {
         uint32_t rows[4];
         load_rows(rows, stage + (rows_at_ ^ half * kStepDepth) + 8 * octet * kStageDepth);
         JQ_UNROLL
-        for (int i = 0; i < 2 * Tile::kPanels; ++i)
-          add_products(sums.parts[i / 2][octet + i % 2], weights[i / 2], rows + i % 2 * 2);
+        for (int i = 0; i < 2 * Tile::kPanels; ++i) {
+          if (octet + i % 2 < Tile::kOctets)
+            add_products(sums.parts[i / 2][octet + i % 2], weights[i / 2], rows + i % 2 * 2);
+        }
       }
     }
     if (!source_.ends_block()) return;
