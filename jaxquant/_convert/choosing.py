@@ -27,6 +27,7 @@ from jaxquant._convert.smoothing import dense_readers, factors_of, with_smoothin
 from jaxquant._convert.weight_scale import settle
 from jaxquant._graph.kind import Quantization
 from jaxquant._graph.limits import LEAST_SOFTMAX_STEP, limit_of
+from jaxquant._graph.loops import carries_of
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QASYMM8_SIGNED, QType
 from jaxquant.ops._activations import spanning
@@ -146,10 +147,7 @@ class Choice:
 
 def successors(plan: Plan) -> list[tuple[Node, Node]]:
     """Each carry of real numbers, and the node whose parameters its next value has."""
-    pairs = (
-        node.inputs[: 2 * node.options["carries"]] for node in plan.nodes if node.kind == "loop"
-    )
-    found = (pair for listed in pairs for pair in zip(listed[::2], listed[1::2], strict=True))
+    found = (pair for node in plan.nodes if node.kind == "loop" for pair in carries_of(node))
     return [(carry, after.origin) for carry, after in found if carry.is_real]
 
 

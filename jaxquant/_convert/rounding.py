@@ -6,6 +6,7 @@ from collections.abc import Container
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.plan import Plan
 from jaxquant._convert.scales import FLOAT_OUTPUTS, Scales, float_key, keys_of
+from jaxquant._graph.loops import carries_of
 from jaxquant._graph.names import unused_name
 
 _SOURCES = ("input", "constant")
@@ -15,7 +16,7 @@ _PLACES = ("argmax", "argmin")  # which take floats as well as codes
 def helper(kind: str, source: Node, name: str, taken: Container[str]) -> Node:
     """A node that only brings its source into the form that a reader needs."""
     node = Node(kind, [source], source.shape, {}, name=unused_name(name, taken), has_scale=False)
-    node.gives_codes, node.target = kind != "dequantize", source.target
+    node.gives_codes = kind != "dequantize"
     return node
 
 
@@ -79,8 +80,8 @@ class _Rounding:
 
     def _inputs_of_loop(self, loop: Node) -> list[Node]:
         """What replaces a carry must have its form and its parameters."""
-        inputs, count = [], 2 * loop.options["carries"]
-        for carry, after in zip(loop.inputs[:count:2], loop.inputs[1:count:2], strict=True):
+        inputs = []
+        for carry, after in carries_of(loop):
             if self.copies[carry].gives_codes:
                 successor = self._helper("requantize", self.codes_of(after), f"{carry.name}/next")
                 successor.has_params_of = carry.name
@@ -136,10 +137,7 @@ def _needs(plan: Plan, scales: Scales) -> tuple[set[Node], dict[Node, bool]]:
         reads_floats = node in (as_floats if node.keeps_params and not node.is_exact else in_float)
         read = [*node.operands] if reads_floats or node.is_plain or node.kind in _PLACES else []
         if node.kind == "loop":
-            pairs = zip(
-                node.inputs[: 2 * node.options["carries"] : 2], node.inputs[1::2], strict=False
-            )
-            read = [after for carry, after in pairs if float_key(carry) in scales]
+            read = [after for carry, after in carries_of(node) if float_key(carry) in scales]
         for source in filter(None, [*read, node.mask]):
             as_floats.setdefault(source, False)
     return in_float, as_floats

@@ -13,12 +13,18 @@ from jaxquant._convert.nodes import Node, ancestors
 from jaxquant._convert.plan import Plan, Tensors
 from jaxquant._convert.rounding import last_nodes
 from jaxquant._convert.scales import FLOAT_OUTPUTS, Scales, is_measured, weights_key
+from jaxquant._types.qparams import QParams
 
 POOR = 10  # decibels
 # The sample has at most this many examples, and beyond the first at most this many numbers.
 _MAX_EXAMPLES, _MAX_SIZE = 64, 2**21
 # Codes of 1/256 cannot hold a probability below this, and a classifier needs none to.
 _UNLIKELY = 1 / 64
+_FLOAT_RESULTS = 'Recipe(outputs="float")'
+_BUILDS_UP = (
+    "the error builds up in the layers before it. "
+    "Try Recipe(activations=16) for more of them, or training through simulate"
+)
 
 
 class Sample:
@@ -45,28 +51,36 @@ class Sample:
     def complaints(self, scales: Scales, arrays: Sequence[Any]) -> list[str]:
         """A sentence for each result that is poor."""
         kept = jax.tree.map(lambda *parts: np.concatenate(parts), *self._parts)
-        rounded, results = finished(self.plan, scales), self._results
-        # A result that is also read as floats has its codes in a node of their own.
-        names = {y.name: rounded.outputs[i].name for i, y in enumerate(self.plan.outputs)}
-        wanted = {names.get(node.name, node.name) for node in results}
-        run = run_in_integers(rounded, arrays, scales, kept)
-        found = {node.name: tensor for node, tensor in run if node.name in wanted}
         complaints = []
-        for node in results:
-            tensor, axes = found[names.get(node.name, node.name)], channel_axes(self.plan, node)
-            accuracy = compare(tensor, kept[node.name], axes if node in self.plan.outputs else ())
-            if fault := _fault(node, accuracy):
-                culprit = self._culprit(node, rounded, scales, arrays, kept, accuracy.snr >= POOR)
-                complaints.append(
-                    f"{fault}; the first layer at fault is {culprit.name!r}. "
-                    f"Try {_remedy(culprit, self.plan, scales)}"
-                )
+        for node, accuracy in self._poor_results(scales, arrays, kept).items():
+            culprit = self._culprit(node, scales, arrays, kept, accuracy.snr >= POOR)
+            remedy = _remedy(culprit, self.plan, scales)
+            advice = f"the first layer at fault is {culprit.name!r}. Try {remedy}"
+            unrounded = {**scales, FLOAT_OUTPUTS: QParams(1)}
+            if remedy == _FLOAT_RESULTS and node in self._poor_results(unrounded, arrays, kept):
+                advice = _BUILDS_UP
+            complaints.append(f"{_fault(node, accuracy)}; {advice}")
         return complaints
 
+    def _poor_results(self, scales: Scales, arrays: Any, kept: Any) -> dict[Node, Accuracy]:
+        rounded = finished(self.plan, scales)
+        # A result that is also read as floats has its codes in a node of their own.
+        names = {y.name: rounded.outputs[i].name for i, y in enumerate(self.plan.outputs)}
+        wanted = {names.get(node.name, node.name) for node in self._results}
+        run = run_in_integers(rounded, arrays, scales, kept)
+        found = {node.name: tensor for node, tensor in run if node.name in wanted}
+        poor = {}
+        for node in self._results:
+            tensor, axes = found[names.get(node.name, node.name)], channel_axes(self.plan, node)
+            accuracy = compare(tensor, kept[node.name], axes if node in self.plan.outputs else ())
+            if _fault(node, accuracy):
+                poor[node] = accuracy
+        return poor
+
     def _culprit(
-        self, result: Node, rounded: Plan, scales: Scales, arrays: Any, kept: Any, by_channel: bool
+        self, result: Node, scales: Scales, arrays: Any, kept: Any, by_channel: bool
     ) -> Node:
-        found = run_in_integers(rounded, arrays, scales, kept)
+        found = run_in_integers(finished(self.plan, scales), arrays, scales, kept)
         tensors = {node.name: tensor for node, tensor in found}
         accuracies, upstream = {}, ancestors([result])
         for node, expected in values_of_fn(self.plan, arrays, kept):
@@ -118,7 +132,7 @@ def _remedy(node: Node, plan: Plan, scales: Scales) -> str:
     if narrow:
         return f"Recipe(overrides={ {node.name: narrow} }), or training through simulate"
     if node in last_nodes(plan) and FLOAT_OUTPUTS not in scales:
-        return 'Recipe(outputs="float")'
+        return _FLOAT_RESULTS
     # Its result is rounded for as long as one integer layer reads it.
     readers = [n for n in plan.nodes if is_measured(n) and node in (x.origin for x in n.operands)]
     listed = [n.name for n in (node, *readers) if n.kind not in ("input", "float", "result")]

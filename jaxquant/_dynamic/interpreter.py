@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxquant._dynamic.control_flow import CONTROL_FLOW, as_written
 from jaxquant._dynamic.moves import MOVES
+from jaxquant._dynamic.packed_view import multiply
 from jaxquant._dynamic.views import Product, View, decoded
 from jaxquant._tracing.primitives import ELEMENTWISE
 from jaxquant._tracing.program import PLAIN_CALLS, Step, Var, inline, steps_to
@@ -80,7 +81,7 @@ class _Interpreter:
                 and view.kernel_form(other := Product(step, view, side)) == form
             ):
                 group.append(other)
-        result, *others = first.view.multiply(self.read(rows), group)
+        result, *others = multiply(self.read(rows), group)
         for product, output in zip(group[1:], others, strict=True):
             self._write(product.step, output)
         return result

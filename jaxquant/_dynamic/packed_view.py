@@ -100,22 +100,23 @@ class PackedView(View):
         form = self.matrices.form, tuple(contracted), row_axes, stack, result.dtype
         return form if fits else None
 
-    @staticmethod
-    def multiply(x: jax.Array, products: Sequence[Product]) -> list[jax.Array]:
-        first = products[0]
-        (batch, free, contracted), depth = first.axes_of(1 - first.side), first.factors[2]
-        stack = sizes(_free_stack(first))
-        lead = tuple(x.shape[axis] for axis in (*batch, *free))
-        rows = x.transpose((*batch, *free, *contracted)).reshape((*lead, *sizes(depth)))
-        rows = rows.transpose((*range(len(lead)), *(len(lead) + i for i in stored_order(depth))))
-        rows = rows.reshape(*lead, *(1,) * len(stack), math.prod(sizes(depth)))
-        choice_shape = (*lead[: len(batch)], *(1,) * len(free), *stack)
-        multipliers = [_multiplier(product, choice_shape) for product in products]
-        results = block_products(rows, multipliers, first.step.output.dtype)
-        return [
-            _as_dot_gives(product, result, len(batch), len(lead))
-            for product, result in zip(products, results, strict=True)
-        ]
+
+def multiply(x: jax.Array, products: Sequence[Product]) -> list[jax.Array]:
+    """Serves products of packed views that have one `kernel_form`."""
+    first = products[0]
+    (batch, free, contracted), depth = first.axes_of(1 - first.side), first.factors[2]
+    stack = sizes(_free_stack(first))
+    lead = tuple(x.shape[axis] for axis in (*batch, *free))
+    rows = x.transpose((*batch, *free, *contracted)).reshape((*lead, *sizes(depth)))
+    rows = rows.transpose((*range(len(lead)), *(len(lead) + i for i in stored_order(depth))))
+    rows = rows.reshape(*lead, *(1,) * len(stack), math.prod(sizes(depth)))
+    choice_shape = (*lead[: len(batch)], *(1,) * len(free), *stack)
+    multipliers = [_multiplier(product, choice_shape) for product in products]
+    results = block_products(rows, multipliers, first.step.output.dtype)
+    return [
+        _as_dot_gives(product, result, len(batch), len(lead))
+        for product, result in zip(products, results, strict=True)
+    ]
 
 
 def _free_stack(product: Product) -> list[Factor]:

@@ -13,7 +13,7 @@ from jaxquant._dynamic.dynamic import interpret, is_traced
 from jaxquant._dynamic.matrix import code_type, pack_matrix
 from jaxquant._dynamic.survey import Uses
 from jaxquant._tracing.functions import check_function, path_name
-from jaxquant._types.arguments import is_concrete, require_instance
+from jaxquant._types.arguments import is_concrete, namespace_of, require_instance
 from jaxquant._types.stored import is_stored
 from jaxquant.ops import _block_panels as block_panels
 from jaxquant.ops._block_panels import STACK, Arrangement
@@ -114,6 +114,4 @@ def _pack(name: str, w: Any, arrangement: Arrangement, recipe: Recipe, dtype: st
 
 
 def _stacked(parts: Any, lead: tuple[int, ...]) -> jax.Array:
-    """On the host if it can be, where that compiles nothing."""
-    xp = np if is_concrete(parts[0]) else jnp
-    return jnp.asarray(xp.stack(parts).reshape(*lead, *parts[0].shape))
+    return jnp.asarray(namespace_of(parts).stack(parts).reshape(*lead, *parts[0].shape))

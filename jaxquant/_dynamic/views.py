@@ -56,11 +56,6 @@ class View(abc.ABC):
     def kernel_form(self, product: "Product") -> Hashable | None:
         """Equal for products of the same rows that one call can serve. None if none can."""
 
-    @staticmethod
-    def multiply(x: jax.Array, products: Sequence["Product"]) -> list[jax.Array]:
-        """Serves products of one `kernel_form`."""
-        raise NotImplementedError
-
 
 class Product(NamedTuple):
     """A `dot_general` of rows and a view."""

@@ -16,8 +16,19 @@ FRAME = (*HEADS, "loop", "collect")
 Results = dict[str, Any]  # all those of each layer, by its name
 
 
+def _name_of(source: Any) -> str:
+    """A node has its sources, and a layer their names."""
+    return getattr(source, "name", source)
+
+
 def sources_of(item: Any) -> list[str]:
-    return [getattr(source, "name", source) for source in item.inputs]
+    return list(map(_name_of, item.inputs))
+
+
+def carries_of(end: Any) -> list[tuple[Any, Any]]:
+    """Among the inputs of a loop's end, each carry and what replaces it."""
+    inputs = end.inputs[: 2 * dict(end.options)["carries"]]
+    return list(zip(inputs[::2], inputs[1::2], strict=True))
 
 
 class Loop(NamedTuple):
@@ -35,8 +46,7 @@ class Loop(NamedTuple):
     @property
     def successors(self) -> dict[str, str]:
         """What replaces each carry."""
-        pairs = sources_of(self.end)[: 2 * dict(self.end.options)["carries"]]
-        return dict(zip(pairs[::2], pairs[1::2], strict=True))
+        return {_name_of(carry): _name_of(after) for carry, after in carries_of(self.end)}
 
     @property
     def places(self) -> range:

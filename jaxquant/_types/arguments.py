@@ -44,6 +44,11 @@ def is_concrete(array: AnyArray) -> bool:
     return not isinstance(array, jax.Array) or array.is_fully_addressable
 
 
+def namespace_of(tree: Any) -> Any:
+    """NumPy if all its arrays are concrete, since that compiles nothing, and else jax.numpy."""
+    return np if all(map(is_concrete, jax.tree.leaves(tree))) else jnp
+
+
 def on_host(array: AnyArray) -> Any:
     """A concrete array in NumPy, where rearranging it compiles nothing."""
     return np.asarray(array) if is_concrete(array) else array

@@ -8,10 +8,9 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._types.arguments import ArrayLike, as_choice, as_numbers, is_concrete
+from jaxquant._types.arguments import ArrayLike, as_choice, as_numbers, namespace_of
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.ops._clamp import Activation
@@ -20,7 +19,7 @@ from jaxquant.ops._layer import Target, check_rows
 from jaxquant.ops._operands import check_bytes, operands_of, require_shared
 from jaxquant.ops._packing import PackedWeights, Weights, as_groups, check_weights, pack
 from jaxquant.ops._wide_product import WideBias
-from jaxquant.ops._window import Padding, Sizes, as_sizes, is_sequence
+from jaxquant.ops._window import Padding, Sizes, as_sizes, padding_by_axis
 
 
 class Phases(NamedTuple):
@@ -150,12 +149,7 @@ def as_phases(
         is_same = as_choice("padding", padding, ("same", "valid")) == "same"
         pairs: list[Any] = [_named_padding(axis.span, axis.stride, is_same) for axis in axes]
     else:
-        pairs = list(padding) if is_sequence(padding) else [padding] * count
-    if len(pairs) != count:
-        raise ValueError(
-            f"padding must be 'SAME', 'VALID', an integer, or {count} integers or (before, after) "
-            f"pairs, got {padding!r}"
-        )
+        pairs = padding_by_axis(padding, count)
     for index, pair in enumerate(pairs):
         axes[index] = Phases(*axes[index][:3], *as_sizes("padding", pair, 2, -(2**20)))
     if min(map(Phases.results, axes, sizes)) < 1:
@@ -172,7 +166,7 @@ def _named_padding(span: int, stride: int, is_same: bool) -> tuple[int, int]:
 
 def _small_window(w: QArray, axes: list[Phases], groups: int, by_phase: Any) -> QArray:
     """Its output channels lie as (group, phases, channel of the group)."""
-    xp: Any = np if all(map(is_concrete, jax.tree.leaves(w))) else jnp
+    xp = namespace_of(w)
     codes, scale, zero_point = map(xp.asarray, operands_of(w))
     for place, axis in reversed(list(enumerate(axes))):
         none = xp.broadcast_to(zero_point.ravel().astype(codes.dtype), codes.shape)

@@ -13,7 +13,7 @@ from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._block_panels import BLOCK_MULTIPLE, OCTET, PANEL_COLUMNS
-from jaxquant.ops._quad_panels import has_panels, to_panels, to_signed
+from jaxquant.ops._quad_panels import has_panels, to_panels
 from jaxquant.ops._window import Windows
 
 # The kernels count in 32 bits.
@@ -64,7 +64,7 @@ def _layer(*operands: jax.Array, columns: int, packed: bool, **options: Any) -> 
     w, w_scale, w_zero_point, *finish = (p.reshape(p.shape[-4:]) for p in others[2:])
     if not packed and options["groups"] == 1:
         w_zero_point = w_zero_point - 128 * (w.dtype == np.uint8)
-        w, packed = to_panels(to_signed(w).reshape(-1, 1, columns), jnp), True
+        w, packed = to_panels(w, 1), True
     images = x.reshape(-1, *x.shape[-3:])
     (result,) = _call(
         "product",

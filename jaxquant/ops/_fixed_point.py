@@ -65,6 +65,11 @@ def two_over_one_plus(a: Any, bits: int = 32) -> Any:
     return x
 
 
+def one_over_one_plus(a: Any, bits: int = 32) -> Any:
+    """Half of that, with no integer bits."""
+    return saturate(2 * two_over_one_plus(a, bits), bits)
+
+
 def inverse_square_root(n: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Gives the multiplier and right shift of `n ** -0.5`, for int32 `n` > 0, by Newton steps."""
     pairs = (jax.lax.clz(n) - 33) // 2 - 1
@@ -82,7 +87,7 @@ def inverse_square_root(n: jax.Array) -> tuple[jax.Array, jax.Array]:
 def sigmoid_table() -> np.ndarray:
     """Lists the sigmoid of every 16-bit number with 3 integer bits, from the lowest on."""
     a = np.arange(-(2**15), 2**15)
-    upper = saturate(2 * two_over_one_plus(exp_of_negative(-abs(a), 3, 16, np), 16), 16)
+    upper = one_over_one_plus(exp_of_negative(-abs(a), 3, 16, np), 16)
     return np.select([a > 0, a < 0], [upper, 2**15 - 1 - upper], 2**14).astype(np.int16)
 
 

@@ -13,15 +13,22 @@ from jaxquant._primitives.checks import check_params, check_qarray
 from jaxquant._primitives.output_stage import output_stage
 from jaxquant._primitives.quantize import quantize
 from jaxquant._primitives.requantize import requantize
-from jaxquant._types.arguments import ArrayLike, as_integers, as_numbers, as_real, cast, is_concrete
+from jaxquant._types.arguments import (
+    ArrayLike,
+    as_integers,
+    as_numbers,
+    as_real,
+    cast,
+)
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import SCALE_RULE, QParams
-from jaxquant._types.qtype import QSYMM8, QSYMM16
+from jaxquant._types.qtype import QSYMM16
 from jaxquant.ops._lstm_gates import gates, ratio
+from jaxquant.ops._lstm_weights import as_list, joined_matrices, stacked_vectors
 from jaxquant.ops._matmul import matmul
-from jaxquant.ops._operands import check_bytes, operands_of, require_shared, to_rank
-from jaxquant.ops._packing import PackedWeights, pack
+from jaxquant.ops._operands import to_rank
+from jaxquant.ops._packing import PackedWeights
 
 State = tuple[QArray, QArray]
 GATE_SCALE = 2.0**-12
@@ -113,7 +120,7 @@ class QLSTM(Pytree):
 
         projected, outputs = None, units
         if projection is not None:
-            projected = _joined("projection", [projection], 1, units, None)
+            projected = joined_matrices("projection", [projection], 1, units, None)
             outputs = projected.shape[1]
         if projection_bias is not None:
             projection_bias = as_integers("projection_bias", projection_bias, np.int32)
@@ -122,18 +129,18 @@ class QLSTM(Pytree):
                     f"projection_bias must have shape {(outputs,)}, got {projection_bias.shape}"
                 )
         if peephole is not None:
-            rows = _listed("peephole", peephole, count - 1)
+            rows = as_list("peephole", peephole, count - 1)
             peephole = [*rows[:-1], QArray(np.zeros(units, np.int8), QParams(1)), rows[-1]]
         vars(self).update(
-            input_weights=_joined("input_weights", input_weights, count, None, units),
-            recurrent_weights=_joined(
+            input_weights=joined_matrices("input_weights", input_weights, count, None, units),
+            recurrent_weights=joined_matrices(
                 "recurrent_weights", recurrent_weights, count, outputs, units
             ),
             bias=biases,
             input=_per_tensor("input", input),
             output=_per_tensor("output", output),
-            peephole=_stacked("peephole", peephole, count, units),
-            norm_weights=_stacked("norm_weights", norm_weights, count, units),
+            peephole=stacked_vectors("peephole", peephole, count, units),
+            norm_weights=stacked_vectors("norm_weights", norm_weights, count, units),
             gate_scales=cast(scales, np.float32),
             projection=projected,
             projection_bias=projection_bias,
@@ -154,7 +161,7 @@ class QLSTM(Pytree):
         inputs, shapes = self.input_weights.shape[0], _state_shapes(self, xs)
         if xs.ndim < 2 or xs.shape[-1] != inputs:
             raise ValueError(f"the input must have shape (..., steps, {inputs}), got {xs.shape}")
-        if state is not None and (came := [q.shape for q in _listed("state", state, 2)]) != shapes:
+        if state is not None and (came := [q.shape for q in as_list("state", state, 2)]) != shapes:
             raise ValueError(f"state must have the shapes {shapes}, got {came}")
         return run_lstm(self, xs, state)
 
@@ -250,54 +257,3 @@ def _per_tensor(name: str, params: QParams) -> QParams:
     if params.scale.size != 1 or params.zero_point.size != 1 or params.qtype.bits > 8:
         raise ValueError(f"{name} must be per tensor and of at most 8 bits, got {params}")
     return QParams(params.scale.reshape(()), params.zero_point.reshape(()), params.qtype)
-
-
-def _listed(name: str, qs: Any, count: int) -> list[QArray]:
-    if not isinstance(qs, tuple | list) or len(qs) != count:
-        came = len(qs) if isinstance(qs, tuple | list) else type(qs).__name__
-        raise ValueError(f"{name} must be a list of {count} QArrays, got {came}")
-    for q in qs:
-        check_qarray(name, q)
-    return list(qs)
-
-
-def _symmetric(q: QArray, limit: int) -> tuple[Any, Any]:
-    """Gives codes from `-limit - 1` to `limit`, with a scale for each column.
-
-    The zero point is subtracted. Only if that leaves the range is the scale widened.
-    """
-    xp: Any = np if all(map(is_concrete, jax.tree.leaves(q))) else jnp
-    codes, scale, zero_point = map(xp.asarray, operands_of(q))
-    centred = (codes.astype(np.int32) - zero_point).astype(np.float32)
-    axes = tuple(axis for axis, size in enumerate(scale.shape) if size == 1)
-    low, high = (f(centred, axes, keepdims=True, initial=0) for f in (xp.min, xp.max))
-    widening = xp.where((low < -limit - 1) | (high > limit), xp.maximum(-low, high) / limit, 1)
-    return xp.round(centred / widening), xp.broadcast_to((scale * widening).ravel(), q.shape[-1:])
-
-
-def _joined(name: str, qs: Any, count: int, rows: int | None, columns: int | None) -> PackedWeights:
-    qs = _listed(name, qs, count)
-    for q in qs:
-        check_bytes(name, q)
-        if q.ndim != 2 or q.shape != (rows or qs[0].shape[0], columns or q.shape[1]):
-            raise ValueError(
-                f"{name} must have shape ({rows or 'inputs'}, {columns or 'outputs'}), "
-                f"got {[q.shape for q in qs]}"
-            )
-        require_shared(name, q, [0], "per tensor or per column")
-    codes, scales = _side_by_side(qs, 127)
-    return pack(QArray(codes.astype(np.int8), QParams(scales, 0, QSYMM8, axis=1)))
-
-
-def _stacked(name: str, qs: Any, count: int, units: int) -> QArray | None:
-    if qs is None:
-        return None
-    if any(q.shape != (units,) for q in _listed(name, qs, count)):
-        raise ValueError(f"{name} must have shape {(units,)}, got {[q.shape for q in qs]}")
-    codes, scales = (joined.reshape(count, units) for joined in _side_by_side(qs, 2**15 - 1))
-    return QArray(codes.astype(np.int16), QParams(scales, 0, QSYMM16))
-
-
-def _side_by_side(qs: Sequence[QArray], limit: int) -> list[Any]:
-    fields = zip(*(_symmetric(q, limit) for q in qs), strict=True)
-    return [(np if all(map(is_concrete, f)) else jnp).concatenate(f, -1) for f in fields]

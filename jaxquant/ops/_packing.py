@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._primitives.checks import check
-from jaxquant._types.arguments import as_choice, as_int, cast, is_concrete, on_host
+from jaxquant._types.arguments import as_choice, as_int, cast, namespace_of, on_host
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import SCALE_RULE, Shape
@@ -131,9 +131,7 @@ def _pack_quads(w: QArray, groups: int) -> PackedWeights:
     require_shared("w", w, range(w.ndim - 1), "per tensor or per output channel")
     codes, scale, zero_point = map(on_host, operands_of(w))
     if quad_panels.has_panels(w.shape, groups):
-        shape = math.prod(w.shape[:-1]), groups, w.shape[-1] // groups
-        matrix = quad_panels.to_signed(codes).reshape(shape)
-        codes = quad_panels.to_panels(matrix, np if is_concrete(codes) else jnp)
+        codes = quad_panels.to_panels(codes, groups)
     else:
         codes = codes.reshape(quad_panels.stored_shape(w.shape, groups))
     return PackedWeights._from_fields(
@@ -164,7 +162,7 @@ def _count_blocks(w: QArray) -> int:
 
 def block_leaves(w: QArray) -> tuple[Any, ...]:
     """The codes, scales and zero points of one matrix, in block panels."""
-    xp = np if all(map(is_concrete, jax.tree.leaves(w))) else jnp
+    xp = namespace_of(w)
     shape = _count_blocks(w), w.shape[1]
 
     def spread(parameter: Any) -> Any:
@@ -203,7 +201,7 @@ def in_block_panels(
 
 
 def _unpack_blocks(w: PackedWeights) -> tuple[Any, ...]:
-    xp = np if all(map(is_concrete, jax.tree.leaves(w))) else jnp
+    xp = namespace_of(w)
     stack, offset = stack_of(w), block_panels.code_offset(w.qtype)
     _, depth, columns = block_panels.sizes_of(w.arrangement)
     order, sizes = block_panels.order_of(w.arrangement), [size for _, size in w.arrangement]

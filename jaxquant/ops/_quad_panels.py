@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxquant._types.arguments import namespace_of
 from jaxquant._types.qparams import Shape
 from jaxquant.ops._block_panels import LINE, OCTET, PANEL_COLUMNS, QUAD
 
@@ -27,9 +28,10 @@ def stored_shape(shape: Shape, groups: int) -> Shape:
     return groups, -(-shape[-1] // groups // PANEL_COLUMNS), lines + 1, LINE
 
 
-def to_panels(matrix: Any, xp: Any) -> Any:
-    """Packs a matrix of shape (depth, groups, columns of a group)."""
-    depth, groups, columns = matrix.shape
+def to_panels(codes: Any, groups: int) -> Any:
+    """Packs bytes whose last axis is the columns, and whose others are the depth."""
+    xp, depth, columns = namespace_of(codes), math.prod(codes.shape[:-1]), codes.shape[-1] // groups
+    matrix = to_signed(codes).reshape(depth, groups, columns)
     padded = xp.pad(matrix, [(0, -depth % OCTET), (0, 0), (0, -columns % PANEL_COLUMNS)])
     lines, panels = padded.shape[0] // QUAD, padded.shape[2] // PANEL_COLUMNS
     quads = padded.reshape(lines, QUAD, groups, panels, PANEL_COLUMNS).transpose(2, 3, 0, 4, 1)

@@ -17,18 +17,13 @@ from jaxquant.ops._fixed_point import (
     exp_of_negative,
     high_multiply,
     inverse_square_root,
+    one_over_one_plus,
     shift_right,
-    two_over_one_plus,
 )
 
 
 def _bit_length(a: jax.Array) -> jax.Array:
     return 64 - jax.lax.clz(a)
-
-
-def _reciprocal(a: jax.Array) -> jax.Array:
-    """`1 / (1 + a)`, both with 31 bits after the point."""
-    return saturate(2 * two_over_one_plus(a))
 
 
 def _split(real: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -48,7 +43,9 @@ def _logarithm(total: jax.Array) -> jax.Array:
     square = high_multiply(q, q)
     above = high_multiply(q, r) + high_multiply(high_multiply(q, square), 117049297)
     below = high_multiply(p, 1057819769 + q + high_multiply(127690142, square))
-    rest = high_multiply(shift_right(above, 6), _reciprocal(below + high_multiply(638450708, q)))
+    rest = high_multiply(
+        shift_right(above, 6), one_over_one_plus(below + high_multiply(638450708, q))
+    )
     return 2 * (high_multiply(octaves, round(math.log(2) * 2**31)) + rest)
 
 
@@ -81,7 +78,7 @@ def define_divide(*operands: jax.Array, qtype: QType) -> jax.Array:
     )
     signed, divisor = jnp.where(b < 0, -a, a), jnp.maximum(abs(b), 1)
     bits, room = _bit_length(divisor), 31 - _bit_length(signed ^ signed >> 63)
-    quotient = high_multiply(signed << room, _reciprocal((divisor << 32 - bits) - 2**31))
+    quotient = high_multiply(signed << room, one_over_one_plus((divisor << 32 - bits) - 2**31))
     steps = shift_right(high_multiply(quotient, multiplier), (room + bits - 1 + shift).clip(0, 40))
     return to_codes(jnp.where(b == 0, a << 20, steps), zero_point, qtype)
 

@@ -10,7 +10,6 @@ from jaxquant._primitives.arithmetic import (
     multiply,
     narrow,
     rescale,
-    saturate,
     scale_ratio,
     to_codes,
 )
@@ -25,7 +24,7 @@ from jaxquant._types.qparams import QParams, nearest_zero_point
 from jaxquant._types.qtype import QType
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._activations import spanning
-from jaxquant.ops._fixed_point import exp_of_negative, high_multiply, shift_right, two_over_one_plus
+from jaxquant.ops._fixed_point import exp_of_negative, high_multiply, one_over_one_plus, shift_right
 from jaxquant.ops._operands import (
     check_optional,
     operands_of,
@@ -179,7 +178,7 @@ def _divide_in_fixed_point(entries: jax.Array) -> jax.Array:
     total = shift_right(entries, 12).sum(-1, keepdims=True)
     zeros = jax.lax.clz(total)
     fraction = (total << zeros - 1 >> 31) - 2**31
-    reciprocal = saturate(2 * two_over_one_plus(fraction))
+    reciprocal = one_over_one_plus(fraction)
     return shift_right(high_multiply(entries, reciprocal), 67 - zeros)
 
 

@@ -57,6 +57,17 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
+def padding_by_axis(padding: Any, count: int) -> list[Any]:
+    """An integer or a pair for each of `count` axes, from padding that has no name."""
+    items = list(padding) if is_sequence(padding) else [padding] * count
+    if len(items) != count:
+        raise ValueError(
+            f"padding must be 'SAME', 'VALID', an integer, or {count} integers or "
+            f"(before, after) pairs, got {padding!r}"
+        )
+    return items
+
+
 def spatial_rank(shape: Shape, window: Any) -> int:
     """Counts the spatial axes: the length of `window`, or for an integer, 1 if NWC and else 2."""
     rank = len(window) if is_sequence(window) else 1 if len(shape) <= 3 else 2
@@ -78,12 +89,7 @@ def as_windows(sizes: Shape, window: Any, strides: Any, padding: Any, dilation: 
         is_same = as_choice("padding", padding, ("same", "valid")) == "same"
         pairs: list[Any] = [_same(windows, i, sizes[i]) if is_same else 0 for i in range(2)]
     else:
-        pairs = [0] * len(lead) + (list(padding) if is_sequence(padding) else [padding] * count)
-        if len(pairs) != 2:
-            raise ValueError(
-                f"padding must be 'SAME', 'VALID', an integer, or {count} integers or "
-                f"(before, after) pairs, got {padding!r}"
-            )
+        pairs = [0] * len(lead) + padding_by_axis(padding, count)
     windows = windows._replace(padding=sum((as_sizes("padding", p, 2, 0) for p in pairs), ()))
     for axis, size in enumerate(sizes):
         if isinstance(size, int) and windows.fitting(axis, size) < 1:

@@ -85,9 +85,8 @@ class _Packer:
         )
 
     def _buffer(self, data: bytes) -> int:
-        self.builder.Prep(
-            _ALIGNMENT, len(data)
-        )  # which the kernels need, and the schema's code omits
+        # The kernels need this alignment, which the schema's code omits.
+        self.builder.Prep(_ALIGNMENT, len(data))
         self.buffers.append(
             _Packed(self._object("Buffer", Data=self.builder.CreateByteVector(data)))
         )

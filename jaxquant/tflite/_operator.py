@@ -10,7 +10,15 @@ from jaxquant._graph.layer import Graph, Layer
 from jaxquant._types.arguments import as_integers, cast
 from jaxquant.tflite._file import File, Operator, Tensor
 from jaxquant.tflite._schema import FUSED_ACTIVATIONS, PADDINGS
-from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_of, require_type, values_of
+from jaxquant.tflite._tensors import (
+    CODES,
+    PLAIN,
+    has_codes,
+    params_if_any,
+    params_of,
+    require_type,
+    values_of,
+)
 
 _MAX_SIZE, _MAX_ELEMENTS = 2**24, 2**31 - 1
 
@@ -21,6 +29,11 @@ def check_shape(name: str, shape: Sequence[int]) -> None:
             f"tensor {name!r} must have sizes from 1 to 2**24, and fewer than 2**31 elements, "
             f"got shape {tuple(shape)}"
         )
+
+
+def any_batch(shape: Sequence[int]) -> tuple[int, ...]:
+    """The option of a reshape that takes any number of examples to this shape."""
+    return (-1, *shape[1:]) if shape else ()
 
 
 class OperatorReader:
@@ -71,7 +84,7 @@ class OperatorReader:
             values = as_integers(f"tensor {tensor.name!r}", values, np.int32)
         arrays = {
             "values": cast(values, values.dtype),
-            "to": params_of(tensor) if has_codes(tensor) else None,
+            "to": params_if_any(tensor),
         }
         self.made["constant", index] = self.graph.add(
             tensor.name or "constant", "constant", [], arrays
@@ -138,7 +151,7 @@ class OperatorReader:
     def gives(
         self, kind: str, inputs: Sequence[Layer], arrays: Any = None, /, **options: Any
     ) -> None:
-        to = params_of(self.output) if has_codes(self.output) else None
+        to = params_if_any(self.output)
         name = self.output.name or kind
         layer = self.graph.add(name, kind, inputs, {"to": to, **(arrays or {})}, **options)
         check_shape(name, layer.shape)

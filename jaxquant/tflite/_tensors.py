@@ -48,6 +48,10 @@ def has_codes(tensor: Tensor) -> bool:
     return tensor.type in CODES and tensor.scale.size > 0
 
 
+def params_if_any(tensor: Tensor) -> QParams | None:
+    return params_of(tensor) if has_codes(tensor) else None
+
+
 def weights_of(tensor: Tensor, order: tuple[int, ...], *types: str) -> QArray:
     """With their axes in `order`, which must put the output channels last."""
     values = values_of(tensor, *(types or BYTES))

@@ -109,8 +109,8 @@ constexpr int kKeptVectors = 128 / sizeof(Vector<In, kRowLanes>);
 // their registers.
 template <class In, class Out>
 __global__ void __launch_bounds__(kRowThreads, 2)
-    quantize_rows(const __grid_constant__ Layout layout, int64_t rows, int size, int team,
-                  bool symmetric) {
+    quantize_kept_rows(const __grid_constant__ Layout layout, int64_t rows, int size, int team,
+                       bool symmetric) {
   const int64_t row = (int64_t{blockIdx.x} * kRowThreads + threadIdx.x) >> (__ffs(team) - 1);
   const int member = threadIdx.x & (team - 1);
   const auto for_each_kept = [=](auto visit) {
@@ -128,14 +128,14 @@ __global__ void __launch_bounds__(kRowThreads, 2)
     JQ_UNROLL
     for (int i = 0; i < kRowLanes; ++i) extent.add(widen(kept[place].element[i]));
   });
-  extent.share(min(team, 32));
-  if (team > 32) {
-    __shared__ float2 of_warps[kRowThreads / 32];
-    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = {extent.above, extent.below};
+  extent.share(min(team, kWarp));
+  if (team > kWarp) {
+    __shared__ float2 of_warps[kRowThreads / kWarp];
+    if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = {extent.above, extent.below};
     __syncthreads();
-    const float2 other = of_warps[(threadIdx.x - member) / 32 + (member & (team / 32 - 1))];
+    const float2 other = of_warps[(threadIdx.x - member) / kWarp + (member & (team / kWarp - 1))];
     extent = {other.x, other.y};
-    extent.share(team / 32);
+    extent.share(team / kWarp);
   }
   if (row >= rows) return;
   float scale = extent.above, zero_point = extent.below;
@@ -163,8 +163,9 @@ void quantize_dynamic(const Call& call) {
   if (has_rows && row % kRowLanes == 0 && size <= kMaxRowVectors && can_take_vectors(layout)) {
     int team = 1;
     while (team < size && (team < 2 || kKeptVectors<In> * team < size)) team *= 2;
-    quantize_rows<In, Out><<<divide_up(count * team, kRowThreads), kRowThreads, 0, call.stream>>>(
-        layout, count, size, team, kSymmetric);
+    quantize_kept_rows<In, Out>
+        <<<divide_up(count * team, kRowThreads), kRowThreads, 0, call.stream>>>(layout, count, size,
+                                                                                team, kSymmetric);
     return;
   }
   measure<In>(call);

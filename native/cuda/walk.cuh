@@ -15,7 +15,7 @@
 
 namespace jq::cuda {
 
-constexpr int kThreads = 256;
+constexpr int kWarp = 32, kThreads = 256;
 
 template <class T, int kCount, int kAlignment = (sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16)>
 struct alignas(kAlignment) Vector {

@@ -213,7 +213,7 @@ struct Kernels {
   // For codes of a byte with one scale and zero point, from a depth of at most kMaxQuickDepth. If
   // its `prepare` returns true, `finish` must serve instead.
   const FinishKernel* (*quick_finish)(Rounding);
-  // Both inputs have one type. See kernels/binary.h for the parameters.
+  // Both inputs have one type. See kernels/binary_parameters.h for the parameters.
   const ElementwiseKernel* (*binary)(Binary, Type input, Type output, Rounding);
   // Gives each window's sum as int32, or its greatest code. The stride is in elements.
   void (*pool)(const WindowRun&, Combine, void* output, int64_t stride);

@@ -35,15 +35,21 @@ JQ_INLINE void load_step(const T* from, Vector* step) {
   for (int i = 0; i < kUnroll; ++i) step[i] = load(from + i * kLanes);
 }
 
+// The address may lie past the end of its array, where a pointer must not.
+constexpr int kToL1 = 3, kToL2 = 2;
+template <int kCache = kToL1>
+JQ_INLINE void prefetch(const void* from, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0,
+                     kCache);
+}
+
 // The processor's own prefetcher stops at each page, and lags behind a loop that computes much.
 template <class T>
 JQ_INLINE void prefetch_step(const T* from) {
   if constexpr (kPrefetchDistance > 0) {
     JQ_UNROLL
-    for (unsigned line = 0; line < kStep * sizeof(T); line += 64) {
-      const uintptr_t address = reinterpret_cast<uintptr_t>(from) + kPrefetchDistance + line;
-      __builtin_prefetch(reinterpret_cast<const void*>(address));
-    }
+    for (unsigned line = 0; line < kStep * sizeof(T); line += 64)
+      prefetch(from, kPrefetchDistance + line);
   }
 }
 

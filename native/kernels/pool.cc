@@ -103,12 +103,11 @@ JQ_INLINE void sum_long_columns(const Code* codes, int64_t rows, int64_t width, 
     UnsignedWords both[kRegisters] = {}, upper[kRegisters] = {};
     for (int64_t row = first; row < rows && row < first + kShortRows; ++row, codes += width) {
       // The processor does not foresee the later columns of so many rows.
-      __builtin_prefetch(
-          reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(codes) + 2 * kBlockColumns));
+      prefetch(codes, 2 * kBlockColumns);
       JQ_UNROLL
       for (int i = 0; i < kRegisters; ++i) {
         const UnsignedWords pairs =
-            load_as<UnsignedWords>(codes + i * sizeof(Words)) ^ uint16_t{kRaise * 0x101};
+            load_as<UnsignedWords>(codes + i * sizeof(Words)) ^ uint16_t { kRaise * 0x101 };
         both[i] += pairs, upper[i] += pairs >> 8;
       }
     }

@@ -59,7 +59,7 @@ struct ProductPlan {
   Job job;
   PixelLayout pixels;  // Only a depthwise plan has this.
   // These lay out the scratch memory.
-  int64_t rows_at, patches_at, planes_at, patch_stride, weights_at;
+  int64_t rows_at, patches_at, planes_at, patch_stride, weights_at, sums_at;
 };
 
 ProductPlan prepare_product(const Backend&, int64_t threads, const ProductOperands&, Spec result,

@@ -60,7 +60,8 @@ struct QuantizeDynamicPlan {
         const int64_t set = first * slice_sets, count = (last - first) * slice_sets;
         double* maxima = reinterpret_cast<double*>(scratch);
         std::fill_n(maxima, 2 * count, 0.0);
-        const Share shares[] = {{Combine::kMax, set, maxima}, {Combine::kMax, set, maxima + count}};
+        const PartialTotal shares[] = {{Combine::kMax, set, maxima},
+                                       {Combine::kMax, set, maxima + count}};
         extent.walk.run(first * slice_size, last * slice_size, {{x}, nullptr, shares});
         std::copy_n(maxima, count, scales + set);
         std::copy_n(maxima + count, count, zero_points + set);

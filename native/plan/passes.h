@@ -7,6 +7,8 @@ namespace jq {
 
 // Turns each function of one tensor of bytes into a table, and joins tables that follow each other.
 void make_tables(Graph&, const Backend&);
+// Lets a product or a binary step take over a table after it that only clamps.
+void fold_clamps(Graph&);
 // Gives a stage to each step that one can compute, and lets it take over a table that follows.
 void choose_stages(Graph&, const Backend&);
 
@@ -15,7 +17,5 @@ ByteMap identity_table();
 ByteMap composed(ByteMap first, const ByteMap& second);
 // Whether an elementwise step is on bytes that do not broadcast, with one set of parameters.
 bool is_uniform_on_bytes(const Step&);
-// Lets a product or a binary step take over a table after it that only clamps.
-void fold_clamps(Graph&);
 
 }  // namespace jq

@@ -42,9 +42,9 @@ class ReductionPlan {
       const int64_t task = tasks - 1 - index;
       const auto start = [&](Part part) {
         std::fill_n(workspace + part.stored_at, part.end - part.begin, 0.0);
-        return Share{how_, part.begin, workspace + part.stored_at};
+        return PartialTotal{how_, part.begin, workspace + part.stored_at};
       };
-      const Share shares[] = {start(parts_[0][task]), start(parts_[1][task])};
+      const PartialTotal shares[] = {start(parts_[0][task]), start(parts_[1][task])};
       walk.run(task * task_size_, std::min(walk.size, (task + 1) * task_size_),
                {{data.inputs[0], data.inputs[1]}, data.output, shares});
     });

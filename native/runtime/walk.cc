@@ -59,7 +59,7 @@ class Walker {
   // Adds the table's totals to the shares.
   void hand_over_totals() {
     for (int i = 0; shares_ && i < 2; ++i) {
-      const Share share = shares_[i];
+      const PartialTotal share = shares_[i];
       const float* from = totals_.column[i];
       const auto add = [&](int64_t offset, int64_t length, bool is_repeated) {
         double* to = share.values + (offset - share.first);
@@ -127,7 +127,7 @@ class Walker {
     }
     if (!plan_.is_uniform) {
       tile_.general = derive_fields(plan_, data_.parameters, first, count,
- plan_.by_row ? count : padded, fields_);
+                                    plan_.by_row ? count : padded, fields_);
       return;
     }
     for (int i = 0; i < kMaxFields; ++i) fields_.column[i][0] = plan_.fields[i];
@@ -179,7 +179,7 @@ class Walker {
 
   const Walk& plan_;
   const WalkData& data_;
-  const Share* shares_;
+  const PartialTotal* shares_;
   int64_t first_set_ = 0, set_count_ = 0;  // those in the table
   TotalTable totals_;
   Tile tile_{};

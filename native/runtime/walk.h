@@ -8,7 +8,7 @@ namespace jq {
 using Specs = std::initializer_list<Spec>;
 
 // What one walk gathers of a total: its elements from offset `first` on.
-struct Share {
+struct PartialTotal {
   Combine combine;
   int64_t first;
   double* values;
@@ -21,7 +21,7 @@ inline double combine(Combine how, double a, double b) {
 struct WalkData {
   const void* inputs[kMaxInputs];
   void* output;
-  const Share* shares = nullptr;            // A reduction adds to two of these.
+  const PartialTotal* shares = nullptr;     // A reduction adds to two of these.
   const void* const* parameters = nullptr;  // These serve where the plan got no addresses.
 };
 

@@ -40,6 +40,20 @@ def test_the_warning_names_the_layer_and_a_remedy_that_works(name):
     assert decibels(found, fn(W, x)) > 20
 
 
+def test_float_results_are_not_advised_where_the_error_comes_before():
+    x = np.c_[X, X[:, 0] + 0.01 * normal(64, seed=3)].astype(np.float32)
+    weights = {"last": np.c_[kernel(17, 4), np.eye(17)[0] - np.eye(17)[16]].astype(np.float32)}
+
+    def with_a_difference(w, x):
+        return x @ w["last"]
+
+    with pytest.warns(match="channel 4 .* builds up in the layers before it") as caught:
+        calibrate(with_a_difference, weights, x)
+    assert "outputs" not in str(caught[0].message)
+    _, found = converted(with_a_difference, weights, x, activations=16)
+    assert decibels(found[:, 4], with_a_difference(weights, x)[:, 4]) > 20
+
+
 def test_integer_results_are_judged_by_what_they_come_from():
     fn, x, layer = POOR["an outlier"]
     with pytest.warns(match=f"at fault is '{layer}'"):

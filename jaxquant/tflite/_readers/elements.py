@@ -8,7 +8,7 @@ import numpy as np
 from jaxquant._graph.kind import MICRO, XNNPACK
 from jaxquant._graph.kinds.activations import RELU6
 from jaxquant._types.arguments import as_axis, cast
-from jaxquant.tflite._operator import OperatorReader, check_shape
+from jaxquant.tflite._operator import OperatorReader, any_batch, check_shape
 from jaxquant.tflite._schema import CLIP_BOUNDS, OPERATORS, RESIZES
 from jaxquant.tflite._tensors import params_of, require_type, values_of
 
@@ -44,7 +44,7 @@ def _clip(bounds: tuple[float, float], op: OperatorReader) -> None:
         return op.gives("clip", [x], **options)
     # Micro only clamps the codes, whatever the parameters of the result.
     clamped = op.graph.add(f"{op.output.name}/clamped", "clip", [x], {"to": x.params}, **options)
-    op.gives("reshape", [clamped], shape=(-1, *x.shape[1:]) if x.shape else ())
+    op.gives("reshape", [clamped], shape=any_batch(x.shape))
 
 
 def _pool(kind: str, op: OperatorReader) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant._types.arguments import as_axis, cast, in_range
-from jaxquant.tflite._operator import OperatorReader, check_shape
+from jaxquant.tflite._operator import OperatorReader, any_batch, check_shape
 from jaxquant.tflite._schema import MIRROR_MODES
 from jaxquant.tflite._tensors import params_of, require_type, values_of
 
@@ -44,7 +44,7 @@ def _pack(op: OperatorReader) -> None:
     def expanded(x: Layer) -> Layer:
         shape, to = (*x.shape[:axis], 1, *x.shape[axis:]), x.params if x.holds_codes else None
         return op.graph.add(
-            f"{x.name}/expanded", "reshape", [x], {"to": to}, shape=_any_batch(shape)
+            f"{x.name}/expanded", "reshape", [x], {"to": to}, shape=any_batch(shape)
         )
 
     op.gives("concatenate", list(map(expanded, inputs)), axis=axis)
@@ -74,17 +74,13 @@ def _mirror_pad(op: OperatorReader) -> None:
     op.gives("pad", [x], widths=widths, mode=mode)
 
 
-def _any_batch(shape: Sequence[int]) -> tuple[int, ...]:
-    return (-1, *shape[1:]) if shape else ()
-
-
 def _gives_shape(op: OperatorReader, shape: Sequence[int]) -> None:
     x = op.alike(0)
     known = -math.prod(shape)
     sizes = [math.prod(x.shape) // known if n == -1 and known > 0 else n for n in shape]
     if math.prod(sizes) != math.prod(x.shape) or min(sizes, default=1) < 1:
         raise ValueError(f"its shape must hold the elements of {x.shape}, got {tuple(shape)}")
-    op.gives("reshape", [x], shape=_any_batch(sizes))
+    op.gives("reshape", [x], shape=any_batch(sizes))
 
 
 def _reshape(op: OperatorReader) -> None:
@@ -124,7 +120,7 @@ def _gives_slice(
         kept = range(size)[entry if isinstance(entry, slice) else slice(entry, entry + 1 or None)]
         stop = None if kept.stop < 0 else kept.stop
         bounds.append((None, None, 1) if kept == range(size) else (kept.start, stop, kept.step))
-    op.gives(kind, [x], bounds=tuple(bounds), shape=_any_batch(shape))
+    op.gives(kind, [x], bounds=tuple(bounds), shape=any_batch(shape))
 
 
 def _strided_slice(op: OperatorReader) -> None:
@@ -217,7 +213,7 @@ def _broadcast(op: OperatorReader) -> None:
     x, shape = op.alike(0), tuple(op.integers(1).ravel().tolist())
     check_shape(op.output.name, shape)
     keeps_batch = len(x.shape) == len(shape) and x.shape[:1] == shape[:1]
-    op.gives("broadcast", [x], shape=_any_batch(shape) if keeps_batch else shape)
+    op.gives("broadcast", [x], shape=any_batch(shape) if keeps_batch else shape)
 
 
 READERS = {

@@ -7,8 +7,8 @@ from jaxquant._graph.layer import Graph, Layer
 from jaxquant._graph.passes import varying_layers
 from jaxquant._types.arguments import cast
 from jaxquant.tflite._file import Tensor
-from jaxquant.tflite._operator import OperatorReader, check_shape
-from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_of, values_of
+from jaxquant.tflite._operator import OperatorReader, any_batch, check_shape
+from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_if_any, values_of
 
 
 @dataclasses.dataclass
@@ -58,7 +58,7 @@ def _read(op: OperatorReader) -> None:
         values = values_of(variable.first, *CODES, *PLAIN)
         arrays = {
             "values": cast(values, values.dtype),
-            "to": params_of(output) if has_codes(output) else None,
+            "to": params_if_any(output),
         }
         variable.state = variable.current = op.graph.add(
             variable.name, "state", [], arrays, next=None
@@ -66,7 +66,7 @@ def _read(op: OperatorReader) -> None:
     x = variable.current
     if (x.dtype, x.holds_codes) != (output.type, has_codes(output)):
         raise ValueError(f"its output must be {x.dtype} like the variable, got {output.type}")
-    op.gives("reshape", [x], shape=(-1, *x.shape[1:]) if x.shape else ())
+    op.gives("reshape", [x], shape=any_batch(x.shape))
 
 
 def _assign(op: OperatorReader) -> None:

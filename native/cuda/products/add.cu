@@ -1,5 +1,6 @@
 // Adds two arrays of bytes in a fixed-point mode, as a residual connection does. XLA would take
 // 64-bit steps for each element, and launch a dozen kernels for the multipliers.
+#include "cuda/products/gpu.h"
 #include "cuda/products/tile.cuh"
 #include "kernels/fixed_point_sum.h"
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/products/tile.cuh"
+#include "kernels/blocks/short_parameters.h"
 
 namespace jq::cuda {
 
@@ -22,7 +23,6 @@ struct StoredParameters {
 
   template <int kBits>
   JQ_INLINE ColumnParameters<kCount> decode(Type scale_type) const {
-    const bool is_joint = scale_type == Type::kUint16;
     ColumnParameters<kCount> decoded;
     JQ_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -32,10 +32,8 @@ struct StoredParameters {
     if (scale_type == Type::kFloat32) return decoded;
     JQ_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const uint32_t word = words.element[i];
-      decoded.scales[i] =
-          bit_cast<float>(is_joint ? word >> kJointZeroPointBits << kJointScaleShift : word << 16);
-      if (is_joint) decoded.offsets[i] -= word % (1 << kJointZeroPointBits) - kJointOffset;
+      decoded.scales[i] = short_scale(words.element[i], scale_type);
+      if (scale_type == Type::kUint16) decoded.offsets[i] -= joint_zero_point(words.element[i]);
     }
     return decoded;
   }

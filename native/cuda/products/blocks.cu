@@ -1,5 +1,6 @@
 // Float rows times weights in blocks. One kernel quantizes the rows, and the next multiplies them.
 #include "cuda/products/block_source.cuh"
+#include "cuda/products/gpu.h"
 #include "cuda/products/pipeline.cuh"
 #include "cuda/products/rows.cuh"
 

@@ -1,6 +1,7 @@
 // Matrix products and convolutions of codes on the tensor cores. A tile copies its rows straight
 // from the images, so no matrix of windows is ever stored.
 #include "cuda/products/finish.cuh"
+#include "cuda/products/gpu.h"
 #include "cuda/products/window.cuh"
 
 namespace jq::cuda {

@@ -1,11 +1,10 @@
 // The PTX instructions that CUDA C++ has no plain spelling for.
 #pragma once
 
-#include "isa/base.h"
+#include "cuda/walk.cuh"
 
 namespace jq::cuda {
 
-constexpr int kWarp = 32;
 // Shared memory is copied and read in chunks of so many bytes.
 constexpr int kChunkBytes = 16;
 

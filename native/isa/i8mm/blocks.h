@@ -3,17 +3,11 @@
 #pragma once
 
 #include "isa/dotprod/halves.h"
+#include "isa/i8mm/squares.h"
 
 namespace jq::JQ_ISA {
 
 constexpr int kOctetRows = 8, kOctetSums = 16;
-
-// Swaps the second half of one vector with the first half of the other: it turns two rows of four
-// sums into two squares of them, and back.
-JQ_INLINE void swap_halves(I32& first, I32& second) {
-  const int64x2_t a = vreinterpretq_s64_s32(first), b = vreinterpretq_s64_s32(second);
-  first = vreinterpretq_s32_s64(vzip1q_s64(a, b)), second = vreinterpretq_s32_s64(vzip2q_s64(a, b));
-}
 
 template <int kRows, int kVectors>
 JQ_INLINE void swap_halves(I32 (&sums)[kRows][kVectors]) {

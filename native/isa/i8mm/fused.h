@@ -3,6 +3,7 @@
 #pragma once
 
 #include "isa/dotprod/stacks.h"
+#include "isa/i8mm/squares.h"
 
 namespace jq::JQ_ISA {
 
@@ -13,13 +14,6 @@ constexpr bool kWidensCodes = false;
 constexpr int kStepDepth = 8;
 constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;
-
-// Takes two rows of four columns to two blocks of two by two, and back.
-JQ_INLINE void swap_halves(I32& first, I32& second) {
-  const int64x2_t a = vreinterpretq_s64_s32(first), b = vreinterpretq_s64_s32(second);
-  first = vreinterpretq_s32_s64(vzip1q_s64(a, b));
-  second = vreinterpretq_s32_s64(vzip2q_s64(a, b));
-}
 
 // As in kernels/fused/steps.h. A lone row is paired with itself.
 template <int kRows, int kVectors>

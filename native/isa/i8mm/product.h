@@ -2,6 +2,7 @@
 // columns over eight depths, so rows are staged in pairs and two lines are zipped together.
 #pragma once
 
+#include "isa/i8mm/squares.h"
 #include "isa/neon/shorts.h"
 
 namespace jq::JQ_ISA {
@@ -48,10 +49,9 @@ JQ_INLINE void multiply_half(const uint8_t* staged, const int8_t* lines, int64_t
   for (int pair = 0; pair < kPairs; ++pair, result += 2 * kBlockColumns) {
     JQ_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int64x2_t left = vreinterpretq_s64_s32(sums[pair][2 * i]);
-      const int64x2_t right = vreinterpretq_s64_s32(sums[pair][2 * i + 1]);
-      store_as(result + i * kLanes, vzip1q_s64(left, right));
-      store_as(result + kBlockColumns + i * kLanes, vzip2q_s64(left, right));
+      swap_halves(sums[pair][2 * i], sums[pair][2 * i + 1]);
+      store_as(result + i * kLanes, sums[pair][2 * i]);
+      store_as(result + kBlockColumns + i * kLanes, sums[pair][2 * i + 1]);
     }
   }
 }

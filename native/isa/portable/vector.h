@@ -49,7 +49,7 @@ JQ_INLINE F32 fold_lanes(F32 x, Combiner) {
   return x;
 }
 
-// The roundings need |x| < 2^22.
+// The roundings need |x| < 2^22, but this one only that the result fits.
 JQ_INLINE I32 round_toward_zero(F32 x) {
 #if defined(__CUDACC__)
   return __float2int_rz(x);  // defined for NaN

@@ -15,9 +15,6 @@ constexpr int kBlockMultiple = 32;
 
 // A 4-bit code is stored with this added.
 constexpr int kNibbleOffset = 8;
-// Joint parameters are 16 bits: a scale's exponent, the first 5 bits of its fraction, and 3 bits
-// that are the zero point plus 4.
-constexpr int kJointZeroPointBits = 3, kJointOffset = 4, kJointScaleShift = 18;
 
 // One block of one quantized row.
 struct RowBlock {

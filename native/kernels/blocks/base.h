@@ -9,10 +9,6 @@ namespace jq::JQ_ISA {
 // About so many bytes of weights must be on their way to use the memory's bandwidth.
 constexpr int kBytesInFlight = 6144;
 
-JQ_INLINE void prefetch_ahead(const void* from, int offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset));
-}
-
 // Walks down the lines of some columns, which start at a panel's edge or lie within one panel.
 template <int kBits>
 struct OctetLines {
@@ -41,7 +37,7 @@ struct OctetLines {
     for (int panel = 0; panel < kPanels; ++panel) {
       JQ_UNROLL
       for (int line = 0; line < kBytes; line += kLineBytes)
-        prefetch_ahead(first + panel * panel_bytes + line, kBytesInFlight / kPanels);
+        prefetch(first + panel * panel_bytes + line, kBytesInFlight / kPanels);
     }
     first += kBytes;
   }

@@ -2,6 +2,7 @@
 //
 //   total = total + float(sum of the block's products) * (row's scale * column's scale)
 #include "blocks.h"
+#include "kernels/blocks/short_parameters.h"
 
 namespace jq::JQ_ISA {
 namespace {
@@ -19,20 +20,17 @@ struct ParameterPlaces {
 JQ_INLINE F32 load_scale(const WeightStrip& strip, int64_t at) {
   constexpr int kAhead = kBytesInFlight / 8;  // A block has so many bytes for each of its scales.
   if (strip.scale_type == Type::kFloat32) {
-    prefetch_ahead(static_cast<const float*>(strip.scales) + at, 2 * kAhead);
+    prefetch(static_cast<const float*>(strip.scales) + at, 2 * kAhead);
     return load(static_cast<const float*>(strip.scales) + at);
   }
   const auto* words = static_cast<const uint16_t*>(strip.scales) + at;
-  prefetch_ahead(words, kAhead);
-  const U32 bits = bit_cast<U32>(load(words));
-  const bool is_joint = strip.scale_type == Type::kUint16;
-  return bit_cast<F32>(is_joint ? bits >> kJointZeroPointBits << kJointScaleShift : bits << 16);
+  prefetch(words, kAhead);
+  return short_scale(load(words), strip.scale_type);
 }
 
 JQ_INLINE I32 load_zero_point(const WeightStrip& strip, int64_t at) {
   if (strip.scale_type == Type::kUint16) {
-    const I32 words = load(static_cast<const uint16_t*>(strip.scales) + at);
-    return (words & ((1 << kJointZeroPointBits) - 1)) - kJointOffset;
+    return joint_zero_point(load(static_cast<const uint16_t*>(strip.scales) + at));
   }
   int32_t widened[kLanes];
   JQ_ROLLED

@@ -12,12 +12,7 @@ struct PanelSums {
 
 JQ_INLINE void prefetch_line(const int8_t* line) {
   constexpr int kAhead = 16 * kLineBytes;  // These lines take about as long as a miss in the cache.
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(line) + kAhead));
-}
-
-JQ_INLINE void prefetch_to_l2(const void* from, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0,
-                     2);
+  prefetch(line, kAhead);
 }
 
 // What kernels.cc gathers; each is defined in the file of its name or kind.

@@ -1,4 +1,4 @@
-// Packs weights that came unpacked. jaxquant/ops/_packing.py makes the same layout.
+// Packs weights that came unpacked. jaxquant/ops/_quad_panels.py makes the same layout.
 #include "product.h"
 
 namespace jq::JQ_ISA {
@@ -23,7 +23,7 @@ JQ_INLINE void pack_line(const uint8_t* __restrict from, int64_t stride, uint8_t
 // Each row is on a page of its own, where the processor would not look ahead.
 JQ_INLINE void prefetch_rows(const uint8_t* from, int64_t stride) {
   constexpr int kAhead = 4 * kQuad;
-  for (int i = kAhead; i < kAhead + kQuad; ++i) prefetch_to_l2(from, i * stride);
+  for (int i = kAhead; i < kAhead + kQuad; ++i) prefetch<kToL2>(from, i * stride);
 }
 
 }  // namespace

@@ -49,7 +49,7 @@ void multiply_as(const UnpackedProduct product) {
           weights.end - lines[0] < (kDepths - 1) * weights.stride + column + kBlockColumns;
       for (int i = 0; i < kDepths; ++i) {
         // Each line is on a page of its own, where the processor would not look ahead.
-        prefetch_to_l2(lines[i] + column, kDepths * weights.stride);
+        prefetch<kToL2>(lines[i] + column, kDepths * weights.stride);
         if (!is_cut) continue;
         const int64_t left = weights.columns - column;
         __builtin_memset(last[i], 0, kBlockColumns);

@@ -29,7 +29,7 @@ class FewRowsWorker {
              {plan.columns, std::min(round_up(share, kBlockColumns), kMaxColumns), kBlockColumns},
              uncut);
     plan.job.count = uncut.count;
-    plan.weights_at = plan.job.reserve(plan.batch_rows * plan.grid.max_columns() * sizeof(int32_t));
+    plan.sums_at = plan.job.reserve(plan.batch_rows * plan.grid.max_columns() * sizeof(int32_t));
     plan.patch_stride = round_up(plan.depth, kDepthMultiple);
     plan.rows_at = plan.job.reserve(plan.batch_rows * plan.patch_stride * sizeof(int16_t));
   }
@@ -41,7 +41,7 @@ class FewRowsWorker {
         input_(input),
         weights_(weights),
         centred_(reinterpret_cast<int16_t*>(scratch + plan.rows_at)),
-        sums_(reinterpret_cast<int32_t*>(scratch + plan.weights_at)) {}
+        sums_(reinterpret_cast<int32_t*>(scratch + plan.sums_at)) {}
 
   void compute(const Cell& cell) {
     const int64_t first_row = cell.matrix * plan_.batch_rows;
