@@ -18,8 +18,13 @@ BFLOAT16, INT8 = "XLA bfloat16", "XLA int8"
 SIDE, LINKS, BLOCK_SIZE = 8192, 8, 128
 
 
+def laps(rows: int) -> int:
+    """One lap of few rows is over before JAX has dispatched the next call, so a call makes more."""
+    return 4 if rows <= 64 else 1
+
+
 def chain(link: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    return lambda x, weights: functools.reduce(link, weights, x)
+    return lambda x, weights: functools.reduce(link, weights * laps(len(x)), x)
 
 
 def normal(seed: int, *shape: int) -> jax.Array:
@@ -51,7 +56,7 @@ def in_torch(rows: int, bits: int) -> Callable[[], Any]:
         link = functools.partial(torch._int_mm, x)
     link(weights[0])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        for w in weights:
+        for w in weights * laps(rows):
             link(w)
     return queued_in_torch(lambda *kept: graph.replay(), x, weights, link)
 
@@ -156,7 +161,7 @@ def rows() -> Iterator[Row]:
     for bits, kind in (8, "8 bits per channel"), (4, f"4 bits in blocks of {BLOCK_SIZE}"):
         for count in 1, 16, 64, 2048:
             make = functools.partial(float_rows, count, bits)
-            yield row(kind, f"{count}×{SIDE}×{SIDE}", make, calls=CALLS * LINKS)
+            yield row(kind, f"{count}×{SIDE}×{SIDE}", make, calls=CALLS * LINKS * laps(count))
     for case, shapes in {
         "8192×8192×8192": ((SIDE, SIDE), (SIDE, SIDE)),
         "8192×1024×4096": ((SIDE, 1024), (1024, 4096)),
