@@ -21,7 +21,7 @@ void multiply_tile(const uint8_t* staged, const int8_t* panels, int64_t panel_by
       JQ_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         // With few rows, the weights cannot arrive as fast as they are used.
-        if constexpr (kRows <= 2) prefetch_line(panels + panel * panel_bytes);
+        if constexpr (kRows <= 4) prefetch_line(panels + panel * panel_bytes);
         lines[panel] = load_line(panels + panel * panel_bytes);
       }
       JQ_UNROLL
