@@ -33,7 +33,7 @@ _HALF_EVEN, _DOUBLE, _SINGLE = (rf"<\(jq::Rounding\){index}[^>]*>" for index in 
 LOOPS = [
     *_elementwise("quantize", "quantize", f"{_HALF_EVEN}, float, unsigned char"),
     *_elementwise("dequantize", "dequantize", "Dequantizer, signed char, float"),
-    Loop("requantize, per tensor (table)", "look_up", r"look_up\("),
+    Loop("requantize, per tensor (table)", "look_up", r"::look_up\("),
     _elementwise("requantize", "requantize", f"{_HALF_EVEN}, signed char, unsigned char")[1],
     *_elementwise("output stage `double`", "output_stage", f"{_DOUBLE}, int, unsigned char"),
     *_elementwise("output stage `single`", "output_stage", f"{_SINGLE}, int, unsigned char"),

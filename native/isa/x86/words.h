@@ -35,7 +35,8 @@ JQ_INLINE Words widen_bytes(Bytes bytes, int half) { return interleave(bytes, By
 
 JQ_INLINE I32 multiply_words(Words a, Words b, int half) {
   const auto low = JQ_PAIRWISE(mullo_epi16, a, b), high = JQ_PAIRWISE(mulhi_epi16, a, b);
-  return I32(half ? JQ_PAIRWISE(unpackhi_epi16, low, high) : JQ_PAIRWISE(unpacklo_epi16, low, high));
+  return I32(half ? JQ_PAIRWISE(unpackhi_epi16, low, high)
+                  : JQ_PAIRWISE(unpacklo_epi16, low, high));
 }
 
 JQ_INLINE Words pack_to_words(I32 a, I32 b) { return Words(JQ_PAIRWISE(packs_epi32, a, b)); }

@@ -38,7 +38,7 @@ void stage_whole_rows(const ByteMatrix& planes, uint8_t* staged) {
       uint8_t* to = staged + (row / kTileRows * chunks * kTileRows + row % kTileRows) * kRowBytes;
       for (int64_t at = 0; at < size; at += kChunk, to += kTileRows * kRowBytes) {
         alignas(64) uint8_t highs[kRowBytes] = {}, lows[kRowBytes] = {};
-        stage_codes(high + at, 128, highs), stage_codes(low + at, 0, lows);
+        stage_chunk(high + at, 128, highs, 0), stage_chunk(low + at, 0, lows, 0);
         JQ_UNROLL
         for (int i = 0; i < kRowBytes; i += sizeof(U32)) {
           store_as(to + i, (load_as<U32>(highs + i) << 8 & 0xff00ff00) |
