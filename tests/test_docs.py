@@ -62,6 +62,7 @@ def accuracies(output):
     return [float(figure) for figure in re.findall(r"^  \S.* ([\d.]+)%$", output, re.MULTILINE)]
 
 
+@pytest.mark.thorough
 def test_the_demo():
     output = run_example("digits.py")
     in_float, in_int8, narrow, tuned = accuracies(output)

@@ -65,6 +65,7 @@ def test_awkward_data_gets_usable_parameters(method, qtype):
         assert error <= 0.05 * abs(row[finite]).max(initial=0), name
 
 
+@pytest.mark.thorough
 @every_method
 def test_axes_blocks_and_vmap_agree_with_each_group_alone(method):
     def choose(x, **granularity):

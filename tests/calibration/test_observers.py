@@ -48,6 +48,7 @@ def test_a_histogram_counts_as_numpy_does_in_any_order():
     assert_same(observe(jq.HistogramObserver(), BATCHES[::-1]).counts, observer.counts)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("method", ["percentile", "mse", "entropy"])
 def test_a_histogram_serves_every_method(method):
     options = {"qtype": jq.QType(5), "method": method, "percentile": 99}

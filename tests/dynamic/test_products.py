@@ -63,6 +63,7 @@ def test_a_product_takes_the_kernel(name, recipe):
     assert is_packed(check(fn, normal(*w), normal(*x), calls=[1], recipe=recipe))
 
 
+@pytest.mark.thorough
 @pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ def model(scales):
     return jq.convert(fn, scales, WEIGHTS, X[:2])
 
 
+@pytest.mark.thorough
 def test_equal_conversions_have_equal_structures(model, scales):
     jax.clear_caches()
     again = jq.convert(lambda *a: fn(*a), scales, jax.tree.map(lambda w: w / 2, WEIGHTS), X[:2])
@@ -58,6 +59,7 @@ def test_it_is_stored_and_takes_any_batch(model, scales, tmp_path):
     assert_same(loaded(X.reshape(2, 4, 5, 4)).dequantize(), expected.reshape(2, 4, 5, 3))
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("way", ["automatic", "explicit", "shard_map"])
 def test_it_runs_on_a_mesh(way, model, scales):

@@ -51,6 +51,7 @@ MASKS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MASKS)
 def test_a_mask_is_as_good_as_where(name):
     fn, x = attention(MASKS[name]), {"h": X, "mask": PADDING}
@@ -63,6 +64,7 @@ def test_a_mask_is_as_good_as_where(name):
     assert jq.report(fn, model, W, x)[-1].snr == pytest.approx(decibels(found, expected), abs=0.1)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["causal, -inf", "padding, lowest"])
 def test_a_mask_trains(name):
     fn, x = attention(MASKS[name]), {"h": X, "mask": PADDING}
@@ -77,6 +79,7 @@ def test_a_mask_that_calibration_saw_no_padding_in():
     assert decibels(jq.convert(fn, scales, W, x)(x).dequantize(), fn(W, x)) > 20
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("never", [-1e9, -np.inf])
 def test_a_mask_that_comes_ready_to_add(never):
     fn, x = attention(jnp.add), {"h": X, "mask": np.float32(np.where(PADDING, 0, never))}
@@ -97,6 +100,7 @@ NEVERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", NEVERS)
 def test_never_sets_no_range_wherever_it_occurs(name):
     fn = NEVERS[name]
@@ -132,6 +136,7 @@ LOOKUPS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", LOOKUPS)
 def test_ids_as_floats_are_exact(name):
     fn, x = LOOKUPS[name], np.float32(IDS)
@@ -149,6 +154,7 @@ def test_features_beside_an_id_get_their_own_range():
     assert decibels(converted(fn, W, x)[1], fn(W, x)) > 35
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["pruned", "no gain", "per tensor", "no input"])
 def test_zero_weights_keep_their_bias(way):
     def fn(w, x):
@@ -168,6 +174,7 @@ def detector(w, x):
     return jnp.concatenate([320 + 80 * (x @ w["q"])[..., :4], nn.sigmoid(x @ w["k"])[..., :1]], -1)
 
 
+@pytest.mark.thorough
 def test_boxes_beside_scores():
     with pytest.warns(match=r"channel 4 on axis 2 .*fault is 'concatenate_0'.*outputs=\"float\""):
         model, _ = converted(detector, W, X)

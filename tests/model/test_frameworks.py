@@ -35,6 +35,7 @@ class Block(nnx.Module):
         return nnx.softmax(self.head(self.dropout(x.reshape(len(x), -1))))
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
 def test_flax_nnx(tmp_path):
     network = Block(nnx.Rngs(0))
@@ -61,6 +62,7 @@ def test_flax_linen_in_bfloat16(tmp_path):
     assert kinds(model) == ["conv", "max_pool", "mean", "dense"]
 
 
+@pytest.mark.thorough
 def test_equinox(tmp_path):
     keys = jax.random.split(jax.random.key(0), 3)
     network, state = eqx.nn.make_with_state(

@@ -86,7 +86,6 @@ def test_a_scan_over_weights_gives_each_step_its_layers(tmp_path):
     assert kinds(check_everywhere(fn, W, X, tmp_path)).count("dense") == 2
 
 
-@pytest.mark.thorough
 def test_the_weights_are_held_once(tmp_path):
     w, x = {"in": kernel(16, 192), "again": kernel(64, 192)}, normal(4, 32, 16)
     model = check_everywhere(LOOPS["all steps"], w, x, tmp_path)
@@ -94,6 +93,7 @@ def test_the_weights_are_held_once(tmp_path):
     assert (tmp_path / "model.tflite").stat().st_size < 4 * sum(map(np.size, w.values()))
 
 
+@pytest.mark.thorough
 def test_a_loop_composes(backend, tmp_path):
     fn = LOOPS["all steps"]
     model, found = converted(fn, W, X)

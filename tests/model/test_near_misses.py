@@ -54,6 +54,7 @@ SOFTMAXES = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", SOFTMAXES)
 def test_softmax_is_known_by_its_structure(name):
     (fn, expected), x = SOFTMAXES[name], 4 * X
@@ -157,6 +158,7 @@ APART = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", APART)
 def test_examples_that_stay_apart(name):
     assert decibels(converted(APART[name], W, X[:8])[1], APART[name](W, X[:8])) > 25

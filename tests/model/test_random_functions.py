@@ -68,6 +68,7 @@ def ratio(found, expected):
         return np.inf if np.array_equal(found, expected) else decibels(found, expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize(
     "seeds", [range(8), pytest.param(range(8, 72), marks=pytest.mark.long)], ids=str

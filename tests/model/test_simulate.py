@@ -109,6 +109,7 @@ def test_training_helps_and_convert_still_agrees():
     assert_same(jax.jit(lambda: loss(last)[1])(), result)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("lenient")
 @pytest.mark.parametrize("target", ["reference", "xnnpack", "micro"])
 def test_layers_that_share_their_sums_as_on_a_gpu(monkeypatch, target):
@@ -142,6 +143,7 @@ def test_vmap_over_weights():
     assert_same(both, np.stack([simulated(w, X) for w in (WEIGHTS, halved)]))
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("lenient", "on_cpu")
 @pytest.mark.parametrize("way", ["automatic", "explicit", "shard_map"])
 def test_data_parallel_training(way):
@@ -185,6 +187,7 @@ def test_a_symbolic_batch_and_an_empty_one():
     assert simulated(WEIGHTS, X[:0]).shape == (0, 5)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_calibration_on_a_mesh(kind):

@@ -175,6 +175,7 @@ def encoder(w, ids):
     return (h * mask[..., None]).sum(1) / mask.sum(1, keepdims=True) @ w["k"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 def test_an_encoder(target, tmp_path):
     model = check_everywhere(encoder, W, IDS, tmp_path, target, least_decibels=25, steps=2)

@@ -54,6 +54,7 @@ def with_dropout(place, spelling="where"):
     return fn
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("place", PLACES)
 def test_dropout_with_scales_that_were_calibrated_without_it(place, spelling):
@@ -95,6 +96,7 @@ def test_added_noise_and_masks_that_are_handed_in():
     assert decibels(simulated(W, X, **arguments), fn(W, X, **arguments)) > 25
 
 
+@pytest.mark.thorough
 def test_dropout_in_each_framework():
     class Linen(flax.linen.Module):
         @flax.linen.compact
@@ -127,6 +129,7 @@ def test_dropout_in_each_framework():
         assert decibels(found, fn(weights, X, key)) > 18 > 9 > decibels(found, fn(weights, X))
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_dropout_on_a_mesh(kind):
@@ -203,6 +206,7 @@ def test_nan_comes_through(backend):
     np.testing.assert_array_equal(np.isnan(simulated(weights, x)), np.isnan(mlp(weights, x)))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "hidden",
     [

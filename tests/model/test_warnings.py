@@ -28,6 +28,7 @@ POOR = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", POOR)
 def test_the_warning_names_the_layer_and_a_remedy_that_works(name):
     fn, x, layer = POOR[name]

@@ -46,6 +46,7 @@ def test_both_widths(wide, target, tmp_path):
     assert min(row.snr for row in jq.report(network, model, W, X)) > 20
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("first", [nn.standardize, jnp.sin], ids=["normalized", "any other"])
 def test_smoothing_saves_the_small_channels(first, tmp_path):
     def fn(w, x):

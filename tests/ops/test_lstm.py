@@ -8,6 +8,7 @@ import jaxquant as jq
 from jaxquant import ops
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_it_follows_the_float_lstm(variant):
     weights, xs = float_weights(variant)
@@ -19,6 +20,7 @@ def test_it_follows_the_float_lstm(variant):
     assert_same(last.values, outputs.values[:, -1])
 
 
+@pytest.mark.thorough
 def test_steps_and_vmap_equal_the_scan(backend):
     weights, xs = float_weights("projection")
     lstm = ops.quantize_lstm(samples=xs, **weights)

@@ -95,6 +95,7 @@ def place(tree, axes, mesh):
     return jax.device_put(tree, jax.tree.map(sharding, tree))
 
 
+@pytest.mark.thorough
 @both_kinds
 @pytest.mark.parametrize("name", CASES)
 def test_operator(name, kind):

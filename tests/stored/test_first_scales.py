@@ -19,6 +19,7 @@ STORED = pickle.loads(first_scales.FILE.read_bytes())
 CORRECTED = ("ids as floats", "clamp before softmax", "clamp inside")
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("on_cpu")  # where the stored accuracies are from
 @pytest.mark.parametrize("name", CASES)
 def test_they_convert(name):

@@ -88,6 +88,7 @@ def test_mutated_files_of_every_reader(make, tmp_path):
     test_mutated_files_load_or_give_one_error(content)
 
 
+@pytest.mark.thorough
 def test_mutated_files_load_or_give_one_error(content):
     rng, refused = np.random.default_rng(0), 0
     tracemalloc.start()

@@ -36,6 +36,7 @@ def inputs(folder, layer):
     return found
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MODELS)
 def test_every_tensor_equals_litert(models, backend, name):
     path = models / f"{name}.tflite"

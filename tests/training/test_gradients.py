@@ -46,6 +46,7 @@ def assert_gradients(found, x, scale, zero_point, cotangent, rounding="half_even
         assert (error <= 2e-6 * abs(term).sum(axes, keepdims=True)).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("shape", "held"),
     [
