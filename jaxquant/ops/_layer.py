@@ -1,6 +1,5 @@
 """What `matmul` and `conv` share: their weights, their bias and the kinds of result."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -132,16 +131,14 @@ def run_layer(
     unused = (np.ones((), np.float32),) * 2
     is_wide, none = inputs[0].dtype.itemsize > 1, np.zeros((), np.int32)
     low, *high = [none] * (1 + is_wide) if bias is None else bias if is_wide else [bias]
-    primitive: Any = product
     if is_wide:
-        primitive = functools.partial(wide_product, has_bytes=w.qtype.bits <= 8)
         finish = finish._replace(rounding=WIDE_MODES.get(finish.rounding, finish.rounding))
     of_result = [
         jnp.expand_dims(to_rank(operand, len(shape)), missing_axes)
         for operand in (low, *(unused if to is None else target_operands(to, shape)), *high)
     ]
     operands = [*inputs, *weights, *of_result]
-    result = primitive(
+    result = (wide_product if is_wide else product)(
         *(to_rank(operand, len(shape) + len(missing_axes)) for operand in operands),
         **windows._asdict(),
         groups=groups,

@@ -32,7 +32,7 @@ from jaxquant.ops._operands import (
     target_operands,
 )
 from jaxquant.ops._recipes import on_rows
-from jaxquant.ops._wide_activations import define_wide_softmax
+from jaxquant.ops._wide_softmax import wide_softmax
 
 
 def softmax(
@@ -104,7 +104,7 @@ def _normalized(q: QArray, to: QParams, *, axis: int, beta: float, **options: An
         rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, -1), q)
         own = to._replace(scale=target[0], zero_point=target[1], axis=None, block_size=None)
         if options["rounding"] == "double":
-            result = on_rows(define_wide_softmax, rows, to=own, beta=beta).values
+            result = wide_softmax(rows, to=own, beta=beta).values
         else:
             result = on_rows(_define_in_float64, rows, to=own, beta=beta, **options).values
         return QArray(jnp.moveaxis(result, -1, axis), to)

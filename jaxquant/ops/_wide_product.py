@@ -43,7 +43,7 @@ class WideBias(NamedTuple):
 
 
 def _definition(
-    *operands: jax.Array, groups: int, packed: bool, columns: int, has_bytes: bool, **finish: Any
+    *operands: jax.Array, groups: int, packed: bool, columns: int, **finish: Any
 ) -> jax.Array:
     x, x_scale, _, w, w_scale, w_zero_point, bias, scale, zero_point, bias_high = operands
     taps = patches(x, jnp.int16(0), Windows(*map(finish.pop, Windows._fields))).astype(np.float64)
@@ -91,7 +91,6 @@ wide_product = Operation(
     _definition,
     sketch=sketch,
     roles=roles,
-    has_kernel=lambda has_bytes, **_: has_bytes,
-    implied=("columns", "has_bytes"),
+    implied=("columns",),
 )
 wide_product.refuse_gradients("ops")

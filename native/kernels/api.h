@@ -114,9 +114,11 @@ struct WideColumns {
   alignas(64) Each<int32_t> zero_point;
 };
 
-// A sum is `256 * high + low + offset - weight_zero_point * row_sum`.
+// A sum is `256 * high + low + offset - weight_zero_point * row_sum`. Weights of int16 add 256
+// times the same of `upper`, which their high bytes gave, and which is laid out as `high` and `low`
+// are.
 struct WideSumBlock {
-  const int32_t *high, *low;  // `high` and `row_sums` may be null.
+  const int32_t *high, *low, *upper;  // `high`, `upper` and `row_sums` may be null.
   const double* row_sums;
   int rows, columns;
   void* output;
@@ -156,6 +158,18 @@ struct SoftmaxRows {
   void* output;
 };
 using SoftmaxKernel = void (*)(const SoftmaxRows&);
+
+// One row of 16-bit codes. `pieces` has a table of exponentials, and then one of reciprocals.
+constexpr int kSoftmaxPieces = 512;  // in each
+struct WideSoftmaxRow {
+  const void* codes;
+  int64_t size;
+  const int32_t* pieces;
+  int32_t multiplier, shift, zero_point;
+  CodeRange range;
+  void* output;
+  int32_t* scratch;  // for each code, and for kMaxStep more
+};
 
 // One row of codes, which is taken to codes by way of floats.
 struct FloatRow {
@@ -223,6 +237,7 @@ struct Kernels {
   // Takes int32 sums to codes. See operators/round_sums.h for the parameters.
   const ElementwiseKernel* (*round_sums)(Type output, Rounding);
   SoftmaxKernel (*softmax)(Type output, Rounding, bool logarithm);
+  void (*wide_softmax)(const WideSoftmaxRow&, Type input, Type output);
   // The vectors are gains and offsets.
   void (*normalize)(const FloatRow&, Type input, Type output, Normalization);
   // The first vector is added to the logits.

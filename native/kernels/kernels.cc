@@ -22,6 +22,7 @@ extern constexpr Kernels kKernels = [] {
   table.sum_columns = sum_columns;
   table.round_sums = select_round_sums;
   table.softmax = select_softmax;
+  table.wide_softmax = wide_softmax;
   table.normalize = normalize_row;
   table.masked_softmax = masked_softmax;
   table.resize = select_resize;

@@ -85,6 +85,7 @@ void sum_columns(const uint8_t* codes, bool is_signed, int64_t rows, int64_t wid
 const ElementwiseKernel* select_round_sums(Type output, Rounding);
 SoftmaxKernel select_softmax(Type output, Rounding, bool logarithm);
 void normalize_row(const FloatRow&, Type input, Type output, Normalization);
+void wide_softmax(const WideSoftmaxRow&, Type input, Type output);
 void masked_softmax(const FloatRow&, Type input, Type output);
 const ResizeKernel* select_resize(Type, Rounding);
 

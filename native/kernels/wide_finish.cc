@@ -108,6 +108,11 @@ void finish(const WideSumBlock& shared) {
     } else {
       for (int i = 0; i < width; ++i) sums[i] = block.low[at + i] + each.offset[first + i];
     }
+    if (const int32_t* upper = block.upper) {
+      const int32_t* upper_low = upper + (block.low - block.high);
+      for (int i = 0; i < width; ++i)
+        sums[i] += 65536.0 * upper[at + i] + 256.0 * upper_low[at + i];
+    }
     if (block.row_sums) {
       for (int i = 0; i < width; ++i)
         sums[i] -= block.row_sums[row] * each.weight_zero_point[first + i];

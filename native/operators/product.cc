@@ -32,7 +32,8 @@ void measure(ProductPlan& plan, Shape weights, Shape shape) {
   plan.is_depthwise = plan.groups > 1 && plan.group_channels == 1 && is_hwio;
   if (plan.input_size > 1) {
     require(plan.depth <= kMaxWideDepth, "the depth is too great");
-    plan.is_depthwise &= plan.group_columns == 1 && plan.depth <= kMaxWideTaps;
+    plan.is_depthwise &=
+        plan.group_columns == 1 && plan.depth <= kMaxWideTaps && plan.weight_size == 1;
     plan.windows.channels *= plan.input_size;
   }
 
@@ -102,7 +103,10 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
   plan.gives_codes = result.type < kInt, plan.item_size = result.item_size();
   plan.input_size = given.input.type == Type::kInt16 ? 2 : 1;
   plan.input_is_signed = plan.input_size > 1 || is_signed_byte(given.input);
-  plan.weights_are_signed = is_signed_byte(given.weights);
+  const bool has_wide_weights = plan.input_size > 1 && given.weights.type == Type::kInt16;
+  require(!has_wide_weights || plan.format == WeightFormat::kHwio, "panels must be of bytes");
+  plan.weight_size = has_wide_weights ? 2 : 1;
+  plan.weights_are_signed = has_wide_weights || is_signed_byte(given.weights);
   plan.folds_zero_point = given.input_zero_point.size() == 1;
   measure(plan, given.weights.shape, result.shape);
   lay_out(plan, given, result.shape);

@@ -39,7 +39,7 @@ struct ProductPlan {
   const ProductKernels* kernels;
   const FinishKernel *finish, *quick_finish = nullptr;
   const WideFinishKernel* wide_finish = nullptr;  // It serves an input of int16 instead.
-  int64_t input_size;                             // of a code, in bytes
+  int64_t input_size, weight_size;                // of a code, in bytes
   Windows windows;                                // They count the channels in bytes.
   WeightFormat format;
   CodeRange range;
@@ -59,7 +59,7 @@ struct ProductPlan {
   Job job;
   PixelLayout pixels;  // Only a depthwise plan has this.
   // These lay out the scratch memory.
-  int64_t rows_at, patches_at, planes_at, patch_stride, weights_at, sums_at;
+  int64_t rows_at, patches_at, planes_at, patch_stride, weights_at, weight_planes_at, sums_at;
 };
 
 ProductPlan prepare_product(const Backend&, int64_t threads, const ProductOperands&, Spec result,

@@ -11,6 +11,7 @@
 #include "operators/resize.h"
 #include "operators/round_sums.h"
 #include "operators/softmax.h"
+#include "operators/wide_softmax.h"
 
 namespace jq {
 namespace {
@@ -31,7 +32,7 @@ GeneralRun elementwise(const ElementwisePlan& plan, int second = 0) {
 void check_operands(const Step& step) {
   if (step.op >= Op::kMove) return require(!step.operands.empty(), "a step has no operands");
   constexpr size_t kCounts[] = {3, 3, 5, 11, 2, 1, 1, 7,
-                                3, 5, 9, 10, 2, 6, 7};  // in the order of Op
+                                3, 5, 9, 10, 2, 6, 7, 5};  // in the order of Op
   require(step.operands.size() == kCounts[static_cast<int>(step.op)],
           "a step has the wrong number of operands");
   const bool has_two =
@@ -94,6 +95,9 @@ GeneralRun prepare_general(const Step& step, const Backend& backend, int64_t thr
     case Op::kSoftmax:
       return from_first(
           prepare_softmax(kernels, in[0], in[1], in.after(2), out, options, step.logarithm));
+    case Op::kWideSoftmax:
+      return from_first(
+          prepare_wide_softmax(kernels, threads, in[0], in[1], in.after(2), out, options.range));
     case Op::kMaskedSoftmax:
     case Op::kNormalize:
       return

@@ -27,6 +27,7 @@ enum class Op {
   kWideLookUp,
   kMaskedSoftmax,
   kNormalize,
+  kWideSoftmax,
   kMove,
   kSliceChannels,  // of bytes, along the last axis, from `numbers[0]` on
   kJoinChannels,   // of bytes, along the last axis

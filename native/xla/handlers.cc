@@ -14,6 +14,7 @@
 #include "operators/round_sums.h"
 #include "operators/softmax.h"
 #include "operators/weight_scale.h"
+#include "operators/wide_softmax.h"
 #include "runtime/huge_pages.h"
 #include "xla/call.h"
 #include "xla/thread_pool.h"
@@ -72,6 +73,10 @@ struct CpuCall : CustomCall {
     const bool logarithm = get<bool>("logarithm");
     run(prepare_softmax(kernels, in[0], in[1], in.after(2), out[0], code_options(), logarithm));
   }
+  void wide_softmax() const {
+    run(prepare_wide_softmax(kernels, executor.threads(), in[0], in[1], in.after(2), out[0],
+                             range()));
+  }
   template <bool kNormalizes>
   void float_rows() const {
     const void* data[kMaxBuffers];
@@ -128,6 +133,7 @@ JQ_TARGET(cpu, jaxquant_sum_v1, 1, 1, &CpuCall::sum);
 JQ_TARGET(cpu, jaxquant_pool_v1, 1, 1, &CpuCall::pool);
 JQ_TARGET(cpu, jaxquant_resize_v1, 3, 1, &CpuCall::resize);
 JQ_TARGET(cpu, jaxquant_softmax_v1, 5, 1, &CpuCall::softmax);
+JQ_TARGET(cpu, jaxquant_wide_softmax_v1, 5, 1, &CpuCall::wide_softmax);
 JQ_TARGET(cpu, jaxquant_masked_softmax_v1, 6, 1, &CpuCall::float_rows<false>);
 JQ_TARGET(cpu, jaxquant_normalize_v1, 7, 1, &CpuCall::float_rows<true>);
 JQ_TARGET(cpu, jaxquant_weight_scale_v1, 5, 3, &CpuCall::weight_scale);

@@ -48,10 +48,11 @@ Step decode_step(const CustomCall& call, ffi::Span<const uint8_t> constants) {
   std::vector<Value> values = decode_values(call.sizes("values"), constants);
   require(!values.empty() && values.size() <= kMaxOperands + 1,
           "a step has too few or too many values");
-  const Op op = call.parse<Op>(
-      "name", {"quantize", "dequantize", "requantize", "binary", "look_up", "sum", "pool",
-               "round_sums", "resize", "softmax", "product", "wide_product", "wide_look_up",
-               "masked_softmax", "normalize", "move", "slice_channels", "join_channels"});
+  const Op op =
+      call.parse<Op>("name", {"quantize", "dequantize", "requantize", "binary", "look_up", "sum",
+                              "pool", "round_sums", "resize", "softmax", "product", "wide_product",
+                              "wide_look_up", "masked_softmax", "normalize", "wide_softmax", "move",
+                              "slice_channels", "join_channels"});
   Step step = {op, {values.begin(), values.end() - 1}, values.back()};
   const auto has = [&](const char* name) { return call.attributes.contains(name); };
   if (op == Op::kProduct || op == Op::kWideProduct) step.options = call.product_options();

@@ -115,6 +115,19 @@ def test_softmax_is_the_nearest_code_and_alike_everywhere(
         jax.tree.map(assert_same, jax.jit(run)(q), results)
 
 
+@pytest.mark.parametrize("qtype", [jq.QSYMM16, jq.QASYMM16], ids=repr)
+@pytest.mark.parametrize("length", [5, 131, 200_000])
+def test_softmax_of_16_bits_with_a_scale_for_each_row(backend, qtype, length):
+    codes = samples.codes(np.random.default_rng(0), qtype, (length, 4))
+    q = jq.QArray(codes, jq.QParams([1e-9, 1e-4, 2e-2, 1e9], 0, qtype, axis=1))
+    found = ops.softmax(q, axis=0, rounding="double")
+    if length < 1000:  # In a longer row, the table's least entry adds up.
+        exact = np.exp(softmax_reference(q, 0, 1))
+        assert abs(samples.reals(found) - exact).max() < 0.01
+    with jq.use_backend("jnp"):
+        assert_same(ops.softmax(q, axis=0, rounding="double").values, found.values)
+
+
 @pytest.mark.parametrize("rounding", ["half_even", "double"])
 def test_softmax_of_equal_and_of_distant_codes(backend, rounding):
     rows = np.int8([[5] * 64, [127] + [-128] * 63])

@@ -59,13 +59,22 @@ def test_extreme_codes_at_the_greatest_depth(backend):
     assert_same(ops.matmul(a, b, to=jnp.float32), np.float32(centred(a) @ centred(b)))
 
 
-def test_both_sides_may_have_16_bits():
-    rng = np.random.default_rng(0)
-    a, b = (random_qarray(rng, jq.QSYMM16, shape) for shape in ((2, 3, 700), (2, 700, 5)))
+@pytest.mark.products
+@pytest.mark.parametrize("shape", [(3, 700, 5), (1, 64, 257), (75, 257, 64), (9, 3, 1100)], ids=str)
+def test_both_sides_may_have_16_bits(backend, shape):
+    rng, (m, k, n) = np.random.default_rng(shape), shape
+    a, b = (random_qarray(rng, jq.QSYMM16, shape) for shape in ((2, m, k), (2, k, n)))
     to = fitting(samples.reals(a) @ samples.reals(b), jq.QSYMM16)
     assert_same(
         ops.matmul(a, b, to=to).values, expected_codes(centred(a) @ centred(b), a, b, to, "double")
     )
+
+
+@pytest.mark.products
+def test_extreme_codes_of_16_bits_on_both_sides(backend):
+    codes = np.int16([[-(2**15)], [2**15 - 1], [255], [-1]]).repeat(2**16, 1)
+    a, b = (jq.QArray(x, jq.QParams(1, 0, jq.QSYMM16)) for x in (codes, codes.T))
+    assert_same(ops.matmul(a, b, to=jnp.float32), np.float32(centred(a) @ centred(b)))
 
 
 @pytest.mark.products

@@ -75,6 +75,16 @@ def test_softmax(backend, qtype):
         )
 
 
+@pytest.mark.parametrize("shape", [(300, 1), (200, 37), (30, 257), (2, 9001)], ids=str)
+def test_softmax_of_16_bits(backend, shape):
+    rng = np.random.default_rng(3)
+    for scale in (1e-7, 1e-5, 2e-4, 3e-3, 0.5):
+        q = random_qarray(rng, jq.QSYMM16, shape, scale=(scale, scale * 1.5))
+        assert_agrees(
+            ops.softmax(q, beta=0.7, rounding="double"), "SOFTMAX", [q], "Softmax", beta=0.7
+        )
+
+
 @both_types
 @pytest.mark.parametrize("method", ["bilinear", "nearest"])
 @pytest.mark.parametrize(("corners", "half"), [(False, False), (True, False), (False, True)])

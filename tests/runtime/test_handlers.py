@@ -95,6 +95,17 @@ def test_round_sums_survives_any_values(on_cpu, rounding):
             call_round_sums(**counts, **{name: scale * UNIT}, rounding=rounding)
 
 
+def test_wide_softmax_keeps_to_its_table(on_cpu):
+    codes = np.int16([[-(2**15), 0, 2**15 - 1]])
+    call = jax.ffi.ffi_call("jaxquant_wide_softmax_v1", jax.ShapeDtypeStruct((1, 3), np.int16))
+    options = {"backend": "auto", "qmin": np.int32(-5), "qmax": np.int32(5)}
+    for value in 0, -1, -(2**31), 2**31 - 1:
+        found = call(codes, np.full((1, 1024), value, np.int32), *[value * ONE] * 3, **options)
+        assert abs(np.asarray(found)).max() <= 5
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="table has the wrong size"):
+        call(codes, np.zeros((1, 512), np.int32), *[ONE] * 3, **options).tolist()
+
+
 def test_a_shared_extent_joins_the_shares_of_every_task(on_cpu):
     x = np.linspace(-1, 2, 2**19, dtype=np.float32).reshape(2, -1)
     result = jax.ShapeDtypeStruct((1, 1), np.float32)

@@ -12,7 +12,7 @@ from jaxquant._types.qparams import QParams
 from jaxquant.ops import _reference, _xnnpack
 from jaxquant.ops._float_rows import NEVER, masked_softmax
 from jaxquant.ops._recipes import on_rows
-from jaxquant.ops._wide_activations import define_wide_softmax
+from jaxquant.ops._wide_softmax import wide_softmax
 
 # A constant of this size may stand for "never", as a mask's -1e4 does. Masks are mostly negative,
 # so a positive value must be greater to count as one.
@@ -24,7 +24,7 @@ def _softmax(target: str, x: QArray, *mask: jax.Array, to: QParams, beta: float)
     if mask:
         return masked_softmax(x, *mask, to=to, beta=beta)
     if x.qtype.bits > 8:
-        return on_rows(define_wide_softmax, x, to=to, beta=beta, is_float32=target == MICRO)
+        return wide_softmax(x, to=to, beta=beta, is_float32=target == MICRO)
     if target == XNNPACK:
         return on_rows(_xnnpack.define_softmax, x, to=to, beta=beta)
     return ops.softmax(x, beta=beta, rounding="double")

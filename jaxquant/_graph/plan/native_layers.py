@@ -35,6 +35,7 @@ _DATA = (
             "softmax",
             "wide_look_up",
             "normalize",
+            "wide_softmax",
         ),
         (0,),
     )

@@ -9,7 +9,8 @@
 
 namespace jq {
 
-// A row of int16 has two rows of sums: those of its high bytes and of its low ones.
+// A row of int16 has two rows of sums: those of its high bytes and of its low ones. Weights of
+// int16 are split likewise, and each half is multiplied in turn.
 template <class Finish>
 class DenseWorker {
   static constexpr int kPlanes = Finish::kInputSize;
@@ -23,13 +24,14 @@ class DenseWorker {
     const ProductKernels& kernels = *plan.kernels;
     const int64_t depth = plan.depth + 1;
     const int passes = plan.has_whole_codes ? 1 : kPlanes;
-    const double sum_cycles =
-        kPlanes * kFinishCycles + 1.0 * passes * depth / kernels.products_per_cycle;
+    const double sum_cycles = kPlanes * kFinishCycles +
+                              1.0 * passes * plan.weight_size * depth / kernels.products_per_cycle;
     const double column_cycles = plan.batch_rows * sum_cycles + depth / kWeightsPerCycle;
     plan.job.choose_threads(threads, column_cycles * plan.batches * plan.columns);
     const int64_t rows = std::min<int64_t>(kBlockRows / kPlanes,
                                            kRowBudget / (passes * depth * kernels.staged_width));
-    const int64_t columns = std::min<int64_t>(kTableSize, kWeightBudget / depth);
+    const int64_t columns =
+        std::min<int64_t>(kTableSize, kWeightBudget / (depth * plan.weight_size));
     plan.grid =
         Grid(plan.batches * plan.groups,
              {plan.batch_rows, rows, kernels.tile_rows / std::gcd(kernels.tile_rows, passes)},
@@ -44,8 +46,9 @@ class DenseWorker {
     plan.rows_at = plan.job.reserve(round_up(passes * max_rows, kernels.tile_rows) *
                                     round_up(plan.depth, kChunk) * kernels.staged_width);
     plan.patches_at = plan.job.reserve(is_pointwise ? 0 : max_rows * plan.patch_stride + kChunk);
-    plan.weights_at =
-        plan.job.reserve(plan.format == WeightFormat::kHwio ? panels * plan.panel_bytes : 0);
+    const int64_t strip_bytes = plan.weight_size * panels * plan.panel_bytes;
+    plan.weights_at = plan.job.reserve(plan.format == WeightFormat::kHwio ? strip_bytes : 0);
+    plan.weight_planes_at = plan.job.reserve(plan.weight_size > 1 ? strip_bytes : 0);
   }
 
   DenseWorker(const ProductPlan& plan, const void* input, const void* weights, void* result,
@@ -67,10 +70,14 @@ class DenseWorker {
     for (int column = 0; column < cell.columns; column += kBlockColumns) {
       const int panel_count =
           divide_up(std::min(kBlockColumns, cell.columns - column), kPanelColumns);
-      (plan_.has_whole_codes ? kernels_.multiply_whole_rows : kernels_.multiply)(
-          {scratch_ + plan_.rows_at, kPlanes * cell.rows,
-           panels_ + column / kPanelColumns * plan_.panel_bytes, panel_count, plan_.panel_bytes,
-           plan_.depth, sums_});
+      const auto multiply = [&](const int8_t* panels, int32_t* sums) {
+        (plan_.has_whole_codes ? kernels_.multiply_whole_rows : kernels_.multiply)(
+            {scratch_ + plan_.rows_at, kPlanes * cell.rows,
+             panels + column / kPanelColumns * plan_.panel_bytes, panel_count, plan_.panel_bytes,
+             plan_.depth, sums});
+      };
+      multiply(panels_, sums_);
+      if (kPlanes > 1 && upper_panels_) multiply(upper_panels_, sums_ + kBlockRows * kBlockColumns);
       finisher_.finish(column, sums_);
     }
   }
@@ -84,6 +91,9 @@ class DenseWorker {
     const uint8_t* weights = plan_.weights.locate(given_weights_, batch);
     group_ = cell.matrix % plan_.groups;
     const int64_t first = group_ * plan_.group_columns + cell.first_column;
+    if constexpr (kPlanes > 1) {
+      if (plan_.weight_size > 1) return start_wide_strip(weights, first, cell.columns);
+    }
     const uint8_t flip = plan_.weights_are_signed ? 0 : 128;
     if (plan_.format == WeightFormat::kQuadPanels) {
       const int64_t panel = group_ * divide_up(plan_.group_columns, kPanelColumns) +
@@ -96,14 +106,37 @@ class DenseWorker {
           plan_.panel_bytes);
       panels_ = packed;
     }
-    for (int column = 0; column < cell.columns; column += kPanelColumns) {
-      const int8_t* end = panels_ + (column / kPanelColumns + 1) * plan_.panel_bytes;
-      std::memcpy(finisher_.column_sums + column, end - kLineBytes, kLineBytes);
-    }
+    copy_column_sums(panels_, cell.columns, finisher_.column_sums);
     gather_codes(plan_.weight_zero_point, plan_.weights_are_signed,
                  first_row_ * plan_.columns + first, cell.columns, finisher_.weight_zero_points);
     for (int i = 0; i < cell.columns; ++i) finisher_.weight_zero_points[i] -= flip;
     finisher_.start_strip(first, cell.columns);
+  }
+
+  // Such weights are symmetric. Their low bytes are packed less 128, which a zero point makes good.
+  void start_wide_strip(const uint8_t* weights, int64_t first, int columns) {
+    uint8_t* planes = scratch_ + plan_.weight_planes_at;
+    kernels_.split_rows({weights + 2 * first, plan_.depth, columns, 2 * plan_.columns, 0, nullptr},
+                        planes);
+    const auto pack = [&](int plane, int32_t* column_sums) {
+      auto* packed = reinterpret_cast<int8_t*>(scratch_ + plan_.weights_at) +
+                     plane * divide_up(columns, kPanelColumns) * plan_.panel_bytes;
+      kernels_.pack_panels(
+          {planes + plane * plan_.depth * columns, plan_.depth, columns, columns, 128, nullptr},
+          packed, plan_.panel_bytes);
+      copy_column_sums(packed, columns, column_sums);
+      return packed;
+    };
+    upper_panels_ = pack(0, finisher_.upper_column_sums), panels_ = pack(1, finisher_.column_sums);
+    std::fill_n(finisher_.weight_zero_points, columns, -128);
+    finisher_.start_strip(first, columns);
+  }
+
+  void copy_column_sums(const int8_t* panels, int columns, int32_t* sums) const {
+    for (int column = 0; column < columns; column += kPanelColumns) {
+      const int8_t* end = panels + (column / kPanelColumns + 1) * plan_.panel_bytes;
+      std::memcpy(sums + column, end - kLineBytes, kLineBytes);
+    }
   }
 
   void stage_rows(const Cell& cell) {
@@ -151,10 +184,10 @@ class DenseWorker {
 
   int64_t strip_ = -1, group_ = 0, first_row_ = 0;
   const uint8_t* images_ = nullptr;
-  const int8_t* panels_ = nullptr;
+  const int8_t *panels_ = nullptr, *upper_panels_ = nullptr;
   int64_t staged_matrix_ = -1, staged_row_ = -1;
   bool has_row_sums_ = false;
-  alignas(64) int32_t sums_[kBlockRows * kBlockColumns];
+  alignas(64) int32_t sums_[kPlanes * kBlockRows * kBlockColumns];
 };
 
 }  // namespace jq

@@ -1,7 +1,8 @@
 // A Finisher for an input of int16, whose zero point is 0.
 //
 // A dense block has the sums of the rows' high bytes, and then those of their low bytes. A
-// depthwise one has the sums of whole codes.
+// depthwise one has the sums of whole codes. Weights of int16 give such a block for their low
+// bytes, and kBlockRows further on another for their high ones.
 #pragma once
 
 #include "operators/product/finisher.h"
@@ -46,6 +47,7 @@ class WideFinisher {
       plan_.wide_finish->finish(
           {plan_.is_depthwise ? nullptr : first,
            plan_.is_depthwise ? first : first + rows_ * kBlockColumns,
+           plan_.weight_size > 1 ? first + kBlockRows * kBlockColumns : nullptr,
            has_weight_zero_points_ ? row_sums_ + row : nullptr, rows,
            std::min(kBlockColumns, columns_ - column),
            result_ + (at * plan_.columns + first_column_ + column) * plan_.item_size, plan_.columns,
@@ -57,6 +59,7 @@ class WideFinisher {
   const int32_t* input_zero_points() const { return zeros_; }
 
   alignas(64) int32_t column_sums[kTableSize + kMaxStep];
+  alignas(64) int32_t upper_column_sums[kTableSize + kMaxStep];  // of the weights' high bytes
   alignas(64) int32_t weight_zero_points[kTableSize + kMaxStep];
 
  private:
@@ -67,7 +70,8 @@ class WideFinisher {
     plan_.bias_high.gather(row * plan_.columns + first_column_, columns_, high);
     for (int i = 0; i < padded; ++i) {
       const double bias = 0x1p32 * high[i] + parameters_.column[FinishKernel::kBias][i];
-      fields_.offset[i] = bias - code_shift_ * column_sums[i];
+      const double upper = plan_.weight_size > 1 ? 256.0 * upper_column_sums[i] : 0;
+      fields_.offset[i] = bias - code_shift_ * (upper + column_sums[i]);
       fields_.weight_zero_point[i] = weight_zero_points[i];
     }
     plan_.wide_finish->prepare(parameters_, padded, plan_.range, fields_);
