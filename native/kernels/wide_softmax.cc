@@ -9,9 +9,9 @@ namespace {
 
 constexpr int32_t kLastPlace = 65535, kLargestEntry = 32767;
 
-// The table has a piece for each 128 places: its start in the low half, and its rise in the high.
-JQ_INLINE int32_t interpolated(const int32_t* pieces, int32_t place) {
-  const int32_t piece = pieces[place >> 7];
+// A table has a piece for each 128 places: its start in the low half, and its rise in the high.
+template <class Integers>
+JQ_INLINE Integers interpolated(Integers piece, Integers place) {
   return ((piece & 0xffff) + (((piece >> 16) * (place & 127) + 64) >> 7)) & kLargestEntry;
 }
 
@@ -38,20 +38,20 @@ void wide_softmax(const WideSoftmaxRow& shared, Type input, Type output) {
     const I32 exponent = rescale(load(entries + at) - greatest);
     store_as(entries + at, clamp(exponent, CodeRange{-kLastPlace, 0}) + kLastPlace);
   }
-  const int32_t* __restrict exponentials = row.pieces;
-  uint64_t sum = 0;
-  for (int64_t i = 0; i < row.size; ++i) {
-    entries[i] = interpolated(exponentials, entries[i]);
-    sum += static_cast<uint32_t>(entries[i]);
+  for (int64_t at = 0; at < row.size; at += kLanes) {
+    int32_t pieces[kLanes];
+    JQ_UNROLL
+    for (int i = 0; i < kLanes; ++i) pieces[i] = row.pieces[entries[at + i] >> 7];
+    store_as(entries + at, interpolated(load(pieces), load(entries + at)));
   }
+  uint64_t sum = 0;
+  for (int64_t i = 0; i < row.size; ++i) sum += static_cast<uint32_t>(entries[i]);
 
   // The sum is scaled to between 1 and 2, and its fraction is the place of its reciprocal.
   const int bits = 64 - __builtin_clzll(sum | 2);
-  const int64_t place = static_cast<int64_t>(((sum << (47 - bits)) + (1 << 29)) >> 30) - 65536;
-  const int32_t reciprocal =
-      interpolated(row.pieces + kSoftmaxPieces, place < 0            ? 0
-                                                : place < kLastPlace ? place
-                                                                     : kLastPlace);
+  const int32_t fraction = static_cast<int32_t>(((sum << (47 - bits)) + (1 << 29)) >> 30) - 65536;
+  const int32_t place = fraction < 0 ? 0 : fraction < kLastPlace ? fraction : kLastPlace;
+  const int32_t reciprocal = interpolated(row.pieces[kSoftmaxPieces + (place >> 7)], place);
   const int shift = bits < 32 ? bits - 1 : 31;  // From there on, every result is 0.
   const I32 zero_point = clamp(splat(row.zero_point), row.range);
   with_output_code(output, [&](auto code) JQ_LAMBDA {

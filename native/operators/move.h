@@ -88,6 +88,10 @@ class MovePlan {
     if (index + 2 == box.axes.size() && box.run == 1 && are_planes && inner.size <= 4) {
       return kernels_.interleave(from, inner.from, inner.size, size, to);
     }
+    if (index + 2 == box.axes.size() && box.run <= 2 && axis.from == box.run &&
+        inner.to == box.run && std::min(size, inner.size) * box.run >= Transposition::kLeastBytes) {
+      return kernels_.transpose({from, to, inner.from, axis.to, size, inner.size}, box.run);
+    }
     // Where the last axis is short, the kernel walks the one before it, a cache's worth at a time.
     constexpr int64_t kShortAxis = 8, kBlock = 1024;
     if (index + 2 == box.axes.size() && inner.size < std::min(kShortAxis, size)) {

@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from graphs import Network, plan_counts
@@ -142,3 +143,20 @@ def test_random_graphs(backend, seeds):
             tensors.append(random_layer(net, tensors))
         outputs = {tensors[2], tensors[-1], *net.rng.choice(tensors[3:], 3).tolist()}
         assert net.check(*outputs, batch=net.rng.choice([1, 3]))["plan"]
+
+
+@pytest.mark.parametrize("bits", [8, 16])
+@pytest.mark.parametrize("shape", [(16, 16), (8, 17), (15, 40), (3, 37, 101), (700, 515)], ids=str)
+def test_a_transposition_moves_every_code(backend, shape, bits):
+    def fn(_, x):
+        y = jnp.tanh(x)  # Moves alone are not worth a plan.
+        return y, y.swapaxes(-1, -2)
+
+    x = np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+    scales = jq.calibrate(fn, {}, [x], recipe=jq.Recipe(activations=bits), progress=False)
+    model = jq.convert(fn, scales, {}, x)
+    with plan_counts() as counts:
+        before, after = (np.asarray(y.values) for y in model(x))
+    assert counts["plan"] == 1
+    assert len(np.unique(before)) > 50
+    assert_same(after, before.swapaxes(-1, -2))

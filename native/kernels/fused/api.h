@@ -92,6 +92,14 @@ struct RowCopy {
   uint8_t flip;
 };
 
+// `rows` and `columns` are the result's. The strides are in bytes.
+struct Transposition {
+  static constexpr int kLeastBytes = 16;  // of a row, and of a column
+  const uint8_t* from;
+  uint8_t* to;
+  int64_t from_stride, to_stride, rows, columns;
+};
+
 struct FusedKernels {
   bool signed_codes;
   // Fills in all but the stage's `flip` and `table`. False if these kernels cannot do it exactly.
@@ -102,6 +110,7 @@ struct FusedKernels {
   void (*copy_rows)(const RowCopy&);
   // Makes `count` pixels from 2 to 4 planes of bytes, which are `stride` apart.
   void (*interleave)(const uint8_t* from, int64_t stride, int planes, int64_t count, uint8_t* to);
+  void (*transpose)(const Transposition&, int item_size);  // of one or two bytes
 };
 
 }  // namespace jq

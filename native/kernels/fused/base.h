@@ -26,6 +26,7 @@ bool prepare_stage(const StageParameters&, ByteStage&, int32_t* fields);
 const FusedProduct* select_fused_product(int64_t rows, int64_t depth);
 const FusedDepthwise* select_fused_depthwise(int64_t window, int64_t stride);
 void copy_rows(const RowCopy&);
+void transpose(const Transposition&, int item_size);
 void interleave(const uint8_t* from, int64_t stride, int planes, int64_t count, uint8_t* to);
 
 }  // namespace jq::JQ_ISA

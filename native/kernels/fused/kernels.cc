@@ -3,7 +3,7 @@
 namespace jq::JQ_ISA {
 
 extern constexpr FusedKernels kFusedKernels = {
-    kSignedRows, prepare_stage, select_fused_product, select_fused_depthwise,
-    copy_rows,   interleave};
+    kSignedRows, prepare_stage, select_fused_product, select_fused_depthwise, copy_rows,
+    interleave,  transpose};
 
 }  // namespace jq::JQ_ISA
