@@ -5,6 +5,7 @@ this processor.
 """
 
 import functools
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -121,6 +122,7 @@ def runners() -> tuple[dict[str, Any], list[int]]:
         "jaxquant, 8 bits": InJax(chat.quantized(weights, config, chat.RECIPES["8 bits"]), config),
         FLOAT: InJax(weights, config),
     }
+    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # It would name every tensor.
     llama_cpp.llama_backend_init()
     found |= {name: InLlamaCpp(weights, config, kind) for name, kind in TABLE_TYPES.items()}
     return found, tokenizer.encode("The sky is blue, and the grass is green. " * 20).ids[:PROMPT]
