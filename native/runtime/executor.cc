@@ -13,7 +13,7 @@ constexpr double kMinCycles = 30000;
 }  // namespace
 
 Executor::~Executor() {
-  if (team_) team_->dismiss();
+  if (team_) disband(team_);
 }
 
 void Executor::settle_on(int64_t threads) {
@@ -24,7 +24,7 @@ void Executor::settle_on(int64_t threads) {
 void Executor::wake(int64_t threads) {
   if (threads <= woken_) return;
   if (!team_) team_ = std::make_shared<Team>(threads_);
-  for (; woken_ < threads; ++woken_) pool_->schedule([team = team_] { team->help(); });
+  recruit(*pool_, team_, threads - std::exchange(woken_, threads));
 }
 
 void Executor::share(int64_t count, int64_t threads, int64_t scratch_bytes, Worker worker) {

@@ -1,19 +1,12 @@
 // Shares work between threads, without knowing whose they are.
 #pragma once
 
-#include <functional>
 #include <utility>
 
 #include "runtime/aligned.h"
-#include "runtime/team.h"
+#include "runtime/recruiting.h"
 
 namespace jq {
-
-struct ThreadPool {
-  virtual int64_t threads() const = 0;
-  // The task may start late or never, and the caller may be one of the pool's threads.
-  virtual void schedule(std::function<void()> task) = 0;
-};
 
 // The threads of one call. Once woken, they stay awake for as long as it lives.
 class Executor {
@@ -38,7 +31,7 @@ class Executor {
 
   ThreadPool* const pool_;
   int64_t threads_, woken_ = 1;
-  std::shared_ptr<Team> team_;  // The helpers share it, since they may start after the call.
+  std::shared_ptr<Team> team_;  // The helpers share it, since they may leave after the call.
 };
 
 // With fewer cheap elements than this, waking another thread takes longer than the work.

@@ -62,7 +62,8 @@ class Team {
 
   // Returns once the round's work is done, or false if some of it was skipped.
   bool lead(const Round&);
-  // Serves rounds until it is dismissed. At most `size - 1` threads may call it.
+  // Serves rounds until it is dismissed. At most `size - 1` threads may call it, and never the
+  // leader's.
   void help();
   void dismiss() { is_dismissed_.store(true, std::memory_order_relaxed); }
 
