@@ -1,6 +1,7 @@
 """Loads the native extension, and keeps the choice of back end."""
 
 import contextlib
+import functools
 import importlib
 import os
 import re
@@ -77,23 +78,32 @@ cuda_targets = set(extension.targets(CUDA) if extension else ())
 
 def backends() -> tuple[str, ...]:
     """The back ends usable on this machine, best first and "jnp" last."""
-    return (CUDA,) * _has_cuda() + _cpu_backends()
+    return (CUDA, *_cpu_backends()) if _gpus() and has_cuda_primitives() else _cpu_backends()
 
 
 def _cpu_backends() -> tuple[str, ...]:
     return (*(extension.call_counts() if extension else ()), JNP)
 
 
-def _has_cuda() -> bool:
+def _gpus() -> list[int]:
+    """Returns CUDA's numbers for the GPUs of this process, if the build has any CUDA kernels."""
     try:
-        return bool(cuda_targets and jax.devices(CUDA))
+        gpus = jax.local_devices(backend=CUDA) if cuda_targets else []
     except RuntimeError:
-        return False
+        return []
+    return [gpu.local_hardware_id for gpu in gpus]
 
 
-def has_tensor_cores() -> bool:
-    """Whether the CUDA products can run: they need Ampere or later."""
-    return _has_cuda() and all(float(gpu.compute_capability) >= 8 for gpu in jax.devices(CUDA))
+@functools.cache
+def has_cuda_primitives() -> bool:
+    """Whether the build has CUDA kernels for the primitives, and no GPU here refuses them."""
+    return bool(extension and cuda_targets and all(map(extension.gpu_runs_primitives, _gpus())))
+
+
+@functools.cache
+def has_cuda_products() -> bool:
+    """Whether there are GPUs, and all can run the CUDA products, which need Ampere or later."""
+    return bool(extension and _gpus() and all(map(extension.gpu_runs_products, _gpus())))
 
 
 def _as_backend(argument: str, name: str, choices: tuple[str, ...]) -> str:

@@ -211,7 +211,8 @@ class Operation:
     def _lower_for_cuda(self, ctx: Any, *operands: Any, backend: str, **options: Any) -> Any:
         is_fast = options.get("rounding") in self._prefers_cuda
         is_wanted = backend == backends.CUDA or (backend == backends.AUTO and is_fast)
-        return self._lower(ctx, operands, backend if is_wanted else backends.JNP, options)
+        is_served = is_wanted and backends.has_cuda_primitives()
+        return self._lower(ctx, operands, backend if is_served else backends.JNP, options)
 
     def _lower_with_cuda_kernel(
         self, ctx: Any, *operands: Any, backend: str, **options: Any
@@ -222,7 +223,7 @@ class Operation:
         if (
             kernel
             and backend in (backends.AUTO, backends.CUDA)
-            and backends.has_tensor_cores()
+            and backends.has_cuda_products()
             and sees_whole_operands(ctx.module_context.axis_context)
             and not (ctx.is_forward_compat() or ctx.dim_var_values)
             and kernel.serves(*ctx.avals_in, is_forced=backend == backends.CUDA, **options)

@@ -145,3 +145,20 @@ def test_by_default_a_gpu_takes_only_the_kernel_that_beats_fusion():
     assert not calls_a_kernel(jq.output_stage, 2**30, 0)
     is_built = bool(_native.targets("cuda"))
     assert calls_a_kernel(lambda x: jq.quantize_dynamic(x.astype(np.float32))) == is_built
+
+
+@pytest.mark.parametrize(("primitives", "products"), [(False, False), (True, False)])
+def test_a_gpu_that_cannot_load_a_kernel_gets_the_definition(primitives, products):
+    program = f"""if True:
+        import jax, numpy as np, jaxquant as jq
+        from jaxquant._runtime import backend
+        backend._gpus = lambda: [0]
+        backend.extension.gpu_runs_primitives = lambda _: {primitives}
+        backend.extension.gpu_runs_products = lambda _: {products}
+        def fn(x):
+            return jq.ops.matmul(q := jq.quantize_dynamic(x), q, to="int32")
+        text = jax.jit(fn).trace(np.eye(64)).lower(lowering_platforms=("cuda",)).as_text()
+        print("cuda" in jq.backends(), "@jaxquant_quantize" in text, "@jaxquant_product" in text)
+    """
+    runs = primitives and bool(_native.targets("cuda"))
+    assert python("-c", program).stdout == f"{runs} {runs} False\n"
