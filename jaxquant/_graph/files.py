@@ -1,5 +1,7 @@
-"""Writing a file whole or not at all."""
+"""Writes a file whole or not at all."""
 
+import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -14,20 +16,45 @@ def as_path(path: Any) -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """An existing file keeps its permissions, and a link stays a link."""
-    target = path.resolve()
-    if target.exists() and not (target.is_file() or target.is_dir()):
-        raise ValueError(f"path must name a regular file, got {str(path)!r}")
+    """Writes `data` beside `path`, and then renames it.
+
+    An existing file keeps its permissions, and a link stays a link. Every OSError names `path`.
+    """
+    try:
+        target = Path(os.path.realpath(path))
+        _check_replaceable(target, path)
+        _replace(target, data)
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+
+
+def _check_replaceable(target: Path, given: Path) -> None:
+    """Refuses what renaming would replace, although opening it for writing would not."""
+    try:
+        mode = target.stat().st_mode
+    except FileNotFoundError:
+        return
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    if not target.is_file():
+        raise ValueError(f"path must name a regular file, got {str(given)!r}")
+    # The superuser has access to every file, so the mode is asked too.
+    if not (mode & 0o222 and os.access(target, os.W_OK)):
+        raise PermissionError(
+            errno.EACCES, "The file is read-only; make it writable, or choose another path"
+        )
+
+
+def _replace(target: Path, data: bytes) -> None:
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as stream:
             if target.is_file():
-                shutil.copymode(target, temporary)  # first, since the data may be private
+                shutil.copymode(target, temporary)  # This comes first, as the data may be private.
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
         temporary.replace(target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, str(path)) from None
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # It was renamed, or could not be created.
+            temporary.unlink()

@@ -27,6 +27,9 @@ def save(tree: Any, path: str | os.PathLike[str]) -> None:
         tree: Scales, a Model, or any nest of dicts, lists and tuples of arrays, numbers, strings,
             None and jaxquant's types.
         path: The file. By custom its name ends in ".safetensors".
+
+    Raises:
+        PermissionError: If the file exists and is read-only.
     """
     target, arrays = as_path(path), dict[str, np.ndarray]()
     try:

@@ -1,5 +1,6 @@
 """Packs the tensors and operators of a new file. What is equal is stored once."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -9,7 +10,7 @@ import flatbuffers
 import numpy as np
 
 from jaxquant._types.qparams import Shape
-from jaxquant.tflite._schema import IDENTIFIER, schema
+from jaxquant.tflite._schema import IDENTIFIER, MAX_BYTES, schema
 from jaxquant.tflite._versions import version_of
 
 _ALIGNMENT = 16
@@ -158,7 +159,24 @@ def _code(name: str, version: int) -> Any:
 def pack(
     main: Subgraph, start: Subgraph | None, signature: tuple[str, Sequence[str], Sequence[str]]
 ) -> bytes:
-    """`start` runs once. `signature` names the function, each input and each output."""
+    """Returns the bytes of a file, or refuses one that the format is too small for.
+
+    `start` runs once. `signature` names the function, each input and each output.
+    """
+    tensors = [*main.tensors, *(start.tensors if start else ())]
+    size = sum(map(len, {tensor.data for tensor in tensors if tensor.data}))
+    with contextlib.suppress(flatbuffers.builder.BuilderSizeError):
+        if size <= MAX_BYTES and len(packed := _pack(main, start, signature)) <= MAX_BYTES:
+            return packed
+    raise ValueError(
+        f"a .tflite file must be smaller than 2 GiB, but this one would be larger, with {size:,} "
+        "bytes of constants; split the model, or store it with jaxquant.save"
+    )
+
+
+def _pack(
+    main: Subgraph, start: Subgraph | None, signature: tuple[str, Sequence[str], Sequence[str]]
+) -> bytes:
     packer = _Packer()
     graphs = [packer.subgraph(main, "main")] + ([packer.subgraph(start, "start")] if start else [])
     inputs, outputs = (

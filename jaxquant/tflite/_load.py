@@ -14,10 +14,8 @@ from jaxquant.tflite._idioms import fused
 from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._readers import SUPPORTED, TAKE_FLOATS, reader_of
 from jaxquant.tflite._readers.variables import name_successors
-from jaxquant.tflite._schema import schema
+from jaxquant.tflite._schema import MAX_BYTES, schema
 from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_of, require_type
-
-_MAX_BYTES = 2**31
 
 
 def load(path: str | os.PathLike[str] | bytes, *, target: str = REFERENCE) -> Model:
@@ -45,8 +43,8 @@ def load(path: str | os.PathLike[str] | bytes, *, target: str = REFERENCE) -> Mo
 
 
 def _read(path: Path) -> bytes:
-    if (size := path.stat().st_size) > _MAX_BYTES:
-        raise ValueError(f"it must have at most 2**31 bytes, got {size}")
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise ValueError(f"it must be smaller than 2 GiB, got {size:,} bytes")
     with path.open("rb") as stream:
         return stream.read(size)
 
@@ -68,7 +66,7 @@ def _check_support(file: File, size: int) -> None:
     }
     if found := [f"{text} {', '.join(sorted(names))}" for text, names in problems.items() if names]:
         raise ValueError("; and ".join(found))
-    # A plan has its own copy of the weights for each layer, though the file may share them.
+    # A Model has its own copy of the weights for each layer, though the file may share them.
     if referenced > 16 * size + 2**28:
         raise ValueError(f"its {size} bytes would become {referenced} bytes of weights")
 

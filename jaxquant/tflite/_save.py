@@ -41,7 +41,9 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     The file appears whole or not at all, and an existing one keeps its permissions.
 
     Raises:
-        ValueError: If the format or the target cannot hold a layer, which the message names.
+        ValueError: If the format or the target cannot hold a layer, which the message names, or
+            if the file would have 2 GiB or more.
+        PermissionError: If the file exists and is read-only.
     """
     require_instance("model", model, Model)
     target = as_path(path)

@@ -7,6 +7,7 @@ from types import ModuleType
 from jaxquant._graph.kinds.activations import RELU, RELU6, UNIT_CLAMP
 
 IDENTIFIER = b"TFL3"
+MAX_BYTES = 2**31 - 1  # Offsets in a FlatBuffer are signed 32-bit integers.
 PADDINGS = ("SAME", "VALID")
 FUSED_ACTIVATIONS = (None, RELU, UNIT_CLAMP, RELU6)  # in the order of the schema's numbers
 CLIP_BOUNDS = {

@@ -77,10 +77,37 @@ def test_what_cannot_be_saved_leaves_the_old_file(tree, message, path):
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
 
 
-@pytest.mark.parametrize("save", [jq.save, jq.tflite.save])
-def test_a_file_keeps_its_permissions_and_its_link(save, path):
+@pytest.fixture(scope="module")
+def model():
     weights, x = mlp_weights(), normal(4, 12)
-    model = jq.convert(mlp, calibrate(mlp, weights, x), weights, x)
+    return jq.convert(mlp, calibrate(mlp, weights, x), weights, x)
+
+
+@pytest.mark.parametrize("save", [jq.save, jq.tflite.save])
+def test_a_read_only_file_is_kept(save, model, path):
+    path.write_bytes(b"old")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match="read-only.*tree.safetensors"):
+        save(model, path)
+    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("save", [jq.save, jq.tflite.save])
+@pytest.mark.parametrize(
+    "name", ["missing/model", "file/model", "folder", "loop", pytest.param("x" * 300, id="long")]
+)
+def test_an_error_names_the_path_that_was_given(save, name, model, tmp_path):
+    (tmp_path / "file").touch()
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError) as caught:
+        save(model, tmp_path / name)
+    assert (caught.value.filename, caught.value.filename2) == (str(tmp_path / name), None)
+    assert sorted(file.name for file in tmp_path.rglob("*")) == ["file", "folder", "loop"]
+
+
+@pytest.mark.parametrize("save", [jq.save, jq.tflite.save])
+def test_a_file_keeps_its_permissions_and_its_link(save, model, path):
     path.write_bytes(b"old")
     path.chmod(0o640)
     (link := path.with_name("link")).symlink_to(path)

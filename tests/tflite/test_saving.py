@@ -152,3 +152,19 @@ def test_each_target_breaks_the_ties_of_a_dense_layer_its_own_way(backend, targe
 def test_an_unknown_target():
     with pytest.raises(ValueError, match="target must be one of .*'micro'.*got 'edgetpu'"):
         jq.simulate(jax.nn.relu, {}, target="edgetpu")
+
+
+def look_up(table, ids):
+    return table[ids]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("rows", [2**21 - 1, 2**21 + 1], ids=["with its structure", "alone"])
+def test_a_table_that_needs_a_file_of_2_gib_is_refused(rows, tmp_path):
+    table, ids = normal(4, 1024), np.int32([[0, 3]])
+    model = jq.convert(look_up, calibrate(look_up, table, ids), table, ids)
+    huge = np.broadcast_to(np.int8(1), (rows, 1024))
+    model = jax.tree.map(lambda leaf: huge if leaf.shape == table.shape else leaf, model)
+    with pytest.raises(ValueError, match=r"smaller than 2 GiB.* 2,147,48\d,\d+ bytes"):
+        jq.tflite.save(model, tmp_path / "model.tflite")
+    assert not list(tmp_path.iterdir())
