@@ -3,23 +3,30 @@
 The scale is mostly the one that the layer was given. But weights that are all zero say nothing of a
 scale, and a coarse one would lose the bias. Theirs is at most the one with which the last code
 takes the input's range to about that of the result, which also suits a channel that comes to life
-in training. Then any scale is raised that would make the bias overflow int32.
+in training. Then any scale is raised that would make the bias overflow int32, alone or together
+with the greatest sum that the layer can have.
 
 It is a kernel because XLA makes ten of these steps for each layer, and takes long to compile them.
 """
+
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._graph.kind import Quantization
-from jaxquant._primitives.arithmetic import divide, opaque
-from jaxquant._runtime.primitive import Operation
+from jaxquant._primitives.arithmetic import divide, multiply, opaque
+from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._tracing.reproducible import with_gradient_of
+from jaxquant._types.qtype import reach_of
 from jaxquant.ops._preparation import define_bias_steps
 
 _MAX_STEPS = 2.0**31 - 128  # the greatest float32 in an int32
+# This leaves a margin for the roundings of float32 in a scale and in the steps of a bias.
+_MAX_TOTAL = 2**31 - 2**12
+_MAX_BIAS = 2**30  # The kernel keeps every bias within so many steps.
 
 
 def settle(w: jax.Array, bias: jax.Array, params: Quantization) -> tuple[Quantization, jax.Array]:
@@ -28,10 +35,48 @@ def settle(w: jax.Array, bias: jax.Array, params: Quantization) -> tuple[Quantiz
     given = params.weights.scale
     rows = (x.reshape(1, -1) for x in (bias, params.inputs[0].scale, given, params.result.scale))
     operands = jax.lax.stop_gradient([w.reshape(-1, w.shape[-1]), *rows])
+    reaches = reach_of(params.inputs[0].qtype), reach_of(params.weights.qtype)
+    has_int32_sums = params.inputs[0].qtype.bits <= 8
+    if has_int32_sums and len(operands[0]) * math.prod(reaches) > _MAX_TOTAL - _MAX_BIAS:
+        operands[3] = _with_room_for_bias(*operands[:4], reaches=reaches)
     scale, steps, check = _operation(*operands, axes=(0,))
     scale = with_gradient_of(*vary_alike([scale.reshape(given.shape), given]))
     settled = params._replace(weights=params.weights._replace(scale=scale), bias=steps.ravel())
     return settled, check.reshape(())
+
+
+def _define_room(
+    w: jax.Array,
+    bias: jax.Array,
+    input_scale: jax.Array,
+    scale: jax.Array,
+    *,
+    reaches: tuple[int, int],
+) -> jax.Array:
+    """Raises a scale just enough that no sum overflows int32 when its bias is added.
+
+    `reaches` are the greatest magnitudes of a centred code of the input and of the weights.
+    """
+    shared = (-2,) if scale.shape[-1] == w.shape[-1] else (-2, -1)
+    greatest, greatest_bias = (abs(x).max(shared, keepdims=True) for x in (w, bias))
+    # The sum can be so many times the greatest code of the weights.
+    gain = jnp.float32(w.shape[-2] * reaches[0])
+    scaled_bias = divide(greatest_bias, input_scale)  # This over the scale is the bias in steps.
+
+    # One way out is a bias that is small enough for any codes.
+    room = max(_MAX_TOTAL - w.shape[-2] * reaches[0] * reaches[1], 1)
+    for_any_codes = divide(scaled_bias, jnp.float32(room))
+    # The other lets the codes shrink too. The greatest weight then falls exactly on a code.
+    for_both = divide(multiply(greatest, gain) + scaled_bias, jnp.float32(_MAX_TOTAL))
+    greatest_code = jnp.floor(divide(greatest, for_both))
+    for_both = jnp.where(
+        greatest_code >= 1, divide(greatest, greatest_code), jnp.maximum(for_both, 4 * greatest)
+    )
+    least = jnp.minimum(for_any_codes, for_both)
+    return jnp.where(scale < least, least, scale)
+
+
+_with_room_for_bias = Operation("room_for_bias", _define_room, has_kernel=no_kernel, roles="##->##")
 
 
 def _definition(

@@ -60,6 +60,11 @@ class QType(Stored):
         return f"QType({self.bits}{''.join(flags)})"
 
 
+def reach_of(qtype: QType) -> int:
+    """Returns the greatest distance that a code of this type can have from its zero point."""
+    return max(qtype.qmax, -qtype.qmin) if qtype.symmetric else qtype.qmax - qtype.qmin
+
+
 QASYMM8 = QType(8, signed=False)
 QASYMM8_SIGNED = QType(8)
 QSYMM8 = QType(8, symmetric=True)

@@ -19,7 +19,7 @@ from jaxquant._types.arguments import (
 )
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
-from jaxquant._types.qtype import QASYMM8_SIGNED, QType
+from jaxquant._types.qtype import QASYMM8_SIGNED, QType, reach_of
 from jaxquant._types.rounding import PRODUCT_MODES
 from jaxquant.ops._clamp import NAMED_BOUNDS, UNBOUNDED, as_bounds
 from jaxquant.ops._operands import operands_of, target_operands, to_rank
@@ -65,12 +65,9 @@ def as_finish(to: Any, activation: Any, rounding: Any) -> tuple[QParams | None, 
 
 
 def max_depth(a: QType, b: QType) -> int:
-    def reach(qtype: QType) -> int:
-        return max(qtype.qmax, -qtype.qmin) if qtype.symmetric else qtype.qmax - qtype.qmin
-
     if a.bits > 8:
         return MAX_WIDE_DEPTH
-    return min((2**31 - 1) // (reach(a) * reach(b)), _MAX_DEPTH)
+    return min((2**31 - 1) // (reach_of(a) * reach_of(b)), _MAX_DEPTH)
 
 
 def check_depth(depth: Any, a: QType, b: QType) -> None:

@@ -65,3 +65,12 @@ def test_fold_batch_norm():
     np.testing.assert_allclose(
         x @ np.asarray(folded[0]) + np.asarray(folded[1]), expected, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("form", [lambda w: w, ops.pack, lambda w: ops.reshape(w, (2, 2, -1, 2))])
+def test_quantize_bias_leaves_room_for_the_sum(form):
+    x = jq.QParams(1.0)
+    w = form(jq.QArray(np.full((60000, 2), [127, 1], np.int8), jq.QParams(1.0, qtype=jq.QSYMM8)))
+    assert ops.quantize_bias([2e8, 2e9], x, w).tolist() == [2e8, 2e9]
+    with pytest.raises(ValueError, match="greatest sum of w added, must be within int32"):
+        ops.quantize_bias([-3e8, 0], x, w)

@@ -1,6 +1,8 @@
 """Operators with weights, and the product of two activations."""
 
+import dataclasses
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from jaxquant._graph.kind import XNNPACK
 from jaxquant._graph.passes import fold_padding
 from jaxquant._types.arguments import cast
 from jaxquant._types.qarray import QArray
+from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM8
+from jaxquant.ops._layer import max_depth
 from jaxquant.ops._wide_product import WideBias
 from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._schema import PADDINGS, transposed_padding
@@ -21,6 +25,10 @@ def _weights(op: OperatorReader, order: tuple[int, ...]) -> QArray:
     may_have_zero_point = w.ndim == 2 and op.output.type == "int8"
     if w.qtype.signed and not w.qtype.symmetric and not may_have_zero_point:
         raise ValueError(f"its int8 weights must have the zero point 0, got {w.params}")
+    # A file does not say whether the code -128 is left out, which allows a few more products a sum.
+    is_too_deep = math.prod(w.shape[:-1]) > max_depth(QASYMM8_SIGNED, QSYMM8)
+    if is_too_deep and w.qtype == QSYMM8 and np.min(w.values) > QSYMM8.qmin:
+        return w._replace(qtype=dataclasses.replace(QSYMM8, narrow=True))
     return w
 
 
