@@ -1,3 +1,5 @@
+import numpy as np
+
 version: str
 jaxlib_version: str
 
@@ -8,6 +10,12 @@ def targets(platform: str) -> dict[str, object]:
 def plan_target() -> dict[str, object]:
     """The capsules of the plan's handlers, by stage."""
 
+def lend(digest: str, array: np.ndarray) -> object:
+    """Lets plans read an array of bytes under its digest, for as long as the result lives."""
+
+def arranged_bytes() -> int:
+    """The bytes of the constants that all prepared plans hold together."""
+
 def plan_counts() -> dict[str, int]:
     """How many plans have run, and how many steps of each kind in them."""
 
@@ -15,3 +23,8 @@ def call_counts() -> dict[str, int]:
     """How many calls each usable instruction set has served, best set first."""
 
 def cuda_calls() -> int: ...
+def gpu_runs_primitives(device: int) -> bool:
+    """Whether that GPU can load the primitives' kernels. Only a build with CUDA has this."""
+
+def gpu_runs_products(device: int) -> bool:
+    """Whether that GPU can load the products' kernels. Only a build with CUDA has this."""

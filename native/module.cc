@@ -1,13 +1,33 @@
 // The Python module: handler capsules, and what this processor can run.
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "cuda/probe.h"
 #include "plan/plan.h"
 #include "runtime/dispatch.h"
 #include "xla/targets.h"
 
 namespace nb = nanobind;
+
+namespace {
+
+using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+// The loan ends before the array is let go.
+struct ArrayLoan {
+  Bytes array;
+  jq::Loan loan;
+};
+
+nb::capsule lend(std::string digest, const Bytes& array) {
+  const jq::LentBytes bytes = {array.data(), static_cast<int64_t>(array.size())};
+  return nb::capsule(new ArrayLoan{array, {std::move(digest), bytes}},
+                     [](void* loan) noexcept { delete static_cast<ArrayLoan*>(loan); });
+}
+
+}  // namespace
 
 NB_MODULE(_native, module) {
   module.attr("version") = JQ_VERSION;
@@ -26,6 +46,8 @@ NB_MODULE(_native, module) {
     handlers["execute"] = nb::capsule(jq::plan_target.execute);
     return handlers;
   });
+  module.def("lend", lend);
+  module.def("arranged_bytes", jq::arranged_bytes);
   module.def("plan_counts", [] {
     nb::dict counts;
     for (size_t i = 0; i < std::size(jq::plan_counts); ++i) {
@@ -40,5 +62,9 @@ NB_MODULE(_native, module) {
     }
     return counts;
   });
+#ifdef JQ_HAS_cuda
+  module.def("gpu_runs_primitives", jq::cuda::runs_primitives);
+  module.def("gpu_runs_products", jq::cuda::runs_products);
+#endif
   module.def("cuda_calls", [] { return jq::cuda_calls.load(); });
 }

@@ -1,5 +1,7 @@
 """Inputs that find faults, and the comparisons that the tests share."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,6 +79,17 @@ def random_params(rng, qtype, shape, axis=None, block_size=None):
 
 def compiled_text(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().as_text()
+
+
+@contextlib.contextmanager
+def dumped_programs(folder):
+    """JAX writes each program that it compiles meanwhile into this folder."""
+    folder.mkdir(exist_ok=True)
+    jax.config.update("jax_dump_ir_to", str(folder))
+    try:
+        yield
+    finally:
+        jax.config.update("jax_dump_ir_to", "")
 
 
 def kernel_calls(text):

@@ -98,5 +98,5 @@ def values_of_fn(plan: Plan, arrays: Sequence[Any], inputs: Tensors) -> Iterator
             compute_in_float(nodes[node.name], sources, constants, [(var, order, node.shape)])
         places[var] = Place(node, list(order))
     as_written, own = plan._replace(nodes=list(nodes.values())), {n.name: n for n in plan.nodes}
-    run = as_written.run_in_float(as_written.constants(plan.reader(arrays)), inputs)
+    run = as_written.run_in_float(as_written.constants(arrays), inputs)
     return ((own[node.name], tensor) for node, tensor in run)

@@ -127,8 +127,7 @@ class _Watch:
     def _adopt(self, x: Any) -> None:
         """Makes the plan for the shape of `x`."""
         self._plan = self._analyse(x, self._reading)
-        self._read = self._plan.reader(self._arrays)
-        self._constants = self._plan.constants(self._read)
+        self._constants = self._plan.constants(self._arrays)
         self._example = self._example_of(x)
 
     def _example_of(self, x: Any) -> Any:
@@ -207,7 +206,9 @@ class _Watch:
         flags = [key for key in READINGS if getattr(self._reading, key)]
         flags += [FLOAT_OUTPUTS] * (self._recipe.outputs == "float")
         given = {flag: QParams(1) for flag in flags}
-        choice = Choice(self._plan, self._read, self._recipes, self._ranges, self._channels, given)
+        choice = Choice(
+            self._plan, self._arrays, self._recipes, self._ranges, self._channels, given
+        )
         return choice.complete(self._in_float | {node.name for node in masked})
 
     def _carriers_of_never(self) -> set[Node]:

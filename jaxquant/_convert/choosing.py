@@ -1,7 +1,7 @@
 """From the ranges that calibration saw, to the parameters of each layer."""
 
 import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxquant._calibration.choose import choose_params
 from jaxquant._convert.fitting import finished
-from jaxquant._convert.nodes import Node, Read
+from jaxquant._convert.nodes import Node
 from jaxquant._convert.plan import Plan
 from jaxquant._convert.ranges import Range
 from jaxquant._convert.recipe import Recipe
@@ -36,7 +36,7 @@ from jaxquant.ops._activations import spanning
 @dataclasses.dataclass
 class Choice:
     plan: Plan
-    read: Read
+    arrays: Sequence[Any]
     recipes: Mapping[str, Recipe]
     ranges: Mapping[str, Range]
     channels: Mapping[str, np.ndarray]  # the extremes of each channel of what is to be smoothed
@@ -45,6 +45,7 @@ class Choice:
     def complete(self, in_float: Container[str]) -> dict[str, QParams]:
         self._choose_results(in_float)
         self._choose_smoothing()
+        self._constants = with_smoothing(self.plan, self.scales).constants(self.arrays)
         self._choose_weights()
         self._choose_narrow_ranges()
         self._choose_ranges_of_carries()
@@ -72,8 +73,10 @@ class Choice:
                     )
 
     def _choose_smoothing(self) -> None:
-        for node, readers in dense_readers(self.plan, self.recipes).items():
-            matrices = [self._weights(x) for x in readers if x.name in self.scales]
+        smoothed = dense_readers(self.plan, self.recipes)
+        constants = self.plan.constants(self.arrays) if smoothed else {}
+        for node, readers in smoothed.items():
+            matrices = [constants[x.name]["w"] for x in readers if x.name in self.scales]
             recipe, extremes = self.recipes[node.origin.name], self.channels[node.name]
             if matrices and node.origin.name in self.scales:
                 factors = factors_of(extremes, matrices, recipe.smoothing or 0)
@@ -82,11 +85,10 @@ class Choice:
                 self.scales[node.name + SMOOTHED] = choose_params(extremes / factors, qtype)
 
     def _weights(self, node: Node) -> jax.Array:
-        assert node.constants is not None
-        return node.constants(self.read)["w"]
+        return self._constants[node.name]["w"]
 
     def _choose_weights(self) -> None:
-        for node in with_smoothing(self.plan, self.scales).nodes:
+        for node in self.plan.nodes:
             if weights_key(node) in self.scales:
                 recipe = self.recipes[node.name]
                 self.scales[weights_key(node)] = choose_params(

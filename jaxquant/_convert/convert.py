@@ -1,13 +1,12 @@
 """A float function and its scales to a Model."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 
 from jaxquant._convert.calibrate import check_finite_weights
 from jaxquant._convert.fitting import fitted
-from jaxquant._convert.integer_layers import integer_arrays, kind_and_options, settled
+from jaxquant._convert.integer_layers import kind_and_options, quantize_layer
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import Scales, check_scales, quantizations
 from jaxquant._graph.exported import export_function
@@ -49,19 +48,7 @@ def convert(
         )
     call, target = Call(fn, weights, x), as_target(target)
     plan, scales = fitted(trace_example(call), x, scales, as_flag("strict", strict), target)
-
-    @jax.jit
-    def quantized(arrays: Sequence[Any], scales: Scales) -> tuple[Any, dict[str, Any]]:
-        constants, params = plan.constants(plan.reader(arrays)), quantizations(plan, scales)
-        found = {}
-        for node in plan.nodes:
-            own = constants[node.name]
-            found[node.name] = integer_arrays(
-                node.form, own, settled(node.form, own, params[node.name])
-            )
-        return constants, found
-
-    constants, by_node = quantized(call.arrays, scales)
+    constants, by_node = plan.constants(call.arrays), quantizations(plan, scales)
     if all(map(is_concrete, jax.tree.leaves(constants))):
         check_finite_weights(plan, constants)
     graph, tensors = Graph(target), jax.eval_shape(plan.tensors, x)
@@ -74,7 +61,8 @@ def convert(
             graph.add_input(node.name, tensors[node.name].shape, dtype, params, **options)
         else:
             try:
-                _add_layer(graph, node, by_node[node.name])
+                arrays = quantize_layer(constants[node.name], by_node[node.name], form=node.form)
+                _add_layer(graph, node, arrays)
             except ValueError as error:
                 raise ValueError(f"layer {node.name!r}: {error}") from None
     outputs = [graph.layers[node.name] for node in plan.outputs]

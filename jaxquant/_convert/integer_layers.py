@@ -24,18 +24,21 @@ def kind_and_options(form: Form) -> tuple[str, dict[str, Any]]:
     return form.kind, options | ({"to": "float32"} if gives_sums else {})
 
 
-def settled(form: Form, constants: dict[str, Any], params: Quantization) -> Quantization:
-    """The parameters with the scale that the weights really get."""
-    if not form.has_integer_weights:
-        return params
-    return settle(constants["w"], constants["bias"], params)[0]
-
-
 def integer_arrays(form: Form, constants: dict[str, Any], params: Quantization) -> dict[str, Any]:
     """The arrays of a node's layer, from its float `constants` and its settled parameters."""
     kind, to = KINDS[kind_and_options(form)[0]], params.result if form.gives_codes else None
     arrays = kind.integer_arrays(constants, dict(form.options), params._replace(result=to))
     return arrays if to is None else {"to": to, **arrays}
+
+
+@staged("form")
+def quantize_layer(
+    constants: dict[str, Any], params: Quantization, *, form: Form
+) -> dict[str, Any]:
+    """Returns the arrays of a node's layer. Layers of one form share the compiled code."""
+    if form.has_integer_weights:
+        params = settle(constants["w"], constants["bias"], params)[0]
+    return integer_arrays(form, constants, params)
 
 
 def run_layer(
@@ -53,8 +56,7 @@ def run_in_integers(
     plan: Plan, arrays: Sequence[Any], scales: Scales, inputs: Tensors
 ) -> Iterator[tuple[Node, Any]]:
     """Gives what each layer of the converted model would, one layer at a time."""
-    params, read = quantizations(plan, scales), plan.reader(arrays)
-    constants = plan.constants(read)
+    params, constants = quantizations(plan, scales), plan.constants(arrays)
 
     def run(node: Node, xs: list[jax.Array]) -> Any:
         given = [inputs[node.name]] if node.kind == "input" else xs
@@ -66,5 +68,4 @@ def run_in_integers(
 
 @staged("form")
 def _run(constants: Any, params: Quantization, xs: Any, *, form: Form) -> tuple[jax.Array, ...]:
-    arrays = integer_arrays(form, constants, settled(form, constants, params))
-    return run_layer(form, arrays, params, xs)
+    return run_layer(form, quantize_layer(constants, params, form=form), params, xs)

@@ -1,7 +1,8 @@
 """The one analysis that calibrate, simulate, convert and report share."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,7 @@ from jaxquant._tracing.examples import Example
 from jaxquant._tracing.functions import path_name
 from jaxquant._tracing.program import Step, Var, evaluate
 from jaxquant._tracing.reproducible import bind_reproducibly
+from jaxquant._tracing.routine import call_compiled
 from jaxquant._tracing.statistics import inverts_variance
 from jaxquant._types.qarray import QArray
 
@@ -38,13 +40,23 @@ class Plan(NamedTuple):
     is_batched: bool  # if not, all of x is one example
 
     def reader(self, arrays: Sequence[Any]) -> Read:
-        """Gives any constant of the function, from the arrays among the weights."""
-        values = dict(zip(self.weights, map(jnp.asarray, arrays), strict=True))
-        return lambda var: jnp.asarray(evaluate(var, values, _bind_constant))
+        """Gives any constant of the function, with gradients, from the arrays among the weights."""
+        return _reader(dict(zip(self.weights, map(jnp.asarray, arrays), strict=True)))
 
-    def constants(self, read: Read) -> dict[str, dict[str, Any]]:
-        """Each node's float arrays."""
-        return {node.name: node.constants(read) if node.constants else {} for node in self.nodes}
+    def constants(self, arrays: Sequence[Any]) -> dict[str, dict[str, Any]]:
+        """Computes each node's float arrays, without gradients.
+
+        One program for all of them would take XLA quadratic time, and one for each step would take
+        it long for every new shape. So each node has its own, which nodes of one form share.
+        """
+        weights = dict(zip(self.weights, map(jnp.asarray, arrays), strict=True))
+
+        def of(node: Node) -> dict[str, Any]:
+            if (constants := node.constants) is None:
+                return {}
+            return call_compiled(lambda: constants(_reader(ChainMap({}, weights))))
+
+        return {node.name: of(node) for node in self.nodes}
 
     def tensors(self, x: Any) -> Tensors:
         """Those of the inputs."""
@@ -68,6 +80,10 @@ class Plan(NamedTuple):
         """The outputs among `tensors`, in the structure that the function gives."""
         leaves = [tensors[node.name] for node in self.outputs]
         return self.structure.unflatten(leaves if self.is_batched else [y[0] for y in leaves])
+
+
+def _reader(values: MutableMapping[Var, Any]) -> Read:
+    return lambda var: jnp.asarray(evaluate(var, values, _bind_constant))
 
 
 @staged("form")

@@ -15,7 +15,8 @@ from jaxquant._convert.nodes import Reading
 from jaxquant._convert.plan import Plan, analyse
 from jaxquant._convert.scales import READINGS, SMOOTHED, SMOOTHING
 from jaxquant._graph.layer import Layer, evaluate, with_params
-from jaxquant._graph.model import Model, as_tensor
+from jaxquant._graph.model import Model
+from jaxquant._graph.running import as_tensor
 from jaxquant._graph.text import as_table
 from jaxquant._tracing.examples import trace_example
 from jaxquant._tracing.functions import Call, Function, as_input

@@ -109,7 +109,8 @@ def _simulate(
     plan, scales = fitted(example, x, scales, strict, target)
     read, inputs = plan.reader(arrays), plan.tensors(x)
     gains = {node.name: greatest_gain(node.dropout, read) for node in plan.nodes if node.dropout}
-    constants, params = plan.constants(read), quantizations(plan, scales, gains)
+    constants = {node.name: node.constants(read) if node.constants else {} for node in plan.nodes}
+    params = quantizations(plan, scales, gains)
     of_weights: list[jax.Array] = []
     of_examples: list[jax.Array] = []
 

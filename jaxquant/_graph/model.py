@@ -1,28 +1,23 @@
 """Model: an integer graph over the operators."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._graph.batches import in_chunks
-from jaxquant._graph.layer import Graph, Layer, evaluate, with_params
-from jaxquant._graph.passes import is_resizable, varying_layers
-from jaxquant._graph.plan.splitting import can_plan, evaluate_by_plans
+from jaxquant._graph.layer import Graph, Layer
+from jaxquant._graph.passes import varying_layers
+from jaxquant._graph.running import Runner, runner_of
 from jaxquant._graph.signature import ResultKeys, Results, match_inputs
 from jaxquant._graph.streaming import at_batch_of, with_state_as_inputs
 from jaxquant._graph.text import as_table
 from jaxquant._primitives.checks import check_qarray
-from jaxquant._primitives.dequantize import dequantize
-from jaxquant._primitives.quantize import quantize
-from jaxquant._primitives.requantize import requantize
-from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_concrete, is_integer
+from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_integer
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
-from jaxquant._types.qparams import Shape
 
 
 class Model(Pytree):
@@ -132,11 +127,8 @@ class Model(Pytree):
         return dict(zip(names, self._from_first_state(inputs, names), strict=True))
 
     @functools.cached_property
-    def _run(self) -> Callable[..., tuple[Any, ...]]:
-        """Concrete leaves are compiled in. Passing hundreds takes as long as a small model runs."""
-        if not all(map(_is_on_one_device, jax.tree.leaves(self))):
-            return functools.partial(_run_with_arguments, self)
-        return jax.jit(functools.partial(_run, self._replace(), is_fixed=True), static_argnums=1)
+    def _run(self) -> Runner:
+        return runner_of(self.layers)
 
     def _checked(self, arguments: Sequence[Any]) -> list[Any]:
         keys = self._result_keys.signature
@@ -166,10 +158,6 @@ class Model(Pytree):
         return as_table([header, *rows, ("total", "", "", "", total)], "<<<<>")
 
 
-def _is_on_one_device(leaf: Any) -> bool:
-    return is_concrete(leaf) and (not isinstance(leaf, jax.Array) or len(leaf.devices()) == 1)
-
-
 def _has_arrays(layer: Layer) -> bool:
     return all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(layer))
 
@@ -187,74 +175,3 @@ def _as_input(layer: Layer, x: Any) -> Any:
     if layer.params is not None and is_integer(as_numbers(name, x)):
         return as_integers(f"{name}, unless it is floats,", x, layer.params.qtype.dtype)
     return as_floats(name, x)
-
-
-def as_tensor(layer: Layer, x: Any) -> jax.Array:
-    """What the graph takes, from what `_as_input` let through."""
-    if layer.params is None or "float" in layer.dtype:
-        x = x if isinstance(x, QArray) else with_params(x, layer.params)
-        return (dequantize(x) if isinstance(x, QArray) else x).astype(layer.dtype)
-    if isinstance(x, QArray):
-        return requantize(x, layer.params).values
-    return x if is_integer(x) else quantize(x, layer.params).values
-
-
-def _run(
-    model: Model, inputs: list[Any], names: tuple[str, ...], is_fixed: bool = False
-) -> tuple[Any, ...]:
-    tensors = _over_batches(
-        functools.partial(_evaluate, model, names, is_fixed),
-        model,
-        list(map(as_tensor, model.inputs, inputs)),
-    )
-    params = {layer.name: layer.params for layer in model.layers}
-    return tuple(with_params(t, params[name]) for t, name in zip(tensors, names, strict=True))
-
-
-_run_with_arguments = jax.jit(_run, static_argnums=2)
-
-
-def _over_batches(
-    run: Callable[..., list[jax.Array]], model: Model, xs: list[jax.Array]
-) -> list[jax.Array]:
-    shapes = [layer.shape for layer in model.inputs]
-    again = functools.partial(_over_batches, run, model)
-    resizable = is_resizable(model.layers)
-    if [x.shape for x in xs] == shapes and not resizable:
-        return run(xs, is_resizable=False)
-    takes_any_batch = resizable or {shape[:1] for shape in shapes} == {(1,)}
-    batch = xs[0].shape[: max(xs[0].ndim - len(shapes[0]) + 1, 0)]
-    if not takes_any_batch or [x.shape for x in xs] != [batch + shape[1:] for shape in shapes]:
-        fits = [str(("batch", *s[1:]) if takes_any_batch else s).replace("'", "") for s in shapes]
-        raise ValueError(
-            f"the input of this model must have shape {' and '.join(fits)}, "
-            f"got {' and '.join(str(x.shape) for x in xs)}{_hint_on_length(shapes, xs)}"
-        )
-    if not batch:
-        return [y[0] if y.shape[:1] == (1,) else y for y in again([x[None] for x in xs])]
-    if resizable and len(batch) == 1 and batch != (0,):
-        return run(xs, is_resizable=True)
-    return jax.vmap(again)(xs)
-
-
-def _hint_on_length(shapes: Sequence[Shape], xs: Sequence[jax.Array]) -> str:
-    for shape, x in zip(shapes, xs, strict=True):
-        if 1 < x.ndim == len(shape) <= 3 and x.shape[1] != shape[1] and x.shape[2:] == shape[2:]:
-            return (
-                f". It was made for a length of {shape[1]} on axis 1: pad to that, convert it for "
-                "another, or see jaxquant.dynamic, which takes any length"
-            ) * (x.ndim > 2 or not jnp.issubdtype(x.dtype, jnp.floating))
-    return ""
-
-
-def _evaluate(
-    model: Model, names: tuple[str, ...], is_fixed: bool, xs: list[jax.Array], is_resizable: bool
-) -> list[jax.Array]:
-    if is_fixed and can_plan(xs):
-        return evaluate_by_plans(model.layers, names, xs, is_resizable)
-
-    def one_by_one(xs: list[jax.Array]) -> list[jax.Array]:
-        tensors = evaluate(model.layers, xs)
-        return [tensors[name] for name in names]
-
-    return in_chunks(one_by_one, model.layers, xs) if is_resizable else one_by_one(xs)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, MutableMapping, Sequence
 from typing import Any
 
 import jax
@@ -145,7 +145,9 @@ def bind(step: Step, *operands: Any) -> Any:
     return step.primitive.bind(*vary_alike(operands), **step.primitive.get_bind_params(step.params))
 
 
-def evaluate(result: Var, values: dict[Var, Any], apply: Callable[..., Any] = bind) -> Any:
+def evaluate(
+    result: Var, values: MutableMapping[Var, Any], apply: Callable[..., Any] = bind
+) -> Any:
     """The value of `result`. What is computed on the way is added to `values`."""
 
     def read(var: Var) -> Any:

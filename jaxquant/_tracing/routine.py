@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxquant._tracing.program import Step, Var, bind, evaluate, steps_to
+import jax
+
+from jaxquant._tracing.program import Step, Var, bind, evaluate, flatten, steps_to
 
 
 class Routine:
@@ -43,3 +45,22 @@ def operands_of(steps: Sequence[Step]) -> list[Var]:
     """What the steps read that none of them gives."""
     inner = {var for step in steps for var in step.outputs}
     return list(dict.fromkeys(var for step in steps for var in step.inputs if var not in inner))
+
+
+def call_compiled(function: Callable[[], Any]) -> Any:
+    """Calls a function of the arrays that it closes over, as one compiled program.
+
+    Unlike with `jit`, functions that take the same steps on the same shapes share that program.
+    Custom derivatives are dropped.
+    """
+    jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
+    steps, results = flatten(jaxpr, [])
+    computed = [var for var in results if var.source]
+    operands = operands_of(steps)
+    values = _compiled(Routine(operands, computed), [v.value for v in operands]) if steps else []
+    found = dict(zip(computed, values, strict=True))
+    leaves = [found[var] if var.source else jax.numpy.asarray(var.value) for var in results]
+    return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+
+
+_compiled = jax.jit(Routine.__call__, static_argnums=0)

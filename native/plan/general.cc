@@ -11,6 +11,7 @@
 #include "operators/resize.h"
 #include "operators/round_sums.h"
 #include "operators/softmax.h"
+#include "operators/take_rows.h"
 #include "operators/wide_softmax.h"
 
 namespace jq {
@@ -31,8 +32,8 @@ GeneralRun elementwise(const ElementwisePlan& plan, int second = 0) {
 
 void check_operands(const Step& step) {
   if (step.op >= Op::kMove) return require(!step.operands.empty(), "a step has no operands");
-  constexpr size_t kCounts[] = {3, 3, 5, 11, 2, 1, 1, 7,
-                                3, 5, 9, 10, 2, 6, 7, 5};  // in the order of Op
+  constexpr size_t kCounts[] = {3, 3, 5,  11, 2, 1, 1, 7, 3,
+                                5, 9, 10, 2,  6, 7, 5, 2};  // in the order of Op
   require(step.operands.size() == kCounts[static_cast<int>(step.op)],
           "a step has the wrong number of operands");
   const bool has_two =
@@ -110,6 +111,11 @@ GeneralRun prepare_general(const Step& step, const Backend& backend, int64_t thr
       return [plan = prepare_product(step, backend, threads)](Executor& executor,
                                                               const void* const* from, void* to) {
         plan.run(executor, from[0], from[3], to);
+      };
+    case Op::kTakeRows:
+      return [plan = prepare_take_rows(in[0], in[1], out)](Executor& executor,
+                                                           const void* const* from, void* to) {
+        plan.run(executor, from[0], from[1], to);
       };
     case Op::kMove:
       return [plan = MovePlan(backend.fused, in, out, step.numbers)](

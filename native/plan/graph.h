@@ -1,9 +1,11 @@
-// What a plan is made from: steps on numbered tensors. All of it borrows the call's attributes.
+// What a plan is made from: steps on numbered tensors. It borrows the call's attributes, and the
+// bytes of the constants.
 #pragma once
 
 #include <array>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 #include "operators/product.h"
@@ -28,6 +30,7 @@ enum class Op {
   kMaskedSoftmax,
   kNormalize,
   kWideSoftmax,
+  kTakeRows,
   kMove,
   kSliceChannels,  // of bytes, along the last axis, from `numbers[0]` on
   kJoinChannels,   // of bytes, along the last axis
@@ -36,7 +39,8 @@ enum class Op {
 
 // A constant, or a tensor in some shape: a reshape is no step.
 struct Value : Tensor {
-  int64_t tensor;  // negative for a constant
+  int64_t tensor;                // negative for a constant
+  std::string_view digest = {};  // of a constant's bytes
 
   bool varies() const { return tensor >= 0; }
   int64_t channels() const { return shape.back(); }

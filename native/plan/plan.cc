@@ -93,8 +93,9 @@ void Plan::add_general(Step step, const Layout& layout) {
   GeneralPass pass;
   for (Value& operand : step.operands) {
     if (!operand.varies()) {
-      void* kept = constants_.emplace_back(operand.bytes()).data();
-      operand.data = std::memcpy(kept, operand.data, operand.bytes());
+      const auto copy = [&](uint8_t* to) { std::memcpy(to, operand.data, operand.bytes()); };
+      constants_.push_back(arranged_constant(operand.digest, {}, operand.bytes(), copy));
+      operand.data = const_cast<uint8_t*>(constants_.back()->data());
     }
     pass.constants.push_back(operand.data);
     pass.buffers.push_back(operand.varies() ? layout.buffer_of(operand) : -1);

@@ -7,6 +7,7 @@
 #include <variant>
 
 #include "plan/chain.h"
+#include "plan/constants.h"
 #include "plan/general.h"
 #include "plan/layout.h"
 
@@ -45,7 +46,7 @@ class Plan {
 
   const Backend& backend_;
   std::vector<Pass> passes_;
-  std::list<AlignedBytes> constants_;
+  std::vector<SharedBytes> constants_;
   std::vector<Home> homes_;
   std::vector<std::pair<Type, int64_t>> externals_;  // with the bytes of one example
   size_t input_count_;

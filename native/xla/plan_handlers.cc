@@ -13,13 +13,28 @@ namespace {
 
 constexpr const char* kPlanName = "jaxquant_plan_v1";
 
-struct PlanState : Plan {
-  using Plan::Plan;
-  static inline ffi::TypeId id = {};
-};
+constexpr size_t kDigestLength = 64;
 
-// A value is its tensor, its constant's offset, its type, its rank, and then its shape.
-std::vector<Value> decode_values(Shape numbers, ffi::Span<const uint8_t> constants) {
+struct Constant {
+  std::string_view digest;
+  LentBytes bytes;
+};
+using Constants = std::vector<Constant>;
+
+// Gives nothing if one of the constants is not on loan.
+std::optional<Constants> borrow_constants(std::string_view digests, const Borrower& borrower) {
+  Constants constants;
+  for (size_t start = 0; start < digests.size(); start += kDigestLength) {
+    const std::string_view digest = digests.substr(start, kDigestLength);
+    const std::optional<LentBytes> bytes = borrower.find(digest);
+    if (!bytes) return std::nullopt;
+    constants.push_back({digest, *bytes});
+  }
+  return constants;
+}
+
+// A value is its tensor, its constant's index, its type, its rank, and then its shape.
+std::vector<Value> decode_values(Shape numbers, const Constants& constants) {
   constexpr int64_t kMaxSize = INT32_MAX, kMaxRank = 32;
   std::vector<Value> values;
   for (size_t rank = 0; numbers.count > 0; numbers = numbers.after(4 + rank)) {
@@ -33,26 +48,27 @@ std::vector<Value> decode_values(Shape numbers, ffi::Span<const uint8_t> constan
     for (const int64_t length : value.shape) {
       require(length > 0 && (room /= length) > 0, "a value is empty or too large");
     }
-    if (const int64_t offset = numbers[1]; !value.varies()) {
-      require(offset >= 0 && offset <= static_cast<int64_t>(constants.size()) - value.bytes() &&
-                  offset % value.item_size() == 0,
-              "a constant is out of range");
-      value.data = const_cast<uint8_t*>(constants.begin()) + offset;
+    if (const size_t index = numbers[1]; !value.varies()) {
+      require(index < constants.size() && constants[index].bytes.size == value.bytes() &&
+                  reinterpret_cast<uintptr_t>(constants[index].bytes.data) % value.item_size() == 0,
+              "a constant does not match its value");
+      value.data = const_cast<uint8_t*>(constants[index].bytes.data);
+      value.digest = constants[index].digest;
     }
     values.push_back(value);
   }
   return values;
 }
 
-Step decode_step(const CustomCall& call, ffi::Span<const uint8_t> constants) {
+Step decode_step(const CustomCall& call, const Constants& constants) {
   std::vector<Value> values = decode_values(call.sizes("values"), constants);
   require(!values.empty() && values.size() <= kMaxOperands + 1,
           "a step has too few or too many values");
-  const Op op =
-      call.parse<Op>("name", {"quantize", "dequantize", "requantize", "binary", "look_up", "sum",
-                              "pool", "round_sums", "resize", "softmax", "product", "wide_product",
-                              "wide_look_up", "masked_softmax", "normalize", "wide_softmax", "move",
-                              "slice_channels", "join_channels"});
+  const Op op = call.parse<Op>(
+      "name", {"quantize",     "dequantize",   "requantize",   "binary",         "look_up",
+               "sum",          "pool",         "round_sums",   "resize",         "softmax",
+               "product",      "wide_product", "wide_look_up", "masked_softmax", "normalize",
+               "wide_softmax", "take_rows",    "move",         "slice_channels", "join_channels"});
   Step step = {op, {values.begin(), values.end() - 1}, values.back()};
   const auto has = [&](const char* name) { return call.attributes.contains(name); };
   if (op == Op::kProduct || op == Op::kWideProduct) step.options = call.product_options();
@@ -66,9 +82,7 @@ Step decode_step(const CustomCall& call, ffi::Span<const uint8_t> constants) {
   return step;
 }
 
-ffi::ErrorOr<std::unique_ptr<PlanState>> instantiate(ffi::Dictionary attributes) try {
-  const CustomCall call = {attributes, {}, {}};
-  const auto constants = call.get<ffi::Span<const uint8_t>>("constants");
+Graph decode_graph(const CustomCall& call, const Constants& constants) {
   Graph graph;
   graph.inputs = decode_values(call.sizes("inputs"), constants);
   graph.outputs = decode_values(call.sizes("outputs"), constants);
@@ -78,14 +92,51 @@ ffi::ErrorOr<std::unique_ptr<PlanState>> instantiate(ffi::Dictionary attributes)
         decode_step({steps.get<ffi::Dictionary>(std::to_string(i)), {}, {}}, constants));
   }
   graph.tensors = graph.inputs.size() + graph.steps.size();
-  return std::make_unique<PlanState>(std::move(graph),
-                                     find_backend(call.get<std::string_view>("backend")));
+  return graph;
+}
+
+// An executable that is unpickled is instantiated before its constants are lent. Its plan is then
+// prepared by the first call.
+class PlanState {
+ public:
+  static inline ffi::TypeId id = {};
+
+  // Gives null if the plan is not prepared yet, and its constants are not on loan.
+  const Plan* plan(const ffi::Dictionary& attributes) {
+    if (is_prepared_.load(std::memory_order_acquire)) return &*plan_;
+    const std::lock_guard lock(mutex_);
+    if (!plan_) {
+      const CustomCall call = {attributes, {}, {}};
+      const Borrower borrower;
+      const auto constants = borrow_constants(call.get<std::string_view>("constants"), borrower);
+      if (!constants) return nullptr;
+      plan_.emplace(decode_graph(call, *constants),
+                    find_backend(call.get<std::string_view>("backend")));
+      is_prepared_.store(true, std::memory_order_release);
+    }
+    return &*plan_;
+  }
+
+ private:
+  std::atomic<bool> is_prepared_{false};
+  std::mutex mutex_;
+  std::optional<Plan> plan_;
+};
+
+ffi::ErrorOr<std::unique_ptr<PlanState>> instantiate(ffi::Dictionary attributes) try {
+  auto state = std::make_unique<PlanState>();
+  state->plan(attributes);
+  return state;
 } catch (const std::exception& error) {
   return ffi::Unexpected(as_error(kPlanName, error));
 }
 
-ffi::Error execute(ffi::ThreadPool pool, PlanState* plan, ffi::RemainingArgs in,
-                   ffi::RemainingRets out) try {
+ffi::Error execute(ffi::ThreadPool pool, PlanState* state, ffi::Dictionary attributes,
+                   ffi::RemainingArgs in, ffi::RemainingRets out) try {
+  const Plan* plan = state->plan(attributes);
+  require(plan,
+          "the weights of the Model that this program was compiled for are not in this "
+          "process; load that Model and call it first, or store the program with jax.export");
   std::vector<Tensor> buffers;
   buffers.reserve(in.size() + out.size());
   for (size_t i = 0; i < in.size(); ++i)
@@ -118,6 +169,7 @@ XLA_FFI_DEFINE_HANDLER(kExecute, execute,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Ctx<ffi::State<PlanState>>()
+                           .Attrs()
                            .RemainingArgs()
                            .RemainingRets());
 

@@ -5,7 +5,7 @@ import numpy as np
 import orbax.checkpoint
 import pytest
 from networks import calibrate, mlp, mlp_weights, normal
-from samples import assert_same
+from samples import assert_same, dumped_programs
 
 import jaxquant as jq
 
@@ -100,3 +100,22 @@ def test_it_is_stored_whole(model, tmp_path):
 def test_bad_input(model, inputs, message):
     with pytest.raises((TypeError, ValueError), match=message):
         model(*inputs)
+
+
+def test_convert_compiles_no_more_for_a_deeper_model(tmp_path):
+    def fn(weights, x):
+        for w, gain in weights:
+            x = x + jax.nn.relu(x @ w * gain[None])
+        return x
+
+    def sizes_of_programs(depth, folder):
+        weights = [(normal(9, 9, seed=i, spread=0.02), normal(9, seed=i)) for i in range(depth)]
+        scales = calibrate(fn, weights, x := normal(16, 9))
+        jax.clear_caches()
+        with dumped_programs(folder):
+            jq.convert(fn, scales, weights, x)
+        return [len(file.read_text().splitlines()) for file in folder.iterdir()]
+
+    few, many = (sizes_of_programs(depth, tmp_path / str(depth)) for depth in (2, 12))
+    assert few
+    assert sorted(few) == sorted(many)

@@ -26,6 +26,7 @@ def case(backend, monkeypatch):
     model, (x,), (y,) = net.case(net.pad(x, (1, 0), (0, 0), (0, 2)))
     monkeypatch.setattr(Stretch, "attributes", lambda *a: written.append(write(*a)) or written[0])
     model(x)
+    ((good, _loans),) = written
 
     def run(attributes, x=x, result=y):
         # `ffi_call` takes no nested attributes.
@@ -34,8 +35,8 @@ def case(backend, monkeypatch):
         mlir.register_lowering(call, functools.partial(lower, backend=backend, **attributes))
         return np.asarray(jax.jit(call.bind)(x))
 
-    assert_same(run(written[0]), y)
-    return written[0], run, x, y
+    assert_same(run(good), y)
+    yield good, run, x, y  # The loans must outlive the test.
 
 
 def test_bad_calls(case):
@@ -43,7 +44,8 @@ def test_bad_calls(case):
     for call, message in [
         (lambda: run(good, x=x[:, 1:]), "does not match the plan"),
         (lambda: run(good, result=np.int16(y)), "does not match the plan"),
-        (lambda: run(good | {"constants": good["constants"][:99]}), "constant is out of range"),
+        (lambda: run(good | {"constants": good["constants"][:64]}), "constant does not match"),
+        (lambda: run(good | {"constants": "0" * 64}), "weights .* are not in this process"),
         (lambda: run(good | {"inputs": good["inputs"][:-1]}), "value is damaged"),
         (lambda: run(good | {"steps": {"0": good["steps"]["1"]}}), "not what was made"),
         (

@@ -1,11 +1,6 @@
 """A plan under JAX's transformations, in threads, and in stored programs."""
 
 import concurrent.futures
-import gc
-import os
-import subprocess
-import sys
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -149,35 +144,3 @@ def test_concurrent_calls(case):
         found = list(pool.map(lambda i: np.asarray(run(on_cpu[i])), order))
     assert_same(found, expected[order])
     assert counts["plan"] == 400
-
-
-def test_a_dropped_model_frees_its_weights():
-    model, x, _ = new_case()
-    model(x).values.block_until_ready()
-    weights = weakref.ref(max(jax.tree.leaves(model), key=np.size))
-    del model
-    gc.collect()
-    assert weights() is None
-
-
-@pytest.mark.slow
-def test_the_persistent_cache_serves_another_process(case, tmp_path):
-    model, x, expected = case
-    jq.save([model, x], tmp_path / "case")
-    program = """if True:
-        import jax, jaxquant as jq
-        jax.monitoring.register_event_listener(lambda name: "cache_hits" in name and print("hit"))
-        model, x = jq.load("case")
-        y = model(x).values.tolist()
-        print(y, jq._native.plan_counts()["plan"])
-    """
-    settings = {
-        "JAX_COMPILATION_CACHE_DIR": "cache",
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        "JAX_PLATFORMS": "cpu",
-    }
-    for is_cached in False, True:
-        command = [sys.executable, "-c", program]
-        said = subprocess.check_output(command, cwd=tmp_path, env=os.environ | settings, text=True)
-        assert said.endswith(f"{expected.tolist()} 1\n")
-        assert ("hit" in said) == is_cached

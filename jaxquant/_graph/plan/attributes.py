@@ -2,11 +2,13 @@
 
 `steps` maps "0", "1" and so on to the attributes of that operator's own target, with its `name` and
 its `values`: the operands and then the result. `inputs` and `outputs` are values too. Each value
-is a tensor's number, or -1 and an offset in `constants`; then a type, a rank and a shape. Its first
-axis is added here, and holds a group of examples.
+is a tensor's number, or -1 and the index of a constant; then a type, a rank and a shape. Its first
+axis is added here, and holds a group of examples. `constants` has the digest of each constant,
+whose bytes are on loan.
 """
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +16,7 @@ import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.plan.constants import value_of
+from jaxquant._graph.plan.loans import Loan
 from jaxquant._graph.plan.native_layers import DTYPES, RESHAPE, TABLE, Call, Form, NativeLayers
 from jaxquant._tracing.probing import at_once
 from jaxquant._tracing.program import Var
@@ -49,7 +52,8 @@ class Writer:
         self._native, self._inputs, self._group = native, inputs, group
         self._tensors = {name: index for index, name in enumerate(inputs)}
         self._steps: list[dict[str, Any]] = []
-        self._constants = bytearray(8)  # An attribute may not be empty.
+        self._indices: dict[str, int] = {}  # of the constants, by their digests
+        self.loans: list[Loan] = []
 
     def add(self, layer: Layer, form: Form, constants: dict[str, Any]) -> None:
         """`constants` has the tensor of each input that does not vary."""
@@ -65,7 +69,7 @@ class Writer:
         for call in form.calls:
             is_free = call.name == RESHAPE
             known[call.step.output] = (
-                known[call.operands[0]] if is_free else self._step(call, known)
+                known[call.operands[0]] if is_free else self._step(layer, call, known)
             )
         self._tensors[layer.name] = known[form.result]
 
@@ -79,20 +83,20 @@ class Writer:
             "inputs": values(self._inputs),
             "outputs": values(outputs),
             "steps": {str(index): step for index, step in enumerate(self._steps)},
-            "constants": np.frombuffer(self._constants, np.uint8),
+            "constants": "".join(self._indices),
         }
 
-    def _step(self, call: Call, known: dict[Var, Any]) -> int:
+    def _step(self, layer: Layer, call: Call, known: dict[Var, Any]) -> int:
         number, result = len(self._inputs) + len(self._steps), call.step.output
         values = [
             self._tensor(known[var], var.dtype, var.shape)
             if var.varies
-            else self._constant(value_of(var, known))
+            else self._constant(layer, var, functools.partial(value_of, var, known))
             for var in call.operands
         ]
         attributes = {"name": call.name, **call.attributes}
         if call.name == TABLE:
-            values.append(self._constant(_table(call, known)))
+            values.append(self._constant(layer, result, functools.partial(_table, call, known)))
             attributes["name"] = "look_up"
         if call.boxes:
             numbers = [
@@ -107,11 +111,15 @@ class Writer:
     def _tensor(self, number: int, dtype: Any, shape: Shape) -> Shape:
         return number, 0, DTYPES.index(np.dtype(dtype).name), len(shape) + 1, self._group, *shape
 
-    def _constant(self, array: np.ndarray) -> Shape:
-        offset = len(self._constants)
-        self._constants += array.tobytes()
-        self._constants += bytes(-len(self._constants) % 4)
-        return -1, offset, DTYPES.index(array.dtype.name), array.ndim + 1, 1, *array.shape
+    def _constant(self, layer: Layer, var: Var, compute: Callable[[], np.ndarray]) -> Shape:
+        if (layer.name, var) not in self._native.loans:
+            self._native.loans[layer.name, var] = Loan(compute())
+        loan = self._native.loans[layer.name, var]
+        if loan.digest not in self._indices:
+            self._indices[loan.digest] = len(self.loans)
+            self.loans.append(loan)
+        dtype, shape = DTYPES.index(loan.dtype.name), (1, *loan.shape)
+        return -1, self._indices[loan.digest], dtype, len(shape), *shape
 
 
 def _table(call: Call, known: dict[Var, Any]) -> np.ndarray:

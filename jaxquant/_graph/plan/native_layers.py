@@ -1,7 +1,7 @@
 """Finds the layers whose every step has a kernel, by reading what their kinds compute."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,9 @@ import numpy as np
 
 from jaxquant._graph.layer import Layer, compute
 from jaxquant._graph.loops import FRAME
+from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
 from jaxquant._graph.plan import moves
+from jaxquant._graph.plan.loans import Loan
 from jaxquant._primitives.checks import check_params
 from jaxquant._runtime.primitive import kernel_attributes
 from jaxquant._tracing.program import Step, Var, flatten
@@ -68,19 +70,48 @@ class Form:
 
 
 class NativeLayers:
-    """Takes the shape of one example's tensor, for each layer that varies."""
+    """What all compiled programs of one model share: the forms of its layers, and their loans.
 
-    def __init__(self, layers: Mapping[str, Layer], shapes: Mapping[str, Shape]) -> None:
-        self.layers, self.shapes = layers, shapes
+    Attributes:
+        layers: The model's concrete layers, by name.
+        is_resizable: Whether examples lie one after another on axis 0 of each tensor.
+        shapes: The shape of one example's tensor, for each layer that depends on the inputs.
+        loans: The constants that its plans have needed so far, by their layer and variable.
+    """
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        self.layers = {layer.name: layer for layer in layers}
+        self.is_resizable = is_resizable(layers)
+        batch = layers[0].shape[0] if self.is_resizable else 1
+        self.shapes: dict[str, Shape] = {
+            name: (*(size // batch for size in layer.shape[:1]), *layer.shape[1:])
+            for name, layer in varying_layers(layers).items()
+        }
+        self._fixed = [layer for layer in layers if layer.name not in self.shapes]
+        self.loans: dict[tuple[str, Var], Loan] = {}
         self._forms: dict[Any, Form | None] = {}
+        self._forms_by_name: dict[str, Form | None] = {}
 
     def arguments(self, layer: Layer, tensor: Any) -> tuple[Any, Any]:
         """What `compute` takes, with `tensor(source)` for each input."""
         sources = [self.layers[name] for name in layer.inputs]
         return layer.arrays, [(tensor(source), source.params) for source in sources]
 
+    def constants_of(self, run: Iterable[Layer]) -> list[Layer]:
+        """Returns the layers that these need, among those that do not depend on the inputs."""
+        read = {name for layer in run for name in layer.inputs}
+        return without_unused(self._fixed, read, lambda layer: layer.name)
+
     def form_of(self, layer: Layer) -> Form | None:
-        """None unless the layer is native."""
+        """Returns None unless the layer depends on the inputs and each step has a kernel."""
+        if layer.name not in self._forms_by_name:
+            own = self.layers[layer.name]
+            self._forms_by_name[own.name] = (
+                self._find_form(own) if own.name in self.shapes else None
+            )
+        return self._forms_by_name[layer.name]
+
+    def _find_form(self, layer: Layer) -> Form | None:
         if layer.kind in ("input", "result", "float", "plain", *FRAME) or not _is_valid(
             layer.arrays
         ):
@@ -145,6 +176,8 @@ def _call(step: Step) -> Call | None:
         is_uniform = varying == {0} and all(var.size == 1 for var in parameters)
         fits = is_uniform and is_bytes and x.dtype.itemsize == 1
         return Call(TABLE, step, [x], {}) if fits else None
+    if _takes_rows(step):
+        return Call("take_rows", step, step.inputs[::-1], {})
     if (boxes := moves.boxes_of(step)) is None:
         return None
     sources = [box.source for box in boxes]
@@ -155,3 +188,18 @@ def _call(step: Step) -> Call | None:
     if name == "concatenate":
         return Call("join_channels", step, sources, {})
     return Call("slice_channels", step, sources, {"numbers": np.array([boxes[0].start], np.int64)})
+
+
+def _takes_rows(step: Step) -> bool:
+    """Whether it gathers whole rows of a constant table, with the nearest for an id beyond it."""
+    if step.name != "gather":
+        return False
+    (table, ids), rank = step.inputs, len(step.output.shape)
+    of_rows = jax.lax.GatherDimensionNumbers(tuple(range(len(ids.shape) - 1, rank)), (0,), (0,))
+    return (
+        not table.varies
+        and ids.dtype == np.int32
+        and step.params["dimension_numbers"] == of_rows
+        and step.params["slice_sizes"] == (1, *table.shape[1:])
+        and step.params["mode"] == jax.lax.GatherScatterMode.CLIP
+    )

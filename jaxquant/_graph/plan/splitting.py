@@ -15,10 +15,8 @@ from jaxquant._graph.plan.native_layers import RESHAPE, Form, NativeLayers
 from jaxquant._graph.plan.stretch import Stretch
 from jaxquant._runtime import backend as backends
 from jaxquant._runtime.sharding import explicit_mesh
+from jaxquant._types.arguments import is_concrete
 
-# XLA holds a plan's weights several times over, as text too. Layers past so many bytes of them run
-# on their own: they are large enough to lose little by that.
-_MAX_PLANNED_BYTES = 2**27
 _MOVES = (RESHAPE, "move", "join_channels", "slice_channels")
 
 
@@ -29,21 +27,17 @@ def can_plan(xs: Sequence[jax.Array]) -> bool:
 
 
 def evaluate_by_plans(
-    layers: Sequence[Layer],
-    names: Sequence[str],
-    xs: list[jax.Array],
-    is_resizable: bool,
+    layers: Sequence[Layer], native: NativeLayers, names: Sequence[str], xs: list[jax.Array]
 ) -> list[jax.Array]:
-    """The tensors of these names, from those of the inputs."""
+    """Computes the tensors of these names from those of the inputs.
+
+    `layers` are those of `native`, except that arrays which no plan takes may be traced.
+    """
     needed = without_unused(layers, names, lambda layer: layer.name)
     by_name, varying = {layer.name: layer for layer in needed}, varying_layers(needed)
     inputs = [layer.name for layer in needed if layer.kind == "input"]
-    batch = by_name[inputs[0]].shape[0] if is_resizable else 1
-    shapes = {
-        n: (*(size // batch for size in x.shape[:1]), *x.shape[1:]) for n, x in varying.items()
-    }
     fixed = [layer for layer in needed if layer.name not in varying]
-    planner = _Planner(NativeLayers(by_name, shapes), fixed)
+    planner, is_resizable = _Planner(native, by_name), native.is_resizable
     runs = planner.runs(_masks_first([x for x in varying.values() if x.kind != "input"]))
     # A plan keeps its own tensors in the cache, however large the batch.
     is_one_plan = len(runs) == 1 and not isinstance(runs[0], Loop) and bool(runs[0].forms)
@@ -51,7 +45,7 @@ def evaluate_by_plans(
     def run_all(xs: list[jax.Array]) -> list[jax.Array]:
         results = advance(fixed, by_name, {n: (x,) for n, x in zip(inputs, xs, strict=True)})
         examples, chunked = xs[0].shape[0] if is_resizable else 1, is_resizable and is_one_plan
-        results = planner.advance(runs, set(names), examples, layers if chunked else None, results)
+        results = planner.advance(runs, set(names), examples, chunked, results)
         return [results[name][0] for name in names]
 
     return in_chunks(run_all, layers, xs) if is_resizable and not is_one_plan else run_all(xs)
@@ -61,7 +55,8 @@ def _masks_first(layers: Sequence[Layer]) -> list[Layer]:
     """What no codes lead to would otherwise cut a stretch wherever it is first needed."""
     later = {layer.name for layer in layers if layer.holds_codes or layer.kind in FRAME}
     for layer in layers:
-        later.update([layer.name] * (not later.isdisjoint(layer.inputs)))
+        if not later.isdisjoint(layer.inputs):
+            later.add(layer.name)
     return sorted(layers, key=lambda layer: layer.name in later)
 
 
@@ -71,15 +66,13 @@ class _Run(NamedTuple):
 
 
 class _Planner:
-    def __init__(self, native: NativeLayers, fixed: list[Layer]) -> None:
-        self._native, self._fixed, self._room = native, fixed, _MAX_PLANNED_BYTES
+    def __init__(self, native: NativeLayers, by_name: Mapping[str, Layer]) -> None:
+        self._native, self._by_name = native, by_name
 
     def runs(self, layers: Sequence[Layer]) -> list[_Run | Loop]:
         def with_form(layer: Any) -> tuple[Any, Form | None]:
-            fits = isinstance(layer, Layer) and layer.nbytes <= self._room
-            form = self._native.form_of(layer) if fits else None
-            self._room -= layer.nbytes if form else 0
-            return layer, form
+            is_fixed = isinstance(layer, Layer) and all(map(is_concrete, jax.tree.leaves(layer)))
+            return layer, self._native.form_of(layer) if is_fixed else None
 
         runs: list[_Run | Loop] = []
         found = map(with_form, with_loops(layers))
@@ -87,7 +80,7 @@ class _Planner:
             found, lambda p: (isinstance(p[0], Loop), p[1] is None)
         ):
             pairs = list(group)
-            forms = [(layer, form) for layer, form in pairs if form]
+            forms = [(self._native.layers[layer.name], form) for layer, form in pairs if form]
             # XLA can fuse what only moves into its neighbours.
             computes = any(call.name not in _MOVES for _, form in forms for call in form.calls)
             items = [layer for layer, _ in pairs]
@@ -99,11 +92,11 @@ class _Planner:
         runs: list[_Run | Loop],
         wanted: set[str],
         examples: int,
-        chunked: Any,
+        is_chunked: bool,
         results: Results,
     ) -> Results:
-        """With `chunked`, which is all layers, a definition takes a few examples at a time."""
-        by_name, varying = self._native.layers, self._native.shapes
+        """Adds the runs' results. With `is_chunked`, a definition splits a large batch."""
+        by_name, varying = self._by_name, self._native.shapes
         last_use = {
             name: index
             for index, run in enumerate(runs)
@@ -111,22 +104,24 @@ class _Planner:
             for name in layer.inputs
         } | dict.fromkeys(wanted, len(runs))
         for index, run in enumerate(runs):
-            later = {name for name, last in last_use.items() if last > index}
             if isinstance(run, Loop):
+                later = {layer.name for layer in run.body if last_use.get(layer.name, 0) > index}
                 start_loop(run, by_name, results)
-                inner = functools.partial(self.advance, self.runs(run.inner), later, examples, None)
+                inner = functools.partial(
+                    self.advance, self.runs(run.inner), later, examples, False
+                )
                 results |= run_loop(run, results, inner, later)
             elif not run.forms:
                 advance_outside_loops(run.layers, by_name, results)
             else:
                 read = {name: None for layer in run.layers for name in layer.inputs}
                 taken = [name for name in read if name in results and name in varying]
-                given = [layer.name for layer in run.layers if layer.name in later]
-                one_by_one = functools.partial(
-                    _one_by_one, self._fixed + run.layers, by_name, taken, given
-                )
-                if chunked:
-                    one_by_one = functools.partial(in_chunks, one_by_one, chunked)
+                given = [x.name for x in run.layers if last_use.get(x.name, 0) > index]
+                own = [layer for layer, _ in run.forms]
+                one_by_one = functools.partial(_one_by_one, self._native, own, taken, given)
+                if is_chunked:
+                    everything = list(self._native.layers.values())
+                    one_by_one = functools.partial(in_chunks, one_by_one, everything)
                 stretch = Stretch(self._native, run.forms, taken, given, examples, one_by_one)
                 ys = stretch.run([results[name][0] for name in taken])
                 results.update((name, (y,)) for name, y in zip(given, ys, strict=True))
@@ -134,11 +129,12 @@ class _Planner:
 
 
 def _one_by_one(
+    native: NativeLayers,
     run: Sequence[Layer],
-    by_name: Mapping[str, Layer],
     taken: Sequence[str],
     given: Sequence[str],
     xs: list[jax.Array],
 ) -> list[Any]:
-    results = advance(run, by_name, {name: (x,) for name, x in zip(taken, xs, strict=True)})
+    results: Results = {name: (x,) for name, x in zip(taken, xs, strict=True)}
+    advance([*native.constants_of(run), *run], native.layers, results)
     return [results[name][0] for name in given]

@@ -12,8 +12,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._graph.layer import Layer, advance
-from jaxquant._graph.passes import without_unused
 from jaxquant._graph.plan.attributes import Writer, group_size
+from jaxquant._graph.plan.loans import Loan
 from jaxquant._graph.plan.native_layers import Form, NativeLayers
 from jaxquant._runtime import backend as backends
 from jaxquant._runtime.primitive import sees_whole_operands
@@ -49,19 +49,17 @@ class Stretch:
     def run(self, xs: Sequence[jax.Array]) -> list[jax.Array]:
         return _plan.bind(*vary_alike(xs), stretch=self, mapped=0, backend=backends.requested())
 
-    def attributes(self, examples: int) -> dict[str, Any]:
-        layers = self.native.layers
-        read = {
-            name for layer, _ in self.forms for name in layer.inputs
-        } - self.native.shapes.keys()
-        fixed = without_unused(list(layers.values()), read, lambda layer: layer.name)
+    def attributes(self, examples: int) -> tuple[dict[str, Any], list[Loan]]:
+        """Returns the attributes of its custom call, and the loans that they refer to."""
         constants: dict[str, Any] = {}
-        at_once(advance, fixed, layers, constants)
+        fixed = self.native.constants_of(layer for layer, _ in self.forms)
+        at_once(advance, fixed, self.native.layers, constants)
         group = group_size((form for _, form in self.forms), examples)
         writer = Writer(self.native, self.inputs, group)
+        tensors = {name: results[0] for name, results in constants.items()}
         for layer, form in self.forms:
-            writer.add(layer, form, {name: constants[name][0] for name in read})
-        return writer.attributes(self.outputs)
+            writer.add(layer, form, tensors)
+        return writer.attributes(self.outputs), writer.loans
 
 
 def _define(*xs: jax.Array, stretch: Stretch, **options: Any) -> list[jax.Array]:
@@ -116,9 +114,10 @@ def _lower_for_cpu(ctx: Any, *xs: Any, stretch: Stretch, mapped: int, backend: s
     if is_export or examples == 0 or not sees_whole_operands(ctx.module_context.axis_context):
         return _lower_definition(ctx, *xs, stretch=stretch, mapped=mapped, backend=backend)
     name = backends.AUTO if backend == backends.CUDA else backend
-    return jax.ffi.ffi_lowering(backends.PLAN_TARGET)(
-        ctx, *xs, backend=name, **stretch.attributes(examples)
-    )
+    attributes, loans = stretch.attributes(examples)
+    # A lowered program may be compiled after its Model is gone. This method is not public either.
+    ctx.module_context.add_keepalive(loans)
+    return jax.ffi.ffi_lowering(backends.PLAN_TARGET)(ctx, *xs, backend=name, **attributes)
 
 
 _plan = Primitive("jaxquant_plan")

@@ -17,7 +17,7 @@ class DepthwiseStage final : public FusedStage {
       return nullptr;
     }
     const auto stage = std::make_shared<DepthwiseStage>(step, plan, kernels, *kernel);
-    const auto sums = stage->pack(static_cast<const int8_t*>(step.operands[3].data));
+    const auto sums = stage->take_weights(step.operands[3]);
     return stage->prepare_rescaling(step, plan, kernels, sums) ? stage : nullptr;
   }
 
@@ -40,7 +40,7 @@ class DepthwiseStage final : public FusedStage {
           run < width ? 1 : std::min(some.size() / width, corners_.height - input.y());
       kernel_.convolve({at.inputs[0] + input.offset(), at.output + result.offset(),
                         corners_.pixel / stride, corners_.line / stride, results_.pixel,
-                        results_.line, run, lines, part.begin, part.end, weights_.data()},
+                        results_.line, run, lines, part.begin, part.end, weights_->data()},
                        bytes_);
       count = run * lines;
     }
@@ -48,24 +48,36 @@ class DepthwiseStage final : public FusedStage {
 
  private:
   // Gives the sum of each channel's weights.
-  std::vector<int32_t> pack(const int8_t* given) {
-    const int64_t window = windows_.width.window, stack_size = kernel_.channels * kernel_.stack;
-    const int64_t unit_size = kernel_.lines * window * kernel_.stacks * stack_size;
-    weights_ = AlignedBytes(divide_up(columns, kernel_.channels) * unit_size * kernel_.weight_size);
+  std::vector<int32_t> take_weights(const Value& weights) {
+    const auto* given = static_cast<const int8_t*>(weights.data);
+    const int64_t units = divide_up(columns, kernel_.channels);
+    share_weights(weights, &kernel_, {}, units * unit_size() * kernel_.weight_size,
+                  [&](uint8_t* packed) { pack(given, packed); });
     std::vector<int32_t> sums(columns);
+    for (int64_t tap = 0; tap < windows_.taps(); ++tap) {
+      for (int64_t i = 0; i < columns; ++i) sums[i] += given[tap * columns + i];
+    }
+    return sums;
+  }
+
+  int64_t unit_size() const {
+    return kernel_.lines * windows_.width.window * kernel_.stacks * kernel_.channels *
+           kernel_.stack;
+  }
+
+  void pack(const int8_t* given, uint8_t* packed) const {
+    const int64_t window = windows_.width.window, stack_size = kernel_.channels * kernel_.stack;
     for (int64_t tap = 0; tap < window * window; ++tap) {
       for (int line = 0; line < kernel_.lines; ++line) {
         const int64_t y = tap / window + line;
         const int64_t stack = (line * window + tap % window) * kernel_.stacks + y / kernel_.stack;
         for (int64_t i = 0; i < columns; ++i) {
-          const int64_t index = i / kernel_.channels * unit_size + stack * stack_size +
+          const int64_t index = i / kernel_.channels * unit_size() + stack * stack_size +
                                 i % kernel_.channels * kernel_.stack + y % kernel_.stack;
-          store_weight(weights_.data(), index, kernel_.weight_size, given[tap * columns + i]);
+          store_weight(packed, index, kernel_.weight_size, given[tap * columns + i]);
         }
       }
-      for (int64_t i = 0; i < columns; ++i) sums[i] += given[tap * columns + i];
     }
-    return sums;
   }
 
   void prepare(const std::optional<ByteMap>& table) override {

@@ -1,8 +1,8 @@
 // What the stages of the fused kernels share: their windows, and the way from sums to bytes.
 #pragma once
 
+#include "plan/constants.h"
 #include "plan/stage.h"
-#include "runtime/aligned.h"
 
 namespace jq {
 
@@ -61,13 +61,20 @@ class FusedStage : public Stage {
     bytes_.table = table_.data();
   }
 
+  // Takes the packed weights of any plan that has the same kernel and `sizes`, or else packs them.
+  void share_weights(const Value& given, const void* kernel, std::vector<int64_t> sizes,
+                     int64_t bytes, const std::function<void(uint8_t*)>& pack) {
+    sizes.insert(sizes.end(), {reinterpret_cast<intptr_t>(kernel), columns});
+    weights_ = arranged_constant(given.digest, sizes, bytes, pack);
+  }
+
   static void store_weight(uint8_t* weights, int64_t index, int size, int8_t weight) {
     if (size == 1) weights[index] = weight;
     if (size == 2) reinterpret_cast<int16_t*>(weights)[index] = weight;
   }
 
   const Windows windows_;
-  AlignedBytes weights_;
+  SharedBytes weights_;
   ByteStage bytes_;
 
  private:

@@ -23,7 +23,7 @@ class ProductStage final : public FusedStage {
   ProductStage(const Step& step, const ProductPlan& plan, const FusedKernels& kernels)
       : FusedStage(kProduct, step, plan, kernels),
         kernel_(*kernels.product(pixels, plan.depth)),
-        panels_(static_cast<const int8_t*>(step.operands[3].data)),
+        panels_(step.operands[3]),
         panel_bytes_(plan.panel_bytes) {
     constexpr double kWeightsPerCycle = 32;  // from the L2 cache
     pixel_step = kernel_.tile_rows, pixel_unit = 2;
@@ -42,7 +42,7 @@ class ProductStage final : public FusedStage {
       point_at(input, at.inputs[0], corners_.pixel, count, from);
       point_at(result, at.output, output.pixel, count, to);
       kernel_.multiply({from, to, count, offsets_.data(), static_cast<int64_t>(offsets_.size()),
-                        run_steps_, weights_.data(), block_bytes_, part.begin, part.end, scratch},
+                        run_steps_, weights_->data(), block_bytes_, part.begin, part.end, scratch},
                        bytes_);
     }
   }
@@ -59,7 +59,8 @@ class ProductStage final : public FusedStage {
   }
 
   const int8_t* weights_of(int64_t column) const {
-    return panels_ + column / kPanelColumns * panel_bytes_ + column % kPanelColumns * kQuad;
+    return static_cast<const int8_t*>(panels_.data) + column / kPanelColumns * panel_bytes_ +
+           column % kPanelColumns * kQuad;
   }
 
   void prepare(const std::optional<ByteMap>& table) override {
@@ -77,15 +78,19 @@ class ProductStage final : public FusedStage {
                             tap % across.window * across.dilation * input.pixel;
       for (int64_t at = 0; at < run_depth; at += kernel_.step_depth) offsets_.push_back(start + at);
     }
-    pack(windows_.taps() / run_taps, run_depth);
+    const int64_t steps = round_up(offsets_.size(), kernel_.step_multiple);
+    block_bytes_ = steps * kernel_.step_depth * kernel_.block_columns * kernel_.weight_size;
+    scratch_bytes = (steps + kernel_.step_multiple) * kernel_.scratch_per_step;
+    const int64_t runs = windows_.taps() / run_taps;
+    // Runs of whole steps pack alike, however the depth is cut into them.
+    const int64_t padded_run = run_depth % kernel_.step_depth ? run_depth : 0;
+    share_weights(panels_, &kernel_, {runs * run_depth, padded_run},
+                  divide_up(columns, kernel_.block_columns) * block_bytes_,
+                  [&](uint8_t* packed) { pack(runs, run_depth, packed); });
   }
 
-  void pack(int64_t runs, int64_t run_depth) {
+  void pack(int64_t runs, int64_t run_depth, uint8_t* packed) const {
     const FusedProduct kernel = kernel_;
-    const int64_t steps = round_up(offsets_.size(), kernel.step_multiple);
-    block_bytes_ = steps * kernel.step_depth * kernel.block_columns * kernel.weight_size;
-    scratch_bytes = (steps + kernel.step_multiple) * kernel.scratch_per_step;
-    weights_ = AlignedBytes(divide_up(columns, kernel.block_columns) * block_bytes_);
     const int depth_stride = kernel.is_depth_major ? kernel.lanes : 1;
     const int lane_stride = kernel.is_depth_major ? 1 : kernel.step_depth;
     for (int64_t column = 0; column < columns; ++column) {
@@ -93,7 +98,7 @@ class ProductStage final : public FusedStage {
       const int64_t width =
           round_up(std::min<int64_t>(kernel.block_columns, columns - column + place), kernel.lanes);
       const int8_t* from = weights_of(column);
-      uint8_t* block = weights_.data() + column / kernel.block_columns * block_bytes_;
+      uint8_t* block = packed + column / kernel.block_columns * block_bytes_;
       int64_t to = (place - lane) * kernel.step_depth + lane * lane_stride;
       for (uint64_t depth = 0, run = 0; run < static_cast<uint64_t>(runs); ++run) {
         for (int64_t left = run_depth; left > 0; to += width * kernel.step_depth) {
@@ -107,7 +112,7 @@ class ProductStage final : public FusedStage {
   }
 
   const FusedProduct& kernel_;
-  const int8_t* const panels_;  // These are borrowed until it is placed.
+  const Value panels_;  // These are borrowed until it is placed.
   const int64_t panel_bytes_;
   View corners_;
   std::vector<int64_t> offsets_;

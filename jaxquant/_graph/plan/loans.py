@@ -1,0 +1,28 @@
+"""Lends the constants of plans to native/plan/constants.h, so that no program's text holds them."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+
+from jaxquant._runtime import backend as backends
+
+
+class Loan:
+    """While it lives, a plan can be prepared from this array, which it names by `digest`.
+
+    It is pickled with the executable that needs it, and then lends the array in the new process.
+    """
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
+        if array.flags.writeable and self._array is array:  # Its owner could still change it.
+            self._array = array.copy()
+        self.shape, self.dtype = array.shape, array.dtype
+        data = self._array.reshape(-1).view(np.uint8)
+        self.digest = hashlib.sha256(data.data).hexdigest()
+        assert backends.extension is not None
+        self._handle = backends.extension.lend(self.digest, data)
+
+    def __reduce__(self) -> Any:
+        return Loan, (self._array,)
