@@ -1,6 +1,5 @@
 """Turning a float layer into what `matmul` and `conv` take."""
 
-import math
 from typing import Any
 
 import jax
@@ -13,8 +12,6 @@ from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.arguments import ArrayLike, Rule, as_floats, as_real, is_concrete
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
-from jaxquant._types.qtype import QType, reach_of
-from jaxquant.ops._layer import max_depth
 from jaxquant.ops._operands import operands_of, to_rank
 from jaxquant.ops._packing import PackedWeights, check_weights
 
@@ -22,11 +19,6 @@ _FITS_RULE = Rule(
     "bias / (scale of x * scale of w)", "within int32", lambda v: (v >= -(2.0**31)) & (v < 2.0**31)
 )
 _FITS_WIDE_RULE = Rule(_FITS_RULE.name, "within 48 bits", lambda v: abs(v) < 2.0**47)
-_ROOM_RULE = Rule(
-    "bias / (scale of x * scale of w), with the greatest sum of w added,",
-    "within int32 (give w a greater scale)",
-    lambda v: v < 2.0**31,
-)
 _VARIANCE_RULE = Rule("variance + epsilon", "positive", lambda v: v > 0)
 
 
@@ -39,8 +31,7 @@ def quantize_bias(bias: ArrayLike, x: QArray | QParams, w: QArray | QParams | Pa
         bias: Floats, one per output channel.
         x: The layer's input, or its per-tensor parameters. If the input's scale varies by row or
             by example, so does the result.
-        w: The layer's weights, or their parameters. Given the weights, it also refuses a bias
-            that could overflow int32 together with their sum.
+        w: The layer's weights, or their parameters.
 
     Example:
         >>> ops.quantize_bias([1.0, 1.0], QParams(0.5), QParams([0.25, 0.1], axis=-1))
@@ -61,26 +52,8 @@ def quantize_bias(bias: ArrayLike, x: QArray | QParams, w: QArray | QParams | Pa
         _FITS_WIDE_RULE.enforce(steps)
         return np.asarray(steps).astype(np.int64)
     check(_FITS_RULE, steps)
-    if x.qtype.bits <= 8 and not isinstance(w, QParams):
-        _check_room(steps, x.qtype, w)
     codes = jnp.clip(jnp.nan_to_num(steps), INT32_MIN, 2.0**31 - 128).astype(np.int32)
     return jnp.where(steps >= 2.0**31, INT32_MAX, codes)
-
-
-def _check_room(steps: jax.Array, of_input: QType, w: QArray | PackedWeights) -> None:
-    """Refuses a bias that could overflow int32 when a sum of these weights is added to it."""
-    # Only a convolution sums over further axes. A QArray that is too deep for one is a stack.
-    is_stack = isinstance(w, QArray) and math.prod(w.shape[:-1]) > max_depth(of_input, w.qtype)
-    summed = w.shape[-2:-1] if is_stack else w.shape[:-1]
-    bound = math.prod(summed) * reach_of(of_input) * reach_of(w.qtype)
-    if is_concrete(steps) and not (abs(np.asarray(steps)) > INT32_MAX - bound).any():
-        return
-    q = w.unpack() if isinstance(w, PackedWeights) else w
-    codes, _, zero_point = operands_of(q)
-    magnitudes = abs(codes.astype(np.float32) - zero_point.astype(np.float32))
-    by_column = magnitudes.sum(tuple(range(q.ndim - 1 - len(summed), q.ndim - 1)))
-    greatest_sums = by_column.reshape(-1, q.shape[-1]).max(0, initial=0) * reach_of(of_input)
-    check(_ROOM_RULE, abs(steps) + to_rank(greatest_sums, max(steps.ndim, 1)))
 
 
 def _scale_of(name: str, source: Any) -> jax.Array:
