@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxquant._graph.batches import in_chunks
 from jaxquant._graph.layer import Layer, evaluate, with_params
@@ -22,8 +23,9 @@ from jaxquant._types.qparams import Shape
 
 Runner = Callable[[list[Any], tuple[str, ...]], tuple[Any, ...]]
 
-# A smaller array is compiled in, since passing it would take about as long as using it.
-_MIN_ARGUMENT_BYTES = 2**18
+# Passing a small array takes about as long as using it. So the smallest are compiled in, up to this
+# many bytes or this share of the model in all.
+_MAX_COMPILED_BYTES, _MAX_COMPILED_SHARE = 2**18, 1 / 32
 
 
 def runner_of(layers: tuple[Layer, ...]) -> Runner:
@@ -47,11 +49,11 @@ class _FixedWeights:
         self._native = native = NativeLayers(layers)
         leaves, structure = jax.tree.flatten(layers)
         owners = [layer for layer in layers for _ in jax.tree.leaves(layer)]
-        self._large = {
-            index: (owner, leaf)
-            for index, (owner, leaf) in enumerate(zip(owners, leaves, strict=True))
-            if getattr(leaf, "nbytes", 0) >= _MIN_ARGUMENT_BYTES
-        }
+        sizes = [getattr(leaf, "nbytes", 0) for leaf in leaves]
+        order = np.argsort(sizes, kind="stable")
+        room = max(_MAX_COMPILED_BYTES, _MAX_COMPILED_SHARE * sum(sizes))
+        large = order[np.cumsum(np.take(sizes, order)) > room].tolist()
+        self._large = {index: (owners[index], leaves[index]) for index in large}
         self._arguments: dict[tuple[Any, bool], dict[int, jax.Array]] = {}
 
         def model(arguments: dict[int, jax.Array], inputs: list[Any], names: Any) -> Any:
@@ -66,31 +68,35 @@ class _FixedWeights:
         return self._compiled(self._arguments_for(inputs) if self._large else {}, inputs, names)
 
     def _arguments_for(self, inputs: list[Any]) -> dict[int, jax.Array]:
-        """Returns the large arrays that no plan takes, on the device of the inputs.
+        """Returns the large arrays that no plan takes, on the devices of the inputs.
 
-        Inside a transformation or across devices there are none, and JAX treats those arrays as it
-        treats any others that a function closes over.
+        Inside a transformation there are none, and JAX treats those arrays as it treats any others
+        that a function closes over.
         """
         arrays = jax.tree.leaves(inputs)
-        if not all(isinstance(x, jax.Array) and _is_on_one_device(x) for x in arrays):
+        if not all(isinstance(x, jax.Array) and is_concrete(x) for x in arrays):
             return {}
-        (device,) = max(arrays, key=lambda x: x.committed).devices()
-        has_plans = device.platform == "cpu" and backends.requested() != backends.JNP
-        if (device, has_plans) not in self._arguments:
+        sharding = max(arrays, key=lambda x: x.committed).sharding
+        device, *others = sharding.device_set
+        if others and not isinstance(sharding, jax.NamedSharding):
+            return {}
+        place = jax.NamedSharding(sharding.mesh, jax.P()) if others else device
+        has_plans = not others and device.platform == "cpu" and backends.requested() != backends.JNP
+        if (place, has_plans) not in self._arguments:
             with jax.ensure_compile_time_eval():
-                self._arguments[device, has_plans] = {
-                    index: _on_device(leaf, device)
+                self._arguments[place, has_plans] = {
+                    index: jax.device_put(leaf, place) if others else _on_device(leaf, device)
                     for index, (owner, leaf) in self._large.items()
                     if not (has_plans and self._native.form_of(owner))
                 }
-        return self._arguments[device, has_plans]
+        return self._arguments[place, has_plans]
 
 
 def _on_device(array: Any, device: Any) -> jax.Array:
-    """Copies the array if it lies elsewhere. The copy is not committed to the device."""
-    if isinstance(array, jax.Array) and array.devices() == {device}:
+    """Returns the array on that device, but not committed to it, so that it binds no program."""
+    if isinstance(array, jax.Array) and array.devices() == {device} and not array.committed:
         return array
-    with jax.default_device(device):
+    with jax.default_device(device), jax.set_mesh(None):
         return jnp.asarray(jax.device_get(array))
 
 

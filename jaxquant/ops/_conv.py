@@ -10,7 +10,15 @@ from jaxquant._types.arguments import ArrayLike
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.ops._clamp import Activation
-from jaxquant.ops._layer import Target, as_bias, as_finish, check_depth, check_rows, run_layer
+from jaxquant.ops._layer import (
+    Target,
+    as_bias,
+    as_finish,
+    check_depth,
+    check_room,
+    check_rows,
+    run_layer,
+)
 from jaxquant.ops._operands import operands_of, require_shared, to_rank
 from jaxquant.ops._packing import Weights, as_groups, check_weights
 from jaxquant.ops._window import Padding, Sizes, Windows, as_windows, patches, spatial_rank
@@ -74,6 +82,7 @@ def conv(
     windows = as_windows(x.shape[-rank - 1 : -1], w.shape[:rank], strides, padding, dilation)
     params, finish = as_finish(to, activation, rounding)
     biases = as_bias(bias, _result_shape(x, w, windows), x)
+    check_room(biases, x, w, rank + 1)
     return _conv(x, w, biases, params, windows=windows, groups=groups, finish=finish)
 
 

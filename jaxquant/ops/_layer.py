@@ -1,5 +1,6 @@
 """What `matmul` and `conv` share: their weights, their bias and the kinds of result."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,13 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxquant._primitives.checks import check_params, check_qarray
+from jaxquant._primitives.checks import check, check_params, check_qarray
 from jaxquant._types.arguments import (
     FLOAT_DTYPES,
+    Rule,
     as_choice,
     as_dtype,
     as_integers,
     as_numbers,
+    is_concrete,
     is_integer,
 )
 from jaxquant._types.qarray import QArray
@@ -33,6 +36,11 @@ Target = QParams | DTypeLike
 
 # The kernels' limit, which bounds their scratch memory.
 _MAX_DEPTH = 2**17
+_ROOM_RULE = Rule(
+    "bias plus the greatest sum that the weights can give",
+    "within int32 (give the weights a greater scale)",
+    lambda total: total < 2.0**31,
+)
 
 
 class Finish(NamedTuple):
@@ -76,6 +84,29 @@ def check_depth(depth: Any, a: QType, b: QType) -> None:
             f"the depth of a product of {a} and {b} must be at most {limit}, or its sum could "
             f"overflow int32, got {depth}; split the contraction, or use narrower types"
         )
+
+
+def check_room(bias: Any, x: QArray | QParams, w: Weights, axes: int) -> None:
+    """Refuses an int32 bias that could overflow together with a sum of the weights.
+
+    Each sum runs over `axes` axes before the last of `w`. In a shallow product the bias saturates
+    instead, which changes the total by less than 1%.
+    """
+    summed = w.shape[-1 - axes : -1] or w.shape
+    bound = math.prod(summed) * reach_of(x.qtype) * reach_of(w.qtype)
+    if bias is None or x.qtype.bits > 8 or not isinstance(bound, int):
+        return
+    # A traced bias is taken to be as small as `convert` makes it, which saves tracing the rest.
+    greatest = abs(np.asarray(bias, np.int64)).max(initial=0) if is_concrete(bias) else 2**30
+    if bound < 2**24 or greatest + bound < 2**31:
+        return
+    codes, _, zero_point = operands_of(w.unpack() if isinstance(w, PackedWeights) else w)
+    magnitudes = abs(codes.astype(np.float32) - zero_point.astype(np.float32))
+    columns = w.shape[-1] if len(w.shape) > 1 else 1
+    sums = magnitudes.reshape(-1, math.prod(summed), columns).sum(1).max(0) * reach_of(x.qtype)
+    check(
+        _ROOM_RULE, abs(bias.astype(np.float32)).reshape(-1, *bias.shape[-1:] or [1]) + sums[None]
+    )
 
 
 def as_bias(bias: Any, shape: Shape, x: QArray) -> Any:

@@ -12,6 +12,7 @@ from jaxquant._calibration.dynamic import quantize_dynamic
 from jaxquant._types.arguments import ArrayLike, Rule, as_floats
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM8, QSYMM16
+from jaxquant.ops._layer import check_room
 from jaxquant.ops._lstm import QLSTM, as_clip
 from jaxquant.ops._preparation import quantize_bias
 
@@ -95,6 +96,8 @@ def quantize_lstm(
     weights = [quantize_dynamic(matrix, QSYMM8) for matrix in w]
     options: dict[str, Any] = dict(clips)
     biases = [quantize_bias(row, input, q) for row, q in zip(b, weights, strict=True)]
+    for row, q in zip(biases, weights, strict=True):
+        check_room(row, input, q, 1)
     if peep is not None:
         options["peephole"] = [quantize_dynamic(row, QSYMM16) for row in peep]
     if norm is not None:

@@ -18,6 +18,7 @@ from jaxquant.ops._layer import (
     as_bias,
     as_finish,
     check_depth,
+    check_room,
     check_rows,
     run_layer,
 )
@@ -64,7 +65,8 @@ def matmul(
         require_shared("b", b, [max(b.ndim - 2, 0)], fits)
     check_depth(a.shape[-1], a.qtype, b.qtype)
     params, finish = as_finish(to, activation, rounding)
-    return _matmul(a, b, as_bias(bias, shape, a), params, finish=finish)
+    check_room(bias := as_bias(bias, shape, a), a, b, 1)
+    return _matmul(a, b, bias, params, finish=finish)
 
 
 def _of_floats(a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any) -> jax.Array:

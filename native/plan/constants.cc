@@ -53,9 +53,15 @@ std::shared_ptr<Arranged> find_or_add(const ArrangementKey& key) {
   return found;
 }
 
+size_t checksum_of(const LentBytes& bytes) {
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(bytes.data), static_cast<size_t>(bytes.size)});
+}
+
 }  // namespace
 
 Loan::Loan(std::string digest, LentBytes bytes) {
+  bytes.checksum = checksum_of(bytes);
   Constants& constants = Constants::get();
   const std::lock_guard lock(constants.loans_mutex);
   entry_ = constants.loans.emplace(std::move(digest), bytes);
@@ -70,9 +76,10 @@ Loan::~Loan() {
 Borrower::Borrower() : lock_(Constants::get().loans_mutex) {}
 
 std::optional<LentBytes> Borrower::find(std::string_view digest) const {
-  const auto& loans = Constants::get().loans;
-  const auto found = loans.find(digest);
-  return found == loans.end() ? std::nullopt : std::optional(found->second);
+  for (auto [loan, end] = Constants::get().loans.equal_range(digest); loan != end; ++loan) {
+    if (checksum_of(loan->second) == loan->second.checksum) return loan->second;
+  }
+  return std::nullopt;
 }
 
 SharedBytes arranged_constant(std::string_view digest, const std::vector<int64_t>& arrangement,

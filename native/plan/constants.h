@@ -20,6 +20,7 @@ namespace jq {
 struct LentBytes {
   const uint8_t* data;
   int64_t size;
+  size_t checksum = 0;  // It shows whether the owner has changed the bytes in place since.
 };
 
 // Offers the bytes under their digest for as long as it lives.
@@ -38,6 +39,7 @@ class Borrower {
  public:
   Borrower();
 
+  // Passes over any loan whose bytes no longer are those of the digest.
   std::optional<LentBytes> find(std::string_view digest) const;
 
  private:

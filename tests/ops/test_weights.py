@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export
+from jax.experimental import checkify
 from samples import assert_same, centred, random_qarray
 
 import jaxquant as jq
@@ -67,10 +68,26 @@ def test_fold_batch_norm():
     )
 
 
-@pytest.mark.parametrize("form", [lambda w: w, ops.pack, lambda w: ops.reshape(w, (2, 2, -1, 2))])
-def test_quantize_bias_leaves_room_for_the_sum(form):
-    x = jq.QParams(1.0)
-    w = form(jq.QArray(np.full((60000, 2), [127, 1], np.int8), jq.QParams(1.0, qtype=jq.QSYMM8)))
-    assert ops.quantize_bias([2e8, 2e9], x, w).tolist() == [2e8, 2e9]
-    with pytest.raises(ValueError, match="greatest sum of w added, must be within int32"):
-        ops.quantize_bias([-3e8, 0], x, w)
+DEEP = jq.QArray(np.full((60000, 2), [127, 1], np.int8), jq.QParams(1.0, qtype=jq.QSYMM8))
+ONES = jq.QArray(np.full((1, 60000), 127, np.int8), jq.QParams(1.0, -128))
+IMAGE, FILTERS = ops.reshape(ONES, (1, 2, 2, -1)), ops.reshape(DEEP, (2, 2, -1, 2))
+DEEP_PRODUCTS = {
+    "matmul": lambda bias: ops.matmul(ONES, DEEP, bias=bias, to=np.int32),
+    "packed": lambda bias: ops.matmul(ONES, ops.pack(DEEP), bias=bias, to=np.int32),
+    "conv": lambda bias: ops.conv(IMAGE, FILTERS, padding="VALID", bias=bias, to=np.int32),
+    "conv_transpose": lambda bias: ops.conv_transpose(
+        IMAGE, FILTERS, padding="VALID", bias=bias, to=np.int32
+    )[:, 1, 1],
+}
+
+
+@pytest.mark.parametrize("name", DEEP_PRODUCTS)
+def test_a_product_refuses_a_bias_that_could_overflow_with_its_sum(name):
+    product, fitting = DEEP_PRODUCTS[name], np.int32([2e8, 2e9])
+    assert (
+        product(fitting).ravel().tolist() == (fitting + 60000 * 255 * np.array([127, 1])).tolist()
+    )
+    with pytest.raises(ValueError, match="greatest sum that the weights can give must be within"):
+        product(np.int32([3e8, 0]))
+    error, _ = checkify.checkify(jax.jit(product))(np.int32([3e8, 0]))
+    assert "greatest sum that the weights can give" in error.get()

@@ -94,9 +94,22 @@ def test_weights_that_no_plan_takes_are_arguments(kernels, overrides, tmp_path):
 def test_weights_on_another_device_follow_the_input():
     model, x, expected = new_case("dense", overrides={"*": "float"})
     first, second = jax.devices("cpu")[:2]
-    found = jax.device_put(model, first)(jax.device_put(x, second))
+    model = jax.device_put(model, first)
+    found = model(jax.device_put(x, second))
     assert found.values.devices() == {second}
     assert_same(found.dequantize(), expected)
+    with jax.set_mesh(jax.make_mesh((2,), ("batch",), devices=[first, second])):
+        assert_same(model(x).dequantize(), expected)
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_on_a_mesh_all_weights_are_arguments(axis_type, tmp_path):
+    model, x, expected = new_case("dense")
+    mesh = jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu")[:2])
+    with dumped_programs(tmp_path):
+        found = model(jax.device_put(x, jax.NamedSharding(mesh, jax.P("batch"))))
+    assert_same(found.dequantize(), expected)
+    assert 0 < max(file.stat().st_size for file in tmp_path.iterdir()) < model.nbytes / 2
 
 
 def test_a_dropped_model_frees_its_arrays():
@@ -120,12 +133,14 @@ def test_a_lowered_program_outlives_its_model():
     assert arranged_bytes() == before
 
 
-def test_a_model_keeps_the_numpy_weights_that_it_first_ran_with():
+def test_weights_that_are_changed_in_place_reach_no_program():
     model, x, expected = new_case("dense", seed=3)
     writable = jax.tree.map(np.array, model)
     writable(x[:1]).values.block_until_ready()
     max(jax.tree.leaves(writable), key=np.size)[:] = 0
     with jq.use_backend("portable"):  # It has another layout, which is yet to be prepared.
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="changed in place"):
+            writable(x).values.block_until_ready()
         assert_same(model(x).dequantize(), expected)
 
 

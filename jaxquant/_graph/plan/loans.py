@@ -16,8 +16,6 @@ class Loan:
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
-        if array.flags.writeable and self._array is array:  # Its owner could still change it.
-            self._array = array.copy()
         self.shape, self.dtype = array.shape, array.dtype
         data = self._array.reshape(-1).view(np.uint8)
         self.digest = hashlib.sha256(data.data).hexdigest()
