@@ -10,6 +10,9 @@ def targets(platform: str) -> dict[str, object]:
 def plan_target() -> dict[str, object]:
     """The capsules of the plan's handlers, by stage."""
 
+def plan_operators() -> dict[str, dict[str, bool]]:
+    """The operands of each operator that a plan takes, in order, and whether each may vary."""
+
 def lend(digest: str, array: np.ndarray) -> object:
     """Lets plans read an array of bytes under its digest, for as long as the result lives."""
 

@@ -46,6 +46,16 @@ NB_MODULE(_native, module) {
     handlers["execute"] = nb::capsule(jq::plan_target.execute);
     return handlers;
   });
+  module.def("plan_operators", [] {
+    nb::dict found;
+    for (const jq::Operator& op : jq::operators()) {
+      nb::dict operands;
+      for (const jq::Operand& operand : op.operands)
+        operands[operand.name.data()] = operand.is_data;
+      if (op.uses & jq::Operator::kStep) found[op.name.data()] = operands;
+    }
+    return found;
+  });
   module.def("lend", lend);
   module.def("arranged_bytes", jq::arranged_bytes);
   module.def("plan_counts", [] {

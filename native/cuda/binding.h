@@ -17,11 +17,25 @@ inline void check_launches() {
   }
 }
 
-// The attribute `backend` names an instruction set, which means nothing here.
-inline ffi::Ffi* bind_cuda(const char* name, size_t operands, size_t results,
-                           void (*handler)(cudaStream_t, const CustomCall&)) {
-  return bind<ffi::PlatformStream<cudaStream_t>>(name, operands, results, handler,
-                                                 {ffi::Traits::kCmdBufferCompatible});
+// The attribute `backend` names an instruction set, which means nothing here. The operators that
+// check a call's operands get the portable one.
+inline ffi::Ffi* bind_cuda(const Operator& op, void (*handler)(cudaStream_t, const jq::Call&)) {
+  const auto serve = [&op, handler](cudaStream_t stream, const Attributes& attributes,
+                                    Tensors operands, Tensors results) {
+    handler(stream,
+            {op, operands, results, attributes.options_of(op), find_backend("portable"), 1});
+  };
+  return bind<ffi::PlatformStream<cudaStream_t>>(op, serve, {ffi::Traits::kCmdBufferCompatible});
 }
+
+// Lists a target that has the operands of the named operator.
+#define JQ_CUDA_TARGET_AS(target, name, ...)                                           \
+  [[maybe_unused]] const void* const name##_handler = targets["cuda"][target] =        \
+      reinterpret_cast<void*>(+[](XLA_FFI_CallFrame* frame) {                          \
+        static const ffi::Ffi* handler = bind_cuda(find_operator(#name), __VA_ARGS__); \
+        return handler->Call(frame);                                                   \
+      })
+#define JQ_CUDA_TARGET(name, ...) \
+  JQ_CUDA_TARGET_AS(find_operator(#name).target(), name, __VA_ARGS__)
 
 }  // namespace jq::cuda

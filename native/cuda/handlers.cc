@@ -1,10 +1,6 @@
 // The CUDA handlers of the targets in native/xla that have a kernel here.
 #include "cuda/api.h"
 #include "cuda/binding.h"
-#include "operators/dequantize.h"
-#include "operators/output_stage.h"
-#include "operators/quantize.h"
-#include "operators/requantize.h"
 
 namespace jq::cuda {
 namespace {
@@ -51,10 +47,9 @@ void run(cudaStream_t stream, Select select, Tensors operands, Tensor result, Co
 }
 
 // Serves the operators whose operands are one input and then its parameters.
-template <Launch (*kSelect)(const Call&), const Signature& kSignature, bool kMakesCodes = true>
-void unary(cudaStream_t stream, const CustomCall& call) {
-  checked(call.in.after(1), kSignature);
-  run(stream, kSelect, call.in, call.out[0], kMakesCodes ? call.code_options() : CodeOptions{});
+template <Launch (*kSelect)(const Call&)>
+void unary(cudaStream_t stream, const jq::Call& call) {
+  run(stream, kSelect, call.operands, call.result(), call.options);
 }
 
 // The two last results take the place of parameters.
@@ -68,27 +63,27 @@ void measure(cudaStream_t stream, Select select, Tensor x, Tensors found, Tensor
   run(stream, select, {operands, std::size(operands)}, result, options);
 }
 
-void extent(cudaStream_t stream, const CustomCall& call) {
-  checked(call.out, {{"a result", kFloat}, {"a result", kFloat}});
-  measure(stream, select_extent, call.in[0], call.out, call.in[0], {});
+void extent(cudaStream_t stream, const jq::Call& call) {
+  for (const Tensor& result : call.results) require_type(result, kFloat, "a result");
+  measure(stream, select_extent, call.input(), call.results, call.input(), {});
 }
 
-void quantize_dynamic(cudaStream_t stream, const CustomCall& call) {
+void quantize_dynamic(cudaStream_t stream, const jq::Call& call) {
   const auto select = [&](const Call& made) {
-    return select_quantize_dynamic(made, call.get<bool>("symmetric"));
+    return select_quantize_dynamic(made, call.options.symmetric);
   };
-  measure(stream, select, call.in[0], checked(call.out.after(1), kDequantizeSignature), call.out[0],
-          call.code_options());
+  const Tensors chosen = call.results.after(1);
+  require_type(chosen[0], kFloat, "scale"), require_type(chosen[1], kInt, "zero_point");
+  measure(stream, select, call.input(), chosen, call.result(), call.options);
 }
 
-JQ_TARGET(cuda, jaxquant_quantize_v1, 3, 1, unary<select_quantize, kQuantizeSignature>);
-JQ_TARGET(cuda, jaxquant_fake_quantize_v1, 3, 1, unary<select_fake_quantize, kQuantizeSignature>);
-JQ_TARGET(cuda, jaxquant_dequantize_v1, 3, 1,
-          unary<select_dequantize, kDequantizeSignature, false>);
-JQ_TARGET(cuda, jaxquant_requantize_v1, 5, 1, unary<select_requantize, kRequantizeSignature>);
-JQ_TARGET(cuda, jaxquant_output_stage_v1, 7, 1, unary<select_output_stage, kOutputStageSignature>);
-JQ_TARGET(cuda, jaxquant_extent_v1, 1, 2, extent);
-JQ_TARGET(cuda, jaxquant_quantize_dynamic_v1, 1, 3, quantize_dynamic);
+JQ_CUDA_TARGET(quantize, unary<select_quantize>);
+JQ_CUDA_TARGET(fake_quantize, unary<select_fake_quantize>);
+JQ_CUDA_TARGET(dequantize, unary<select_dequantize>);
+JQ_CUDA_TARGET(requantize, unary<select_requantize>);
+JQ_CUDA_TARGET(output_stage, unary<select_output_stage>);
+JQ_CUDA_TARGET(extent, extent);
+JQ_CUDA_TARGET(quantize_dynamic, quantize_dynamic);
 
 }  // namespace
 }  // namespace jq::cuda

@@ -61,13 +61,8 @@ inline FloatRowsPlan prepare_float_rows(const Kernels& kernels, int64_t threads,
   constexpr int64_t kCyclesPerCode = 2, kCodesPerStep = 4096;
   const Shape shape = result.shape;
   require_elements(result);
-  require(in.count == FloatRowsPlan::kFirstVector + (normalization ? 2 : 1) && shape.count > 0,
-          "the operands do not fit");
-  require(in[0].type < kInt && result.type < kInt, "the input and the result must be codes");
-  checked(in.after(1).first(4), {{"input scale", kFloat},
-                                 {"input zero_point", kInt},
-                                 {"scale", kFloat},
-                                 {"zero_point", kFloat}});
+  require(shape.count > 0 && in.begin()->type < kInt && result.type < kInt,
+          "the input and the result must be rows of codes");
   FloatRowsPlan plan;
   plan.kernels = &kernels, plan.normalization = normalization, plan.count = in.count;
   plan.input = in[0].type, plan.output = result.type, plan.range = checked(range, result.type);
@@ -75,7 +70,6 @@ inline FloatRowsPlan prepare_float_rows(const Kernels& kernels, int64_t threads,
   plan.row_bytes = plan.size * result.item_size();
   for (size_t i = 0; i < in.count; ++i) {
     const bool is_vector = i >= FloatRowsPlan::kFirstVector;
-    if (is_vector) require_type(in[i], kFloat, "a vector");
     require_broadcasts(in[i].shape, shape);
     require(in[i].shape.back() == (i == 0 || is_vector ? plan.size : 1),
             "a last axis does not fit");

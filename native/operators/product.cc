@@ -55,23 +55,22 @@ void lay_out(ProductPlan& plan, const ProductOperands& given, Shape shape) {
   for (const Shape operand : {input, weights})
     require_broadcasts(operand.first(leading), shape.first(leading));
   // The operand must not vary along the axes from `first` up to `end`.
-  const auto view = [&](Parameter& made, Tensor operand, Type type, Shape over, size_t first = 0,
+  const auto view = [&](Parameter& made, Tensor operand, Shape over, size_t first = 0,
                         size_t end = 0) {
-    require_type(operand, type, "a parameter");
     require_broadcasts(operand.shape, shape);
     for (; first < end; ++first) {
       require(operand.shape[first] == 1, "a parameter varies along an axis that is summed");
     }
     new (&made) Parameter(operand, over);  // An assignment would copy a kilobyte.
   };
-  view(plan.input_scale, given.input_scale, kFloat, rows, leading + 1, rank);
-  view(plan.input_zero_point, given.input_zero_point, kInt, rows, leading + 1, rank);
-  view(plan.weight_scale, given.weight_scale, kFloat, shape, leading, rank - 1);
-  view(plan.weight_zero_point, given.weight_zero_point, kInt, shape, leading, rank - 1);
-  view(plan.bias, given.bias, kInt, shape);
-  if (plan.input_size > 1) view(plan.bias_high, given.bias_high, kInt, shape);
-  view(plan.scale, given.scale, kFloat, shape);
-  view(plan.zero_point, given.zero_point, kFloat, shape);
+  view(plan.input_scale, given.input_scale, rows, leading + 1, rank);
+  view(plan.input_zero_point, given.input_zero_point, rows, leading + 1, rank);
+  view(plan.weight_scale, given.weight_scale, shape, leading, rank - 1);
+  view(plan.weight_zero_point, given.weight_zero_point, shape, leading, rank - 1);
+  view(plan.bias, given.bias, shape);
+  if (plan.input_size > 1) view(plan.bias_high, given.bias_high, shape);
+  view(plan.scale, given.scale, shape);
+  view(plan.zero_point, given.zero_point, shape);
 
   size_t batch_axes = 0;
   for (size_t axis = 0; axis < leading; ++axis) {

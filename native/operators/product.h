@@ -18,18 +18,13 @@ struct ProductOperands {
   Tensor input_scale, input_zero_point, weights, weight_scale, weight_zero_point;
   Tensor bias, scale, zero_point;
   Tensor bias_high;  // Only an input of int16 has it. The whole bias is `bias + 2^32 * bias_high`.
-
-  static ProductOperands of(Tensors in) {
-    require((in[0].type == Type::kInt16) == (in.count == 10), "the input has the wrong dtype");
-    return {in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7], in[8], in.back()};
-  }
 };
 
 struct ProductOptions : CodeOptions {
-  WindowOptions windows;
-  int64_t groups;
-  WeightFormat format;
-  float low, high;  // These are the activation's real bounds.
+  WindowOptions windows = {};
+  int64_t groups = 1;
+  WeightFormat format = WeightFormat::kHwio;
+  float low = 0, high = 0;  // These are the activation's real bounds.
 };
 
 // Its scratch memory is bounded for each thread, whatever the number of rows and columns.

@@ -3,9 +3,14 @@
 
 #include <cstring>
 
-#include "operators/extent.h"
+#include "runtime/reduction.h"
 
 namespace jq {
+
+// Measures how far the finite floats reach above and below zero.
+inline ReductionPlan prepare_extent(const Kernels& kernels, Spec x, Spec above, Spec below) {
+  return {kernels.extent(x.type), Combine::kMax, x, {x}, {}, {}, {above, below}};
+}
 
 struct QuantizeDynamicPlan {
   // So many elements are measured and then quantized while they are in the L2 cache.

@@ -44,7 +44,6 @@ struct ResizePlan {
 };
 
 inline const Blend* checked_blends(Tensor given, int64_t count, int64_t size) {
-  require_type(given, kInt, "a blend");
   require(given.size() == 3 * count, "the blends do not match the result");
   const auto* blends = static_cast<const Blend*>(given.data);
   for (const auto [first, second, weight] : Span<Blend>{blends, static_cast<size_t>(count)}) {

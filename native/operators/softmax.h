@@ -35,11 +35,9 @@ inline SoftmaxPlan prepare_softmax(const Kernels& kernels, Spec codes, Tensor ta
   const Shape shape = result.shape;
   require(codes.shape == shape, "the codes must have the result's shape");
   require_elements(result);
-  require_type(tables, kInt, "the table");
   require_tables(tables.shape, shape);
   const auto* entries = static_cast<const int32_t*>(tables.data);
   require(*std::min_element(entries, entries + tables.size()) >= 0, "an exponential is negative");
-  checked(parameters, {{"exponent step", kFloat}, {"scale", kFloat}, {"zero_point", kFloat}});
   const Shape rows = shape.first(shape.count - 1);
   SoftmaxPlan plan;
   plan.kernel = required(kernels.softmax(result.type, options.rounding, logarithm));

@@ -24,7 +24,6 @@ struct TakeRowsPlan {
 
 // The table's rows lie along its second axis, after one of size 1.
 inline TakeRowsPlan prepare_take_rows(Spec ids, Spec table, Spec result) {
-  require_type(ids, kInt, "the ids");
   require_type(table, result.type, "the table");
   require(table.shape.count >= 2 && table.shape[0] == 1 &&
               result.size() == ids.size() * (table.size() / table.shape[1]),

@@ -9,20 +9,21 @@
 namespace jq {
 
 struct WeightScaleOperands {
-  const float *weights, *bias, *input_scale, *weight_scale, *result_scale;
+  Tensor weights, bias, input_scale, weight_scale, result_scale;
 };
 
 struct WeightScalePlan {
   int64_t rows, columns, scales;
+  const float *weights, *biases, *given_scales;
+  float input_scale, result_scale;
 
   // `check` becomes NaN if a weight or a bias is not finite, and else zero.
-  void run(const WeightScaleOperands& given, float* scale, int32_t* steps, float* check) const {
+  void run(float* scale, int32_t* steps, float* check) const {
     constexpr int64_t kStrip = 256;  // The columns whose bits are gathered in one pass.
     constexpr int32_t kMagnitude = 0x7fffffff, kInfinity = 0x7f800000, kLeastNormal = 0x00800000;
-    const float input_scale = *given.input_scale;
     const auto finish = [&](int64_t index, int32_t greatest, float bias) {
-      const float fitting = *given.result_scale / (128 * input_scale);
-      const float chosen = given.weight_scale[index], least = bias * 0x1p-30f / input_scale;
+      const float fitting = result_scale / (128 * input_scale);
+      const float chosen = given_scales[index], least = bias * 0x1p-30f / input_scale;
       scale[index] = std::max(greatest < kLeastNormal ? std::min(chosen, fitting) : chosen, least);
     };
     // The bits of magnitudes are ordered as the magnitudes are, with NaN above all.
@@ -33,13 +34,13 @@ struct WeightScalePlan {
       const int64_t count = std::min(kStrip, columns - first);
       int32_t greatest[kStrip] = {};
       for (int64_t row = 0; row < rows; ++row) {
-        const float* weights = given.weights + row * columns + first;
+        const float* line = weights + row * columns + first;
         for (int64_t i = 0; i < count; ++i) {
-          greatest[i] = std::max(greatest[i], __builtin_bit_cast(int32_t, weights[i]) & kMagnitude);
+          greatest[i] = std::max(greatest[i], __builtin_bit_cast(int32_t, line[i]) & kMagnitude);
         }
       }
       for (int64_t i = 0; i < count; ++i) {
-        const float bias = std::abs(given.bias[first + i]);
+        const float bias = std::abs(biases[first + i]);
         if (greatest[i] >= kInfinity || !std::isfinite(bias)) *check = NAN;
         greatest_weight = std::max(greatest_weight, greatest[i]);
         greatest_bias = std::max(greatest_bias, bias);
@@ -50,27 +51,32 @@ struct WeightScalePlan {
     for (int64_t column = 0; column < columns; ++column) {
       constexpr float kMaxSteps = 0x1p31f - 128;  // This is the greatest float in an int32.
       const float step = input_scale * scale[scales == columns ? column : 0];
-      const float count = std::nearbyint(given.bias[column] / step);
+      const float count = std::nearbyint(biases[column] / step);
       steps[column] = std::isnan(count) ? 0 : std::clamp(count, -kMaxSteps, kMaxSteps);
     }
   }
 };
 
-inline WeightScalePlan prepare_weight_scale(Tensors operands, Spec scale, Spec steps, Spec check) {
-  checked(operands, {{"w", kFloat},
-                     {"bias", kFloat},
-                     {"input_scale", kFloat},
-                     {"weight_scale", kFloat},
-                     {"result_scale", kFloat}});
+inline WeightScalePlan prepare_weight_scale(const WeightScaleOperands& given, Spec scale,
+                                            Spec steps, Spec check) {
   require(scale.type == kFloat && steps.type == kInt && check.type == kFloat,
           "a result has the wrong dtype");
-  require(operands[0].shape.count == 2, "the weights must be a matrix");
-  const int64_t rows = operands[0].shape[0], columns = operands[0].shape[1], scales = scale.size();
-  require(operands[1].size() == columns && steps.size() == columns &&
-              operands[3].size() == scales && (scales == 1 || scales == columns) &&
-              operands[2].size() == 1 && operands[4].size() == 1 && check.size() == 1,
+  const Shape shape = given.weights.shape;
+  require(shape.count == 2, "the weights must be a matrix");
+  const int64_t columns = shape.back(), scales = scale.size();
+  require(given.bias.size() == columns && steps.size() == columns &&
+              given.weight_scale.size() == scales && (scales == 1 || scales == columns) &&
+              given.input_scale.size() == 1 && given.result_scale.size() == 1 && check.size() == 1,
           "the shapes do not match the weights");
-  return {rows, columns, scales};
+  const auto floats = [](Tensor operand) { return static_cast<const float*>(operand.data); };
+  return {shape[0],
+          columns,
+          scales,
+          floats(given.weights),
+          floats(given.bias),
+          floats(given.weight_scale),
+          *floats(given.input_scale),
+          *floats(given.result_scale)};
 }
 
 }  // namespace jq

@@ -47,9 +47,7 @@ inline WideSoftmaxPlan prepare_wide_softmax(const Kernels& kernels, int64_t thre
   require_broadcasts(codes.shape, shape);
   require(shape.count > 0 && codes.shape.back() == shape.back() && shape.back() <= INT32_MAX,
           "a last axis does not fit");
-  require_type(pieces, kInt, "the table");
   require(pieces.size() == 2 * kSoftmaxPieces, "the table has the wrong size");
-  checked(parameters, {{"multiplier", kInt}, {"shift", kInt}, {"zero_point", kInt}});
   const Shape rows = shape.first(shape.count - 1);
   WideSoftmaxPlan plan;
   plan.kernels = &kernels, plan.pieces = static_cast<const int32_t*>(pieces.data);

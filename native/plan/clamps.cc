@@ -10,10 +10,10 @@ void fold_clamps(Graph& graph) {
   std::vector<bool> is_folded(graph.steps.size());
   for (size_t index = 0; index < graph.steps.size(); ++index) {
     const Step& step = graph.steps[index];
-    if (step.op != Op::kMap || !step.table || uses[step.operands[0].tensor] > 1) continue;
-    Step* maker = makers[step.operands[0].tensor];
-    if (!maker || (maker->op != Op::kProduct && maker->op != Op::kBinary) ||
-        maker->result.type != step.result.type || maker->result.tensor != step.operands[0].tensor) {
+    if (step.op != Op::kMap || !step.table || uses[step.input().tensor] > 1) continue;
+    Step* maker = makers[step.input().tensor];
+    if (!maker || !(maker->runs("product") || maker->runs("binary")) ||
+        maker->result.type != step.result.type || maker->result.tensor != step.input().tensor) {
       continue;
     }
     const auto entry = [&](int32_t code) -> int32_t {
@@ -22,7 +22,7 @@ void fold_clamps(Graph& graph) {
     };
     const CodeRange whole = maker->options.range, range = {entry(whole.min), entry(whole.max)};
     // The step clamps its zero point to the range too, so that must lie within it.
-    const Value& zero_point = maker->operands[maker->op == Op::kProduct ? 8 : 7];
+    const Value& zero_point = (*maker)["zero_point"];
     const float zero = *static_cast<const float*>(zero_point.data);
     bool clamps = zero_point.size() == 1 && whole.min <= range.min && range.min <= zero &&
                   zero <= range.max && range.max <= whole.max;

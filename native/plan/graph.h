@@ -8,31 +8,13 @@
 #include <string_view>
 #include <vector>
 
-#include "operators/product.h"
+#include "operators/registry.h"
 
 namespace jq {
 
-// The first are operators, with the operands of their own targets. operators/move.h has `kMove`.
 enum class Op {
-  kQuantize,
-  kDequantize,
-  kRequantize,
-  kBinary,
-  kLookUp,
-  kSum,
-  kPool,
-  kRoundSums,
-  kResize,
-  kSoftmax,
-  kProduct,
-  kWideProduct,
-  kWideLookUp,
-  kMaskedSoftmax,
-  kNormalize,
-  kWideSoftmax,
-  kTakeRows,
-  kMove,
-  kSliceChannels,  // of bytes, along the last axis, from `numbers[0]` on
+  kOperator,       // of the registry
+  kSliceChannels,  // of bytes, along the last axis, from `options.numbers[0]` on
   kJoinChannels,   // of bytes, along the last axis
   kMap,            // a copy, through `table` if there is one. Only the passes make it.
 };
@@ -60,14 +42,22 @@ struct Step {
   Op op;
   std::vector<Value> operands;
   Value result;
-  ProductOptions options = {};
-  Binary operation = Binary::kAdd;
-  bool logarithm = false;
-  std::optional<Normalization> normalization = {};
-  Shape numbers = {};
+  const Operator* general = nullptr;
+  Options options = {};
 
   std::optional<ByteMap> table = {};  // If there is one, the result's bytes go through it.
   std::shared_ptr<Stage> stage = {};  // Without one, the general operator runs.
+
+  bool runs(std::string_view name) const { return op == Op::kOperator && general->name == name; }
+  const Value& input() const { return operands.front(); }
+  const Value& operator[](std::string_view name) const { return operands[general->index_of(name)]; }
+  // Gives what `use` makes of the call of its operator.
+  template <class Use>
+  auto with_call(const Backend& backend, int64_t threads, Use use) const {
+    const std::vector<Tensor> given(operands.begin(), operands.end());
+    return use(
+        Call{*general, {given.data(), given.size()}, {&result, 1}, options, backend, threads});
+  }
 };
 
 // The inputs are the first tensors, and each step makes the next.

@@ -34,8 +34,8 @@ Layout::Layout(Graph& graph, const Backend& backend) : graph_(graph), backend_(b
       if (operand.varies()) operand = satisfied(operand, use);
     }
     if (use.is_slice) {
-      const Place& source = places_[step.operands[0].tensor];
-      places_[step.result.tensor] = {source.buffer, source.first_channel + step.numbers[0],
+      const Place& source = places_[step.input().tensor];
+      places_[step.result.tensor] = {source.buffer, source.first_channel + step.options.numbers[0],
                                      step.result};
     } else {
       steps_.push_back(std::move(step));
@@ -82,13 +82,12 @@ void Layout::mend_slices() {
     for (size_t first = 0; step.op == Op::kJoinChannels && first < parts.size(); ++first) {
       const Step* start = makers[parts[first].tensor];
       if (!start || start->op != Op::kSliceChannels) continue;
-      const Value whole = start->operands[0];
+      const Value whole = start->input();
       int64_t channels = 0;
       for (size_t end = first; end < parts.size() && channels < whole.channels();) {
         const Step* slice = makers[parts[end].tensor];
-        if (!slice || slice->op != Op::kSliceChannels || slice->numbers[0] != channels ||
-            slice->operands[0].tensor != whole.tensor ||
-            !(slice->result.shape == parts[end].shape)) {
+        if (!slice || slice->op != Op::kSliceChannels || slice->options.numbers[0] != channels ||
+            slice->input().tensor != whole.tensor || !(slice->result.shape == parts[end].shape)) {
           break;
         }
         if ((channels += parts[end++].channels()) != whole.channels()) continue;

@@ -5,6 +5,8 @@
 
 namespace jq {
 
+// Throws unless every step suits its operator. The passes rely on that.
+void check(const Graph&, const Backend&);
 // Turns each function of one tensor of bytes into a table, and joins tables that follow each other.
 void make_tables(Graph&, const Backend&);
 // Lets a product or a binary step take over a table after it that only clamps.

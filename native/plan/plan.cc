@@ -101,12 +101,13 @@ void Plan::add_general(Step step, const Layout& layout) {
     pass.buffers.push_back(operand.varies() ? layout.buffer_of(operand) : -1);
   }
   pass.buffers.push_back(layout.buffer_of(step.result));
-  pass.run = prepare_general(step, backend_, std::max(1u, std::thread::hardware_concurrency()));
+  const int64_t threads = std::max(1u, std::thread::hardware_concurrency());
+  pass.run = step.with_call(backend_, threads, step.general->prepare);
   // Cheap elements take about half a cycle, and so do the 32 products of a vector instruction.
   constexpr double kCyclesPerElement = 0.5, kProductsPerElement = 32;
-  const bool is_product = step.op == Op::kProduct || step.op == Op::kWideProduct;
-  const int64_t depth = is_product ? prepare_product(step, backend_, 1).depth : 0;
-  cycles_ += kCyclesPerElement * std::max(step.result.size(), step.operands[0].size() / 8) *
+  const bool is_product = step.runs("product") || step.runs("wide_product");
+  const int64_t depth = is_product ? step.with_call(backend_, 1, prepare_layer).depth : 0;
+  cycles_ += kCyclesPerElement * std::max(step.result.size(), step.input().size() / 8) *
              (1 + depth / kProductsPerElement);
   ++counts_[kGeneralCount];
   passes_.emplace_back(std::move(pass));
@@ -150,7 +151,8 @@ void Plan::run_group(Executor& executor, const Memory& memory) const {
     for (size_t i = 0; i < constants.size(); ++i) {
       operands[i] = buffers[i] < 0 ? constants[i] : memory[buffers[i]];
     }
-    run(executor, operands, memory[buffers.back()]);
+    void* const result = memory[buffers.back()];
+    run(executor, operands, &result);
   }
 }
 

@@ -8,7 +8,6 @@
 
 #include "plan/chain.h"
 #include "plan/constants.h"
-#include "plan/general.h"
 #include "plan/layout.h"
 
 namespace jq {
@@ -30,7 +29,7 @@ class Plan {
 
  private:
   struct GeneralPass {
-    GeneralRun run;
+    Run run;
     std::vector<const void*> constants;  // null for an operand that varies
     std::vector<int64_t> buffers;        // of the operands, and then of the result
   };

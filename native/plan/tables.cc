@@ -1,7 +1,6 @@
 // Finds the steps that are functions of one tensor of bytes, by running them on every byte.
 #include <numeric>
 
-#include "plan/general.h"
 #include "plan/passes.h"
 
 namespace jq {
@@ -19,7 +18,7 @@ std::vector<Source> sources_of(const Value& value, const std::vector<Step*>& mak
   std::vector<Source> found = {{value, identity_table()}};
   for (const Step* step; found.size() < kMaxSources && (step = makers[found.back().value.tensor]) &&
                          step->op == Op::kMap;) {
-    found.push_back({step->operands[0], composed(*step->table, found.back().table)});
+    found.push_back({step->input(), composed(*step->table, found.back().table)});
   }
   return found;
 }
@@ -37,13 +36,14 @@ void tabulate(Step& step, const Value& source, const ByteMap& first, const ByteM
   }
   trial.result.shape = {&kAll, 1};
   Executor alone;
-  prepare_general(trial, backend, 1)(alone, addresses.data(), step.table.emplace().data());
+  void* const table = step.table.emplace().data();
+  trial.with_call(backend, 1, trial.general->prepare)(alone, addresses.data(), &table);
   step.op = Op::kMap, step.operands = {step.result.in(source)};
 }
 
 void tabulate_if_possible(Step& step, const std::vector<Step*>& makers, const Backend& backend) {
   const bool is_elementwise =
-      step.op == Op::kRequantize || step.op == Op::kLookUp || step.op == Op::kBinary;
+      step.runs("requantize") || step.runs("look_up") || step.runs("binary");
   if (!is_elementwise || !is_uniform_on_bytes(step)) return;
   std::vector<Value> inputs;
   std::copy_if(step.operands.begin(), step.operands.end(), std::back_inserter(inputs),
@@ -88,7 +88,7 @@ ByteMap composed(ByteMap first, const ByteMap& second) {
 }
 
 bool is_uniform_on_bytes(const Step& step) {
-  const int64_t constant_size = step.op == Op::kLookUp ? kByteValues : 1;
+  const int64_t constant_size = step.runs("look_up") ? kByteValues : 1;
   return step.result.item_size() == 1 &&
          std::all_of(step.operands.begin(), step.operands.end(), [&](const Value& operand) {
            return operand.varies() ? operand.item_size() == 1 && operand.shape == step.result.shape
@@ -103,8 +103,8 @@ void make_tables(Graph& graph, const Backend& backend) {
   const ByteMap identity = identity_table();
   graph.for_each_use([&](Value& value) {
     const Step* maker = makers[value.tensor];
-    if (maker && maker->table == identity && maker->operands[0].type == value.type) {
-      value = value.in(maker->operands[0]);
+    if (maker && maker->table == identity && maker->input().type == value.type) {
+      value = value.in(maker->input());
     }
   });
   drop_unused(graph);
@@ -113,10 +113,10 @@ void make_tables(Graph& graph, const Backend& backend) {
   const std::vector<int> uses = graph.count_uses();
   makers = graph.makers();
   for (Step& step : graph.steps) {
-    if (step.op != Op::kMap || uses[step.operands[0].tensor] > 1) continue;
-    if (const Step* maker = makers[step.operands[0].tensor]; maker && maker->op == Op::kMap) {
+    if (step.op != Op::kMap || uses[step.input().tensor] > 1) continue;
+    if (const Step* maker = makers[step.input().tensor]; maker && maker->op == Op::kMap) {
       step.table = composed(*maker->table, *step.table);
-      step.operands = {step.result.in(maker->operands[0])};
+      step.operands = {step.result.in(maker->input())};
     }
   }
   drop_unused(graph);

@@ -75,16 +75,6 @@ inline void require_type(Spec spec, Type type, const char* name) {
   if (spec.type != type) throw std::invalid_argument(std::string(name) + " has the wrong dtype");
 }
 
-// A signature lists an operator's parameters, in the order in which its kernel reads them.
-using Signature = std::initializer_list<std::pair<const char*, Type>>;
-
-inline Tensors checked(Tensors parameters, Signature signature) {
-  require(parameters.count == signature.size(), "the number of parameters is wrong");
-  const Tensor* parameter = parameters.begin();
-  for (const auto& [name, type] : signature) require_type(*parameter++, type, name);
-  return parameters;
-}
-
 inline bool is_signed_byte(Spec spec) {
   require(spec.item_size() == 1, "an operand is neither int8 nor uint8");
   return spec.type == Type::kInt8;

@@ -60,36 +60,29 @@ std::vector<Value> decode_values(Shape numbers, const Constants& constants) {
   return values;
 }
 
-Step decode_step(const CustomCall& call, const Constants& constants) {
+Step decode_step(const Attributes& call, const Constants& constants) {
   std::vector<Value> values = decode_values(call.sizes("values"), constants);
-  require(!values.empty() && values.size() <= kMaxOperands + 1,
+  require(values.size() > 1 && values.size() <= kMaxOperands + 1,
           "a step has too few or too many values");
-  const Op op = call.parse<Op>(
-      "name", {"quantize",     "dequantize",   "requantize",   "binary",         "look_up",
-               "sum",          "pool",         "round_sums",   "resize",         "softmax",
-               "product",      "wide_product", "wide_look_up", "masked_softmax", "normalize",
-               "wide_softmax", "take_rows",    "move",         "slice_channels", "join_channels"});
-  Step step = {op, {values.begin(), values.end() - 1}, values.back()};
-  const auto has = [&](const char* name) { return call.attributes.contains(name); };
-  if (op == Op::kProduct || op == Op::kWideProduct) step.options = call.product_options();
-  if (has("rounding")) step.options.rounding = call.rounding();
-  if (has("qmin")) step.options.range = call.range();
-  if (op == Op::kNormalize) step.normalization = call.normalization();
-  if (op == Op::kPool) step.options.windows = call.windows();
-  if (op == Op::kBinary) step.operation = call.binary_operation();
-  if (op == Op::kSoftmax) step.logarithm = call.get<bool>("logarithm");
-  if (has("numbers")) step.numbers = call.sizes("numbers");
+  Step step = {Op::kOperator, {values.begin(), values.end() - 1}, values.back()};
+  if (const auto name = call.get<std::string_view>("name"); name == "join_channels") {
+    step.op = Op::kJoinChannels;
+  } else if (name == "slice_channels") {
+    step.op = Op::kSliceChannels, step.options.numbers = call.sizes("numbers");
+  } else {
+    step.general = &find_operator(name);
+    step.options = call.options_of(*step.general);
+  }
   return step;
 }
 
-Graph decode_graph(const CustomCall& call, const Constants& constants) {
+Graph decode_graph(const Attributes& call, const Constants& constants) {
   Graph graph;
   graph.inputs = decode_values(call.sizes("inputs"), constants);
   graph.outputs = decode_values(call.sizes("outputs"), constants);
-  const CustomCall steps = {call.get<ffi::Dictionary>("steps"), {}, {}};
+  const Attributes steps = {call.get<ffi::Dictionary>("steps")};
   for (size_t i = 0; i < steps.attributes.size(); ++i) {
-    graph.steps.push_back(
-        decode_step({steps.get<ffi::Dictionary>(std::to_string(i)), {}, {}}, constants));
+    graph.steps.push_back(decode_step({steps.get<ffi::Dictionary>(std::to_string(i))}, constants));
   }
   graph.tensors = graph.inputs.size() + graph.steps.size();
   return graph;
@@ -106,7 +99,7 @@ class PlanState {
     if (is_prepared_.load(std::memory_order_acquire)) return &*plan_;
     const std::lock_guard lock(mutex_);
     if (!plan_) {
-      const CustomCall call = {attributes, {}, {}};
+      const Attributes call = {attributes};
       const Borrower borrower;
       const auto constants = borrow_constants(call.get<std::string_view>("constants"), borrower);
       if (!constants) return nullptr;
@@ -134,9 +127,10 @@ ffi::ErrorOr<std::unique_ptr<PlanState>> instantiate(ffi::Dictionary attributes)
 ffi::Error execute(ffi::ThreadPool pool, PlanState* state, ffi::Dictionary attributes,
                    ffi::RemainingArgs in, ffi::RemainingRets out) try {
   const Plan* plan = state->plan(attributes);
-  require(plan,
-          "the weights of the Model that this program was compiled for are not in this "
-          "process; load that Model and call it first, or store the program with jax.export");
+  require(
+      plan,
+      "the weights that this program was compiled for are not in this process, or were "
+      "changed in place; load their Model and call it first, or store the program with jax.export");
   std::vector<Tensor> buffers;
   buffers.reserve(in.size() + out.size());
   for (size_t i = 0; i < in.size(); ++i)

@@ -1,5 +1,4 @@
-// The custom-call targets of the library. Exported programs refer to them by name, so a released
-// name keeps its operands, attributes and meaning for good: a change takes a new version suffix.
+// The handlers of the custom-call targets, whose names operators/registry.h gives.
 #pragma once
 
 #include <map>

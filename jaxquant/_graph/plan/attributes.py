@@ -17,7 +17,15 @@ import numpy as np
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.plan.constants import value_of
 from jaxquant._graph.plan.loans import Loan
-from jaxquant._graph.plan.native_layers import DTYPES, RESHAPE, TABLE, Call, Form, NativeLayers
+from jaxquant._graph.plan.native_layers import (
+    DTYPES,
+    OPERANDS,
+    RESHAPE,
+    TABLE,
+    Call,
+    Form,
+    NativeLayers,
+)
 from jaxquant._tracing.probing import at_once
 from jaxquant._tracing.program import Var
 from jaxquant._types.qparams import Shape
@@ -36,9 +44,10 @@ def group_size(forms: Iterable[Form], examples: int) -> int:
             largest, *(var.size * var.dtype.itemsize for var in (result, *call.step.varying))
         )
         depth = 1
-        if call.name.endswith("product") and not call.operands[3].varies:
-            weights += call.operands[3].size
-            depth = call.operands[3].size // result.shape[-1]
+        operands = dict(zip(OPERANDS.get(call.name, ()), call.operands, strict=False))
+        if (matrix := operands.get("weights")) and not matrix.varies:
+            weights += matrix.size
+            depth = matrix.size // result.shape[-1]
         work += result.size * depth
     wanted = -(-max(_WEIGHT_USES * weights, _MIN_WORK) // work)
     groups = -(-examples // max(min(wanted, _MAX_GROUP_BYTES // largest), 1))

@@ -13,6 +13,7 @@ from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
 from jaxquant._graph.plan import moves
 from jaxquant._graph.plan.loans import Loan
 from jaxquant._primitives.checks import check_params
+from jaxquant._runtime.backend import extension
 from jaxquant._runtime.primitive import kernel_attributes
 from jaxquant._tracing.program import Step, Var, flatten
 from jaxquant._types.qparams import QParams, Shape
@@ -22,28 +23,8 @@ from jaxquant.ops._packing import PackedWeights, check_weights
 DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "bfloat16", "float32")
 # The limits of native/xla/plan_handlers.cc, with room for a group of examples.
 _MAX_SIZE, _MAX_RANK, _MAX_OPERANDS = 2**31 - 1, 31, 256
-# The operands of each operator that may vary.
-_DATA = (
-    dict.fromkeys(
-        (
-            "quantize",
-            "dequantize",
-            "requantize",
-            "look_up",
-            "sum",
-            "pool",
-            "round_sums",
-            "resize",
-            "softmax",
-            "wide_look_up",
-            "normalize",
-            "wide_softmax",
-        ),
-        (0,),
-    )
-    | dict.fromkeys(("binary", "product", "wide_product"), (0, 3))
-    | {"masked_softmax": (0, 5)}
-)
+# The names of each operator's operands, and whether each may vary.
+OPERANDS = extension.plan_operators() if extension else {}
 # These have no kernel, but work on each element alone.
 _TABULATED = ("activation", "requantize_in_float")
 
@@ -168,7 +149,8 @@ def _call(step: Step) -> Call | None:
         return None
     name, is_bytes = step.name.removeprefix("jaxquant_"), step.output.dtype.itemsize == 1
     varying = {index for index, var in enumerate(step.inputs) if var.varies}
-    if name in _DATA and varying.issubset(_DATA[name]):
+    may_vary = list(OPERANDS.get(name, {}).values())
+    if name != step.name and may_vary and all(may_vary[index] for index in varying):
         attributes = kernel_attributes(step.primitive, **step.params)
         return None if attributes is None else Call(name, step, step.inputs, attributes)
     if name in _TABULATED:

@@ -2,7 +2,6 @@
 // fewer layouts, to which jaxquant/ops/_cuda_products.py brings them.
 #include "cuda/binding.h"
 #include "cuda/products/api.h"
-#include "operators/binary.h"
 #include "operators/block_product.h"
 
 namespace jq::cuda {
@@ -25,19 +24,17 @@ Axis as_axis(WindowAxis axis) {
           narrowed(axis.stride), narrowed(axis.dilation), narrowed(axis.padding)};
 }
 
-void product(cudaStream_t stream, const CustomCall& call) {
-  const Tensors in = call.in;
-  const Tensor result = call.out[0];
-  const ProductOptions options = call.product_options();
-  const ProductPlan plan =
-      prepare_product(find_backend("portable"), 1, call.product_operands(), result, options);
+void product(cudaStream_t stream, const Call& call) {
+  const Tensor result = call.result();
+  const ProductPlan plan = prepare_layer(call);
   const bool is_dense = plan.groups == 1 && plan.format == WeightFormat::kQuadPanels;
   require(result.shape.count == 4 && (is_dense || plan.is_depthwise) &&
-              narrowed(in[0].size()) > 0 && (!plan.gives_codes || in[1].size() == 1),
+              narrowed(call["input"].size()) > 0 &&
+              (!plan.gives_codes || call["input_scale"].size() == 1),
           "the CUDA kernels do not take such a layer");
   narrowed(result.size() / kPanelColumns), narrowed(plan.panel_bytes * kPanelColumns);
-  const Layer layer = {static_cast<const uint8_t*>(in[0].data),
-                       static_cast<const uint8_t*>(in[3].data),
+  const Layer layer = {static_cast<const uint8_t*>(call["input"].data),
+                       static_cast<const uint8_t*>(call["weights"].data),
                        result.data,
                        as_axis(plan.windows.height),
                        as_axis(plan.windows.width),
@@ -47,42 +44,38 @@ void product(cudaStream_t stream, const CustomCall& call) {
                        narrowed(plan.depth),
                        plan.input_is_signed,
                        plan.weights_are_signed,
-                       along<float>(0, in[1]),
-                       along<int32_t>(0, in[2]),
-                       along<float>(3, in[4]),
-                       along<float>(3, in[7]),
-                       along<float>(3, in[8]),
-                       along<int32_t>(3, in[5]),
-                       along<int32_t>(3, in[6]),
+                       along<float>(0, call["input_scale"]),
+                       along<int32_t>(0, call["input_zero_point"]),
+                       along<float>(3, call["weight_scale"]),
+                       along<float>(3, call["scale"]),
+                       along<float>(3, call["zero_point"]),
+                       along<int32_t>(3, call["weight_zero_point"]),
+                       along<int32_t>(3, call["bias"]),
                        result.type,
-                       options.rounding,
+                       call.options.rounding,
                        plan.range,
                        plan.low,
                        plan.high};
-  if (!is_dense) narrowed(in[3].size());
+  if (!is_dense) narrowed(call["weights"].size());
   (is_dense ? convolve : convolve_depthwise)(layer, stream);
   check_launches();
 }
 
-void binary(cudaStream_t stream, const CustomCall& call) {
-  const Tensors in = call.in;
-  const Tensor result = call.out[0],
-               parameters[] = {in[1], in[2], in[4], in[5], in[6], in[7], in[8], in[9], in[10]};
-  const CodeOptions options = call.code_options();
-  require(call.binary_operation() == Binary::kAdd && in[3].type == in[0].type &&
-              result.item_size() == 1 && in[0].shape == result.shape &&
-              in[3].shape == result.shape && result.size() > 0,
+void binary(cudaStream_t stream, const Call& call) {
+  const Tensor a = call["a"], b = call["b"], result = call.result();
+  require(call.options.operation == Binary::kAdd && result.item_size() == 1 &&
+              a.shape == result.shape && b.shape == result.shape && result.size() > 0,
           "the CUDA kernel only adds bytes of one type and shape");
-  Addition addition = {in[0].data,
-                       in[3].data,
+  Addition addition = {a.data,
+                       b.data,
                        static_cast<uint8_t*>(result.data),
                        result.size(),
-                       is_signed_byte(in[0]),
+                       is_signed_byte(a),
                        {},
-                       options.rounding,
-                       checked(options.range, result.type)};
+                       call.options.rounding,
+                       checked(call.options.range, result.type)};
   const int32_t** next = addition.parameters;
-  for (const Tensor& parameter : checked({parameters, kMaxParameters}, kBinarySignature)) {
+  for (const Tensor& parameter : binary_parameters(call)) {
     require(parameter.size() == 1, "the CUDA kernel takes parameters per tensor");
     *next++ = static_cast<const int32_t*>(parameter.data);
   }
@@ -113,15 +106,15 @@ BlockMatrices as_matrices(const BlockWeights& weights, int64_t batches) {
 
 // It has the operands of jaxquant_block_product_v1, with two batch axes: batches and rows. The last
 // two results are its workspace.
-void batched_block_product(cudaStream_t stream, const CustomCall& call) {
+void batched_block_product(cudaStream_t stream, const Call& call) {
   constexpr int64_t kMaxBatches = 65535;
-  require(call.out.count > 2 && call.out.count <= 2 + kMaxProducts,
+  require(call.results.count > 2 && call.results.count <= 2 + kMaxProducts,
           "the number of buffers is wrong");
-  const Tensors results = call.out.first(call.out.count - 2),
-                workspace = call.out.after(results.count);
+  const Tensors results = call.results.first(call.results.count - 2),
+                workspace = call.results.after(results.count);
   require_elements(results[0]);
-  const auto plan = prepare_block_product(find_backend("portable"), 1, call.in, results,
-                                          call.get<int64_t>("bits"));
+  const auto plan =
+      prepare_block_product(call.backend, 1, call.operands, results, call.options.bits);
   const Shape shape = results[0].shape, input = plan.input.shape;
   require(shape.count == 6 && shape[0] <= kMaxBatches && input[1] == shape[1],
           "the CUDA kernel does not take these batch axes");
@@ -148,9 +141,9 @@ void batched_block_product(cudaStream_t stream, const CustomCall& call) {
   check_launches();
 }
 
-JQ_TARGET(cuda, jaxquant_binary_v1, 11, 1, binary);
-JQ_TARGET(cuda, jaxquant_product_v1, 9, 1, product);
-JQ_TARGET(cuda, jaxquant_batched_block_product_v1, kAnyNumber, kAnyNumber, batched_block_product);
+JQ_CUDA_TARGET(binary, binary);
+JQ_CUDA_TARGET(product, product);
+JQ_CUDA_TARGET_AS("jaxquant_batched_block_product_v1", block_product, batched_block_product);
 
 }  // namespace
 }  // namespace jq::cuda

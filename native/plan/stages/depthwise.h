@@ -17,7 +17,7 @@ class DepthwiseStage final : public FusedStage {
       return nullptr;
     }
     const auto stage = std::make_shared<DepthwiseStage>(step, plan, kernels, *kernel);
-    const auto sums = stage->take_weights(step.operands[3]);
+    const auto sums = stage->take_weights(step["weights"]);
     return stage->prepare_rescaling(step, plan, kernels, sums) ? stage : nullptr;
   }
 

@@ -2,7 +2,6 @@
 // lie otherwise pass through the stack, a piece at a time.
 #pragma once
 
-#include "operators/binary.h"
 #include "plan/stage.h"
 
 namespace jq {
@@ -10,18 +9,15 @@ namespace jq {
 class ElementwiseStage final : public Stage {
  public:
   ElementwiseStage(const Step& step, const Backend& backend)
-      : Stage(step.op == Op::kBinary ? kBinary
-              : step.table           ? kTable
-                                     : kCopy,
+      : Stage(step.runs("binary") ? kBinary
+              : step.table        ? kTable
+                                  : kCopy,
               step.result),
         backend_(backend) {
     constexpr double kCyclesPerByte[] = {0.6, 0.15, 0.06};  // of each kind, in their order
     cycles = step.result.size() * kCyclesPerByte[kind - kBinary];
     pixel_step = pixel_unit = divide_up(kCacheLine, columns);
-    if (kind != kBinary) return;
-    const std::vector<Tensor> operands(step.operands.begin(), step.operands.end());
-    binary_.emplace(prepare_binary(backend.kernels, step.operation,
-                                   {operands.data(), operands.size()}, step.result, step.options));
+    if (kind == kBinary) binary_.emplace(step.with_call(backend, 1, prepare_binary));
   }
 
   void compute(const Addresses& at, Range some, Range, uint8_t*) const override {

@@ -27,29 +27,30 @@ class FusedStage : public Stage {
     if (!windows_.height.is_pointwise() || !windows_.width.is_pointwise()) needs.windows = windows_;
     const int32_t lowest = plan.input_is_signed ? INT8_MIN : 0;
     needs.padding_code =
-        std::clamp(first_of<int32_t>(step.operands[2]), lowest, lowest + UINT8_MAX);
+        std::clamp(first_of<int32_t>(step["input_zero_point"]), lowest, lowest + UINT8_MAX);
     weight_bytes = plan.depth * columns;
   }
 
   // Takes the sum of each column's weights. False if the kernels cannot rescale exactly.
   bool prepare_rescaling(const Step& step, const ProductPlan& plan, const FusedKernels& kernels,
                          const std::vector<int32_t>& weight_sums) {
-    const auto& in = step.operands;
+    const Value &weight_scale = step["weight_scale"], &bias = step["bias"];
     const int64_t padded = round_up(columns, kPanelColumns);
     const uint32_t zero_point =
         needs.padding_code + 128 * (plan.input_is_signed - kernels.signed_codes);
     std::vector<float> scales(padded, 1);
     std::vector<int32_t> biases(padded), offsets(padded);
     for (int64_t i = 0; i < columns; ++i) {
-      scales[i] = static_cast<const float*>(in[4].data)[i % in[4].size()];
-      biases[i] = static_cast<const int32_t*>(in[6].data)[i % in[6].size()];
+      scales[i] = static_cast<const float*>(weight_scale.data)[i % weight_scale.size()];
+      biases[i] = static_cast<const int32_t*>(bias.data)[i % bias.size()];
       offsets[i] = -zero_point * weight_sums[i];
     }
     fields_ = AlignedBytes(padded * kColumnFields * sizeof(int32_t));
     return kernels.prepare_stage(
-        {first_of<float>(in[1]), first_of<float>(in[7]), first_of<float>(in[8]), plan.low,
-         plan.high, plan.range, step.options.rounding, is_signed_, columns,
-         plan.depth * 128 * UINT8_MAX, scales.data(), biases.data(), offsets.data()},
+        {first_of<float>(step["input_scale"]), first_of<float>(step["scale"]),
+         first_of<float>(step["zero_point"]), plan.low, plan.high, plan.range,
+         step.options.rounding, is_signed_, columns, plan.depth * 128 * UINT8_MAX, scales.data(),
+         biases.data(), offsets.data()},
         bytes_, reinterpret_cast<int32_t*>(fields_.data()));
   }
 

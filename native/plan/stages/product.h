@@ -23,7 +23,7 @@ class ProductStage final : public FusedStage {
   ProductStage(const Step& step, const ProductPlan& plan, const FusedKernels& kernels)
       : FusedStage(kProduct, step, plan, kernels),
         kernel_(*kernels.product(pixels, plan.depth)),
-        panels_(step.operands[3]),
+        panels_(step["weights"]),
         panel_bytes_(plan.panel_bytes) {
     constexpr double kWeightsPerCycle = 32;  // from the L2 cache
     pixel_step = kernel_.tile_rows, pixel_unit = 2;
