@@ -15,7 +15,7 @@ import jaxquant as jq
 from benchmarks import peak
 from benchmarks.peers import lite_rt, onnx_runtime
 from benchmarks.timing import FLOAT, IN_MODEL, OURS, Contenders, Row, in_model, jitted
-from tests import litert
+from tests.support import litert
 
 DENSE = [(1, 4096, 4096), (1, 1280, 1000), (128, 768, 3072), (1024, 1024, 1024)]
 # Size, input channels, output channels, window and stride. No output channels means depthwise.

@@ -14,7 +14,7 @@ import jaxquant as jq
 from benchmarks import detector
 from benchmarks.peers import lite_rt, saved
 from benchmarks.timing import EMPTY, OURS, Contenders, Row, empty_call, jitted
-from tests import litert
+from tests.support import litert
 
 FOLDER = Path(os.environ.get("JAXQUANT_MODELS", "../shared/models"))
 MODELS = {

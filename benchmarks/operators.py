@@ -14,7 +14,7 @@ from benchmarks.peers import lite_rt, onnx_runtime
 from benchmarks.primitives import plain_quantize
 from benchmarks.timing import IN_MODEL, OURS, Contenders, Row, in_model, jitted
 from jaxquant import ops
-from tests import litert
+from tests.support import litert
 
 INPUTS = (jq.QParams(0.043, 9), jq.QParams(0.031, -20))
 MILLION, UNIT = (1024, 1024), jq.QParams(1 / 256, -128)

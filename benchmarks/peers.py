@@ -13,7 +13,7 @@ from onnx import helper, numpy_helper
 
 import jaxquant as jq
 from benchmarks.timing import THREADS
-from tests import litert
+from tests.support import litert
 
 torch.set_num_threads(THREADS)
 warnings.filterwarnings("ignore", "torch.quantize_per_tensor.* deprecated")

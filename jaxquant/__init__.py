@@ -1,5 +1,6 @@
 """Quantization for JAX that is exact, fast and native."""
 
+from jaxquant import _targets as _targets
 from jaxquant import ops as ops
 from jaxquant import tflite as tflite
 from jaxquant._calibration.choose import choose_params as choose_params
@@ -8,23 +9,23 @@ from jaxquant._calibration.learning import limit_updates as limit_updates
 from jaxquant._calibration.observers import HistogramObserver as HistogramObserver
 from jaxquant._calibration.observers import MinMaxObserver as MinMaxObserver
 from jaxquant._calibration.observers import MovingAverageObserver as MovingAverageObserver
-from jaxquant._convert.calibrate import calibrate as calibrate
+from jaxquant._convert.calibration.calibrate import calibrate as calibrate
 from jaxquant._convert.convert import convert as convert
-from jaxquant._convert.recipe import Recipe as Recipe
-from jaxquant._convert.report import report as report
+from jaxquant._convert.reporting import report as report
 from jaxquant._convert.simulate import simulate as simulate
-from jaxquant._dynamic.dynamic import dynamic as dynamic
-from jaxquant._dynamic.quantize_weights import quantize_weights as quantize_weights
 from jaxquant._graph.model import Model as Model
 from jaxquant._graph.storage import load as load
 from jaxquant._graph.storage import save as save
+from jaxquant._legacy.checkpoints import migrate_checkpoint as migrate_checkpoint
 from jaxquant._primitives.dequantize import dequantize as dequantize
 from jaxquant._primitives.fake_quantize import fake_quantize as fake_quantize
 from jaxquant._primitives.multiplier import quantize_multiplier as quantize_multiplier
 from jaxquant._primitives.output_stage import output_stage as output_stage
 from jaxquant._primitives.quantize import quantize as quantize
 from jaxquant._primitives.requantize import requantize as requantize
+from jaxquant._recipe.recipe import Recipe as Recipe
 from jaxquant._runtime.backend import backends as backends
+from jaxquant._runtime.backend import custom_calls as custom_calls
 from jaxquant._runtime.backend import use_backend as use_backend
 from jaxquant._types.qarray import QArray as QArray
 from jaxquant._types.qparams import QParams as QParams
@@ -35,3 +36,5 @@ from jaxquant._types.qtype import QSYMM8 as QSYMM8
 from jaxquant._types.qtype import QSYMM16 as QSYMM16
 from jaxquant._types.qtype import QType as QType
 from jaxquant._version import __version__ as __version__
+from jaxquant._weights.dynamic import dynamic as dynamic
+from jaxquant._weights.quantize_weights import quantize_weights as quantize_weights

@@ -1,19 +1,14 @@
 """How near the tensors of a model are to the function's own values."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._convert.float_steps import compute_in_float
-from jaxquant._convert.never import least_never
-from jaxquant._convert.nodes import GIVEN, Node
-from jaxquant._convert.placing import Place
-from jaxquant._convert.plan import Plan, Tensors
-from jaxquant._graph.kinds.softmax import LEAST_NEVER
-from jaxquant._tracing.program import Var, steps_to
-from jaxquant._tracing.routine import operands_of
+from jaxquant._convert.graph import NodeGraph, Tensors
+from jaxquant._convert.match.as_written import as_written
+from jaxquant._convert.match.patterns.masks.fill_values import without_fills
+from jaxquant._convert.nodes import Node
 from jaxquant._types.qarray import QArray
 
 # A channel is judged if it varies, and if this share of its values, and this many, are not zero.
@@ -39,12 +34,11 @@ class Accuracy(NamedTuple):
 
 
 def compare(tensor: Any, expected: np.ndarray, axes: Sequence[int]) -> Accuracy:
-    """Channels lie along each of `axes`. Values that stand for "never" do not count."""
+    """Channels lie along each of `axes`. The fill values of masks do not count."""
     found = np.asarray(tensor.dequantize() if isinstance(tensor, QArray) else tensor, np.float32)
-    extremes = low, high = float(expected.min()), float(expected.max())
-    if max(-low, high) >= LEAST_NEVER and (never := least_never(expected)):
-        found, expected = (np.where(abs(expected) < never, y, 0) for y in (found, expected))
-        low, high = expected.min(), expected.max()
+    extremes = float(expected.min()), float(expected.max())
+    found, expected = without_fills(found, expected)
+    low, high = float(expected.min()), float(expected.max())
     # In float32, which is faster, squares could overflow or vanish.
     signal: Any = expected.astype(np.float32 if 1e-9 < high - low < 1e9 else np.float64, copy=False)
     with np.errstate(all="ignore"):
@@ -76,27 +70,19 @@ def _is_judged(signal: np.ndarray, axis: int) -> np.ndarray:
     return (np.count_nonzero(rows, others) >= least) & (np.ptp(rows, others) > 0)
 
 
-def channel_axes(plan: Plan, node: Node) -> Sequence[int]:
+def channel_axes(graph: NodeGraph, node: Node) -> Sequence[int]:
     """A result may have its channels on any axis, and a concatenation has them where it joins."""
     axes = range(1, len(node.shape))
-    if any(node.name == output.name for output in plan.outputs):
+    if any(node.name == output.name for output in graph.outputs):
         return axes
     inner = {*axes[-1:], node.options["axis"]} if node.kind == "concatenate" else axes[-1:]
     return sorted(axis - len(node.shape) for axis in inner)  # since a loop adds an axis before them
 
 
-def values_of_fn(plan: Plan, arrays: Sequence[Any], inputs: Tensors) -> Iterator[tuple[Node, Any]]:
+def values_of_fn(
+    graph: NodeGraph, arrays: Sequence[Any], inputs: Tensors
+) -> Iterator[tuple[Node, Any]]:
     """Each node's tensor from the function's own steps, and so from nothing that a pattern says."""
-    places: dict[Var, Place] = {}
-    nodes = {node.name: dataclasses.replace(node) for node in plan.nodes}
-    for node in (node for node in plan.nodes if node.value):
-        var, order = node.value  # type: ignore[misc]
-        if node.kind not in GIVEN:
-            read = operands_of(steps_to([var], places.__contains__))
-            sources: Any = {v: places[v] for v in read if v.varies}
-            constants = [v for v in read if not v.varies]
-            compute_in_float(nodes[node.name], sources, constants, [(var, order, node.shape)])
-        places[var] = Place(node, list(order))
-    as_written, own = plan._replace(nodes=list(nodes.values())), {n.name: n for n in plan.nodes}
-    run = as_written.run_in_float(as_written.constants(arrays), inputs)
+    written, own = as_written(graph, graph.nodes), {node.name: node for node in graph.nodes}
+    run = written.run_in_float(written.constants(arrays), inputs)
     return ((own[node.name], tensor) for node, tensor in run)

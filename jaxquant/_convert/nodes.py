@@ -1,34 +1,23 @@
-"""Layers that are still in float, and the walk over them."""
+"""The nodes of a conversion, which are layers whose constants are still floats."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._graph.kind import REFERENCE, Kind
+from jaxquant._graph.kind import Kind
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.kinds.activations import clamp
-from jaxquant._graph.loops import HEADS, Loop, Results, run_loop, with_loops
-from jaxquant._tracing.program import Step, Var
+from jaxquant._graph.loops import HEADS, LayerResults, Loop, run_loop, with_loops
+from jaxquant._tracing.program import Equation, Var
 from jaxquant._types.qparams import QParams, Shape
 
 Read = Callable[[Var], jax.Array]
 GIVEN = ("input", *HEADS)  # the kinds whose values no step of the function computes
-
-
-class Reading(NamedTuple):
-    """The choices in reading a function that its steps alone do not settle."""
-
-    # An activation must be as near to a named one as float32 allows. Otherwise 1e-6 will do, which
-    # no code tells apart unless the values are tiny.
-    exact_activations: bool = False
-    mask_inputs: bool = False  # an input that is added before a softmax is a mask
-    first_kinds: bool = False  # only the kinds of layer that the first release made
-    first_release: bool = False  # and also its mistakes, and so its scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,13 +27,12 @@ class Form:
     kind: str
     options: tuple[tuple[str, Any], ...]
     stops_gradient: bool
-    runs_in_float: bool
-    gives_codes: bool
-    target: str
+    in_float: bool = False  # Whether it takes the float form of its kind.
+    gives_codes: bool = False
 
     @property
     def has_integer_weights(self) -> bool:
-        return KINDS[self.kind].has_weights and not self.runs_in_float
+        return KINDS[self.kind].has_weights and not self.in_float
 
     def before_clamp(self, constants: dict[str, Any], xs: Sequence[jax.Array]) -> Any:
         options = {name: value for name, value in self.options if name != "activation"}
@@ -63,34 +51,42 @@ class Form:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Node:
-    """A layer whose constants are still floats, and whose scales are not chosen."""
+    """A layer as a pattern found it, before any tensor has a type.
+
+    Attributes:
+        constants: Computes its float arrays from the constants of the function.
+        name: Until the graph is named, this is a wish, in which "#" stands for a number.
+        numbered_as: The name with which it takes part in the numbering of layers, if that is not
+            its own. With None it takes no number from any other layer.
+        value: The value of the function that it holds, and the order of that value's axes.
+        slack: By how much the kind that it was taken for may differ from that value.
+        dropout: The dropout that it ends in, whose gain widens its range.
+        pixels: The parameters of an input of bytes, which are its codes.
+        has_scale: False if only float layers read it, or if it takes the parameters of its input.
+        holds_ids: It holds numbers that the function takes as integers, so it is never rounded.
+        is_plain: It computes on ids and masks as they are.
+        precedes_dropout: The dropout after it has the rest of its epilogue, and rounds for it.
+    """
 
     kind: str
-    inputs: Sequence["Node"]
+    inputs: Sequence[Any]
     shape: Shape
     options: dict[str, Any]
-    constants: Callable[[Read], dict[str, Any]] | None = None  # its float arrays
-    name: str = ""  # a wish, until the plan makes it unique
-    first_name: str | None = ""  # its name in the first release, or None if that had no such node
+    constants: Callable[[Read], dict[str, Any]] | None = None
+    name: str = ""
+    numbered_as: str | None = ""
     dtype: Any = np.float32
-    value: tuple[Var, tuple[int, ...]] | None = None  # of fn, and the order of its axes here
-    slack: float = 0  # by how much the kind that it was taken for may differ from that value
-    dropout: Step | None = None  # that it ends in, whose gain widens its range
-
+    value: tuple[Var, tuple[int, ...]] | None = None
+    slack: float = 0
+    dropout: Equation | None = None
+    pixels: QParams | None = None
+    has_scale: bool = True
+    holds_ids: bool = False
+    is_plain: bool = False
+    precedes_dropout: bool = False
     stops_gradient: bool = False
-    is_affine: bool = False  # a depthwise layer that holds only gains and offsets
-    has_scale: bool = True  # False if only float nodes read it, or if it takes its input's
-    is_exact: bool = False  # it holds numbers that fn takes as integers, or others beside them
-    is_unrounded: bool = False  # a later node of its epilogue rounds for it
-    is_plain: bool = False  # it neither reads nor gives codes
-    is_silu: bool = False  # a table that two operators of an NPU can stand for
-    pixels: QParams | None = None  # of an input of bytes, which are its codes
-    has_params_of: str | None = None  # the name of a carry that it replaces
-
-    # These are known once the scales are.
-    target: str = REFERENCE
-    runs_in_float: bool = False
-    gives_codes: bool = False
+    is_affine: bool = False  # It is a depthwise layer that holds only gains and offsets.
+    is_silu: bool = False
 
     @property
     def is_real(self) -> bool:
@@ -117,39 +113,38 @@ class Node:
         return self.options.get("activation") is not None
 
     @property
-    def mask(self) -> "Node | None":
+    def mask(self) -> Self | None:
         return self.inputs[1] if self.kind == "softmax" and len(self.inputs) > 1 else None
 
     @property
-    def operands(self) -> Sequence["Node"]:
+    def operands(self) -> Sequence[Self]:
         """The inputs that it computes with, but for a mask. The others only frame a loop."""
         if self.kind in ("carry", "collect", "softmax"):
             return self.inputs[:1]
         return () if self.kind == "loop" else self.inputs
 
     @property
-    def origin(self) -> "Node":
+    def origin(self) -> Self:
         """The node whose parameters it has."""
-        is_kept = (self.keeps_params and not self.is_exact) or self.kind == "quantize"
+        is_kept = (self.keeps_params and not self.holds_ids) or self.kind == "quantize"
         return self.inputs[0].origin if is_kept else self
 
     @property
     def form(self) -> Form:
-        flags = self.stops_gradient, self.runs_in_float, self.gives_codes
-        return Form(self.kind, tuple(self.options.items()), *flags, self.target)
+        return Form(self.kind, tuple(self.options.items()), self.stops_gradient)
 
 
 def walk(
-    nodes: Sequence[Node],
-    compute: Callable[[Node, list[Any]], Sequence[Any]],
+    nodes: Sequence[Any],
+    compute: Callable[[Any, list[Any]], Sequence[Any]],
     is_eager: bool = True,
-) -> Iterator[tuple[Node, Sequence[Any]]]:
+) -> Iterator[tuple[Any, Sequence[Any]]]:
     """Gives each node's results, which are `compute(node, inputs)`, and keeps none for too long.
 
     Those of a node in a loop have all its steps along axis 1.
     """
 
-    def advance(run: Sequence[Node], found: Results) -> Results:
+    def advance(run: Sequence[Node], found: LayerResults) -> LayerResults:
         for node in run:
             if node.kind == "result":
                 found[node.name] = found[node.inputs[0].name][node.options["index"] :]
@@ -160,7 +155,7 @@ def walk(
     items = with_loops(nodes)
     runs = [item.body if isinstance(item, Loop) else [item] for item in items]
     last_reader = {x.name: run for run in runs for node in run for x in node.inputs}
-    found: Results = {}
+    found: LayerResults = {}
     for item, run in zip(items, runs, strict=True):
         if isinstance(item, Loop):
             inner = functools.partial(advance, item.inner)

@@ -1,93 +1,109 @@
-"""The names under which a plan's parameters are kept."""
+"""Reads and writes the dict of scales. No other module knows how its keys are made.
 
+The keys are a stored format, which docs/convert.md lists.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Container, Mapping
 from typing import Any
 
-import jax
-
-from jaxquant._convert.nodes import Node, Reading
-from jaxquant._convert.plan import Plan
-from jaxquant._graph.kind import Quantization
+from jaxquant._convert.graph import NodeGraph
+from jaxquant._convert.nodes import Node
+from jaxquant._graph.names import unused_name
 from jaxquant._primitives.checks import check_params
-from jaxquant._types.qparams import QParams
-from jaxquant._types.qtype import QSYMM16
-from jaxquant.ops._activations import spanning
+from jaxquant._recipe.options import Options, with_options
+from jaxquant._types.qparams import QParams, Shape
 
 Scales = Mapping[str, QParams]
-# These keys say something by being there, whatever they hold.
-FLOAT_OUTPUTS = "float_outputs"  # the recipe had outputs="float"
-READINGS = Reading._fields[:-1]
-# What may follow a layer's name. docs/convert.md says what each is for.
-NARROW, SMOOTHING, SMOOTHED = "/narrow", "/smoothing", "/smoothed"
 
 
-def weights_key(node: Node) -> str:
-    return f"{node.name}/weights"
+@dataclasses.dataclass
+class Choice:
+    """What the scales hold for one node.
+
+    Attributes:
+        result: The parameters of its result. For a kind with a fixed range, only the width counts.
+        weights: The parameters of its weights.
+        in_float: Whether it runs in float. `result` then serves the integer layers after it.
+        narrow: The choice for its 16-bit result in 8 bits, for the layers that read it so.
+        smoothed: The choice for its smoothed copy, whose channels are divided by the `factors`.
+    """
+
+    result: QParams | None = None
+    weights: QParams | None = None
+    in_float: bool = False
+    narrow: "Choice | None" = None
+    smoothed: "Choice | None" = None
+    factors: QParams | None = None
 
 
-def float_key(node: Node) -> str:
-    return f"{node.name}/float"
+Choices = dict[str, Choice]  # There is one for each node, by its name.
 
 
 def is_measured(node: Node) -> bool:
-    """Whether its result has a range of its own, if it runs in float."""
-    has_own = node.is_exact or not node.keeps_params
+    """Whether its result has a range of its own, at least when it runs in float."""
+    has_own = node.holds_ids or not node.keeps_params
     return node.is_real and node.has_scale and has_own and node.pixels is None
 
 
-def keys_of(node: Node, marks: Container[str]) -> list[str]:
-    """The keys of the node's scales, with that of its result first.
-
-    It runs in float if its float key is among `marks`.
-    """
-    if not is_measured(node):
-        return []
-    if node.kind in ("input", "constant") or node.is_plain:
-        return [node.name]
-    if node.kind in ("float", "result") or node.is_exact or float_key(node) in marks:
-        return [float_key(node)]
-    if node.record.result_params != "own":
-        return [node.name] * (node.name in marks)  # which then only says how wide its codes are
-    return [node.name, weights_key(node)] if node.record.has_weights else [node.name]
+def is_in_float(node: Node, is_asked: bool) -> bool:
+    """Whether its choice says that it runs in float, given whether a recipe or a mask asks that."""
+    has_one_form = node.kind in ("input", "constant") or node.is_plain or not is_measured(node)
+    return not has_one_form and (is_asked or node.kind in ("float", "result") or node.holds_ids)
 
 
-def quantization_of(
-    node: Node, earlier: Mapping[str, Quantization], scales: Scales
-) -> Quantization:
-    inputs = [earlier[source.name].result for source in node.inputs]
-    result: Any
-    result, of_weights, *_ = *(scales[key] for key in keys_of(node, scales)), None, None
-    if isinstance(fixed := node.record.result_params, tuple) and float_key(node) not in scales:
-        result = spanning((result or inputs[0]).qtype, *fixed)
-    elif node.has_params_of is not None:
-        result = earlier[node.has_params_of].result
-    elif result is None and node.kind == "requantize":
-        result = _in_other_width(inputs[0])
-    elif result is None and node.is_real and (node.keeps_params or node.kind == "quantize"):
-        result = inputs[0]
-    return Quantization(inputs, node.pixels or result, of_weights)
+def needs_result(node: Node, in_float: bool) -> bool:
+    return is_measured(node) and (in_float or node.record.result_params == "own")
 
 
-def _in_other_width(params: QParams) -> QParams:
-    """Bytes are widened exactly, whatever their zero point."""
-    is_wide = params.qtype.bits > 8
-    made = QParams(1, 0, "int8" if is_wide else QSYMM16)
-    return made._replace(scale=params.scale * (256 if is_wide else 1 / 128))
+def derived_name(node: Node, suffix: str, names: Container[str]) -> str:
+    """Names an entry or a layer that belongs to the node. No other node has that name."""
+    return unused_name(f"{node.name}/{suffix}", names)
 
 
-def quantizations(
-    plan: Plan, scales: Scales, gains: Mapping[str, jax.Array] | None = None
-) -> dict[str, Quantization]:
-    """The parameters of each node. `gains` widen the ranges of some."""
-    found: dict[str, Quantization] = {}
-    for node in plan.nodes:
-        own = quantization_of(node, found, scales)
-        if own.result is not None and gains and node.name in gains:
-            own = own._replace(
-                result=own.result._replace(scale=own.result.scale * gains[node.name])
-            )
-        found[node.name] = own
-    return found
+def write_scales(graph: NodeGraph, choices: Choices) -> dict[str, QParams]:
+    entries: dict[str, QParams | None] = {}
+    for node in graph.nodes:
+        choice, key = choices[node.name], functools.partial(derived_name, node, names=choices)
+        entries[key("float") if choice.in_float else node.name] = choice.result
+        entries[key("weights")], entries[key("smoothing")] = choice.weights, choice.factors
+        for suffix, derived in ("smoothed", choice.smoothed), ("narrow", choice.narrow):
+            entries[key(suffix)] = derived.result if derived else None
+    return with_options({key: x for key, x in entries.items() if x is not None}, graph.options)
+
+
+def read_scales(graph: NodeGraph, scales: Scales) -> tuple[Choices, list[str]]:
+    """Returns the choices, and what the scales lack, have too much of, or have in a wrong shape."""
+    names, left = {node.name for node in graph.nodes}, with_options(scales, Options())
+    choices: Choices = {}
+    missing, problems = list[str](), list[str]()
+
+    def take(key: str, *shapes: Shape) -> QParams | None:
+        if (params := left.pop(key, None)) is None:
+            missing.append(key)
+        elif not {params.scale.shape, params.zero_point.shape} <= {(), *shapes}:
+            wanted = " or ".join(map(str, [(), *shapes]))
+            problems.append(f"have shape {params.scale.shape} for {key}, where {wanted} fits")
+        return params
+
+    for node in graph.nodes:
+        key = functools.partial(derived_name, node, names=names)
+        choices[node.name] = choice = Choice(in_float=is_in_float(node, key("float") in left))
+        if needs_result(node, choice.in_float) or (is_measured(node) and node.name in left):
+            choice.result = take(key("float") if choice.in_float else node.name)
+        if node.record.has_weights and not choice.in_float:
+            choice.weights = take(key("weights"), node.shape[-1:])
+        if key("smoothing") in left:
+            choice.factors = take(key("smoothing"), node.shape[-1:])
+            choice.smoothed = Choice(take(key("smoothed")))
+        if key("narrow") in left:
+            choice.narrow = Choice(take(key("narrow")))
+    if left:
+        problems.insert(0, f"have {', '.join(map(str, left))}, which fn has not")
+    if missing:
+        problems.insert(0, f"lack {', '.join(missing)}")
+    return choices, problems
 
 
 def check_scales(scales: Any) -> dict[str, QParams]:
@@ -100,27 +116,3 @@ def check_scales(scales: Any) -> dict[str, QParams]:
         except ValueError as error:
             raise ValueError(f"scales[{name!r}]: {error}") from None
     return dict(scales)
-
-
-def misfits(plan: Plan, scales: Scales) -> list[str]:
-    """What the scales lack, or have too much of."""
-    shapes: dict[str, set[Any]] = {}  # that each key's parameters may have
-    for node in plan.nodes:
-        for key in keys_of(node, scales):
-            shapes[key] = {(), node.shape[-1:]} if key == weights_key(node) else {()}
-        if node.name + NARROW in scales:
-            shapes[node.name + NARROW] = {()}
-        if node.name + SMOOTHING in scales:
-            shapes |= {node.name + SMOOTHING: {(), node.shape[-1:]}, node.name + SMOOTHED: {()}}
-    missing = [key for key in shapes if key not in scales]
-    extra = [
-        str(key) for key in scales if key not in shapes and key not in (FLOAT_OUTPUTS, *READINGS)
-    ]
-    problems = [f"lack {', '.join(missing)}"] * bool(missing)
-    problems += [f"have {', '.join(extra)}, which fn has not"] * bool(extra)
-    for key in shapes.keys() & scales.keys():
-        params = scales[key]
-        if not {params.scale.shape, params.zero_point.shape} <= shapes[key]:
-            wanted = " or ".join(map(str, sorted(shapes[key])))
-            problems.append(f"have shape {params.scale.shape} for {key}, where {wanted} fits")
-    return problems

@@ -10,13 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.lax import stop_gradient
 
-from jaxquant._convert.fitting import fitted
-from jaxquant._convert.integer_layers import integer_arrays, run_layer
+from jaxquant._convert.lower import integer_arrays, run_layer
 from jaxquant._convert.nodes import Form, Node, walk
-from jaxquant._convert.scales import Scales, check_scales, quantizations
+from jaxquant._convert.passes import typed_graph
+from jaxquant._convert.scales import Scales, check_scales
+from jaxquant._convert.typed import quantizations
 from jaxquant._convert.weight_scale import settle
-from jaxquant._graph.kind import REFERENCE, Quantization, as_target
+from jaxquant._graph.kind import Quantization
 from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.target import DEFAULT_TARGET, as_target
+from jaxquant._legacy.scales import matched_to_scales
 from jaxquant._primitives.fake_quantize import fake_quantize
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._tracing.examples import trace_example
@@ -36,7 +39,7 @@ from jaxquant._types.qarray import QArray
 
 
 def simulate(
-    fn: Function, scales: Scales, *, strict: bool = False, target: str = REFERENCE
+    fn: Function, scales: Scales, *, strict: bool = False, target: str = DEFAULT_TARGET
 ) -> Callable[..., Any]:
     """A function like `fn` for quantization-aware training. It runs the integer layers themselves.
 
@@ -54,7 +57,7 @@ def simulate(
         target: As for `convert`.
     """
     check_function(fn)
-    checked, options = check_scales(scales), (as_flag("strict", strict), as_target(target))
+    checked, options = check_scales(scales), (as_flag("strict", strict), as_target(target).name)
 
     def simulated(weights: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         # A flag may come from NumPy.
@@ -106,20 +109,23 @@ def _simulate(
 ) -> Any:
     weights, extras = with_arrays(static.arguments, arrays)
     example = trace_example(Call(static.fn, weights, x, extras), is_training=True)
-    plan, scales = fitted(example, x, scales, strict, target)
-    read, inputs = plan.reader(arrays), plan.tensors(x)
-    gains = {node.name: greatest_gain(node.dropout, read) for node in plan.nodes if node.dropout}
-    constants = {node.name: node.constants(read) if node.constants else {} for node in plan.nodes}
-    params = quantizations(plan, scales, gains)
+    matched = matched_to_scales(example, x, scales, strict)
+    graph = typed_graph(matched.graph, matched.choices, target)
+    read, inputs = graph.reader(arrays), graph.tensors(x)
+    gains = {node.name: greatest_gain(node.dropout, read) for node in graph.nodes if node.dropout}
+    constants: dict[str, dict[str, Any]] = {
+        node.name: node.constants(read) if node.constants else {} for node in graph.nodes
+    }
+    params = quantizations(graph, gains)
     of_weights: list[jax.Array] = []
     of_examples: list[jax.Array] = []
 
     def run(node: Node, xs: list[_Tensor]) -> list[Any]:
         given = [_Tensor(*[inputs[node.name]] * 2)] if node.kind == "input" else xs
-        return _layer(constants[node.name], params[node.name], given, node.form)
+        return _layer(constants[node.name], params[node.name], given, node.form, target)
 
     found = {}
-    for node, (tensor, *others) in walk(plan.nodes, run, is_eager=False):
+    for node, (tensor, *others) in walk(graph.nodes, run, is_eager=False):
         found[node.name] = tensor.floats
         for checks in others[-1:]:
             of_weights += [check.sum() if check.ndim else check for check in checks.of_weights]
@@ -130,28 +136,30 @@ def _simulate(
     # XLA would take a pass over the whole program for each link of a chain of sums.
     factors = jnp.stack([np.float32(1), *of_weights]).sum(keepdims=True)
     factors = factors + jnp.stack(of_examples).sum(0) if of_examples else factors
-    for node in dict.fromkeys(node for node in plan.outputs if node.is_real):
+    for node in dict.fromkeys(node for node in graph.outputs if node.is_real):
         y = found[node.name]
         by_example = y.reshape(y.shape[0] // node.shape[0], *node.shape)
         found[node.name] = (by_example * factors.reshape(-1, *[1] * y.ndim)).reshape(y.shape)
-    return plan.result(found)
+    return graph.result(found)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _layer(constants: Any, params: Quantization, inputs: list[_Tensor], form: Form) -> list[Any]:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _layer(
+    constants: Any, params: Quantization, inputs: list[_Tensor], form: Form, target: str
+) -> list[Any]:
     """Gives its tensors, and last its checks."""
     checks: list[Any] = []
     of_rows = []
     if form.has_integer_weights:
         params, *checks = settle(constants["w"], constants["bias"], params)
-    elif form.gives_codes and not form.runs_in_float:
+    elif form.gives_codes and not form.in_float:
         checks = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
     frozen, held = stop_gradient(params), stop_gradient([x.held for x in inputs])
     arrays = integer_arrays(form, stop_gradient(constants), frozen)
     # On a GPU, a second product takes longer than a finish of its own for the first.
     shares_sums = form.has_integer_weights and jax.default_backend() == "gpu"
     exact_form = _with_options(form, shares_sums=True) if shares_sums else form
-    results = run_layer(exact_form, arrays, frozen, held)
+    results = run_layer(exact_form, arrays, frozen, held, target)
 
     if form.has_integer_weights:
         assert params.weights is not None
@@ -164,13 +172,14 @@ def _layer(constants: Any, params: Quantization, inputs: list[_Tensor], form: Fo
         unclamped = dataclasses.replace(
             _with_options(exact_form, activation=None), gives_codes=False
         )
-        (sums,) = run_layer(unclamped, {name: arrays[name] for name in ("w", "bias")}, frozen, held)
+        of_product = {name: arrays[name] for name in ("w", "bias")}
+        (sums,) = run_layer(unclamped, of_product, frozen, held, target)
         first = with_gradient_of(*vary_alike([sums, first]))
     first, exact = form.clamp(first), list(results)
     if form.gives_codes:
-        if form.runs_in_float or form.kind in ("input", "quantize"):
+        if form.in_float or form.kind in ("input", "quantize"):
             of_rows.append(_nan_in(first, tuple(range(1, first.ndim))))
-        if form.runs_in_float or not KINDS[form.kind].keeps_params:
+        if form.in_float or not KINDS[form.kind].keeps_params:
             first = fake_quantize(first, params.result)
         exact[0] = QArray(results[0], frozen.result).dequantize()
     tensors = map(_Tensor, results, map(_with_gradient, exact, [first, *further]))

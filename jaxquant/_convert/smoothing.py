@@ -1,27 +1,27 @@
 """SmoothQuant: moves the outliers of a tensor's channels into the dense layers that read it.
 
-These read a twin of it in 8 bits, whose channels are divided by what their rows of weights are
+These read a copy of it in 8 bits, whose channels are divided by what their rows of weights are
 multiplied with. Other readers keep the original. A normalization does that division for nothing.
 """
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.nodes import Node, Read
-from jaxquant._convert.plan import Plan
-from jaxquant._convert.recipe import Recipe
-from jaxquant._convert.scales import SMOOTHED, SMOOTHING, Scales
+from jaxquant._convert.scales import Choice, Choices, derived_name
+from jaxquant._recipe.recipe import Recipe
 from jaxquant._tracing.reproducible import combine
 
 
-def dense_readers(plan: Plan, recipes: Mapping[str, Recipe]) -> dict[Node, list[Node]]:
+def dense_readers(graph: NodeGraph, recipes: Mapping[str, Recipe]) -> dict[Node, list[Node]]:
     """Those of each node that is to be smoothed: a normalization, or one of 16 bits."""
     found: dict[Node, list[Node]] = {}
-    for node in plan.nodes:
+    for node in graph.nodes:
         if (
             node.kind != "dense"
             or (recipe := recipes.get((x := node.inputs[0]).origin.name)) is None
@@ -51,30 +51,34 @@ def _multiplied(constants: Any, factors: Any, read: Read) -> dict[str, Any]:
     return own | {"w": combine("mul", own["w"], factors.reshape(-1, 1))}
 
 
-def _twin(node: Node, factors: Any) -> list[Node]:
+def _smoothed_copy(node: Node, factors: Any, names: Container[str]) -> list[Node]:
+    """Returns the nodes that make the copy, which is the last of them."""
+    name = derived_name(node, "smoothed", names)
     if node.is_norm:
         constants = functools.partial(_divided, node.constants, factors)
-        return [dataclasses.replace(node, name=node.name + SMOOTHED, constants=constants)]
+        return [dataclasses.replace(node, name=name, constants=constants)]
     shape = (*[1] * (len(node.shape) - 1), node.shape[-1])
-    gains = Node("constant", [], shape, {}, name=node.name + SMOOTHING, has_scale=False)
+    gains = Node(
+        "constant", [], shape, {}, name=derived_name(node, "smoothing", names), has_scale=False
+    )
     gains.constants = lambda _: {"values": combine("div", np.ones(shape), factors)}
     options = {"operation": "multiply"}
-    return [
-        gains,
-        Node("plain", [node, gains], node.shape, options, name=node.name + SMOOTHED, is_plain=True),
-    ]
+    return [gains, Node("plain", [node, gains], node.shape, options, name=name, is_plain=True)]
 
 
-def with_smoothing(plan: Plan, scales: Scales) -> Plan:
-    if not any(str(key).endswith(SMOOTHING) for key in scales):
-        return plan
-    nodes: dict[str, Node] = {}
-    for node in plan.nodes:
-        copy = dataclasses.replace(node, inputs=[nodes[source.name] for source in node.inputs])
-        nodes[node.name] = copy
-        if node.name + SMOOTHING in scales:
-            nodes |= {new.name: new for new in _twin(copy, scales[node.name + SMOOTHING].scale)}
-        elif node.kind == "dense" and (source := node.inputs[0].name) + SMOOTHING in scales:
-            copy.inputs, factors = [nodes[source + SMOOTHED]], scales[source + SMOOTHING].scale
+def with_smoothing(graph: NodeGraph, choices: Choices) -> tuple[NodeGraph, Choices]:
+    """Adds the smoothed copies that the choices ask for, and lets the dense layers read them."""
+    nodes, added = list[Node](), Choices()
+    copies, smoothed = dict[Node, Node](), dict[Node, tuple[Node, Any]]()
+    for node in graph.nodes:
+        copies[node] = copy = dataclasses.replace(node, inputs=[copies[x] for x in node.inputs])
+        nodes.append(copy)
+        if (choice := choices[node.name]).factors and choice.smoothed:
+            nodes += (new := _smoothed_copy(copy, choice.factors.scale, choices))
+            added |= {x.name: Choice() for x in new} | {new[-1].name: choice.smoothed}
+            smoothed[node] = new[-1], choice.factors.scale
+        elif node.kind == "dense" and node.inputs[0] in smoothed:
+            source, factors = smoothed[node.inputs[0]]
+            copy.inputs = [source]
             copy.constants = functools.partial(_multiplied, node.constants, factors)
-    return plan._replace(nodes=list(nodes.values()), outputs=[nodes[y.name] for y in plan.outputs])
+    return graph.with_nodes(nodes, copies), choices | added

@@ -21,7 +21,7 @@ from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._tracing.reproducible import with_gradient_of
 from jaxquant._types.qtype import reach_of
-from jaxquant.ops._preparation import define_bias_steps
+from jaxquant.ops._products.preparation import define_bias_steps
 
 _MAX_STEPS = 2.0**31 - 128  # the greatest float32 in an int32
 # This leaves a margin for the roundings of float32 in a scale and in the steps of a bias.
@@ -108,5 +108,4 @@ _operation = Operation(
     has_kernel=lambda axes: axes == (0,),
     multiple_results=True,
     roles="##->##",
-    is_exported=False,
 )

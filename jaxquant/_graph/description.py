@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._graph.exported import UnexportedFunction
+from jaxquant._graph.float_function import UnexportedFunction
 from jaxquant._graph.names import unused_name
 from jaxquant._types.arguments import is_concrete
 from jaxquant._types.stored import is_stored, rebuild

@@ -1,16 +1,11 @@
 """Kind: the one record of what the library knows about a kind of layer."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from jaxquant._types.arguments import as_choice
-from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 
-# LiteRT's reference kernels, its default interpreter, and TensorFlow Lite Micro.
-REFERENCE, XNNPACK, MICRO = TARGETS = "reference", "xnnpack", "micro"
 # How the width of an input's codes must stand to that of the result's.
 Width = Literal["same", "at most", "any"]
 
@@ -35,71 +30,47 @@ class Quantization(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kind:
-    """No field has a default, so that nothing is ever assumed of a new kind.
+    """Describes what all layers of one kind compute.
 
     The name, and the names of a kind's arrays and options, are a stored format.
 
     Attributes:
         name: What `layer.kind` holds.
-        in_integers: For each target, what it computes. It takes the inputs, and by keyword the
-            layer's arrays and options. The array `to` holds the parameters of the result. Several
-            results come as a tuple.
-        in_float: What it means. It takes floats, and by keyword the float constants and the
-            options but `activation`. None if conversion never makes this kind.
-        integer_arrays: From the float constants, the options and a Quantization, to its arrays
-            other than `to`.
+        in_integers: Its integer form, unless the target has its own. It takes the target, the
+            inputs, and by keyword the layer's arrays and options. The array `to` holds the
+            parameters of the result. Several results come as a tuple.
+        keeps_examples_apart: Whether, so used, it treats each index along axis 0 on its own.
+        input_widths: The widths that it takes, for each input. The last serves any further ones.
+        in_float: Its float form, if conversion makes this kind. It takes floats, and by keyword the
+            float constants and all options but `activation`.
+        integer_arrays: Makes its arrays other than `to`, from the float constants, the options and
+            a Quantization.
         result_params: "own" if the result needs a scale from calibration, "kept" if it has the
             parameters of the input, or else the range of real numbers that devices fix for it.
         has_weights: Whether the constants `w` and `bias` need a scale too.
-        input_widths: One for each input. The last serves for any further ones.
-        keeps_examples_apart: Whether, so used, it treats each index along axis 0 on its own.
     """
 
     name: str
-    in_integers: Mapping[str, Callable[..., Any]]
-    in_float: Callable[..., Any] | None
-    integer_arrays: Callable[[dict[str, Any], dict[str, Any], Quantization], dict[str, Any]]
-    result_params: Literal["own", "kept"] | tuple[float, float]
-    has_weights: bool
-    input_widths: tuple[Width, ...]
+    in_integers: Callable[..., Any]
     keeps_examples_apart: Callable[[Usage], bool]
+    input_widths: tuple[Width, ...]
+    in_float: Callable[..., Any] | None = None
+    integer_arrays: Callable[[dict[str, Any], dict[str, Any], Quantization], Any] = lambda *_: {}
+    result_params: Literal["own", "kept"] | tuple[float, float] = "own"
+    has_weights: bool = False
 
     @property
     def keeps_params(self) -> bool:
         return self.result_params == "kept"
 
-    def compute(self, target: str, /, *inputs: Any, **arguments: Any) -> Any:
-        """A kind that keeps parameters also takes a tensor that has none."""
-        if self.keeps_params and self.in_float and not isinstance(inputs[0], QArray):
-            return self.in_float(*inputs, **arguments)
-        return self.in_integers[target](*inputs, **arguments)
+    @property
+    def fixed_range(self) -> tuple[float, float] | None:
+        return self.result_params if isinstance(self.result_params, tuple) else None
 
 
-def as_target(target: Any) -> str:
-    return as_choice("target", target, TARGETS)
-
-
-def on_targets(operator: Callable[..., Any], **others: Callable[..., Any]) -> dict[str, Any]:
-    """`operator` for each target but those that are named."""
-    return dict.fromkeys(TARGETS, operator) | others
-
-
-def by_target(operator: Callable[..., Any]) -> dict[str, Any]:
-    """For an operator that takes the target first."""
-    return {target: functools.partial(operator, target) for target in TARGETS}
-
-
-def rounding_by(mode: str, operator: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.partial(operator, rounding=mode)
-
-
-def ignoring_to(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """For an operator whose codes do not depend on the parameters of its result."""
-    return lambda *inputs, to, **options: operator(*inputs, **options)
-
-
-def no_arrays(*_: Any) -> dict[str, Any]:
-    return {}
+def on_any_target(operator: Callable[..., Any], **fixed: Any) -> Callable[..., Any]:
+    """Makes the integer form of an operator that does not take the target."""
+    return lambda target, *inputs, **arguments: operator(*inputs, **fixed, **arguments)
 
 
 def always(usage: Usage) -> bool:

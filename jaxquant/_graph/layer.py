@@ -3,22 +3,22 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._graph.kind import REFERENCE
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.loops import Loop, run_loop, with_loops
 from jaxquant._graph.names import unused_name
+from jaxquant._graph.target import DEFAULT_TARGET, TARGETS, as_target
 from jaxquant._primitives.checks import staged
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 
-Options = tuple[tuple[str, Any], ...]
+LayerOptions = tuple[tuple[str, Any], ...]
 
 
 class Layer(Pytree):
@@ -30,13 +30,12 @@ class Layer(Pytree):
 
     _leaves = ("arrays",)
     _static = ("name", "kind", "inputs", "options", "shape", "dtype", "target")
-    _added: ClassVar = {"target": REFERENCE}
 
     arrays: dict[str, Any]
     name: str
     kind: str
     inputs: tuple[str, ...]
-    options: Options
+    options: LayerOptions
     shape: Shape
     dtype: str
     target: str
@@ -62,8 +61,9 @@ class Layer(Pytree):
 
     @classmethod
     def _from_fields(cls, **fields: Any) -> Self:
-        if fields["kind"] not in KINDS:
-            raise ValueError(f"a layer of the kind {fields['kind']!r} needs a newer jaxquant")
+        for field, known in ("kind", KINDS), ("target", TARGETS):
+            if fields[field] not in known:
+                raise ValueError(f"a layer of the {field} {fields[field]!r} needs a newer jaxquant")
         return super()._from_fields(**fields)
 
     def __repr__(self) -> str:
@@ -84,12 +84,12 @@ def compute(
     inputs: Sequence[tuple[Any, Any]],
     *,
     kind: str,
-    options: Options,
+    options: LayerOptions,
     target: str,
 ) -> tuple[jax.Array, ...]:
     """From each input's tensor and parameters, to the layer's results."""
     operands = itertools.starmap(with_params, inputs)
-    results = KINDS[kind].compute(target, *operands, **arrays, **dict(options))
+    results = TARGETS[target].compute(kind, *operands, **arrays, **dict(options))
     listed = results if isinstance(results, tuple) else (results,)
     return tuple(y.values if isinstance(y, QArray) else y for y in listed)
 
@@ -139,8 +139,8 @@ def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.
 class Graph:
     """Layers by name, each after its inputs."""
 
-    def __init__(self, target: str = REFERENCE) -> None:
-        self.target = target
+    def __init__(self, target: str = DEFAULT_TARGET) -> None:
+        self.target = as_target(target)
         self.layers: dict[str, Layer] = {}
         self._results: dict[str, Sequence[Any]] = {}
 
@@ -172,7 +172,7 @@ class Graph:
                 inputs[0].params,
             )
         results = compute.eval_shape(
-            arrays, described, kind=kind, options=listed, target=self.target
+            arrays, described, kind=kind, options=listed, target=self.target.name
         )
         layer = self._append(name, kind, tuple(x.name for x in inputs), arrays, listed, results[0])
         self._results[layer.name] = results
@@ -184,7 +184,7 @@ class Graph:
         return self._append(name, "result", (source.name,), arrays, (("index", index),), result)
 
     def _append(
-        self, name: str, kind: str, inputs: Any, arrays: Any, options: Options, result: Any
+        self, name: str, kind: str, inputs: Any, arrays: Any, options: LayerOptions, result: Any
     ) -> Layer:
         layer = Layer._unchecked(
             arrays=arrays,
@@ -194,7 +194,7 @@ class Graph:
             options=options,
             shape=tuple(result.shape),
             dtype=np.dtype(result.dtype).name,
-            target=self.target,
+            target=self.target.name,
         )
         self.layers[layer.name] = layer
         return layer

@@ -13,7 +13,7 @@ import numpy as np
 
 HEADS = ("carry", "step")
 FRAME = (*HEADS, "loop", "collect")
-Results = dict[str, Any]  # all those of each layer, by its name
+LayerResults = dict[str, Any]  # all those of each layer, by its name
 
 
 def _name_of(source: Any) -> str:
@@ -62,10 +62,12 @@ def with_loops(items: Iterable[Any]) -> list[Any]:
         if item.kind == "loop":
             needed = set(sources_of(item))
             for name in reversed(inside):
-                needed.update(sources_of(inside[name]) * (name in needed))
+                if name in needed:
+                    needed.update(sources_of(inside[name]))
             needed &= inside.keys()
             for name, unused in inside.items():
-                needed.update([name] * (not needed.isdisjoint(sources_of(unused))))
+                if not needed.isdisjoint(sources_of(unused)):
+                    needed.add(name)
             found += [
                 Loop(item, [inside.pop(name) for name in list(inside) if name in needed]),
                 item,
@@ -79,11 +81,11 @@ def with_loops(items: Iterable[Any]) -> list[Any]:
 
 def run_loop(
     loop: Loop,
-    results: Results,
-    run_inner: Callable[[Results], Results],
+    results: LayerResults,
+    run_inner: Callable[[LayerResults], LayerResults],
     wanted: Container[str] | None = None,
     is_eager: bool = False,
-) -> Results:
+) -> LayerResults:
     """The results of the body, or those that are `wanted`, over all steps.
 
     Args:
@@ -96,7 +98,7 @@ def run_loop(
     carried = {name: results[name][0] for name in successors}
     sequences = {head.name: results[sources_of(head)[0]][0] for head in loop.heads("step")}
 
-    def step(carried: Results, seen: Results) -> tuple[Results, Results]:
+    def step(carried: LayerResults, seen: LayerResults) -> tuple[LayerResults, LayerResults]:
         found = run_inner(results | {name: (x,) for name, x in (carried | seen).items()})
         return {name: found[after][0] for name, after in successors.items()}, {
             n: found[n] for n in names
@@ -106,7 +108,7 @@ def run_loop(
         by_step = jax.tree.map(lambda x: jnp.moveaxis(x, 1, 0), sequences)
         stacks = jax.lax.scan(step, carried, by_step, len(loop.places), loop.places.step < 0)[1]
         return jax.tree.map(lambda y: jnp.moveaxis(y, 0, 1) if y.ndim > 1 else y, stacks)
-    steps: dict[int, Results] = {}
+    steps: dict[int, LayerResults] = {}
     on_host = jax.tree.map(np.asarray, sequences)
     for place in loop.places:
         carried, steps[place] = step(carried, jax.tree.map(lambda x, at=place: x[:, at], on_host))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import numpy as np
 from jaxquant._graph.layer import Graph, Layer
 from jaxquant._graph.passes import varying_layers
 from jaxquant._graph.running import Runner, runner_of
-from jaxquant._graph.signature import ResultKeys, Results, match_inputs
+from jaxquant._graph.signature import Results, Signature, match_inputs
 from jaxquant._graph.streaming import at_batch_of, with_state_as_inputs
 from jaxquant._graph.text import as_table
 from jaxquant._primitives.checks import check_qarray
@@ -32,20 +32,19 @@ class Model(Pytree):
     """
 
     _leaves = ("layers",)
-    _static = ("outputs", "_result_keys")
-    _added: ClassVar = {"_result_keys": ResultKeys(None)}
+    _static = ("outputs", "_signature")
 
     layers: tuple[Layer, ...]
     outputs: tuple[str, ...]
-    _result_keys: ResultKeys
+    _signature: Signature
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("a Model comes from jaxquant.convert or jaxquant.tflite.load")
 
     @classmethod
-    def _of(cls, graph: Graph, outputs: Sequence[Layer], keys: ResultKeys) -> Self:
+    def _of(cls, graph: Graph, outputs: Sequence[Layer], signature: Signature) -> Self:
         layers, names = tuple(graph.layers.values()), tuple(layer.name for layer in outputs)
-        return cls._unchecked(layers=layers, outputs=names, _result_keys=keys)
+        return cls._unchecked(layers=layers, outputs=names, _signature=signature)
 
     @functools.cached_property
     def inputs(self) -> tuple[Layer, ...]:
@@ -114,7 +113,7 @@ class Model(Pytree):
         return self._run(self._checked(inputs), names)
 
     def _structured(self, results: tuple[Any, ...]) -> Any:
-        if paths := self._result_keys.paths:
+        if paths := self._signature.paths:
             return Results(results, paths)
         return results[0] if len(results) == 1 else results
 
@@ -131,7 +130,7 @@ class Model(Pytree):
         return runner_of(self.layers)
 
     def _checked(self, arguments: Sequence[Any]) -> list[Any]:
-        keys = self._result_keys.signature
+        keys = self._signature.file_keys
         if (
             keys
             and len(arguments) == 1

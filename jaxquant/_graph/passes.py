@@ -9,7 +9,7 @@ from jaxquant._graph.kind import Usage
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.layer import Graph, Layer
 from jaxquant._types.qparams import Shape
-from jaxquant.ops._window import as_windows
+from jaxquant.ops._shared.windows import as_windows
 
 Item = TypeVar("Item")
 

@@ -8,12 +8,14 @@ import jax
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from jaxquant._graph.names import unique_names
+from jaxquant._recipe.options import Options
 from jaxquant._types.pytree import register_for_export
 from jaxquant._types.stored import Stored
 
 INPUT = "input"  # an input's layer is named after its path in the argument, under this root
 DEFAULT_SIGNATURE = "serving_default"
 Path = tuple[str | int, ...]
+Keys = tuple[str, ...]
 
 
 def match_inputs(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[Any]:
@@ -66,33 +68,27 @@ def _children(node: Any) -> list[tuple[Any, Any]]:
     return [(key, child) for key, child in pairs if child is not None]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class ResultKeys(Stored):
-    """The path of each result in what the function gave, or none if it has no keys at the top.
+@dataclasses.dataclass(frozen=True)
+class Signature(Stored):
+    """What a Model keeps of its function. Only `paths` affect a call, so only they are compared.
 
-    The first release did not record them. Its Models have None, which equals any paths, so that
-    they keep the tree structure of a new conversion.
+    Attributes:
+        paths: The path of each result in what the function gave, or none if that had no keys.
+        file_keys: What a .tflite file calls the function, each input and each result.
+        options: Those with which the function was converted, if they are known.
     """
 
-    paths: tuple[Path, ...] | None
-    # What a .tflite file calls the function, each of its inputs and each of its results.
-    signature: tuple[str, tuple[str, ...], tuple[str, ...]] | None = None
+    paths: tuple[Path, ...] = ()
+    file_keys: tuple[str, Keys, Keys] | None = dataclasses.field(default=None, compare=False)
+    options: Options | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
-    def of(cls, structure: Any, inputs: Sequence[str]) -> Self:
+    def of(cls, structure: Any, inputs: Sequence[str], options: Options | None) -> Self:
         flat = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
         has_keys = len(flat) > 1 and isinstance(flat[0][0][0], DictKey | GetAttrKey)
         paths = tuple(tuple(map(_plain_key, path)) for path, _ in flat)
         keys = tuple(input_key(name) for name in inputs), tuple(map(_result_key, paths))
-        return cls(paths if has_keys else (), (DEFAULT_SIGNATURE, *keys))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ResultKeys) and (
-            None in (self.paths, other.paths) or self.paths == other.paths
-        )
-
-    def __hash__(self) -> int:
-        return 0
+        return cls(paths if has_keys else (), (DEFAULT_SIGNATURE, *keys), options)
 
 
 def input_key(name: str) -> str:

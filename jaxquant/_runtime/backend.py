@@ -76,6 +76,11 @@ cpu_targets = list(extension.targets("cpu") if extension else ())
 cuda_targets = set(extension.targets(CUDA) if extension else ())
 
 
+def custom_calls() -> tuple[str, ...]:
+    """Returns the names of the custom calls that `jax.export` must be told to allow."""
+    return tuple(sorted({*cpu_targets, *cuda_targets}))
+
+
 def backends() -> tuple[str, ...]:
     """The back ends usable on this machine, best first and "jnp" last."""
     return (CUDA, *_cpu_backends()) if _gpus() and has_cuda_primitives() else _cpu_backends()

@@ -60,8 +60,6 @@ class Operation:
         cuda_kernel: Its CUDA kernel, if that is not the CPU's target as it is.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
-        is_exported: False for a kernel whose work a release did without it. Programs list the
-            targets that `jax.export` may use, so an export then takes the definition.
     """
 
     def __init__(
@@ -77,10 +75,9 @@ class Operation:
         prefers_cuda: Sequence[str] = (),
         cuda_kernel: CudaKernel | None = None,
         implied: Sequence[str] = (),
-        is_exported: bool = True,
     ) -> None:
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
-        self._definition, self._has_kernel, self._is_exported = definition, has_kernel, is_exported
+        self._definition, self._has_kernel = definition, has_kernel
         self._sketch, self._cuda_kernel = sketch, cuda_kernel
         target = f"jaxquant_{name}_v{version}"
         self._kernel = jax.ffi.ffi_lowering(target)
@@ -243,9 +240,8 @@ class Operation:
             return mlir.lower_fun(functools.partial(partition.run, bind))(ctx, *operands)
         # XLA cannot partition a custom call, and would gather its operands on every device.
         is_whole = sees_whole_operands(ctx.module_context.axis_context)
-        is_allowed = self._is_exported or not ctx.is_forward_compat()
         attributes = self.kernel_attributes(options)
-        if backend == backends.JNP or not (is_whole and is_allowed) or attributes is None:
+        if backend == backends.JNP or not is_whole or attributes is None:
             return self._lower_definition(ctx, operands, options)
         return self._kernel(ctx, *operands, backend=backend, **attributes)
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._tracing.program import Step, Var, inline, new_step
+from jaxquant._tracing.program import Equation, Var, inline, new_equation
 
 
 def jaxpr_of(function: Callable[..., Any], operands: Iterable[Var]) -> Any:
@@ -24,15 +24,15 @@ def filled(var: Var, number: float) -> Var:
 
 def copy_of(var: Var) -> Var:
     """The same value, with users of its own."""
-    return new_step(jax.lax.copy_p, {}, [var], [var]).output
+    return new_equation(jax.lax.copy_p, {}, [var], [var]).output
 
 
-def replayed(steps: Iterable[Step], replacements: dict[Var, Var]) -> dict[Var, Var]:
+def replayed(eqns: Iterable[Equation], replacements: dict[Var, Var]) -> dict[Var, Var]:
     """What the values of these steps become, once some are replaced."""
     found = dict(replacements)
-    for step in sorted(steps, key=lambda step: step.index):
-        if step.output not in found:
-            inputs = [found.get(var, var) for var in step.inputs]
-            again = new_step(step.primitive, step.params, inputs, step.outputs)
-            found.update(zip(step.outputs, again.outputs, strict=True))
+    for eqn in sorted(eqns, key=lambda eqn: eqn.index):
+        if eqn.output not in found:
+            inputs = [found.get(var, var) for var in eqn.inputs]
+            again = new_equation(eqn.primitive, eqn.params, inputs, eqn.outputs)
+            found.update(zip(eqn.outputs, again.outputs, strict=True))
     return found

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxquant._tracing.batch_axis import mixing_step
+from jaxquant._tracing.batch_axis import mixing_equation
 from jaxquant._tracing.functions import Call, Program, check_function, trace, trace_if_batched
 from jaxquant._tracing.noise import draws_for_each_example, with_noise
 from jaxquant._tracing.program import Var
@@ -39,7 +39,7 @@ def trace_example(call: Call, is_training: bool = False) -> Example:
 def _trace_batches(call: Call) -> tuple[Program, Program, list[bool]] | None:
     """The traces for one and two examples. None if the shapes show no batch on axis 0."""
     has_rows = any(a.shape[:1] == (call.batch,) for a in call._replace(weights=()).arrays)
-    for resizes_extras in [True] * has_rows + [False]:
+    for resizes_extras in [True, False] if has_rows else [False]:
         one = trace_if_batched(call, 1, resizes_extras)
         two = one and trace_if_batched(call, 2, resizes_extras)
         if one is None or two is None or len(one.results) != len(two.results):
@@ -50,8 +50,8 @@ def _trace_batches(call: Call) -> tuple[Program, Program, list[bool]] | None:
         if not any(has_batch):
             continue
         three = trace_if_batched(call, 3, resizes_extras)
-        if three and (step := mixing_step(two, three)):
-            raise mixing_error(f", through the step {step}")
+        if three and (eqn := mixing_equation(two, three)):
+            raise mixing_error(f", through the step {eqn}")
         if all(has_batch) and (three or not resizes_extras):
             return one, two, keeps_axis
     return None

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._tracing.program import Step, Var, flatten
+from jaxquant._tracing.program import Equation, Var, flatten
 from jaxquant._types.arguments import as_floats, as_numbers
 
 Function = Callable[..., Any]
@@ -21,7 +21,7 @@ class Program(NamedTuple):
     weights: list[Var]  # the arrays among them, and then `extras`
     extras: list[Var]  # the arrays among the further arguments
     inputs: list[Var]
-    steps: list[Step]
+    eqns: list[Equation]
     results: list[Var]
     structure: Any  # of the function's result
 
@@ -111,10 +111,10 @@ def trace(call: Call, batch: int | None = None, resizes_extras: bool = False) ->
         Var(aval.shape, aval.dtype, varies=index >= len(arrays), weight=path)
         for index, (aval, path) in enumerate(itertools.zip_longest(jaxpr.in_avals, paths))
     ]
-    steps, results = flatten(jaxpr, arguments)
+    eqns, results = flatten(jaxpr, arguments)
     weights, inputs = arguments[: len(arrays)], arguments[len(arrays) :]
     structure: Any = jax.tree.structure(result)
-    return Program(weights, weights[len(paths) :], inputs, steps, results, structure)
+    return Program(weights, weights[len(paths) :], inputs, eqns, results, structure)
 
 
 def trace_if_batched(call: Call, batch: int, resizes_extras: bool) -> Program | None:

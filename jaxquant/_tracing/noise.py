@@ -12,7 +12,7 @@ from jaxquant._runtime.sharding import with_rows_like
 from jaxquant._tracing.functions import Call, Program, trace
 from jaxquant._tracing.primitives import COMPARISONS, is_affine, unbroadcast
 from jaxquant._tracing.probing import known_number
-from jaxquant._tracing.program import Step, Var, evaluate, steps_to
+from jaxquant._tracing.program import Equation, Var, equations_to, evaluate
 from jaxquant._tracing.routine import Routine, operands_of
 
 DROPOUT, ADDED_NOISE = NOISY_STEPS = "dropout", "added_noise"
@@ -38,19 +38,19 @@ class _Sources:
     def __init__(self, program: Program) -> None:
         self.random: set[Var] = set()
         self.extra = set(program.extras)
-        for step in program.steps:
-            if not step.varying:
-                if any(v in self.random or v.is_key for v in step.inputs):
-                    self.random.update(step.outputs)
-                if self.extra.intersection(step.inputs):
-                    self.extra.update(step.outputs)
+        for eqn in program.eqns:
+            if not eqn.varying:
+                if any(v in self.random or v.is_key for v in eqn.inputs):
+                    self.random.update(eqn.outputs)
+                if self.extra.intersection(eqn.inputs):
+                    self.extra.update(eqn.outputs)
         self.uses = [
-            (step, index)
-            for step in program.steps
-            for index, var in enumerate(step.inputs)
-            if step.varying and (var in self.random or var in self.extra)
+            (eqn, index)
+            for eqn in program.eqns
+            for index, var in enumerate(eqn.inputs)
+            if eqn.varying and (var in self.random or var in self.extra)
         ]
-        self.used = [step.inputs[index] for step, index in self.uses]
+        self.used = [eqn.inputs[index] for eqn, index in self.uses]
 
 
 def draws_for_each_example(one: Program, two: Program) -> bool:
@@ -69,83 +69,81 @@ def with_noise(call: Call, one: Program, two: Program | None) -> tuple[Program, 
         whole = trace(call)
         values = dict(zip(whole.weights, map(jnp.asarray, call.arrays), strict=True))
         doubles, drawn = _Sources(two).used, _Sources(whole).used
-        for (step, index), double, real in zip(sources.uses, doubles, drawn, strict=True):
-            if (var := step.inputs[index]).shape != double.shape:
+        for (eqn, index), double, real in zip(sources.uses, doubles, drawn, strict=True):
+            if (var := eqn.inputs[index]).shape != double.shape:
                 axis = int(np.not_equal(var.shape, double.shape).argmax())
                 shape = (*var.shape[:axis], call.batch, *var.shape[axis:])
                 value = jnp.moveaxis(evaluate(real, values).reshape(shape), axis, 0)
                 value = with_rows_like(value, jax.tree.leaves(call.x)[0])
-                step.inputs[index] = new = Var(var.shape, var.dtype, value, True, users=[step])
+                eqn.inputs[index] = new = Var(var.shape, var.dtype, value, True, users=[eqn])
                 noise[new] = var
                 of_examples.append(new)
 
-    replaced: dict[Step, Step | None] = {}
-    for step in one.steps:
-        if group := _dropout(step, noise, sources):
+    replaced: dict[Equation, Equation | None] = {}
+    for eqn in one.eqns:
+        if group := _dropout(eqn, noise, sources):
             replaced |= dict.fromkeys(group) | {group[-1]: _merged(group, noise)}
-    steps = filter(None, (replaced.get(step, step) for step in one.steps))
-    return one._replace(steps=list(steps)), of_examples
+    eqns = filter(None, (replaced.get(eqn, eqn) for eqn in one.eqns))
+    return one._replace(eqns=list(eqns)), of_examples
 
 
-def _dropout(step: Step, noise: dict[Var, Var], sources: _Sources) -> list[Step]:
+def _dropout(eqn: Equation, noise: dict[Var, Var], sources: _Sources) -> list[Equation]:
     """The step, if it masks or disturbs one value, with the gain that makes up for that."""
-    drawn = [noise[var] for var in step.inputs if var in noise]
-    clean = [var for var in step.varying if var not in noise]
+    drawn = [noise[var] for var in eqn.inputs if var in noise]
+    clean = [var for var in eqn.varying if var not in noise]
     if len(drawn) != 1 or len(clean) != 1 or not clean[0].is_float:
         return []
-    if (x := clean[0]).shape != step.output.shape:
+    if (x := clean[0]).shape != eqn.output.shape:
         return []
-    if step.name in ("add", "sub") and (step.name == "add" or step.inputs[0] is x):
-        return [step] if drawn[0] in sources.random else []
-    is_masking = step.name == "select_n" and 0 in map(known_number, step.inputs[1:])
-    if not (is_masking or step.name == "mul" or (step.name == "div" and step.inputs[0] is x)):
+    if eqn.name in ("add", "sub") and (eqn.name == "add" or eqn.inputs[0] is x):
+        return [eqn] if drawn[0] in sources.random else []
+    is_masking = eqn.name == "select_n" and 0 in map(known_number, eqn.inputs[1:])
+    if not (is_masking or eqn.name == "mul" or (eqn.name == "div" and eqn.inputs[0] is x)):
         return []
     rates = [
         number
-        for earlier in steps_to(drawn)
+        for earlier in equations_to(drawn)
         for number in map(known_number, earlier.inputs * (earlier.name in COMPARISONS))
         if number is not None
     ]
-    before, after = x.source if x.sole_user else None, step.output.sole_user
+    before, after = x.source if x.sole_user else None, eqn.output.sole_user
     if before and _makes_up(before, rates, sources):
-        return [before, step]
-    return [step, after] if after and _makes_up(after, rates, sources) else [step]
+        return [before, eqn]
+    return [eqn, after] if after and _makes_up(after, rates, sources) else [eqn]
 
 
-def _makes_up(step: Step, rates: Sequence[float], sources: _Sources) -> bool:
+def _makes_up(eqn: Equation, rates: Sequence[float], sources: _Sources) -> bool:
     """Whether it divides by the share that a mask keeps, and so is no gain of the model's own."""
-    if step.name not in ("mul", "div") or not is_affine(step):
+    if eqn.name not in ("mul", "div") or not is_affine(eqn):
         return False
-    (constant,) = (var for var in step.inputs if not var.varies)
+    (constant,) = (var for var in eqn.inputs if not var.varies)
     if not (number := known_number(constant)):
         return constant in sources.extra and unbroadcast(constant).size == 1
-    kept = number if step.name == "div" else 1 / number
+    kept = number if eqn.name == "div" else 1 / number
     if not rates:
-        return step.name == "div" and 0 < kept <= 1
+        return eqn.name == "div" and 0 < kept <= 1
     return any(math.isclose(kept, share, rel_tol=0.01) for p in rates for share in (p, 1 - p))
 
 
-def _merged(steps: list[Step], noise: dict[Var, Var]) -> Step:
+def _merged(eqns: list[Equation], noise: dict[Var, Var]) -> Equation:
     """One step, whose first operand is the value that the noise acts on."""
-    inputs = sorted(operands_of(steps), key=lambda var: not var.varies or var in noise)
-    name, last = ADDED_NOISE if steps[0].name in ("add", "sub") else DROPOUT, steps[-1]
-    merged = Step(
+    inputs = sorted(operands_of(eqns), key=lambda var: not var.varies or var in noise)
+    name, last = ADDED_NOISE if eqns[0].name in ("add", "sub") else DROPOUT, eqns[-1]
+    merged = Equation(
         last.index, _Merged(name, Routine(inputs, last.outputs)), {}, inputs, last.outputs
     )
     last.output.source = merged
     for var in inputs:
-        var.users = [merged if user in steps else user for user in var.users]
+        var.users = [merged if user in eqns else user for user in var.users]
     return merged
 
 
-def greatest_gain(step: Step, read: Callable[[Var], jax.Array]) -> jax.Array:
+def greatest_gain(eqn: Equation, read: Callable[[Var], jax.Array]) -> jax.Array:
     """The greatest factor by which a dropout multiplies an element, or 1 if that is more."""
-    x, *others = step.inputs
+    x, *others = eqn.inputs
 
     def factor(*operands: jax.Array) -> jax.Array:
-        ones, zeros = (
-            step.primitive.bind(jnp.full(x.shape, n, x.dtype), *operands) for n in (1, 0)
-        )
+        ones, zeros = (eqn.primitive.bind(jnp.full(x.shape, n, x.dtype), *operands) for n in (1, 0))
         return (ones - zeros).astype(np.float32)
 
     if any(var.varies for var in others):

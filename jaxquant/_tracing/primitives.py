@@ -1,6 +1,6 @@
 """The families of JAX's primitives."""
 
-from jaxquant._tracing.program import Step, Var
+from jaxquant._tracing.program import Equation, Var
 
 ELEMENTWISE = {
     *("abs", "add", "add_any", "and", "ceil", "clamp", "convert_element_type", "copy", "div"),
@@ -13,10 +13,10 @@ ELEMENTWISE = {
 COMPARISONS = {"eq", "ge", "gt", "le", "lt", "ne"}
 REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min"}
 
-_RESHAPES = {
-    *("reshape", "squeeze", "broadcast_in_dim", "convert_element_type", "copy", "name"),
-    *("sharding_constraint", "reshard"),
-}
+# These keep the order of the elements. A broadcast may also repeat them.
+RESHAPES = {"reshape", "squeeze", "broadcast_in_dim"}
+COPIES, SHARDINGS = {"copy", "name"}, {"sharding_constraint", "reshard"}
+CAST = "convert_element_type"
 
 
 def long_axes(var: Var) -> list[int]:
@@ -24,31 +24,36 @@ def long_axes(var: Var) -> list[int]:
     return [axis for axis, size in enumerate(var.shape) if size != 1]
 
 
-def is_reshape(step: Step) -> bool:
+def transposes_too(eqn: Equation) -> bool:
+    """Whether it is a reshape that first transposes its operand."""
+    return eqn.name == "reshape" and eqn.params["dimensions"] is not None
+
+
+def is_reshape(eqn: Equation) -> bool:
     """Whether it keeps the numbers and their order."""
     return (
-        step.name in _RESHAPES
-        and len(step.inputs) == 1
-        and step.params.get("dimensions" if step.name == "reshape" else "") is None
-        and step.inputs[0].size == step.output.size
-        and step.output.is_float
+        eqn.name in {*RESHAPES, *COPIES, *SHARDINGS, CAST}
+        and len(eqn.inputs) == 1
+        and not transposes_too(eqn)
+        and eqn.inputs[0].size == eqn.output.size
+        and eqn.output.is_float
     )
 
 
-def moved_axes(step: Step) -> dict[int, int] | None:
+def moved_axes(eqn: Equation) -> dict[int, int] | None:
     """Where each long axis goes, if the step only moves whole axes."""
-    if step.name == "transpose":
-        return {axis: step.params["permutation"].index(axis) for axis in long_axes(step.inputs[0])}
-    return paired_axes(step.inputs[0], step.output) if is_reshape(step) else None
+    if eqn.name == "transpose":
+        return {axis: eqn.params["permutation"].index(axis) for axis in long_axes(eqn.inputs[0])}
+    return paired_axes(eqn.inputs[0], eqn.output) if is_reshape(eqn) else None
 
 
-def last_moved(var: Var) -> tuple[Var, dict[int, int], list[Step]]:
+def last_moved(var: Var) -> tuple[Var, dict[int, int], list[Equation]]:
     """Follows `var` while only its axes move: the value, where each long axis went, the steps."""
-    axes, steps = {axis: axis for axis in long_axes(var)}, []
-    while (step := var.sole_user) and (moved := moved_axes(step)) is not None:
-        var, axes = step.output, {axis: moved[place] for axis, place in axes.items()}
-        steps.append(step)
-    return var, axes, steps
+    axes, eqns = {axis: axis for axis in long_axes(var)}, []
+    while (eqn := var.sole_user) and (moved := moved_axes(eqn)) is not None:
+        var, axes = eqn.output, {axis: moved[place] for axis, place in axes.items()}
+        eqns.append(eqn)
+    return var, axes, eqns
 
 
 def paired_axes(before: Var, after: Var) -> dict[int, int] | None:
@@ -68,23 +73,31 @@ def unbroadcast(var: Var) -> Var:
 
 def varying_axes(constant: Var) -> set[int]:
     """The axes along which `constant` may hold different numbers."""
-    step = constant.source
+    eqn = constant.source
     if unbroadcast(constant).size == 1:
         return set()
-    if step is not None and step.name == "broadcast_in_dim":
-        return {step.params["broadcast_dimensions"][i] for i in varying_axes(step.inputs[0])}
+    if eqn is not None and eqn.name == "broadcast_in_dim":
+        return {eqn.params["broadcast_dimensions"][i] for i in varying_axes(eqn.inputs[0])}
     return set(long_axes(constant))
 
 
-def is_affine(step: Step) -> bool:
+def is_affine(eqn: Equation) -> bool:
     """Whether it scales or shifts one varying value by a constant."""
-    if step.name not in ("add", "sub", "mul", "div", "neg") or not step.output.is_float:
+    if eqn.name not in ("add", "sub", "mul", "div", "neg") or not eqn.output.is_float:
         return False
-    x, *others = step.inputs if step.inputs[0].varies or step.name == "div" else step.inputs[::-1]
-    return x.varies and x.shape == step.output.shape and not any(var.varies for var in others)
+    x, *others = eqn.inputs if eqn.inputs[0].varies or eqn.name == "div" else eqn.inputs[::-1]
+    return x.varies and x.shape == eqn.output.shape and not any(var.varies for var in others)
 
 
-def works_along_rows(step: Step) -> bool:
+def works_along_rows(eqn: Equation) -> bool:
     """Whether a normalization may hold it."""
-    is_move = step.name in ("broadcast_in_dim", "transpose") or is_reshape(step)
-    return is_move or step.name in ELEMENTWISE | REDUCTIONS
+    is_move = eqn.name in ("broadcast_in_dim", "transpose") or is_reshape(eqn)
+    return is_move or eqn.name in ELEMENTWISE | REDUCTIONS
+
+
+def scan_counts(eqn: Equation) -> tuple[int, int]:
+    """Returns how many operands each step of a scan sees whole, and how many it carries along."""
+    if "ft_in" in eqn.params:  # Newer versions of JAX give the groups, and not their counts.
+        whole, carries, _ = map(len, eqn.params["ft_in"].unpack())
+        return whole, carries
+    return eqn.params["num_consts"], eqn.params["num_carry"]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxquant._tracing.primitives import is_reshape, unbroadcast
-from jaxquant._tracing.program import Step, Var, bind, evaluate
+from jaxquant._tracing.program import Equation, Var, bind, evaluate
 from jaxquant._types.arguments import is_concrete
 
 
@@ -38,26 +38,26 @@ class _Unknown(Exception):
     pass
 
 
-def _apply(step: Step, *operands: Any) -> Any:
+def _apply(eqn: Equation, *operands: Any) -> Any:
     if not all(operand is not None and is_concrete(operand) for operand in operands):
         raise _Unknown
-    arrays, params = list(map(np.asarray, operands)), step.params
-    if step.name in _IN_NUMPY and (step.name != "div" or step.output.is_float):
-        return _IN_NUMPY[step.name](*arrays)
-    match step.name:
+    arrays, params = list(map(np.asarray, operands)), eqn.params
+    if eqn.name in _IN_NUMPY and (eqn.name != "div" or eqn.output.is_float):
+        return _IN_NUMPY[eqn.name](*arrays)
+    match eqn.name:
         case "convert_element_type" | "copy":
-            return arrays[0].astype(np.float64 if step.output.is_float else step.output.dtype)
+            return arrays[0].astype(np.float64 if eqn.output.is_float else eqn.output.dtype)
         case "integer_pow":
             return arrays[0] ** float(params["y"])
         case "reduce_sum" | "reduce_max":
-            return getattr(np, step.name.removeprefix("reduce_"))(arrays[0], tuple(params["axes"]))
+            return getattr(np, eqn.name.removeprefix("reduce_"))(arrays[0], tuple(params["axes"]))
         case "transpose":
             return arrays[0].transpose(params["permutation"])
         case "broadcast_in_dim":
-            new = set(range(len(step.output.shape))) - set(params["broadcast_dimensions"])
-            return np.broadcast_to(np.expand_dims(arrays[0], tuple(new)), step.output.shape)
-    if is_reshape(step):
-        return arrays[0].reshape(step.output.shape)
+            new = set(range(len(eqn.output.shape))) - set(params["broadcast_dimensions"])
+            return np.broadcast_to(np.expand_dims(arrays[0], tuple(new)), eqn.output.shape)
+    if is_reshape(eqn):
+        return arrays[0].reshape(eqn.output.shape)
     raise _Unknown
 
 
@@ -83,10 +83,10 @@ def at_once(function: Callable[..., Any], /, *arguments: Any, **options: Any) ->
 def known_array(var: Var, given: dict[Var, Any] | None = None) -> np.ndarray | None:
     """As `probe`, but any step will do, and JAX computes it in the function's own precision."""
 
-    def apply(step: Step, *operands: Any) -> Any:
+    def apply(eqn: Equation, *operands: Any) -> Any:
         if not all(operand is not None and is_concrete(operand) for operand in operands):
             raise _Unknown
-        return at_once(bind, step, *operands)
+        return at_once(bind, eqn, *operands)
 
     try:
         found = evaluate(var, dict(given or {}), apply) if given or var.weight is None else None
@@ -103,10 +103,10 @@ def known_number(var: Var) -> float | None:
     return found.item()
 
 
-def divides_by(step: Step | None, total: Var, count: int) -> bool:
+def divides_by(eqn: Equation | None, total: Var, count: int) -> bool:
     """Whether the step makes a mean of `total`, which is a sum of `count` elements."""
-    if step is None or step.name not in ("div", "mul") or step.output.shape != total.shape:
+    if eqn is None or eqn.name not in ("div", "mul") or eqn.output.shape != total.shape:
         return False
-    other = step.inputs[1] if step.name == "div" or step.inputs[0] is total else step.inputs[0]
-    wanted = count if step.name == "div" else 1 / count
+    other = eqn.inputs[1] if eqn.name == "div" or eqn.inputs[0] is total else eqn.inputs[0]
+    wanted = count if eqn.name == "div" else 1 / count
     return math.isclose(known_number(other) or 0, wanted, rel_tol=1e-6)

@@ -28,8 +28,8 @@ class Var:
     value: Any = None  # of a literal, of an array that the function closes over, or of noise
     varies: bool = False  # with the function's input
     weight: str | None = None  # the path of the first weight that it depends on
-    source: "Step | None" = None
-    users: list["Step | None"] = dataclasses.field(default_factory=list)  # None is the caller
+    source: "Equation | None" = None
+    users: list["Equation | None"] = dataclasses.field(default_factory=list)  # None is the caller
 
     @property
     def size(self) -> int:
@@ -44,12 +44,12 @@ class Var:
         return jnp.issubdtype(self.dtype, jax.dtypes.prng_key)
 
     @property
-    def sole_user(self) -> "Step | None":
+    def sole_user(self) -> "Equation | None":
         return self.users[0] if len(self.users) == 1 else None
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Step:
+class Equation:
     """One equation of the jaxpr."""
 
     index: int
@@ -72,23 +72,23 @@ class Step:
         return list(dict.fromkeys(var for var in self.inputs if var.varies))
 
 
-def new_step(
+def new_equation(
     primitive: Any, params: Any, inputs: list[Var], results: Iterable[Any], origins: Any = ()
-) -> Step:
+) -> Equation:
     """`results` have the shapes and dtypes of its outputs. Its inputs do not learn of it."""
-    step = Step(next(_indices), primitive, params, inputs, [], origins)
+    eqn = Equation(next(_indices), primitive, params, inputs, [], origins)
     weight = next((var.weight for var in inputs if var.weight is not None), None)
-    step.outputs = [Var(y.shape, y.dtype, None, bool(step.varying), weight, step) for y in results]
-    return step
+    eqn.outputs = [Var(y.shape, y.dtype, None, bool(eqn.varying), weight, eqn) for y in results]
+    return eqn
 
 
-def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var]]:
+def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Equation], list[Var]]:
     """The steps that the results need, and those results."""
     _, results = inline(closed, arguments)
-    needed = steps_to(results)
-    for step in needed:
-        for var in step.inputs:
-            var.users.append(step)
+    needed = equations_to(results)
+    for eqn in needed:
+        for var in eqn.inputs:
+            var.users.append(eqn)
     for var in results:
         var.users.append(None)
     return needed, results
@@ -96,9 +96,9 @@ def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Step], list[Var
 
 def inline(
     jaxpr: Any, arguments: Sequence[Var], names: set[str] = _CALLS
-) -> tuple[list[Step], list[Var]]:
+) -> tuple[list[Equation], list[Var]]:
     """All steps, with those of the calls that have these names, and the results."""
-    steps: list[Step] = []
+    eqns: list[Equation] = []
 
     def visit(closed: Any, arguments: Sequence[Var], calls: Any = ()) -> list[Var]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
@@ -119,30 +119,32 @@ def inline(
                 outputs = visit(inner, inputs, origins)
             else:
                 avals = [atom.aval for atom in equation.outvars]
-                steps.append(new_step(equation.primitive, equation.params, inputs, avals, origins))
-                outputs = steps[-1].outputs
+                eqns.append(
+                    new_equation(equation.primitive, equation.params, inputs, avals, origins)
+                )
+                outputs = eqns[-1].outputs
             found.update(zip(equation.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    return steps, visit(jaxpr, arguments)
+    return eqns, visit(jaxpr, arguments)
 
 
-def steps_to(
+def equations_to(
     results: Iterable[Var], is_given: Callable[[Var], bool] = lambda _: False
-) -> list[Step]:
+) -> list[Equation]:
     """The steps that lead to `results` from what is given, in their order."""
-    found: set[Step] = set()
+    found: set[Equation] = set()
     pending = list(results)
     while pending:
         var = pending.pop()
         if var.source is not None and var.source not in found and not is_given(var):
             found.add(var.source)
             pending += var.source.inputs
-    return sorted(found, key=lambda step: step.index)
+    return sorted(found, key=lambda eqn: eqn.index)
 
 
-def bind(step: Step, *operands: Any) -> Any:
-    return step.primitive.bind(*vary_alike(operands), **step.primitive.get_bind_params(step.params))
+def bind(eqn: Equation, *operands: Any) -> Any:
+    return eqn.primitive.bind(*vary_alike(operands), **eqn.primitive.get_bind_params(eqn.params))
 
 
 def evaluate(
@@ -153,8 +155,8 @@ def evaluate(
     def read(var: Var) -> Any:
         return values.get(var, var.value)
 
-    for step in steps_to([result], values.__contains__):
-        outputs = apply(step, *map(read, step.inputs))
-        several = step.primitive.multiple_results
-        values.update(zip(step.outputs, outputs if several else [outputs], strict=True))
+    for eqn in equations_to([result], values.__contains__):
+        outputs = apply(eqn, *map(read, eqn.inputs))
+        several = eqn.primitive.multiple_results
+        values.update(zip(eqn.outputs, outputs if several else [outputs], strict=True))
     return read(result)

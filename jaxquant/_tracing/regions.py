@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxquant._tracing.program import Step, Var
+from jaxquant._tracing.program import Equation, Var
 
 # Bounds the search, which is quadratic. No activation or normalization comes close.
 _MAX_STEPS = 200
@@ -11,31 +11,33 @@ _MAX_STEPS = 200
 
 class Region(NamedTuple):
     source: Var
-    steps: frozenset[Step]
+    eqns: frozenset[Equation]
     result: Var
 
     def constants(self) -> list[Var]:
-        ordered = sorted(self.steps, key=lambda step: step.index)
-        return list(dict.fromkeys(v for step in ordered for v in step.inputs if not v.varies))
+        ordered = sorted(self.eqns, key=lambda eqn: eqn.index)
+        return list(dict.fromkeys(v for eqn in ordered for v in eqn.inputs if not v.varies))
 
 
 def regions(
-    source: Var, admits: Callable[[Step], bool], is_aside: Callable[[Var], bool] = lambda _: False
+    source: Var,
+    admits: Callable[[Equation], bool],
+    is_aside: Callable[[Var], bool] = lambda _: False,
 ) -> list[Region]:
     """Those that give only their result, and read only `source` or what is aside. Largest first."""
-    needs: dict[Var, frozenset[Step]] = {source: frozenset()}
+    needs: dict[Var, frozenset[Equation]] = {source: frozenset()}
     pending = [source]
     while pending and len(needs) < _MAX_STEPS:
-        for step in filter(None, pending.pop().users):
-            read = [var for var in step.varying if var in needs or not is_aside(var)]
-            if step.output not in needs and all(var in needs for var in read) and admits(step):
-                needs[step.output] = frozenset([step]).union(*(needs[var] for var in read))
-                pending.append(step.output)
+        for eqn in filter(None, pending.pop().users):
+            read = [var for var in eqn.varying if var in needs or not is_aside(var)]
+            if eqn.output not in needs and all(var in needs for var in read) and admits(eqn):
+                needs[eqn.output] = frozenset([eqn]).union(*(needs[var] for var in read))
+                pending.append(eqn.output)
     found = [
-        Region(source, steps, result)
-        for result, steps in needs.items()
+        Region(source, eqns, result)
+        for result, eqns in needs.items()
         if result is not source
         and result.is_float
-        and all(steps.issuperset(step.output.users) for step in steps - {result.source})
+        and all(eqns.issuperset(eqn.output.users) for eqn in eqns - {result.source})
     ]
-    return sorted(found, key=lambda region: -len(region.steps))
+    return sorted(found, key=lambda region: -len(region.eqns))

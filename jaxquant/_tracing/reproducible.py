@@ -14,7 +14,7 @@ from jaxquant._primitives.arithmetic import narrow, widen
 from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._tracing.primitives import ELEMENTWISE
-from jaxquant._tracing.program import Step, bind
+from jaxquant._tracing.program import Equation, bind
 
 _EXACT = {"select_n", "stop_gradient", "copy", "max", "min", "clamp", "neg", "abs", "sign"}
 
@@ -53,18 +53,18 @@ def _rounded_once(function: Any, params: Any, operands: Any, plain: jax.Array) -
     return with_gradient_of(*vary_alike([value, plain]))
 
 
-def bind_reproducibly(step: Step, *operands: Any) -> Any:
+def bind_reproducibly(eqn: Equation, *operands: Any) -> Any:
     """`bind`, with each inexact step taken in float64 and rounded once."""
-    plain = bind(step, *operands)
-    if not all(var.is_float and var.dtype != np.float64 for var in step.inputs + step.outputs):
+    plain = bind(eqn, *operands)
+    if not all(var.is_float and var.dtype != np.float64 for var in eqn.inputs + eqn.outputs):
         return plain
-    if step.name == "reduce_sum":
-        sums = _sum(jax.lax.stop_gradient(operands[0]), axes=tuple(step.params["axes"]))
+    if eqn.name == "reduce_sum":
+        sums = _sum(jax.lax.stop_gradient(operands[0]), axes=tuple(eqn.params["axes"]))
         return with_gradient_of(sums.reshape(plain.shape).astype(plain.dtype), plain)
-    if step.name not in ELEMENTWISE - _EXACT:
+    if eqn.name not in ELEMENTWISE - _EXACT:
         return plain
-    function = None if step.name == "convert_element_type" else step.primitive.bind
-    return _rounded_once(function, tuple(step.params.items()), operands, plain)
+    function = None if eqn.name == "convert_element_type" else eqn.primitive.bind
+    return _rounded_once(function, tuple(eqn.params.items()), operands, plain)
 
 
 def combine(name: str, a: Any, b: Any) -> jax.Array:

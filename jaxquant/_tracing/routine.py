@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxquant._tracing.program import Step, Var, bind, evaluate, flatten, steps_to
+from jaxquant._tracing.program import Equation, Var, bind, equations_to, evaluate, flatten
 
 
 class Routine:
@@ -16,17 +16,17 @@ class Routine:
 
     def __init__(self, inputs: Sequence[Var], results: Sequence[Var]) -> None:
         copies = {var: Var(var.shape, var.dtype) for var in inputs}
-        steps = steps_to(results, copies.__contains__)
-        for step in steps:
-            copy = Step(step.index, step.primitive, step.params, [], [])
-            copy.inputs = [copies[var] for var in step.inputs]
-            copy.outputs = [Var(var.shape, var.dtype, source=copy) for var in step.outputs]
-            copies.update(zip(step.outputs, copy.outputs, strict=True))
+        eqns = equations_to(results, copies.__contains__)
+        for eqn in eqns:
+            copy = Equation(eqn.index, eqn.primitive, eqn.params, [], [])
+            copy.inputs = [copies[var] for var in eqn.inputs]
+            copy.outputs = [Var(var.shape, var.dtype, source=copy) for var in eqn.outputs]
+            copies.update(zip(eqn.outputs, copy.outputs, strict=True))
         self.inputs, self.results = [copies[v] for v in inputs], [copies[v] for v in results]
         place = {var: index for index, var in enumerate(copies)}.get
         self._key = (
             tuple((var.shape, var.dtype) for var in inputs),
-            tuple((s.primitive, *s.params.items(), *map(place, s.inputs)) for s in steps),
+            tuple((s.primitive, *s.params.items(), *map(place, s.inputs)) for s in eqns),
             tuple(map(place, results)),
         )
 
@@ -41,10 +41,10 @@ class Routine:
         return hash(self._key)
 
 
-def operands_of(steps: Sequence[Step]) -> list[Var]:
+def operands_of(eqns: Sequence[Equation]) -> list[Var]:
     """What the steps read that none of them gives."""
-    inner = {var for step in steps for var in step.outputs}
-    return list(dict.fromkeys(var for step in steps for var in step.inputs if var not in inner))
+    inner = {var for eqn in eqns for var in eqn.outputs}
+    return list(dict.fromkeys(var for eqn in eqns for var in eqn.inputs if var not in inner))
 
 
 def call_compiled(function: Callable[[], Any]) -> Any:
@@ -54,10 +54,10 @@ def call_compiled(function: Callable[[], Any]) -> Any:
     Custom derivatives are dropped.
     """
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()
-    steps, results = flatten(jaxpr, [])
+    eqns, results = flatten(jaxpr, [])
     computed = [var for var in results if var.source]
-    operands = operands_of(steps)
-    values = _compiled(Routine(operands, computed), [v.value for v in operands]) if steps else []
+    operands = operands_of(eqns)
+    values = _compiled(Routine(operands, computed), [v.value for v in operands]) if eqns else []
     found = dict(zip(computed, values, strict=True))
     leaves = [found[var] if var.source else jax.numpy.asarray(var.value) for var in results]
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)

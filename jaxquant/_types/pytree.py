@@ -2,27 +2,27 @@
 
 import json
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 
 from jaxquant._types.arguments import is_concrete
-from jaxquant._types.stored import Stored, rebuild
+from jaxquant._types.stored import Stored, rebuild, upgraded
 
 
 class Pytree(Stored):
     """Registers a subclass with `jax.tree` and `jax.export`.
 
     The names in `_leaves` and `_static` are a stored format: checkpoints, pickles and exported
-    programs hold them. A static field that comes later goes last, and has an entry in `_added`:
-    the value that it takes in what was stored without it.
+    programs hold them. A static field that comes later goes last, and `_legacy` gives it a value in
+    what was stored without it.
     """
 
     _leaves: ClassVar[tuple[str, ...]]
     _static: ClassVar[tuple[str, ...]]
-    _added: ClassVar[Mapping[str, Any]] = {}
+    _typed_leaf: ClassVar[int] = 0  # The key of this leaf has the name of the type.
     _get_fields: ClassVar["operator.itemgetter[Any]"]
 
     def __init_subclass__(cls) -> None:
@@ -31,21 +31,22 @@ class Pytree(Stored):
         jax.tree_util.register_pytree_with_keys(
             cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
         )
-        register_for_export(cls, cls._with_added)
+        register_for_export(cls, cls._upgraded)
 
     @classmethod
-    def _with_added(cls, static: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (*static, *(cls._added[name] for name in cls._static[len(static) :]))
+    def _upgraded(cls, static: tuple[Any, ...]) -> tuple[Any, ...]:
+        fields = upgraded(cls.__name__, dict(zip(cls._static, static, strict=False)))
+        return tuple(fields[name] for name in cls._static)
 
     def _to_fields(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self._leaves + self._static}
 
     @classmethod
     def _from_fields(cls, **fields: Any) -> Self:
-        return cls._unchecked(**{**cls._added, **fields})
+        return cls._unchecked(**fields)
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(self._added, **fields)
+        vars(self).update(upgraded(type(self).__name__, fields))
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
@@ -63,8 +64,18 @@ class Pytree(Stored):
         return fields[:count], fields[count:]
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        leaves, static = self._flatten()
-        return list(zip(map(jax.tree_util.GetAttrKey, self._leaves), leaves, strict=True)), static
+        (leaves, static), keys = self._flatten(), list(self._leaves)
+        if name := self._type_name():
+            keys[self._typed_leaf] += f"_{name}"
+        return list(zip(map(jax.tree_util.GetAttrKey, keys), leaves, strict=True)), static
+
+    def _type_name(self) -> str | None:
+        """Names what the leaves mean, unless that is the default.
+
+        Orbax stores only keys and arrays, and takes all else from a template. With this name in a
+        key, it refuses a template of another type.
+        """
+        return None
 
     @classmethod
     def _unflatten(cls, static: tuple[Any, ...], leaves: Iterable[Any]) -> Self:

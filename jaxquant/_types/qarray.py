@@ -22,7 +22,7 @@ from jaxquant._types.arguments import (
 from jaxquant._types.indexing import index_parameter, spelled_out
 from jaxquant._types.pytree import Pytree, summarize
 from jaxquant._types.qparams import QParams, Shape, lay_out, nearest_zero_point
-from jaxquant._types.qtype import QType
+from jaxquant._types.qtype import QType, name_of
 
 
 class QArray(Pytree):
@@ -124,6 +124,10 @@ class QArray(Pytree):
         return self._replace(
             values=axis, scale=mapped_axis(self.scale), zero_point=mapped_axis(self.zero_point)
         )
+
+    def _type_name(self) -> str | None:
+        """The leaves of every signed 8-bit type stand for the same numbers."""
+        return None if self.qtype.signed and self.qtype.bits == 8 else name_of(self.qtype)
 
     @classmethod
     def _unflatten(cls, static: tuple[Any, ...], leaves: Iterable[Any]) -> Self:

@@ -1,6 +1,6 @@
 """QParams: how real numbers map to codes."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ from jaxquant._types.arguments import ArrayLike, Rule, as_axis, as_int, as_numbe
 from jaxquant._types.pytree import Pytree, summarize
 from jaxquant._types.qtype import (
     QASYMM8_SIGNED,
+    WEIGHT_TYPE,
     QType,
     QTypeLike,
     as_qtype,
+    name_of,
     zero_point_range,
     zero_point_rule,
 )
@@ -45,7 +47,8 @@ class QParams(Pytree):
     """
 
     _leaves = ("scale", "zero_point")
-    _static = ("qtype", "axis", "block_size")
+    _static: ClassVar[tuple[str, ...]] = ("qtype", "axis", "block_size")
+    _typed_leaf = 1
 
     scale: jax.Array
     zero_point: jax.Array
@@ -79,6 +82,13 @@ class QParams(Pytree):
             axis=axis,
             block_size=block_size,
         )
+
+    def _type_name(self) -> str | None:
+        granularity = self.axis, self.block_size
+        if (self.qtype, *granularity) in ((QASYMM8_SIGNED, None, None), (WEIGHT_TYPE, -1, None)):
+            return None
+        stated = zip(("axis", "block"), granularity, strict=True)
+        return "_".join([name_of(self.qtype), *(f"{k}{n}" for k, n in stated if n is not None)])
 
     def __repr__(self) -> str:
         granularity = "".join(

@@ -65,11 +65,18 @@ def reach_of(qtype: QType) -> int:
     return max(qtype.qmax, -qtype.qmin) if qtype.symmetric else qtype.qmax - qtype.qmin
 
 
+def name_of(qtype: QType) -> str:
+    """Returns a name such as "int4_symmetric", which checkpoints hold in their keys."""
+    flags = [flag for flag in ("symmetric", "narrow") if getattr(qtype, flag)]
+    return "_".join([f"{'int' if qtype.signed else 'uint'}{qtype.bits}", *flags])
+
+
 QASYMM8 = QType(8, signed=False)
 QASYMM8_SIGNED = QType(8)
 QSYMM8 = QType(8, symmetric=True)
 QASYMM16 = QType(16, signed=False)
 QSYMM16 = QType(16, symmetric=True)
+WEIGHT_TYPE = QType(8, symmetric=True, narrow=True)  # The default recipe gives weights this.
 
 _NAMED = {
     "QASYMM8": QASYMM8,

@@ -1,9 +1,12 @@
 """The base of the types that users store: in pickles, in exported programs and with `save`."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, Self
 
 TYPES: dict[str, type["Stored"]] = {}
+# `_legacy` adds the functions that bring the stored fields of a type up to date.
+UPGRADES: dict[str, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 
 class Stored:
@@ -34,6 +37,10 @@ def is_stored(value: Any) -> bool:
     return TYPES.get(type(value).__name__) is type(value)
 
 
+def upgraded(name: str, fields: dict[str, Any]) -> dict[str, Any]:
+    return UPGRADES.get(name, dict)(fields)
+
+
 def rebuild(name: str, fields: dict[str, Any]) -> Any:
     """Pickles name this function, so it stays in this module."""
-    return TYPES[name]._from_fields(**fields)
+    return TYPES[name]._from_fields(**upgraded(name, fields))

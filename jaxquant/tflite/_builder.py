@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._graph.kind import MICRO
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.names import unused_name
+from jaxquant._graph.target import TARGETS
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.tflite._flatbuffer import Operator, Subgraph, Tensor
 from jaxquant.tflite._schema import OPERATORS
@@ -35,7 +35,7 @@ class Builder:
     """
 
     def __init__(self, target: str, names: Container[str], resizable: Iterable[str]) -> None:
-        self.target, self._names, self._resizable = target, names, set(resizable)
+        self.target, self._names, self._resizable = TARGETS[target], names, set(resizable)
         self.tensors: list[Tensor] = []
         self.operators: list[Operator] = []
         self.indices: dict[str, int] = {}  # by the name of the layer
@@ -116,12 +116,13 @@ class Builder:
         tensor = self.tensors[index]
         name = unused_name(tensor.name, self.indices)
         self.indices[name] = index
-        self._resizable.update([name] * tensor.is_resizable)
+        if tensor.is_resizable:
+            self._resizable.add(name)
         return like._replace(name=name, shape=tensor.shape, dtype=tensor.dtype)
 
     def shape_at_batch_of(self, x: Layer, shape: Shape, must_vary: bool = False) -> int:
         """A tensor that holds `shape`, whose first size follows that of `x` if it is resized."""
-        if not must_vary and (x.name not in self._resizable or self.target == MICRO):
+        if not must_vary and (x.name not in self._resizable or not self.target.computes_shapes):
             self.is_resizable &= x.name not in self._resizable
             return self.constant(shape)
 

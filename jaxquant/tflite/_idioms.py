@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant.ops._float_rows import NEVER
+from jaxquant.ops._rows.by_floats import MASKED
 from jaxquant.tflite._file import File, Operator
 from jaxquant.tflite._tensors import CODES, values_of
 
@@ -44,7 +44,7 @@ IDIOMS = {
     "softmax": _parsed(
         _LOGITS
         + """
-        finite = MAXIMUM mask never
+        finite = MAXIMUM mask fill
         masked = ADD logits finite
         shares = SOFTMAX masked
         y = QUANTIZE shares"""
@@ -134,7 +134,7 @@ def _has_its_constants(file: File, indices: dict[str, int]) -> bool:
     return (
         holds("axis", "int32", -1)
         and holds("first", "int32", -np.iinfo(x.type).min)
-        and holds("never", "float32", NEVER)
+        and holds("fill", "float32", MASKED)
         and all(
             t.shape == (sizes[name],) and t.data.size
             for name, t in tensors.items()

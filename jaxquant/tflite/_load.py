@@ -4,11 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxquant._graph.kind import REFERENCE, as_target
 from jaxquant._graph.layer import Graph, Layer
 from jaxquant._graph.model import Model
 from jaxquant._graph.passes import varying_layers
-from jaxquant._graph.signature import ResultKeys
+from jaxquant._graph.signature import Signature
+from jaxquant._graph.target import DEFAULT_TARGET, as_target
 from jaxquant.tflite._file import File, parse
 from jaxquant.tflite._idioms import fused
 from jaxquant.tflite._operator import OperatorReader, check_shape
@@ -18,7 +18,7 @@ from jaxquant.tflite._schema import MAX_BYTES, schema
 from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_of, require_type
 
 
-def load(path: str | os.PathLike[str] | bytes, *, target: str = REFERENCE) -> Model:
+def load(path: str | os.PathLike[str] | bytes, *, target: str = DEFAULT_TARGET) -> Model:
     """Reads an integer model with int8, uint8 or int16 activations.
 
     Args:
@@ -29,7 +29,7 @@ def load(path: str | os.PathLike[str] | bytes, *, target: str = REFERENCE) -> Mo
         ValueError: If it is damaged, is not full-integer, or has operators that are not supported.
     """
     schema()
-    target = as_target(target)
+    target = as_target(target).name
     if not isinstance(path, str | os.PathLike | bytes | bytearray | memoryview):
         raise TypeError(f"path must be a path or the bytes of a file, got {type(path).__name__}")
     is_path = isinstance(path, str | os.PathLike)
@@ -106,17 +106,16 @@ def _to_model(file: File, size: int, target: str) -> Model:
         and all(isinstance(y, Layer) and y.name in varying for y in outputs)
     ):
         raise ValueError("it must have outputs, which its operators compute from its inputs")
-    return Model._of(graph, outputs, _keys(file))
+    return Model._of(graph, outputs, _signature(file))
 
 
-def _keys(file: File) -> ResultKeys:
-    name, *sides = file.signature or ("", {}, {})
+def _signature(file: File) -> Signature:
+    name, *keyed = file.signature or ("", {}, {})
     inputs, outputs = (
         tuple(keys.get(index, "") for index in indices)
-        for keys, indices in zip(sides, (_inputs(file), file.outputs), strict=True)
+        for keys, indices in zip(keyed, (_inputs(file), file.outputs), strict=True)
     )
     if any("" in keys or len(set(keys)) < len(keys) for keys in (inputs, outputs)):
-        return ResultKeys(())
-    return ResultKeys(
-        tuple((key,) for key in outputs) * (len(outputs) > 1), (name, inputs, outputs)
-    )
+        return Signature()
+    paths = tuple((key,) for key in outputs) if len(outputs) > 1 else ()
+    return Signature(paths, (name, inputs, outputs))

@@ -153,6 +153,8 @@ class OperatorReader:
     ) -> None:
         to = params_if_any(self.output)
         name = self.output.name or kind
+        facts = {"is_from_file": True, "computes_shape": options.pop("computes_shape", False)}
+        options |= self.graph.target.options_of(kind, inputs, **facts)
         layer = self.graph.add(name, kind, inputs, {"to": to, **(arrays or {})}, **options)
         check_shape(name, layer.shape)
         # LiteRT computes shapes too, so stale ones are harmless. They only bound the memory.

@@ -79,7 +79,7 @@ def _signature(model: Model) -> tuple[str, Sequence[str], Sequence[str]]:
         [input_key(x.name) for x in model.inputs],
         [f"output_{i}" for i in range(len(model.outputs))],
     )
-    return model._result_keys.signature or (DEFAULT_SIGNATURE, inputs, outputs)
+    return model._signature.file_keys or (DEFAULT_SIGNATURE, inputs, outputs)
 
 
 def _with_constants_folded(layers: Sequence[Layer]) -> dict[str, Layer]:
@@ -100,7 +100,7 @@ def _with_constants_folded(layers: Sequence[Layer]) -> dict[str, Layer]:
 def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
     inputs = [layers[name] for name in layer.inputs]
     try:
-        check_layer(layer, inputs)
+        check_layer(file.target, layer, inputs)
         if layer.kind in _GIVEN or (layer.kind == "split" and write_split(file, layer, layers)):
             return
         if layer.kind not in WRITERS:

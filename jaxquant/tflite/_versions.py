@@ -37,15 +37,17 @@ def version_of(name: str, inputs: Sequence[Any], output: Any, options: Mapping[s
     x = inputs[{"TRANSPOSE_CONV": 2, "SPLIT": 1}.get(name, 0)] if inputs else output
     of_int8, of_int16 = _BY_TYPE.get(name, (1, 1))
     least = [{"int8": of_int8, "int16": of_int16}.get(x.dtype, 1)]
-    least += [_WITH_BOOLEANS.get(name, 1)] * (x.dtype == "bool")
-    least += [_BY_RANK.get(name, 1)] * (len(x.shape) > 4)
+    if x.dtype == "bool":
+        least.append(_WITH_BOOLEANS.get(name, 1))
+    if len(x.shape) > 4:
+        least.append(_BY_RANK.get(name, 1))
     match name:
         case "CONV_2D" if x.shape[-1] != inputs[1].shape[-1]:
             least.append(6)
         case "DEPTHWISE_CONV_2D":
             least.append(1 + (options["dilationHFactor"] * options["dilationWFactor"] > 1))
         case "FULLY_CONNECTED":
-            least += [5] * options["keepNumDims"] + [6] * (len(inputs) < 3)
+            least.append(6 if len(inputs) < 3 else 5 if options["keepNumDims"] else 1)
         case "TRANSPOSE_CONV":
             least.append(4 if options["fusedActivationFunction"] else 3)
         case "TRANSPOSE" if len(x.shape) > 5:

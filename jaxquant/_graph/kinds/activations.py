@@ -9,24 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant import ops
-from jaxquant._graph.kind import (
-    MICRO,
-    XNNPACK,
-    Kind,
-    Quantization,
-    always,
-    by_target,
-    no_arrays,
-    on_targets,
-)
+from jaxquant._graph.kind import Kind, Quantization, always, on_any_target
 from jaxquant._primitives.quantize import quantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
-from jaxquant.ops import _micro, _reference, _xnnpack
-from jaxquant.ops._activations import spanning
-from jaxquant.ops._recipes import as_table
-from jaxquant.ops._table import look_up, through_table
-from jaxquant.ops._wide_activations import define_wide_gate
+from jaxquant.ops._elementwise.activations import spanning
+from jaxquant.ops._elementwise.file_operators import define_rsqrt
+from jaxquant.ops._elementwise.wide_activations import define_wide_gate
+from jaxquant.ops._shared.formulas import as_table
+from jaxquant.ops._shared.tables import look_up, through_table
 
 # The clamps that devices fuse into a layer, as its option `activation`.
 RELU, RELU6, UNIT_CLAMP = FUSED_BOUNDS = (0.0, np.inf), (0.0, 6.0), (-1.0, 1.0)
@@ -38,16 +29,6 @@ def clamp(x: jax.Array, bounds: tuple[float, float] | None) -> jax.Array:
         return x
     low, high = bounds
     return jnp.where(x <= low, low, x if high == np.inf else jnp.where(x >= high, high, x))
-
-
-def clamped_by_xnnpack(
-    operator: Callable[..., Any], *xs: Any, activation: Any = None, **options: Any
-) -> Any:
-    """XNNPACK rounds the bounds of a fused activation in its own way, which matters at ties."""
-    if activation in (None, RELU) or not isinstance(options["to"], QParams):
-        return operator(*xs, activation=activation, **options)
-    unclamped = operator(*xs, **options)
-    return as_table(_xnnpack.define_clamp, unclamped, to=options["to"], bounds=activation)
 
 
 def _tabulate(constants: Any, options: Any, params: Quantization) -> dict[str, Any]:
@@ -65,68 +46,50 @@ def _tabled(operator: Any, mode: str, x: QArray, *, to: QParams, **options: Any)
     return run(x, to=to) if x.qtype.bits <= 8 else through_table(lambda q, to: run(q, to=to), x, to)
 
 
-def _gate(name: str, target: str, x: QArray, *, to: QParams) -> QArray:
+def _gate(name: str, target: Any, x: QArray, *, to: QParams) -> QArray:
     if x.qtype.bits > 8:
         return as_table(define_wide_gate, x, to=to, is_tanh=name == "tanh")
-    if target == XNNPACK:
-        return as_table(_xnnpack.define_function, x, to=to, name=name)
-    if target == MICRO:
-        return as_table(_micro.define_gate, x, to=to, is_tanh=name == "tanh")
     return getattr(ops, name)(x, to=to, rounding="half_away")
-
-
-def _leaky_relu(target: str, x: QArray, *, to: QParams, negative_slope: float) -> QArray:
-    if target == XNNPACK and x.qtype.bits <= 8:
-        return as_table(_xnnpack.define_leaky_relu, x, to=to, slope=negative_slope)
-    return _tabled(ops.leaky_relu, "double", x, to=to, negative_slope=negative_slope)
 
 
 def _hard_swish(x: QArray, *, to: QParams) -> QArray:
     return _tabled(ops.hard_swish, "double" if x.qtype.bits <= 8 else "half_away", x, to=to)
 
 
-def _silu(target: str, x: QArray, *, to: QParams) -> QArray:
-    """As two operators that an NPU has. Conversion makes this kind for Micro alone."""
+def _silu(target: Any, x: QArray, *, to: QParams) -> QArray:
+    """Computes SiLU as a sigmoid and a product, which are operators that an NPU has."""
 
     def compute(x: QArray, to: QParams) -> QArray:
-        gate = _gate("sigmoid", target, x, to=spanning(x.qtype, 0, 1))
-        return ops.multiply(x, gate, to=to, rounding="double")
+        sigmoid = target.compute("sigmoid", x, to=spanning(x.qtype, 0, 1))
+        return ops.multiply(x, sigmoid, to=to, rounding="double")
 
     return through_table(compute, x, to)
 
 
-def _pointwise(
-    name: str, in_integers: Any, in_float: Any, result_params: Any = "own", arrays: Any = no_arrays
-) -> Kind:
-    return Kind(
-        name=name,
-        in_integers=in_integers,
-        in_float=in_float,
-        integer_arrays=arrays,
-        result_params=result_params,
-        has_weights=False,
-        input_widths=("same",),
-        keeps_examples_apart=always,
-    )
+def _pointwise(name: str, in_integers: Any, in_float: Any = None, **fields: Any) -> Kind:
+    fields |= {"input_widths": ("same",), "keeps_examples_apart": always}
+    return Kind(name=name, in_integers=in_integers, in_float=in_float, **fields)
+
+
+def _as_operator(operator: Any, rounding: str) -> Callable[..., Any]:
+    return on_any_target(functools.partial(_tabled, operator, rounding))
 
 
 KINDS = [
+    _pointwise("clip", _as_operator(ops.clip, "double"), lambda x, min, max: clamp(x, (min, max))),
+    _pointwise("leaky_relu", _as_operator(ops.leaky_relu, "double"), jax.nn.leaky_relu),
+    _pointwise("hard_swish", on_any_target(_hard_swish), jax.nn.hard_swish),
+    _pointwise("gelu", _as_operator(ops.gelu, "half_away"), jax.nn.gelu),
     _pointwise(
-        "clip",
-        on_targets(functools.partial(_tabled, ops.clip, "double")),
-        lambda x, min, max: clamp(x, (min, max)),
+        "sigmoid", functools.partial(_gate, "sigmoid"), jax.nn.sigmoid, result_params=(0, 1)
     ),
-    _pointwise("leaky_relu", by_target(_leaky_relu), jax.nn.leaky_relu),
-    _pointwise("hard_swish", on_targets(_hard_swish), jax.nn.hard_swish),
-    _pointwise("gelu", on_targets(functools.partial(_tabled, ops.gelu, "half_away")), jax.nn.gelu),
-    _pointwise("sigmoid", by_target(functools.partial(_gate, "sigmoid")), jax.nn.sigmoid, (0, 1)),
-    _pointwise("tanh", by_target(functools.partial(_gate, "tanh")), jnp.tanh, (-1, 1)),
-    _pointwise("silu", by_target(_silu), jax.nn.silu),
-    _pointwise("rsqrt", on_targets(functools.partial(as_table, _reference.define_rsqrt)), None),
+    _pointwise("tanh", functools.partial(_gate, "tanh"), jnp.tanh, result_params=(-1, 1)),
+    _pointwise("silu", _silu, jax.nn.silu),
+    _pointwise("rsqrt", on_any_target(functools.partial(as_table, define_rsqrt))),
     _pointwise(
         "table",
-        on_targets(lambda x, *, table, to: look_up(x.values, table)),
+        lambda target, x, *, table, to: look_up(x.values, table),
         lambda x, *, function, constants: function(constants, [x]),
-        arrays=_tabulate,
+        integer_arrays=_tabulate,
     ),
 ]

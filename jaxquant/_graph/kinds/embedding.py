@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._graph.kind import Kind, always, on_targets
+from jaxquant._graph.kind import Kind, always, on_any_target
 from jaxquant._primitives.quantize import quantize
 from jaxquant._runtime.sharding import explicit_mesh
 
@@ -24,13 +24,11 @@ def _rows(ids: jax.Array, *, table: jax.Array, to: Any = None) -> jax.Array:
 KINDS = [
     Kind(
         name="embedding",
-        in_integers=on_targets(_rows),
+        in_integers=on_any_target(_rows),
         in_float=_rows,
         integer_arrays=lambda given, _, params: {
             "table": quantize(given["table"], params.result).values
         },
-        result_params="own",
-        has_weights=False,
         input_widths=("any",),
         keeps_examples_apart=always,
     )

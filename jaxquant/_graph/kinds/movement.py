@@ -8,14 +8,12 @@ import numpy as np
 from jax import lax
 
 from jaxquant import ops
-from jaxquant._graph.kind import XNNPACK, Kind, Usage, always, by_target, no_arrays, on_targets
-from jaxquant._graph.kinds.tensors import requantized
+from jaxquant._graph.kind import Kind, Usage, always, on_any_target
 from jaxquant._primitives.quantize import quantize
 from jaxquant._runtime.sharding import with_rows_like
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
-from jaxquant.ops import _xnnpack
-from jaxquant.ops._resize import Sampling, resize_floats
+from jaxquant.ops._movement.resize import resize_floats
 
 
 def _slice(x: jax.Array, *, bounds: Any, shape: Any) -> jax.Array:
@@ -54,10 +52,7 @@ def _pad(
     return _pad_floats(x.values, value=jnp.asarray(code).astype(x.values.dtype), **options)
 
 
-def _resize(target: str, x: QArray, *, to: QParams, size: Any, method: str, **flags: Any) -> Any:
-    if target == XNNPACK and method == "bilinear" and x.qtype.bits <= 8:
-        sizes = zip(x.shape[1:3], size, strict=True)
-        return _xnnpack.resize_bilinear(x.values, [Sampling(*pair, **flags) for pair in sizes])
+def _resize(target: Any, x: QArray, *, to: QParams, size: Any, method: str, **flags: Any) -> Any:
     return ops.resize(x, size, method, rounding="double", **flags)
 
 
@@ -75,13 +70,13 @@ def _concatenate_floats(*xs: jax.Array, axis: int) -> jax.Array:
     return jnp.concatenate(_at_one_batch(xs) if axis else xs, axis)
 
 
-def _concatenate(target: str, *xs: Any, axis: int, to: QParams | None = None) -> jax.Array:
+def _concatenate(target: Any, *xs: Any, axis: int, to: QParams | None = None) -> jax.Array:
     """The operator itself requantizes uint8, and an operator before it does so for the others."""
 
     def codes_of(x: QArray) -> jax.Array:
         if x.values.dtype == np.uint8 and x.qtype == to.qtype:  # type: ignore[union-attr]
             return ops.concatenate([x], to=to, rounding="double").values
-        return requantized(target, x, to=to).values  # type: ignore[arg-type]
+        return target.compute("requantize", x, to=to).values
 
     return _concatenate_floats(*(xs if to is None else map(codes_of, xs)), axis=axis)
 
@@ -105,11 +100,9 @@ def _moving(name: str, move: Any, keeps_examples_apart: Any, in_integers: Any = 
 
     return Kind(
         name=name,
-        in_integers=in_integers or on_targets(move_codes),
+        in_integers=in_integers or on_any_target(move_codes),
         in_float=move,
-        integer_arrays=no_arrays,
         result_params="kept",
-        has_weights=False,
         input_widths=("any",),
         keeps_examples_apart=keeps_examples_apart,
     )
@@ -125,15 +118,14 @@ KINDS = [
     _moving("broadcast", _broadcast, lambda use: use.options["shape"][0] == -1),
     _moving("gather", _gather, lambda use: use.options["axis"] > 0 and not use.inputs_vary[1]),
     _moving("gather_nd", _gather_nd, lambda use: False),
-    _moving("pad", _pad_floats, lambda use: use.options["widths"][0] == (0, 0), on_targets(_pad)),
-    _moving("resize", resize_floats, always, by_target(_resize)),
+    _moving(
+        "pad", _pad_floats, lambda use: use.options["widths"][0] == (0, 0), on_any_target(_pad)
+    ),
+    _moving("resize", resize_floats, always, _resize),
     Kind(
         name="concatenate",
-        in_integers=by_target(_concatenate),
+        in_integers=_concatenate,
         in_float=_concatenate_floats,
-        integer_arrays=no_arrays,
-        result_params="own",
-        has_weights=False,
         input_widths=("same",),
         keeps_examples_apart=_joins_examples_apart,
     ),

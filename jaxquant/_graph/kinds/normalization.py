@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxquant._graph.kind import Kind, on_targets
-from jaxquant.ops._float_rows import normalize
-from jaxquant.ops._operands import to_rank
+from jaxquant._graph.kind import Kind, on_any_target
+from jaxquant.ops._rows.by_floats import normalize
+from jaxquant.ops._shared.operands import to_rank
 
 
 def _in_float(
@@ -30,11 +30,9 @@ def _in_float(
 KINDS = [
     Kind(
         name=name,
-        in_integers=on_targets(functools.partial(normalize, centres=name == "layer_norm")),
+        in_integers=on_any_target(functools.partial(normalize, centres=name == "layer_norm")),
         in_float=functools.partial(_in_float, centres=name == "layer_norm"),
         integer_arrays=lambda constants, *_: constants,
-        result_params="own",
-        has_weights=False,
         input_widths=("any",),
         keeps_examples_apart=lambda use: len(use.shape) > 1,
     )

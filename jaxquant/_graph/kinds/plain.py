@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._graph.kind import Kind, Usage, no_arrays, on_targets, unless_broadcast
+from jaxquant._graph.kind import Kind, Usage, on_any_target, unless_broadcast
 from jaxquant._primitives.arithmetic import divide, multiply, narrow, opaque
-from jaxquant.ops._recipes import by_element
+from jaxquant.ops._shared.formulas import by_element
 
 _EXACT: dict[str, Callable[..., jax.Array]] = {
     **{
@@ -62,11 +62,8 @@ def _keeps_examples_apart(use: Usage) -> bool:
 KINDS = [
     Kind(
         name="plain",
-        in_integers=on_targets(_as_on_a_device),
+        in_integers=on_any_target(_as_on_a_device),
         in_float=_step,
-        integer_arrays=no_arrays,
-        result_params="own",
-        has_weights=False,
         input_widths=("any",),
         keeps_examples_apart=_keeps_examples_apart,
     )

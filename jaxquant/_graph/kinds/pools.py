@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxquant import ops
-from jaxquant._graph.kind import Kind, always, no_arrays, on_targets
-from jaxquant._graph.kinds.activations import clamped_by_xnnpack
+from jaxquant._graph.kind import Kind, always, on_any_target
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 
@@ -35,25 +34,14 @@ def _maximum(x: jax.Array, **window: Any) -> jax.Array:
     return _slide(x, -np.inf, lax.max, **window)
 
 
-_max_pool, _avg_pool = (functools.partial(_pool, pool) for pool in (ops.max_pool, ops.avg_pool))
-
 KINDS = [
     Kind(
         name=name,
-        in_integers=in_integers,
+        in_integers=on_any_target(functools.partial(_pool, getattr(ops, name))),
         in_float=in_float,
-        integer_arrays=no_arrays,
         result_params="kept",
-        has_weights=False,
         input_widths=("any",),
         keeps_examples_apart=always,
     )
-    for name, in_integers, in_float in [
-        (
-            "max_pool",
-            on_targets(_max_pool, xnnpack=functools.partial(clamped_by_xnnpack, _max_pool)),
-            _maximum,
-        ),
-        ("avg_pool", on_targets(_avg_pool), _average),
-    ]
+    for name, in_float in [("max_pool", _maximum), ("avg_pool", _average)]
 ]

@@ -9,31 +9,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxquant import ops
-from jaxquant._graph.kind import (
-    MICRO,
-    REFERENCE,
-    XNNPACK,
-    Kind,
-    always,
-    by_target,
-    no_arrays,
-    unless_broadcast,
-)
-from jaxquant._graph.kinds.activations import clamped_by_xnnpack
+from jaxquant._graph.kind import Kind, always, on_any_target, unless_broadcast
 from jaxquant._primitives.quantize import quantize
 from jaxquant._primitives.requantize import requantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM16
-from jaxquant.ops._operands import to_rank
-from jaxquant.ops._recipes import finish_apart
-from jaxquant.ops._wide_product import WideBias
+from jaxquant.ops._products.finish import finish_apart
+from jaxquant.ops._products.wide_primitive import WideBias
+from jaxquant.ops._shared.operands import to_rank
 
 
-def _product(
+def run_product(
     operator: Callable[..., Any],
-    mode: str,
-    target: str,
+    rounding: str,
     x: QArray,
     *,
     w: Any,
@@ -42,58 +31,33 @@ def _product(
     shares_sums: bool = False,
     **options: Any,
 ) -> Any:
-    """`mode` is how the target rounds, unless XNNPACK takes the layer.
+    """Runs `ops.matmul` or a convolution as a layer, which rounds in the named mode.
 
     Only layers of 16-bit codes that come from a file have `bias_high` or `has_int32_sums`. With
-    `shares_sums`, layers that differ only in their finish have one product, for XLA to merge.
+    `shares_sums`, layers that differ only in their output stage have one product, for XLA to merge.
     """
-    to = options["to"]
+    to, is_fixed_point = options["to"], rounding != "float64"
     if bias_high is not None:
         options["bias"] = WideBias(options["bias"], bias_high)
-    if x.qtype.bits <= 8 and isinstance(to, QParams) and to.qtype.bits > 8 and mode != "float64":
+    if x.qtype.bits <= 8 and isinstance(to, QParams) and to.qtype.bits > 8 and is_fixed_point:
         x = requantize(x, QParams(x.scale.reshape(()), 0, QSYMM16))
-    has_int32_sums &= "bias" in options or target == XNNPACK
-    if has_int32_sums and (mode, target) != ("float64", REFERENCE):
-        mode = "double_up" if target == XNNPACK else "double"
-        return finish_apart(operator, x, w, rounding=mode, **options)
-    if shares_sums and x.qtype.bits <= 8:
-        operator = functools.partial(finish_apart, operator)
-    is_of_bytes = x.qtype.bits <= 8 and (not isinstance(to, QParams) or to.qtype.bits <= 8)
-    if (
-        target == XNNPACK
-        and is_of_bytes
-        and mode == "float64"
-        and w.qtype.signed
-        and not w.qtype.symmetric
-    ):
-        mode = "double_up"  # LiteRT's own optimized kernel serves such a dense layer.
-    elif target == XNNPACK and is_of_bytes:
-        return clamped_by_xnnpack(operator, x, w, rounding="half_even", **options)
-    return operator(x, w, rounding=mode, **options)
+    sums_in_int32 = has_int32_sums and "bias" in options and is_fixed_point
+    if sums_in_int32 or (shares_sums and x.qtype.bits <= 8):
+        return finish_apart(operator, x, w, rounding=rounding, **options)
+    return operator(x, w, rounding=rounding, **options)
 
 
-def _dense(target: str, x: QArray, *, w: ops.PackedWeights, flattens: bool, **options: Any) -> Any:
+def dense(
+    x: QArray,
+    *,
+    w: Any,
+    flattens: bool,
+    rounding: str = "float64",
+    run: Any = run_product,
+    **options: Any,
+) -> Any:
     rows = ops.reshape(x, (-1, w.shape[0])) if flattens else x
-    return _product(
-        ops.matmul, "double" if target == MICRO else "float64", target, rows, w=w, **options
-    )
-
-
-def _matmul(target: str, a: QArray, b: QArray, *, to: QParams, suits_xnnpack: Any = None) -> Any:
-    """XNNPACK takes it only if `b` has the zero point 0. The option spares it to compute both."""
-
-    def on(target: str) -> jax.Array:
-        return _product(ops.matmul, "double", target, a, w=b, to=to).values
-
-    if target != XNNPACK or suits_xnnpack is not None:
-        return on(target if suits_xnnpack else REFERENCE)
-    return jnp.where(b.zero_point.reshape(()) == 0, on(XNNPACK), on(REFERENCE))
-
-
-def _conv_transpose(target: str, x: QArray, *, suits_xnnpack: bool = True, **options: Any) -> Any:
-    """XNNPACK does not take one of a file that computes the shape of its result."""
-    mode = "double" if suits_xnnpack or x.qtype.signed else "double_up"
-    return _product(ops.conv_transpose, mode, target if suits_xnnpack else REFERENCE, x, **options)
+    return run(ops.matmul, rounding, rows, w=w, **options)
 
 
 def _conv_in_float(
@@ -123,17 +87,12 @@ def _weights_and_bias(constants: Any, options: Any, params: Any) -> dict[str, An
     return {"w": quantize(constants["w"], params.weights), "bias": params.bias}
 
 
-_CONVOLUTIONS: dict[str, Callable[..., Any]] = {
-    "conv": functools.partial(_product, ops.conv, "double"),
-    "conv_transpose": _conv_transpose,
-}
 KINDS = [
     Kind(
         name="dense",
-        in_integers=by_target(_dense),
+        in_integers=on_any_target(dense),
         in_float=lambda x, *, w, bias, flattens: x @ w + to_rank(bias, x.ndim),
         integer_arrays=_weights_and_bias,
-        result_params="own",
         has_weights=True,
         input_widths=("at most",),
         keeps_examples_apart=lambda use: len(use.shape) > 1,
@@ -141,23 +100,19 @@ KINDS = [
     *(
         Kind(
             name=name,
-            in_integers=by_target(operator),
+            in_integers=on_any_target(functools.partial(run_product, getattr(ops, name), "double")),
             in_float=functools.partial(_conv_in_float, is_transposed=name != "conv"),
             integer_arrays=_weights_and_bias,
-            result_params="own",
             has_weights=True,
             input_widths=("same",),
             keeps_examples_apart=always,
         )
-        for name, operator in _CONVOLUTIONS.items()
+        for name in ("conv", "conv_transpose")
     ),
     Kind(
         name="matmul",
-        in_integers=by_target(_matmul),
+        in_integers=lambda target, a, b, to: run_product(ops.matmul, "double", a, w=b, to=to),
         in_float=jnp.matmul,
-        integer_arrays=no_arrays,
-        result_params="own",
-        has_weights=False,
         input_widths=("same", "at most"),
         keeps_examples_apart=lambda use: len(use.shape) > 2 and unless_broadcast(use),
     ),

@@ -4,22 +4,14 @@ from typing import Any
 
 from jax import lax
 
-from jaxquant._graph.kind import (
-    XNNPACK,
-    Kind,
-    Quantization,
-    always,
-    by_target,
-    no_arrays,
-    on_targets,
-)
+from jaxquant._graph.kind import Kind, Quantization, always, on_any_target
 from jaxquant._primitives.dequantize import dequantize
 from jaxquant._primitives.quantize import quantize
 from jaxquant._primitives.requantize import requantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, nearest_zero_point
-from jaxquant.ops import _reference, _xnnpack
-from jaxquant.ops._recipes import as_table, by_element
+from jaxquant.ops._elementwise.file_operators import define_requantize_sums
+from jaxquant.ops._shared.formulas import by_element
 
 
 def _quantized_values(constants: Any, options: Any, params: Quantization) -> dict[str, Any]:
@@ -27,13 +19,11 @@ def _quantized_values(constants: Any, options: Any, params: Quantization) -> dic
     return {"values": values if params.result is None else quantize(values, params.result).values}
 
 
-def _quantize(target: str, x: Any, *, to: QParams, sums: Any = None) -> Any:
+def _quantize(x: Any, *, to: QParams, sums: Any = None) -> Any:
     """`sums` are the scale and the zero point of an `x` of int32."""
     of_result = to.scale, nearest_zero_point(to.zero_point, to.qtype)
     if sums is not None:
-        return by_element(_reference.define_requantize_sums, x, *sums, *of_result, qtype=to.qtype)
-    if target == XNNPACK:
-        return by_element(_xnnpack.define_quantize, x, *of_result, qtype=to.qtype)
+        return by_element(define_requantize_sums, x, *sums, *of_result, qtype=to.qtype)
     return quantize(x, to, rounding="half_away")
 
 
@@ -42,25 +32,9 @@ def as_signed(params: QParams) -> QParams:
     return QParams(params.scale, params.zero_point.round() - 128, "int8")
 
 
-def requantized(target: str, x: QArray, *, to: QParams) -> QArray:
-    if target == XNNPACK and x.qtype.bits <= 8 and to.qtype.bits <= 8:
-        if x.qtype.dtype == to.qtype.dtype:
-            return as_table(_xnnpack.define_leaky_relu, x, to=to, slope=1.0)
-        return requantize(x, to, rounding="double_up")
-    return requantize(x, to, rounding="double")
-
-
-def _tensor(name: str, operator: Any, in_float: Any = None, arrays: Any = no_arrays) -> Kind:
-    return Kind(
-        name=name,
-        in_integers=operator if isinstance(operator, dict) else on_targets(operator),
-        in_float=in_float,
-        integer_arrays=arrays,
-        result_params="own",
-        has_weights=False,
-        input_widths=("any",),
-        keeps_examples_apart=always,
-    )
+def _tensor(name: str, operator: Any, in_float: Any = None, **fields: Any) -> Kind:
+    fields |= {"input_widths": ("any",), "keeps_examples_apart": always}
+    return Kind(name=name, in_integers=on_any_target(operator), in_float=in_float, **fields)
 
 
 def _run_in_float(*inputs: Any, function: Any, constants: Any, to: QParams | None = None) -> Any:
@@ -83,15 +57,18 @@ KINDS = [
     # A streaming model makes an input of it. Its option `next` names the layer that replaces it.
     _tensor("state", lambda *, values, next, to=None: values),
     _tensor(
-        "constant", lambda *, values, to=None: values, lambda values: values, _quantized_values
+        "constant",
+        lambda *, values, to=None: values,
+        lambda values: values,
+        integer_arrays=_quantized_values,
     ),
-    _tensor("quantize", by_target(_quantize), lambda x: x),
-    _tensor("requantize", by_target(requantized), lambda x: x),
+    _tensor("quantize", _quantize, lambda x: x),
+    _tensor("requantize", lambda x, to: requantize(x, to, rounding="double"), lambda x: x),
     _tensor("dequantize", dequantize, lambda x: x),
     _tensor(
         "float",
         _run_in_float,
         lambda *xs, function, constants: function(constants, xs),
-        lambda constants, *_: {"constants": constants},
+        integer_arrays=lambda constants, *_: {"constants": constants},
     ),
 ]

@@ -22,8 +22,8 @@ from jaxquant._graph.plan.native_layers import (
     OPERANDS,
     RESHAPE,
     TABLE,
-    Call,
-    Form,
+    KernelCall,
+    NativeForm,
     NativeLayers,
 )
 from jaxquant._tracing.probing import at_once
@@ -35,13 +35,13 @@ from jaxquant._types.qparams import Shape
 _WEIGHT_USES, _MIN_WORK, _MAX_GROUP_BYTES = 80, 2**21, 2**21
 
 
-def group_size(forms: Iterable[Form], examples: int) -> int:
+def group_size(forms: Iterable[NativeForm], examples: int) -> int:
     """How many examples go through each layer together. Threads share out the groups."""
     weights, work, largest = 0, 1, 1
     for call in (call for form in forms for call in form.calls):
-        result = call.step.output
+        result = call.eqn.output
         largest = max(
-            largest, *(var.size * var.dtype.itemsize for var in (result, *call.step.varying))
+            largest, *(var.size * var.dtype.itemsize for var in (result, *call.eqn.varying))
         )
         depth = 1
         operands = dict(zip(OPERANDS.get(call.name, ()), call.operands, strict=False))
@@ -64,7 +64,7 @@ class Writer:
         self._indices: dict[str, int] = {}  # of the constants, by their digests
         self.loans: list[Loan] = []
 
-    def add(self, layer: Layer, form: Form, constants: dict[str, Any]) -> None:
+    def add(self, layer: Layer, form: NativeForm, constants: dict[str, Any]) -> None:
         """`constants` has the tensor of each input that does not vary."""
 
         def tensor(source: Layer) -> Any:
@@ -77,7 +77,7 @@ class Writer:
         known = dict(zip(form.arguments, leaves, strict=True))
         for call in form.calls:
             is_free = call.name == RESHAPE
-            known[call.step.output] = (
+            known[call.eqn.output] = (
                 known[call.operands[0]] if is_free else self._step(layer, call, known)
             )
         self._tensors[layer.name] = known[form.result]
@@ -95,8 +95,8 @@ class Writer:
             "constants": "".join(self._indices),
         }
 
-    def _step(self, layer: Layer, call: Call, known: dict[Var, Any]) -> int:
-        number, result = len(self._inputs) + len(self._steps), call.step.output
+    def _step(self, layer: Layer, call: KernelCall, known: dict[Var, Any]) -> int:
+        number, result = len(self._inputs) + len(self._steps), call.eqn.output
         values = [
             self._tensor(known[var], var.dtype, var.shape)
             if var.varies
@@ -131,10 +131,10 @@ class Writer:
         return -1, self._indices[loan.digest], dtype, len(shape), *shape
 
 
-def _table(call: Call, known: dict[Var, Any]) -> np.ndarray:
+def _table(call: KernelCall, known: dict[Var, Any]) -> np.ndarray:
     """Runs an elementwise step on every byte."""
-    x, *parameters = call.step.inputs
+    x, *parameters = call.eqn.inputs
     codes = np.arange(256, dtype=np.uint8).view(x.dtype)
     operands = [codes, *(value_of(var, known).reshape(1) for var in parameters)]
-    table = at_once(call.step.primitive.bind, *operands, **call.step.params)
+    table = at_once(call.eqn.primitive.bind, *operands, **call.eqn.params)
     return np.reshape(table, (*[1] * (len(x.shape) - 1), codes.size))

@@ -15,9 +15,9 @@ from jaxquant._graph.plan.loans import Loan
 from jaxquant._primitives.checks import check_params
 from jaxquant._runtime.backend import extension
 from jaxquant._runtime.primitive import kernel_attributes
-from jaxquant._tracing.program import Step, Var, flatten
+from jaxquant._tracing.program import Equation, Var, flatten
 from jaxquant._types.qparams import QParams, Shape
-from jaxquant.ops._packing import PackedWeights, check_weights
+from jaxquant.ops.formats.packed import PackedWeights, check_packed
 
 # These are in the order of native/kernels/api.h.
 DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "bfloat16", "float32")
@@ -31,22 +31,22 @@ _TABULATED = ("activation", "requantize_in_float")
 RESHAPE, TABLE = "reshape", "table"
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A step as the plan takes it. A reshape costs nothing, and a table is yet to be made."""
 
     name: str
-    step: Step
+    eqn: Equation
     operands: list[Var]
     attributes: dict[str, Any]
     boxes: list[moves.Box] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class NativeForm:
     """The calls of all layers that differ only in their arrays."""
 
     arguments: list[Var]  # the leaves of the arrays, and of each input's tensor and parameters
-    calls: list[Call]
+    calls: list[KernelCall]
     result: Var
 
 
@@ -70,8 +70,8 @@ class NativeLayers:
         }
         self._fixed = [layer for layer in layers if layer.name not in self.shapes]
         self.loans: dict[tuple[str, Var], Loan] = {}
-        self._forms: dict[Any, Form | None] = {}
-        self._forms_by_name: dict[str, Form | None] = {}
+        self._forms: dict[Any, NativeForm | None] = {}
+        self._forms_by_name: dict[str, NativeForm | None] = {}
 
     def arguments(self, layer: Layer, tensor: Any) -> tuple[Any, Any]:
         """What `compute` takes, with `tensor(source)` for each input."""
@@ -83,7 +83,7 @@ class NativeLayers:
         read = {name for layer in run for name in layer.inputs}
         return without_unused(self._fixed, read, lambda layer: layer.name)
 
-    def form_of(self, layer: Layer) -> Form | None:
+    def form_of(self, layer: Layer) -> NativeForm | None:
         """Returns None unless the layer depends on the inputs and each step has a kernel."""
         if layer.name not in self._forms_by_name:
             own = self.layers[layer.name]
@@ -92,7 +92,7 @@ class NativeLayers:
             )
         return self._forms_by_name[layer.name]
 
-    def _find_form(self, layer: Layer) -> Form | None:
+    def _find_form(self, layer: Layer) -> NativeForm | None:
         if layer.kind in ("input", "result", "float", "plain", *FRAME) or not _is_valid(
             layer.arrays
         ):
@@ -119,69 +119,71 @@ def _is_valid(arrays: dict[str, Any]) -> bool:
             if isinstance(array, QParams):
                 check_params("to", array)
             elif isinstance(array, PackedWeights):
-                check_weights("w", array)
+                check_packed("w", array)
     except ValueError:
         return False
     return True
 
 
-def _form(jaxpr: Any, vary: tuple[bool, ...]) -> Form | None:
+def _form(jaxpr: Any, vary: tuple[bool, ...]) -> NativeForm | None:
     arguments = [
         Var(aval.shape, aval.dtype, varies=varies)
         for aval, varies in zip(jaxpr.in_avals, vary, strict=True)
     ]
-    steps, results = flatten(jaxpr, arguments)
-    calls = [_call(step) for step in steps if step.varying]
+    eqns, results = flatten(jaxpr, arguments)
+    calls = [_call(eqn) for eqn in eqns if eqn.varying]
     if len(results) > 1 or not results[0].varies or None in calls:
         return None
     found = [call for call in calls if call]
     # A plan copies only bytes from its inputs to its outputs.
     is_made = results[0].dtype.itemsize == 1 or any(call.name != RESHAPE for call in found)
-    return Form(arguments, found, results[0]) if is_made and _fits(results[0]) else None
+    return NativeForm(arguments, found, results[0]) if is_made and _fits(results[0]) else None
 
 
 def _fits(var: Var) -> bool:
     return var.dtype.name in DTYPES and 0 < var.size <= _MAX_SIZE and len(var.shape) <= _MAX_RANK
 
 
-def _call(step: Step) -> Call | None:
-    if not all(map(_fits, step.inputs + step.outputs)) or len(step.inputs) > _MAX_OPERANDS:
+def _call(eqn: Equation) -> KernelCall | None:
+    if not all(map(_fits, eqn.inputs + eqn.outputs)) or len(eqn.inputs) > _MAX_OPERANDS:
         return None
-    name, is_bytes = step.name.removeprefix("jaxquant_"), step.output.dtype.itemsize == 1
-    varying = {index for index, var in enumerate(step.inputs) if var.varies}
+    name, is_bytes = eqn.name.removeprefix("jaxquant_"), eqn.output.dtype.itemsize == 1
+    varying = {index for index, var in enumerate(eqn.inputs) if var.varies}
     may_vary = list(OPERANDS.get(name, {}).values())
-    if name != step.name and may_vary and all(may_vary[index] for index in varying):
-        attributes = kernel_attributes(step.primitive, **step.params)
-        return None if attributes is None else Call(name, step, step.inputs, attributes)
+    if name != eqn.name and may_vary and all(may_vary[index] for index in varying):
+        attributes = kernel_attributes(eqn.primitive, **eqn.params)
+        return None if attributes is None else KernelCall(name, eqn, eqn.inputs, attributes)
     if name in _TABULATED:
-        x, *parameters = step.inputs
+        x, *parameters = eqn.inputs
         is_uniform = varying == {0} and all(var.size == 1 for var in parameters)
         fits = is_uniform and is_bytes and x.dtype.itemsize == 1
-        return Call(TABLE, step, [x], {}) if fits else None
-    if _takes_rows(step):
-        return Call("take_rows", step, step.inputs[::-1], {})
-    if (boxes := moves.boxes_of(step)) is None:
+        return KernelCall(TABLE, eqn, [x], {}) if fits else None
+    if _takes_rows(eqn):
+        return KernelCall("take_rows", eqn, eqn.inputs[::-1], {})
+    if (boxes := moves.boxes_of(eqn)) is None:
         return None
     sources = [box.source for box in boxes]
     if moves.is_reshape(boxes):
-        return Call(RESHAPE, step, sources, {})
-    if not (is_bytes and moves.along_channels(step, boxes)):
-        return Call("move", step, sources, {}, boxes)
+        return KernelCall(RESHAPE, eqn, sources, {})
+    if not (is_bytes and moves.along_channels(eqn, boxes)):
+        return KernelCall("move", eqn, sources, {}, boxes)
     if name == "concatenate":
-        return Call("join_channels", step, sources, {})
-    return Call("slice_channels", step, sources, {"numbers": np.array([boxes[0].start], np.int64)})
+        return KernelCall("join_channels", eqn, sources, {})
+    return KernelCall(
+        "slice_channels", eqn, sources, {"numbers": np.array([boxes[0].start], np.int64)}
+    )
 
 
-def _takes_rows(step: Step) -> bool:
+def _takes_rows(eqn: Equation) -> bool:
     """Whether it gathers whole rows of a constant table, with the nearest for an id beyond it."""
-    if step.name != "gather":
+    if eqn.name != "gather":
         return False
-    (table, ids), rank = step.inputs, len(step.output.shape)
+    (table, ids), rank = eqn.inputs, len(eqn.output.shape)
     of_rows = jax.lax.GatherDimensionNumbers(tuple(range(len(ids.shape) - 1, rank)), (0,), (0,))
     return (
         not table.varies
         and ids.dtype == np.int32
-        and step.params["dimension_numbers"] == of_rows
-        and step.params["slice_sizes"] == (1, *table.shape[1:])
-        and step.params["mode"] == jax.lax.GatherScatterMode.CLIP
+        and eqn.params["dimension_numbers"] == of_rows
+        and eqn.params["slice_sizes"] == (1, *table.shape[1:])
+        and eqn.params["mode"] == jax.lax.GatherScatterMode.CLIP
     )

@@ -9,9 +9,9 @@ import jax
 
 from jaxquant._graph.batches import in_chunks
 from jaxquant._graph.layer import Layer, advance, advance_outside_loops, start_loop
-from jaxquant._graph.loops import FRAME, Loop, Results, run_loop, with_loops
+from jaxquant._graph.loops import FRAME, LayerResults, Loop, run_loop, with_loops
 from jaxquant._graph.passes import varying_layers, without_unused
-from jaxquant._graph.plan.native_layers import RESHAPE, Form, NativeLayers
+from jaxquant._graph.plan.native_layers import RESHAPE, NativeForm, NativeLayers
 from jaxquant._graph.plan.stretch import Stretch
 from jaxquant._runtime import backend as backends
 from jaxquant._runtime.sharding import explicit_mesh
@@ -62,7 +62,7 @@ def _masks_first(layers: Sequence[Layer]) -> list[Layer]:
 
 class _Run(NamedTuple):
     layers: list[Layer]
-    forms: list[tuple[Layer, Form]]  # none unless they are worth a plan
+    forms: list[tuple[Layer, NativeForm]]  # none unless they are worth a plan
 
 
 class _Planner:
@@ -70,7 +70,7 @@ class _Planner:
         self._native, self._by_name = native, by_name
 
     def runs(self, layers: Sequence[Layer]) -> list[_Run | Loop]:
-        def with_form(layer: Any) -> tuple[Any, Form | None]:
+        def with_form(layer: Any) -> tuple[Any, NativeForm | None]:
             is_fixed = isinstance(layer, Layer) and all(map(is_concrete, jax.tree.leaves(layer)))
             return layer, self._native.form_of(layer) if is_fixed else None
 
@@ -93,8 +93,8 @@ class _Planner:
         wanted: set[str],
         examples: int,
         is_chunked: bool,
-        results: Results,
-    ) -> Results:
+        results: LayerResults,
+    ) -> LayerResults:
         """Adds the runs' results. With `is_chunked`, a definition splits a large batch."""
         by_name, varying = self._by_name, self._native.shapes
         last_use = {
@@ -135,6 +135,6 @@ def _one_by_one(
     given: Sequence[str],
     xs: list[jax.Array],
 ) -> list[Any]:
-    results: Results = {name: (x,) for name, x in zip(taken, xs, strict=True)}
+    results: LayerResults = {name: (x,) for name, x in zip(taken, xs, strict=True)}
     advance([*native.constants_of(run), *run], native.layers, results)
     return [results[name][0] for name in given]

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxquant._graph.layer import Layer, advance
 from jaxquant._graph.plan.attributes import Writer, group_size
 from jaxquant._graph.plan.loans import Loan
-from jaxquant._graph.plan.native_layers import Form, NativeLayers
+from jaxquant._graph.plan.native_layers import NativeForm, NativeLayers
 from jaxquant._runtime import backend as backends
 from jaxquant._runtime.primitive import sees_whole_operands
 from jaxquant._runtime.sharding import explicit_mesh, vary_alike
@@ -29,7 +29,7 @@ class Stretch:
     """
 
     native: NativeLayers
-    forms: Sequence[tuple[Layer, Form]]
+    forms: Sequence[tuple[Layer, NativeForm]]
     inputs: Sequence[str]
     outputs: Sequence[str]
     examples: int  # which lie one after another on axis 0 of each tensor

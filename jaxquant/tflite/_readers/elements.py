@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxquant._graph.kind import MICRO, XNNPACK
 from jaxquant._graph.kinds.activations import RELU6
 from jaxquant._types.arguments import as_axis, cast
 from jaxquant.tflite._operator import OperatorReader, any_batch, check_shape
@@ -19,12 +18,11 @@ def axes_of(op: OperatorReader, rank: int) -> tuple[int, ...]:
 
 def _arithmetic(kind: str, op: OperatorReader) -> None:
     a, b = op.codes(0), op.codes(1)
-    is_square = (kind, op.graph.target) == ("multiply", XNNPACK) and a is b
     if op.option("potScaleInt16", False) and a.dtype == "int16":
         scales = [tensor.scale[0] for tensor in (op.tensor(0), op.tensor(1), op.output)]
         if (abs(np.log2(scales) - np.round(np.log2(scales))) < 1e-3).all():
             raise ValueError("its potScaleInt16 must be off, since its scales are powers of two")
-    op.gives(kind, [a, b], activation=op.activation, **({"is_square": True} if is_square else {}))
+    op.gives(kind, [a, b], activation=op.activation)
 
 
 def _binary(kind: str, op: OperatorReader, **options: bool) -> None:
@@ -40,9 +38,9 @@ def _unary(kind: str, op: OperatorReader, **fields: str) -> None:
 
 def _clip(bounds: tuple[float, float], op: OperatorReader) -> None:
     x, options = op.codes(0), {"min": bounds[0], "max": bounds[1]}
-    if (op.graph.target, bounds) != (MICRO, RELU6):
+    if bounds != RELU6 or op.graph.target.requantizes_in_relu6:
         return op.gives("clip", [x], **options)
-    # Micro only clamps the codes, whatever the parameters of the result.
+    # This runtime only clamps the codes, whatever the parameters of the result.
     clamped = op.graph.add(f"{op.output.name}/clamped", "clip", [x], {"to": x.params}, **options)
     op.gives("reshape", [clamped], shape=any_batch(x.shape))
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxquant import ops
-from jaxquant._graph.kind import XNNPACK
 from jaxquant._graph.passes import fold_padding
 from jaxquant._types.arguments import cast
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM8
-from jaxquant.ops._layer import max_depth
-from jaxquant.ops._wide_product import WideBias
+from jaxquant.ops._products.layer import max_depth
+from jaxquant.ops._products.wide_primitive import WideBias
+from jaxquant.ops.formats.quad_panels import QUAD_PANELS
 from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._schema import PADDINGS, transposed_padding
-from jaxquant.tflite._tensors import params_of, values_of, weights_of
+from jaxquant.tflite._tensors import values_of, weights_of
 
 
 def _weights(op: OperatorReader, order: tuple[int, ...]) -> QArray:
@@ -36,7 +36,7 @@ def _packed(op: OperatorReader, w: QArray, groups: int = 1) -> ops.PackedWeights
     """The steps of an unrolled loop share theirs."""
     key = op.operator.name, op.operator.inputs[1], groups
     if key not in op.made:
-        op.made[key] = ops.pack(w, groups)
+        op.made[key] = ops.pack(w, groups, format=QUAD_PANELS)
     return op.made[key]
 
 
@@ -46,7 +46,8 @@ def _bias(op: OperatorReader, place: int, is_wide: bool) -> tuple[dict[str, Any]
         return {}, {
             "has_int32_sums": True
         } if is_wide and op.operator.name == "FULLY_CONNECTED" else {}
-    bias = values_of(op.tensor(place), "int32", *["int64"] * is_wide).ravel()
+    types = ["int32", "int64"] if is_wide else ["int32"]
+    bias = values_of(op.tensor(place), *types).ravel()
     if bias.dtype == np.int32:
         has_choice = is_wide and op.operator.name != "DEPTHWISE_CONV_2D"
         return {"bias": cast(bias, np.int32)}, {"has_int32_sums": True} if has_choice else {}
@@ -81,8 +82,7 @@ def _conv_transpose(op: OperatorReader) -> None:
     )
     bias, of_bias = _bias(op, 3, x.dtype == "int16")
     arrays = {"w": w._replace(values=cast(np.asarray(w.values)[::-1, ::-1], w.qtype.dtype)), **bias}
-    if op.graph.target == XNNPACK and x.dtype != "int16" and not op.tensor(0).data.size:
-        options["suits_xnnpack"] = False
+    options["computes_shape"] = not op.tensor(0).data.size
     op.gives("conv_transpose", [x], arrays, dilation=(1, 1), groups=1, **options, **of_bias)
 
 
@@ -104,8 +104,7 @@ def _matmul(op: OperatorReader) -> None:
             axes = (*range(rank - 2), rank - 1, rank - 2)
             name = f"{x.name}/transposed"
             operands[place] = op.graph.add(name, "transpose", [x], {"to": x.params}, axes=axes)
-    suits = {"suits_xnnpack": bool(params_of(op.tensor(1)).zero_point == 0)}
-    op.gives("matmul", operands, **(suits if op.graph.target == XNNPACK else {}))
+    op.gives("matmul", operands)
 
 
 READERS = {

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from jaxquant import ops
-from jaxquant._graph.kind import MICRO, XNNPACK
 from jaxquant._graph.kinds.activations import RELU, RELU6
 from jaxquant._graph.layer import Layer, compute
 from jaxquant._types.qarray import QArray
-from jaxquant.ops._activations import spanning
-from jaxquant.ops._clamp import UNBOUNDED, as_bounds
-from jaxquant.ops._float_rows import NEVER
+from jaxquant.ops._elementwise.activations import spanning
+from jaxquant.ops._rows.by_floats import MASKED
+from jaxquant.ops._shared.clamp import UNBOUNDED, as_bounds
 from jaxquant.tflite._builder import Builder, quantization_of
 from jaxquant.tflite._idioms import IDIOMS, OPTIONS
 from jaxquant.tflite._schema import (
@@ -58,8 +57,8 @@ def _idiom(
 def _arithmetic(
     file: Builder, layer: Layer, a: Layer, b: Any, *, activation: Any, is_square: bool = False
 ) -> None:
-    if (layer.kind, file.target, is_square) == ("multiply", XNNPACK, False) and a.name == b.name:
-        sizes = file.constant((-1, *b.shape[1:]))  # It would take this for a square.
+    if not is_square and file.target.options_of(layer.kind, [a, b], is_from_file=True):
+        sizes = file.constant((-1, *b.shape[1:]))  # The runtime would take this for a square.
         b = file.operator("RESHAPE", inputs=[file.index(b), sizes], output=file.like(b))
     general = {"potScaleInt16": False} if layer.kind in ("add", "subtract") else {}
     file.write(layer, a, b, **fused(activation), **general)
@@ -85,7 +84,8 @@ def write_clamp(file: Builder, layer: Layer, x: Layer, bounds: tuple[float, floa
 
 def _clip(file: Builder, layer: Layer, x: Layer, *, min: float, max: float) -> None:
     (name,) = (name for name, bounds in CLIP_BOUNDS.items() if bounds == (min, max))
-    if file.target == MICRO and name != "RELU":  # whose RELU6 only clamps codes
+    only_clamps = name == "RELU6" and not file.target.requantizes_in_relu6
+    if only_clamps or file.target.lacks_operator(name, layer.dtype):
         write_clamp(file, layer, file.converted(x, layer.arrays["to"]), (min, max))
     elif layer.dtype == "int16" and name not in ("RELU", "RELU6"):
         _table(file, layer, x)
@@ -108,7 +108,7 @@ def _table(file: Builder, layer: Layer, x: Layer, **_: Any) -> None:
 
 
 def _named_or_table(file: Builder, layer: Layer, x: Layer, **options: Any) -> None:
-    if layer.dtype == "int16" or (layer.kind, file.target) == ("gelu", MICRO):
+    if layer.dtype == "int16" or file.target.lacks_operator(OPERATORS[layer.kind][0], "int8"):
         return _table(file, layer, x)
     file.write(layer, x, **options)
 
@@ -123,7 +123,7 @@ def _softmax(
     file: Builder, layer: Layer, x: Layer, *mask: Layer, beta: float | None = None
 ) -> None:
     if mask:
-        given = {"beta": np.array([beta], np.float32), "never": np.array([NEVER], np.float32)}
+        given = {"beta": np.array([beta], np.float32), "fill": np.array([MASKED], np.float32)}
         _idiom(file, layer, x, "softmax", mask=file.index(*mask), **given)
     elif layer.kind == "softmax":
         file.write(layer, x, beta=beta)

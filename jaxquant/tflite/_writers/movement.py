@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._graph.kind import MICRO
 from jaxquant._graph.layer import Layer
 from jaxquant._primitives.quantize import quantize
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._schema import MIRROR_MODES, OPERATORS, RESIZES
-
-_MOST_JOINED_BY_MICRO = 10
 
 
 def write_pad(file: Builder, x: Layer, output: int, widths: Any, code: Any) -> int:
@@ -82,8 +79,8 @@ def _concatenate(file: Builder, layer: Layer, *inputs: Layer, axis: int) -> None
         return at_batch_of(file, x, widest) if is_shared else file.index(x)
 
     widest = max(inputs, key=lambda x: (x.kind != "constant", x.shape[0]))
-    indices, most = list(map(alike, inputs)), _MOST_JOINED_BY_MICRO
-    while file.target == MICRO and len(indices) > most:
+    indices, most = list(map(alike, inputs)), file.target.max_joined
+    while most and len(indices) > most:
         size = sum(file.tensors[index].shape[axis] for index in indices[:most])
         part = file.like(layer, shape=(*layer.shape[:axis], size, *layer.shape[axis + 1 :]))
         indices[:most] = [

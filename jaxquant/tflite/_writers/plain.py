@@ -1,10 +1,9 @@
-"""Layers on ids and masks. Micro lacks some of their operators, so others stand in."""
+"""Layers on ids and masks. Where a target lacks one of their operators, others stand in."""
 
 from typing import Any
 
 import numpy as np
 
-from jaxquant._graph.kind import MICRO
 from jaxquant._graph.layer import Layer
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._schema import PLAIN_OPERATORS
@@ -34,9 +33,10 @@ def _select_by_arithmetic(file: Builder, layer: Layer, which: Layer, *cases: Lay
 def write_plain(
     file: Builder, layer: Layer, *inputs: Any, operation: str, axis: Any = None, dtype: Any = None
 ) -> None:
-    if file.target == MICRO and operation == "where" and layer.dtype != "float32":
+    is_missing = file.target.lacks_operator(PLAIN_OPERATORS[operation][0], layer.dtype)
+    if is_missing and operation == "where":
         return _select_by_arithmetic(file, layer, *inputs)
-    if file.target == MICRO and operation == "any":
+    if is_missing and operation == "any":
         nots = file.operator("LOGICAL_NOT", inputs=[file.index(*inputs)], output=file.like(*inputs))
         none = file.operator(
             *PLAIN_OPERATORS["all"], inputs=[nots, file.constant(axis)], output=file.like(layer)
@@ -45,8 +45,8 @@ def write_plain(
     axes: list[int] = []
     if axis is not None:
         axes = [file.constant(np.int32(axis[0]) if operation == "cumsum" else axis)]
-    if file.target == MICRO and axes and layer.dtype == "int32":
-        # It reduces only floats, which count the places of a mask exactly.
+    if is_missing and axes and layer.dtype == "int32":
+        # Floats count the places of a mask exactly.
         reals = file.operator(
             "CAST", inputs=[file.index(*inputs)], output=file.like(*inputs, dtype=np.float32)
         )

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxquant._graph.kind import MICRO, XNNPACK
 from jaxquant._graph.layer import Layer
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM16
-from jaxquant.ops._conv_transpose import Phases, as_phases
-from jaxquant.ops._packing import PackedWeights
-from jaxquant.ops._window import as_windows
+from jaxquant.ops._products.conv_transpose import Phases, as_phases
+from jaxquant.ops._shared.windows import as_windows
+from jaxquant.ops.formats.packed import PackedWeights
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._schema import OPERATORS, PADDINGS, transposed_padding
 from jaxquant.tflite._writers.elements import fused, write_clamp
@@ -32,8 +31,6 @@ def _weights(layer: Layer) -> QArray:
     is_symmetric = not np.asarray(w.zero_point).any()
     if layer.dtype == "uint8":
         fits = is_per_tensor
-    elif layer.target == XNNPACK and is_symmetric and not w.qtype.symmetric:
-        fits = layer.kind != "dense"  # It would round otherwise than such weights mostly make it.
     else:
         fits = is_symmetric or (is_per_tensor and (layer.kind, layer.dtype) == ("dense", "int8"))
     if w.qtype.dtype != ("uint8" if layer.dtype == "uint8" else "int8") or not fits:
@@ -130,7 +127,7 @@ def _conv_transpose(
     groups: int,
     activation: Any,
     has_int32_sums: bool = False,
-    suits_xnnpack: bool = True,
+    is_delegated: bool = True,
     **window: Any,
 ) -> None:
     w, sizes, results = _weights(layer), x.shape[1:3], layer.shape[1:3]
@@ -150,24 +147,18 @@ def _conv_transpose(
     named = [all(map(is_named, sizes, results, axes, [same] * 2)) for same in (True, False)]
     whole = [(size - 1) * axis.stride + axis.span for size, axis in zip(sizes, axes, strict=True)]
     shape = layer.shape if any(named) else (x.shape[0], *whole, layer.shape[3])
-    clamps_apart = activation is not None and file.target == MICRO
+    clamps_apart = activation is not None and not file.target.clamps_transposed_conv
     output = file.index(layer) if any(named) and not clamps_apart else file.like(layer, shape=shape)
-    # XNNPACK takes it only with a constant shape, and then follows the batch by itself.
-    is_delegated = file.target == XNNPACK and layer.dtype != "int16" and suits_xnnpack
+    follows_batch = file.target.resizes_transposed_conv and layer.dtype != "int16" and is_delegated
     of_result = (
         file.constant(shape)
-        if is_delegated
-        else file.shape_at_batch_of(x, shape, not suits_xnnpack)
+        if follows_batch
+        else file.shape_at_batch_of(x, shape, not is_delegated)
     )
     weights, bias = _constants(file, layer, x, w, (3, 0, 1, 2), has_int32_sums)
     file.operator(
         *OPERATORS[layer.kind],
-        inputs=[
-            of_result,
-            weights,
-            file.index(x),
-            bias,
-        ],
+        inputs=[of_result, weights, file.index(x), bias],
         output=output,
         padding=int(not named[0]),
         strideH=axes[0].stride,
@@ -199,7 +190,7 @@ def _dense(
     file.write(layer, x, *constants, keepNumDims=keeps, **fused(activation))
 
 
-def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, *, suits_xnnpack: Any = None) -> None:
+def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, *, is_delegated: Any = None) -> None:
     if layer.dtype == "uint8":
         raise ValueError("a product of two activations must be int8 or int16, got uint8")
     file.write(layer, a, _as_wide_as(file, b, layer))

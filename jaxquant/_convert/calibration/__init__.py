@@ -1,0 +1,1 @@
+"""`calibrate`, which chooses the scales of a function and judges the model that they give."""

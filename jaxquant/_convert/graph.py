@@ -1,0 +1,90 @@
+"""The graph of nodes that the passes of a conversion hand on."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxquant._convert.nodes import Node, Read, walk
+from jaxquant._primitives.checks import staged
+from jaxquant._recipe.options import Options
+from jaxquant._tracing.program import Equation, Var, evaluate
+from jaxquant._tracing.reproducible import bind_reproducibly
+from jaxquant._tracing.routine import call_compiled
+from jaxquant._tracing.statistics import inverts_variance
+from jaxquant._types.qarray import QArray
+
+Tensors = dict[str, jax.Array]  # by the name of their node
+
+
+class NodeGraph(NamedTuple):
+    """The layers of `fn(weights, x)`, with the weights still to be filled in."""
+
+    nodes: list[Any]  # The inputs come first. From the second pass on, all are TypedNodes.
+    outputs: list[Any]
+    options: Options
+    weights: list[Var]
+    structure: Any  # of the function's result
+    is_batched: bool  # if not, all of x is one example
+
+    def with_nodes(self, nodes: Iterable[Node], replaced: Mapping[Any, Node]) -> Self:
+        """Returns a graph of these nodes, whose outputs are what replaces those of this one."""
+        return self._replace(nodes=list(nodes), outputs=[replaced[y] for y in self.outputs])
+
+    def reader(self, arrays: Sequence[Any]) -> Read:
+        """Gives any constant of the function, with gradients, from the arrays among the weights."""
+        return _reader(dict(zip(self.weights, map(jnp.asarray, arrays), strict=True)))
+
+    def constants(self, arrays: Sequence[Any]) -> dict[str, dict[str, Any]]:
+        """Computes each node's float arrays, without gradients.
+
+        One program for all of them would take XLA quadratic time, and one for each step would take
+        it long for every new shape. So each node has its own, which nodes of one form share.
+        """
+        weights = dict(zip(self.weights, map(jnp.asarray, arrays), strict=True))
+
+        def of(node: Node) -> dict[str, Any]:
+            if (constants := node.constants) is None:
+                return {}
+            return call_compiled(lambda: constants(_reader(ChainMap({}, weights))))
+
+        return {node.name: of(node) for node in self.nodes}
+
+    def tensors(self, x: Any) -> Tensors:
+        """Those of the inputs."""
+        found = {}
+        for node, leaf in zip(self.nodes, jax.tree.leaves(x), strict=False):
+            reals = leaf if node.pixels is None else QArray(leaf, node.pixels).dequantize()
+            found[node.name] = (reals if self.is_batched else reals[None]).astype(node.dtype)
+        return found
+
+    def run_in_float(self, constants: dict[str, Any], inputs: Tensors) -> Iterator[tuple[Any, Any]]:
+        def compute(node: Node, xs: list[jax.Array]) -> Any:
+            if node.kind == "input":
+                return [inputs[node.name]]
+            return _in_float(constants[node.name], xs, form=node.form)
+
+        return ((node, results[0]) for node, results in walk(self.nodes, compute))
+
+    def result(self, tensors: Tensors) -> Any:
+        """The outputs among `tensors`, in the structure that the function gives."""
+        leaves = [tensors[node.name] for node in self.outputs]
+        return self.structure.unflatten(leaves if self.is_batched else [y[0] for y in leaves])
+
+
+def _reader(values: MutableMapping[Var, Any]) -> Read:
+    return lambda var: jnp.asarray(evaluate(var, values, _bind_constant))
+
+
+@staged("form")
+def _in_float(constants: Any, xs: Any, *, form: Any) -> list[jax.Array]:
+    return jax.tree.leaves(form(constants, xs))
+
+
+def _bind_constant(eqn: Equation, *operands: Any) -> Any:
+    """A stored variance is not trained, since a step below zero would make all weights NaN."""
+    return bind_reproducibly(
+        eqn, *(jax.lax.stop_gradient(operands) if inverts_variance(eqn) else operands)
+    )

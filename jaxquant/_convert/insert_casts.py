@@ -1,0 +1,56 @@
+"""The third pass, which puts a cast before each input that lacks the type that its reader takes."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+from jaxquant._convert.graph import NodeGraph
+from jaxquant._convert.scales import Choice, derived_name
+from jaxquant._convert.typed import Holds, TensorType, TypedNode
+from jaxquant._graph.kind import Width
+
+
+def insert_casts(graph: NodeGraph) -> NodeGraph:
+    names = {node.name for node in graph.nodes}
+    nodes: dict[str, TypedNode] = {}
+
+    def cast(kind: str, x: TypedNode, name: str, to: TensorType, **fields: Any) -> TypedNode:
+        made = TypedNode(kind, [x], x.shape, {}, name=name, has_scale=False, type=to, **fields)
+        return nodes.setdefault(name, made)
+
+    def holding(x: TypedNode, holds: Holds | None) -> TypedNode:
+        if holds is None or {holds, x.type.holds} != {"codes", "floats"}:
+            return x
+        kind = "quantize" if holds == "codes" else "dequantize"
+        return cast(kind, x, derived_name(x, holds, names), x.type._replace(holds=holds))
+
+    def in_width(x: TypedNode, rule: Width, bits: int) -> TypedNode:
+        if not x.gives_codes or rule == "any" or x.type.bits == bits:
+            return x
+        if bits == 8:
+            name, choice = derived_name(x, "narrow", names), x.choice.narrow or Choice()
+            return cast("requantize", x, name, TensorType("codes", 8), choice=choice)
+        if rule == "at most":
+            return x
+        return cast("requantize", x, derived_name(x, "wide", names), TensorType("codes", 16))
+
+    for node in graph.nodes:
+        inputs: list[TypedNode] = []
+        carries = 2 * node.options["carries"] if node.kind == "loop" else 0
+        for index, (source, holds) in enumerate(zip(node.inputs, node.takes, strict=True)):
+            x = holding(nodes[source.name], holds)
+            if index < carries and holds == "codes":  # It replaces the carry that comes before it.
+                name, to = derived_name(inputs[-1], "next", names), inputs[-1].type
+                x = cast("requantize", x, name, to, shares_params_with=inputs[-1].name)
+            inputs.append(x)
+        if node.gives_codes and not node.in_float:
+            rules = itertools.chain(
+                node.record.input_widths, itertools.repeat(node.record.input_widths[-1])
+            )
+            inputs = [
+                in_width(x, rule, node.type.bits) for x, rule in zip(inputs, rules, strict=False)
+            ]
+        nodes[node.name] = dataclasses.replace(node, inputs=inputs)
+    of_results: Holds | None = None if graph.options.float_outputs else "codes"
+    outputs = {y: holding(nodes[y.name], of_results) for y in graph.outputs}
+    return graph.with_nodes(nodes.values(), outputs)

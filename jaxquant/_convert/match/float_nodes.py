@@ -1,0 +1,171 @@
+"""Makes nodes of the steps that no pattern took, with each step and each weight in them once."""
+
+import collections
+from collections.abc import Iterable, Sequence
+
+from jaxquant._convert.match.as_written import compute_in_float
+from jaxquant._convert.match.builder import Nodes, Place
+from jaxquant._convert.nodes import Node, ancestors, before_products
+from jaxquant._tracing.noise import NOISY_STEPS
+from jaxquant._tracing.primitives import (
+    CAST,
+    COMPARISONS,
+    ELEMENTWISE,
+    REDUCTIONS,
+    RESHAPES,
+    is_reshape,
+    long_axes,
+    unbroadcast,
+)
+from jaxquant._tracing.probing import known_number
+from jaxquant._tracing.program import Equation, Var, equations_to
+from jaxquant._tracing.routine import operands_of
+
+# A smaller constant is copied into each node that reads it, which keeps the list of layers short.
+_MIN_SHARED_SIZE = 64
+_REARRANGING = {*RESHAPES, CAST, "transpose"}
+_HELPERS = {
+    *_REARRANGING,
+    *ELEMENTWISE,
+    *REDUCTIONS,
+    "concatenate",
+    "slice",
+    "reduce_and",
+    "reduce_or",
+}
+
+
+def fill_float_nodes(nodes: Nodes) -> None:
+    groups = _groups(nodes)
+    constants = {
+        last: list(dict.fromkeys(_stored(v) for v in operands_of(eqns) if not v.varies))
+        for last, eqns in groups.items()
+    }
+    readers = collections.Counter(var for listed in constants.values() for var in listed)
+    shared = {
+        var: _shared_constant(nodes, var)
+        for var, count in readers.items()
+        if count > 1 and var.size >= _MIN_SHARED_SIZE
+    }
+    grouped = {eqn for eqns in groups.values() for eqn in eqns}
+    for last, eqns in groups.items():
+        results = [v for v in last.outputs if v in nodes.in_float or grouped.intersection(v.users)]
+        first, *further = held = [_node_of(nodes, var) for var in results]
+        places = {var: nodes.locate(var) for var in operands_of(eqns) if var.varies}
+        sources: dict[Var, Place | Node] = {**places}
+        sources |= {var: shared[var] for var in constants[last] if var in shared}
+        own = [var for var in constants[last] if var not in shared]
+        arranged = [(v, long_axes(v), n.shape) for v, n in zip(results, held, strict=True)]
+        compute_in_float(first, sources, own, arranged)
+        for index, node in enumerate(further, 1):
+            node.kind, node.inputs, node.options = "result", [first], {"index": index}
+        for node in held:
+            node.name, node.dropout = f"{_name(eqns, nodes)}_#", _final_dropout(last, eqns)
+        first.name = next(filter(None, map(nodes.kept_whole.get, eqns)), first.name)
+        for var in _taken_as_integers(eqns):
+            read = operands_of(equations_to([var], places.__contains__)) or [var]
+            nodes.as_integers |= {places[source].node for source in read if source in places}
+
+
+def _groups(nodes: Nodes) -> dict[Equation, list[Equation]]:
+    """The steps of each node, by its last. A value that two nodes read gets a node of its own."""
+
+    def is_given(var: Var) -> bool:
+        return not var.varies or (nodes.is_placed(var) and var not in nodes.in_float)
+
+    eqns = equations_to(nodes.in_float, is_given)
+    owners: dict[Equation | None, set[Equation]] = {}
+    for eqn in reversed(eqns):
+        readers = set().union(*(owners.get(user, ()) for v in eqn.outputs for user in v.users))
+        is_located = any(var in nodes.in_float for var in eqn.outputs)
+        owners[eqn] = {eqn} if is_located or (len(readers) > 1 and _is_kept(eqn)) else readers
+    groups: dict[Equation, list[Equation]] = {eqn: [] for eqn in eqns if eqn in owners[eqn]}
+    for eqn in eqns:
+        for owner in owners[eqn]:
+            groups[owner].append(eqn)
+    return groups
+
+
+def _is_kept(eqn: Equation) -> bool:
+    """Whether its results can be tensors, and cost more to make again than to keep."""
+    return eqn.name not in _REARRANGING and all(var.size and not var.is_key for var in eqn.outputs)
+
+
+def _stored(constant: Var) -> Var:
+    """The constant before it is broadcast or reshaped, which a node does for itself."""
+    while (eqn := constant.source) is not None and eqn.inputs[:1]:
+        is_view = eqn.name == "broadcast_in_dim" or is_reshape(eqn)
+        if not is_view or len(eqn.inputs) > 1 or eqn.inputs[0].dtype != constant.dtype:
+            break
+        constant = eqn.inputs[0]
+    return constant
+
+
+def _shared_constant(nodes: Nodes, var: Var) -> Node:
+    node = nodes.add("constant", [], var.shape)
+    node.name, node.numbered_as, node.has_scale, node.dtype = "shared_#", None, False, var.dtype
+    node.constants = lambda read: {"values": read(var)}
+    return node
+
+
+def _node_of(nodes: Nodes, var: Var) -> Node:
+    if var in nodes.in_float:
+        return nodes.in_float[var]
+    node = nodes.give_float(var)
+    node.numbered_as, node.has_scale = None, False
+    return node
+
+
+def _final_dropout(last: Equation | None, eqns: Sequence[Equation]) -> Equation | None:
+    while last in eqns and last is not None and last.name in _REARRANGING:
+        last = last.inputs[0].source
+    return last if last in eqns and last is not None and last.name in NOISY_STEPS else None
+
+
+def _name(eqns: Sequence[Equation], nodes: Nodes) -> str:
+    """What the steps are, by the one that says most about them."""
+    eqns = [eqn for eqn in eqns if eqn.name not in NOISY_STEPS and not is_reshape(eqn)]
+    for eqn in eqns:
+        if eqn.name in ("gather", "dynamic_slice") and not eqn.inputs[0].varies:
+            return "embedding"
+        if eqn.name not in _HELPERS:
+            return eqn.name
+    names = [eqn.name for eqn in eqns]
+    if "reduce_sum" in names and {"sqrt", "rsqrt"}.intersection(names):
+        return "normalization"
+    if {"reduce_sum", "exp"}.issubset(names):
+        return "log_softmax" if "log" in names else "softmax"
+    if "normalization" in map(nodes.reasons.get, eqns):
+        return "normalization"
+    for telling in (
+        REDUCTIONS,
+        {"select_n"},
+        _HELPERS - _REARRANGING - COMPARISONS,
+        COMPARISONS,
+        _REARRANGING,
+    ):
+        if name := next((name for name in names if name in telling), None):
+            return {"select_n": "where", "convert_element_type": "cast"}.get(name, name)
+    return "float"
+
+
+def _taken_as_integers(eqns: Iterable[Equation]) -> Iterable[Var]:
+    """The floats that are cast to integers, or compared with other numbers than 0 for equality."""
+    for eqn in eqns:
+        constants = [unbroadcast(var) for var in eqn.inputs if not var.varies]
+        is_lookup = eqn.name in ("eq", "ne") and any(known_number(v) != 0 for v in constants)
+        is_cast = eqn.name == "convert_element_type" and eqn.output.dtype.kind in "iu"
+        if is_lookup or is_cast:
+            yield from (var for var in eqn.varying if var.is_float)
+
+
+def mark_ids(nodes: Sequence[Node], as_integers: set[Node]) -> None:
+    """Keeps ids that come as floats from being rounded, on their way from the input.
+
+    Their neighbours in a tensor then get a range of their own, once a slice has parted the two.
+    """
+    preparing = before_products(nodes)
+    exact = ancestors(as_integers & preparing)
+    for node in nodes:
+        is_moved = node.record.keeps_params and node.inputs[0].holds_ids
+        node.holds_ids = node.is_real and node.pixels is None and (node in exact or is_moved)

@@ -1,0 +1,105 @@
+"""Tries the patterns on each step.
+
+A pattern looks at a step and the steps after it. If it knows them, it adds nodes, marks the
+later steps that it took, and returns True.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from jaxquant._convert.match.builder import Layout, Nodes, Pattern, Patterns, plain_layout
+from jaxquant._convert.match.patterns import (
+    activations,
+    affine,
+    arithmetic,
+    dropout,
+    embedding,
+    loops,
+    movement,
+    normalization,
+    padding,
+    picking,
+    plain,
+    pools,
+    products,
+    reductions,
+    resize,
+)
+from jaxquant._convert.match.patterns.masks.applied import applied_mask, picked_place
+from jaxquant._convert.match.patterns.masks.softmax import find_added_masks, masked_softmax
+from jaxquant._convert.match.patterns.pixels import find_pixels
+from jaxquant._convert.nodes import Node
+from jaxquant._tracing.noise import NOISY_STEPS
+from jaxquant._tracing.primitives import is_reshape
+from jaxquant._tracing.program import Equation, Var
+
+# These bring a stretch of float steps to its end. Others are left in it, which saves a rounding.
+_LAYER_PATTERNS = (resize.bilinear, products.conv, products.product, pools.pool)
+_PATTERNS = (
+    *_LAYER_PATTERNS,
+    dropout.dropout,
+    normalization.normalization,
+    picking.picking,
+    movement.view,
+    activations.activation,
+    applied_mask,
+    affine.affine,
+    arithmetic.arithmetic,
+    arithmetic.extreme,
+    reductions.reduction,
+    reductions.place_of_extreme,
+    movement.concatenate,
+    movement.stack,
+    movement.broadcast,
+    padding.pad,
+    movement.slices,
+    movement.stop_gradient,
+)
+
+
+def apply_patterns(nodes: Nodes, eqns: Sequence[Equation], is_in_loop: bool = False) -> None:
+    nodes.patterns.survey(nodes, eqns)
+    for eqn in eqns:
+        if eqn in nodes.taken or not eqn.varying or nodes.is_placed(eqn.output):
+            continue
+        candidates = nodes.patterns.candidates(nodes, eqn, is_in_loop)
+        is_known = any(pattern(nodes, eqn) for pattern in candidates)
+        if not is_known and not is_reshape(eqn) and eqn.name not in NOISY_STEPS:
+            nodes.reasons[eqn] = eqn.name
+
+
+def _place_input(nodes: Nodes, var: Var, node: Node, layout: Layout) -> None:
+    if pixels := find_pixels(var):
+        var, layout, node.pixels = pixels.value, plain_layout(pixels.order), pixels.params
+        nodes.taken.update(pixels.eqns)
+    nodes.place_input(var, node, layout)
+    nodes.from_inputs[var] = not var.is_float
+
+
+def _survey(nodes: Nodes, eqns: Sequence[Equation]) -> None:
+    plain.find_input_values(nodes, eqns)
+    find_added_masks(nodes, eqns)
+
+
+def has_reals(eqn: Equation) -> bool:
+    return all(var.is_float for var in eqn.varying) or eqn.name in NOISY_STEPS
+
+
+def _candidates(nodes: Nodes, eqn: Equation, is_in_loop: bool) -> Sequence[Pattern]:
+    if eqn in nodes.kept_whole or not all(var.size for var in eqn.varying + eqn.outputs):
+        return ()
+    if eqn.name == "scan":
+        return [functools.partial(loops.scan, apply_patterns=apply_patterns, is_in_loop=is_in_loop)]
+    unplaced, is_real = [var for var in eqn.varying if not nodes.is_placed(var)], has_reals(eqn)
+    if nodes.from_inputs.get(eqn.output) and (unplaced or not is_real):  # It waits for a reader.
+        return (masked_softmax, normalization.normalization) if is_real else [masked_softmax]
+    of_reals = _PATTERNS if all(map(nodes.from_inputs.get, unplaced)) else _LAYER_PATTERNS
+    return (
+        embedding.embedding,
+        picked_place,
+        masked_softmax,
+        *(of_reals if is_real else [applied_mask]),
+    )
+
+
+PATTERNS = Patterns(_place_input, _survey, _candidates, activations.TOLERANCE)

@@ -1,0 +1,135 @@
+"""`lax.scan`: a loop of layers if its steps are alike, and otherwise each step on its own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
+
+from jaxquant._convert.match.builder import Layout, Nodes, plain_layout
+from jaxquant._convert.nodes import Node
+from jaxquant._tracing.deriving import copy_of, jaxpr_of
+from jaxquant._tracing.primitives import long_axes, scan_counts
+from jaxquant._tracing.program import Equation, Var, equations_to, flatten, inline
+from jaxquant._tracing.routine import operands_of
+
+# A longer scan over constants, such as stacked weights, runs in float.
+_MAX_UNROLLED = 128
+ApplyPatterns = Callable[[Nodes, Sequence[Equation], bool], None]
+
+
+class _Scan(NamedTuple):
+    eqn: Equation
+    fixed: int  # how many of its inputs each step sees whole
+    carries: int  # and how many follow them, before the sequences
+
+    @property
+    def body(self) -> Any:
+        return self.eqn.params["jaxpr"]
+
+    def heads(self, vary: Sequence[bool]) -> list[Var]:
+        avals = self.body.in_avals[self.fixed :]
+        return [Var(a.shape, a.dtype, varies=varies) for a, varies in zip(avals, vary, strict=True)]
+
+    def varying_heads(self) -> list[bool]:
+        fixed = self.eqn.inputs[: self.fixed]
+        vary = [var.varies for var in self.eqn.inputs[self.fixed :]]
+        for _ in range(self.carries):
+            results = inline(self.body, fixed + self.heads(vary))[1]
+            vary[: self.carries] = [
+                a or y.varies for a, y in zip(vary, results[: self.carries], strict=False)
+            ]
+        return vary
+
+    def unrolled(self, *operands: Any) -> list[Any]:
+        whole = self.fixed + self.carries
+        carried, ys = list(operands[self.fixed : whole]), {}
+        for place in self.places:
+            seen = [x[place] for x in operands[whole:]]
+            results = jaxpr_as_fun(self.body)(*operands[: self.fixed], *carried, *seen)
+            carried, ys[place] = results[: self.carries], results[self.carries :]
+        return [*carried, *map(jnp.stack, zip(*(ys[place] for place in sorted(ys)), strict=True))]
+
+    @property
+    def places(self) -> range:
+        return range(self.eqn.params["length"])[:: -1 if self.eqn.params["reverse"] else 1]
+
+
+def scan(nodes: Nodes, eqn: Equation, apply_patterns: ApplyPatterns, is_in_loop: bool) -> bool:
+    found, length = _Scan(eqn, *scan_counts(eqn)), eqn.params["length"]
+    if not length or not all(var.size for var in eqn.varying + eqn.outputs):
+        return False
+    if length > 1 and not is_in_loop and _as_loop(nodes, found, apply_patterns):
+        return True
+    if length > _MAX_UNROLLED:
+        return False
+    eqns, results = flatten(jaxpr_of(found.unrolled, eqn.inputs), _handed_in(nodes, eqn.inputs))
+    apply_patterns(nodes, eqns, is_in_loop)
+    for output, result in zip(eqn.outputs, results, strict=True):
+        if output.users and result.varies:
+            nodes.place_alike(output, result)
+    return True
+
+
+def _handed_in(nodes: Nodes, values: Sequence[Var]) -> list[Var]:
+    copies = list(map(copy_of, values))
+    for copy, var in zip(copies, values, strict=True):
+        if var in nodes.from_inputs:
+            nodes.from_inputs[copy] = nodes.from_inputs[var]
+        if var.varies and not nodes.from_inputs.get(var):
+            nodes.place_alike(copy, var)
+    return copies
+
+
+def _as_loop(nodes: Nodes, scan: _Scan, apply_patterns: ApplyPatterns) -> bool:
+    eqn, heads = scan.eqn, scan.heads(scan.varying_heads())
+    carried = [index for index in range(scan.carries) if heads[index].varies]
+    wanted = [index for index, var in enumerate(eqn.outputs) if var.users]
+    trial = inline(scan.body, eqn.inputs[: scan.fixed] + heads)[1]
+    for result in (trial[index] for index in {*carried, *wanted}):
+        read = [var for var in operands_of(equations_to([result])) or [result] if var in heads]
+        if not read or not all(var.varies for var in read):
+            return False
+
+    eqns, results = flatten(scan.body, _handed_in(nodes, eqn.inputs[: scan.fixed]) + heads)
+    starts: dict[int, tuple[Node, Layout]] = {}
+    for index, (head, given) in enumerate(zip(heads, eqn.inputs[scan.fixed :], strict=True)):
+        if not head.varies:
+            continue
+        if index < scan.carries:
+            layout = plain_layout(long_axes(head))
+            node = nodes.give(head, layout, "carry", [nodes.arrange(given, layout), nodes.all[0]])
+            starts[index] = node, layout
+            if not head.is_float:
+                node.dtype = node.inputs[0].dtype = head.dtype
+        else:
+            order = [axis - 1 for axis in nodes.locate(given).order if axis]
+            nodes.give(
+                head, plain_layout(order), "step", [nodes.arrange(given, _with_steps(order))]
+            )
+        if not head.is_float:
+            nodes.from_inputs[head] = True
+    apply_patterns(nodes, eqns, True)
+
+    pairs = [
+        x
+        for i, (carry, layout) in starts.items()
+        for x in (carry, nodes.arrange(results[i], layout))
+    ]
+    orders = {index: nodes.locate(results[index]).order for index in wanted}
+    collected = {i: nodes.arrange(results[i], plain_layout(order)) for i, order in orders.items()}
+    options = {"length": eqn.params["length"], "reverse": eqn.params["reverse"]}
+    loop = nodes.add("loop", [*pairs, *collected.values()], (1,), carries=len(starts), **options)
+    loop.dtype = jnp.int32
+    for index, order in orders.items():
+        is_last = index < scan.carries
+        layout, place = (
+            (plain_layout(order), scan.places[-1]) if is_last else (_with_steps(order), None)
+        )
+        nodes.give(eqn.outputs[index], layout, "collect", [collected[index], loop], index=place)
+    return True
+
+
+def _with_steps(order: Sequence[int]) -> Layout:
+    """The layout of a sequence, from the order of the axes of one step's value."""
+    return plain_layout([0, *(axis + 1 for axis in order)])

@@ -1,0 +1,28 @@
+"""Padding with a number."""
+
+from jaxquant._convert.match.builder import Nodes
+from jaxquant._convert.match.patterns.masks.fill_values import LEAST_FILL, LEAST_POSITIVE_FILL
+from jaxquant._convert.match.patterns.movement import give_pad, widths_of
+from jaxquant._tracing.primitives import last_moved
+from jaxquant._tracing.probing import known_number
+from jaxquant._tracing.program import Equation
+
+_MAXIMA = ("reduce_window_max", "reduce_max")
+
+
+def pad(nodes: Nodes, eqn: Equation) -> bool:
+    if eqn.name != "pad" or (widths := widths_of(eqn)) is None:
+        return False
+    x, value = eqn.inputs[0], known_number(eqn.inputs[1])
+    if not value:
+        give_pad(nodes, x, eqn.output, widths)
+        return True
+    after = last_moved(eqn.output)[0].sole_user
+    # The lowest code serves a maximum as well as any huge negative number does.
+    is_lost = value <= -LEAST_FILL and after is not None and after.name in _MAXIMA
+    if not (is_lost or -LEAST_FILL < value < LEAST_POSITIVE_FILL):
+        return False
+    node = give_pad(nodes, x, eqn.output, widths, value=max(value, -(2.0**100)))
+    if not is_lost:  # The input's range may lack the value.
+        node.inputs = [nodes.add("requantize", node.inputs, node.inputs[0].shape)]
+    return True

@@ -1,0 +1,92 @@
+"""Dense layers, convolutions, and products of two activations."""
+
+import re
+from collections.abc import Sequence
+
+from jaxquant._convert.match.builder import Layout, Nodes, laid_out
+from jaxquant._convert.match.patterns.epilogue import Epilogue
+from jaxquant._convert.nodes import Node
+from jaxquant._tracing.program import Equation, Var
+
+_GENERIC_ENDING = re.compile(r"([/.](kernel|weights?|w|value))+$")
+
+
+def _finish(
+    epilogue: Epilogue, kind: str, x: Node, w: Var, w_layout: Layout, /, **options: object
+) -> bool:
+    epilogue.take_affine(epilogue.next_equation())
+    node = epilogue.give(kind, [x], activation=epilogue.take_clamp(), **options)
+    node.constants = lambda read: epilogue.folded(laid_out(read(w), w_layout, w), read)
+    name = _GENERIC_ENDING.sub("", re.sub(r"^params/|/value$", "", w.weight or ""))
+    node.name = name if any(map(str.isalpha, name)) else ""
+    return True
+
+
+def conv(nodes: Nodes, eqn: Equation) -> bool:
+    if eqn.name != "conv_general_dilated" or eqn.inputs[1].varies:
+        return False
+    params, (x, w) = eqn.params, eqn.inputs
+    padding = tuple((int(low), int(high)) for low, high in params["padding"])
+    missing = 2 - len(padding)
+    if missing not in (0, 1) or params["batch_group_count"] != 1:
+        return False
+    is_transposed = {*params["lhs_dilation"]} != {1}
+    if is_transposed and {*params["window_strides"]} != {1}:
+        return False
+    if not is_transposed and min(map(min, padding)) < 0:
+        return False
+
+    def layout(first: Sequence[int], spatial: Sequence[int], last: Sequence[int]) -> Layout:
+        groups: Layout = [()] * missing
+        return [*((a,) for a in first), *groups, *((a,) for a in (*spatial, *last))]
+
+    of_x, of_w, of_result = params["dimension_numbers"]
+    return _finish(
+        Epilogue(nodes, eqn.output, layout(of_result[:1], of_result[2:], of_result[1:2])),
+        "conv_transpose" if is_transposed else "conv",
+        nodes.arrange(x, layout(of_x[:1], of_x[2:], of_x[1:2])),
+        w,
+        layout((), of_w[2:], of_w[1::-1]),
+        strides=(1,) * missing
+        + tuple(map(int, params["lhs_dilation" if is_transposed else "window_strides"])),
+        dilation=(1,) * missing + tuple(map(int, params["rhs_dilation"])),
+        padding=((0, 0),) * missing + padding,
+        groups=int(params["feature_group_count"]),
+    )
+
+
+def product(nodes: Nodes, eqn: Equation) -> bool:
+    if eqn.name != "dot_general":
+        return False
+    contracted, batch = (list(map(tuple, pair)) for pair in eqn.params["dimension_numbers"])
+    free = [
+        tuple(a for a in range(len(var.shape)) if a not in contracted[i] + batch[i])
+        for i, var in enumerate(eqn.inputs)
+    ]
+    places = iter(range(len(batch[0]), len(eqn.output.shape)))
+    in_result = [{axis: next(places) for axis in axes} for axes in free]
+
+    if all(var.varies for var in eqn.inputs):
+        layouts = [(), batch[0], free[0], contracted[0]], [(), batch[1], contracted[1], free[1]]
+        inputs = list(map(nodes.arrange, eqn.inputs, layouts))
+        layout = [(), tuple(range(len(batch[0]))), *(tuple(side.values()) for side in in_result)]
+        nodes.give(eqn.output, layout, "matmul", inputs)
+        return True
+
+    side = int(eqn.inputs[1].varies)
+    x, w = eqn.inputs[side], eqn.inputs[1 - side]
+    if any(x.shape[axis] != 1 for axis in batch[side]):
+        return False
+    order = nodes.locate(x).order
+    rows = [axis for axis in order if axis in free[side]]
+    depth = tuple(axis for axis in order if axis in contracted[side])
+    w_depth = tuple(contracted[1 - side][contracted[side].index(axis)] for axis in depth)
+    columns = tuple(in_result[1 - side].values())
+    return _finish(
+        Epilogue(nodes, eqn.output, [(), *((in_result[side][axis],) for axis in rows), columns]),
+        "dense",
+        nodes.arrange(x, [(), *((axis,) for axis in rows), depth]),
+        w,
+        [w_depth, free[1 - side]],
+        flattens=False,
+    )

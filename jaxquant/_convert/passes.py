@@ -1,0 +1,36 @@
+"""Takes a matched graph through the passes that come before its nodes are lowered to layers."""
+
+import dataclasses
+
+from jaxquant._convert.assign_types import assign_types
+from jaxquant._convert.graph import NodeGraph
+from jaxquant._convert.insert_casts import insert_casts
+from jaxquant._convert.nodes import Node
+from jaxquant._convert.scales import Choices, derived_name
+from jaxquant._convert.smoothing import with_smoothing
+from jaxquant._convert.typed import TypedNode
+from jaxquant._graph.kinds.tensors import as_signed
+from jaxquant._graph.target import DEFAULT_TARGET, TARGETS
+
+
+def typed_graph(graph: NodeGraph, choices: Choices, target: str = DEFAULT_TARGET) -> NodeGraph:
+    """Returns a graph with a TypedNode for each layer of the model."""
+    graph, record = insert_casts(assign_types(*with_smoothing(graph, choices))), TARGETS[target]
+    for node in graph.nodes:
+        if record.splits_silu and node.is_silu and not node.in_float:
+            node.kind, node.options, node.constants = "silu", {}, None
+    return graph if record.takes_uint8 else _with_signed_pixels(graph)
+
+
+def _with_signed_pixels(graph: NodeGraph) -> NodeGraph:
+    """Turns each input of uint8 to int8 at once."""
+    nodes, read, names = [], dict[Node, TypedNode](), {node.name for node in graph.nodes}
+    for node in graph.nodes:
+        nodes.append(x := dataclasses.replace(node, inputs=[read[y] for y in node.inputs]))
+        if x.pixels is not None and not x.pixels.qtype.signed:
+            name, params = derived_name(x, "signed", names), as_signed(x.pixels)
+            nodes.append(
+                TypedNode("requantize", [x], x.shape, {}, name=name, type=x.type, pixels=params)
+            )
+        read[node] = nodes[-1]
+    return graph.with_nodes(sorted(nodes, key=lambda node: node.kind != "input"), read)

@@ -1,0 +1,86 @@
+"""Nodes whose tensors have types, and the parameters that follow from their choices."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import jax
+
+from jaxquant._convert.graph import NodeGraph
+from jaxquant._convert.nodes import Form, Node
+from jaxquant._convert.scales import Choice
+from jaxquant._graph.kind import Quantization
+from jaxquant._types.qparams import QParams
+from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16
+from jaxquant.ops._elementwise.activations import spanning
+
+Holds = Literal["codes", "floats", "indices"]
+
+
+class TensorType(NamedTuple):
+    """What a tensor holds. Indices are ids, masks and places, which are never quantized."""
+
+    holds: Holds
+    bits: int = 0  # Codes have 8 or 16. Floats have those that they get where they are quantized.
+
+
+@dataclasses.dataclass(eq=False, repr=False, kw_only=True)
+class TypedNode(Node):
+    """A node from the second pass on.
+
+    Attributes:
+        type: That of its tensor.
+        in_float: Whether it takes the float form of its kind, or else the integer form.
+        takes: What each input must hold, or None where anything will do.
+        shares_params_with: The name of the carry that it replaces, if it is such a cast.
+    """
+
+    type: TensorType
+    choice: Choice = dataclasses.field(default_factory=Choice)
+    in_float: bool = False
+    takes: Sequence[Holds | None] = ()
+    shares_params_with: str | None = None
+
+    @property
+    def gives_codes(self) -> bool:
+        return self.type.holds == "codes"
+
+    @property
+    def form(self) -> Form:
+        return dataclasses.replace(
+            super().form, in_float=self.in_float, gives_codes=self.gives_codes
+        )
+
+
+def quantization_of(node: TypedNode, earlier: Mapping[str, Quantization]) -> Quantization:
+    """Returns the parameters of a node, given those of the nodes before it."""
+    inputs, result = (
+        [earlier[x.name].result for x in node.inputs],
+        node.pixels or node.choice.result,
+    )
+    if node.record.fixed_range and not node.choice.in_float:
+        result = spanning((result or inputs[0]).qtype, *node.record.fixed_range)
+    elif node.shares_params_with is not None:
+        result = earlier[node.shares_params_with].result
+    elif result is None and node.kind == "requantize":
+        # Bytes are widened exactly, whatever their zero point.
+        gain, qtype = (256, QASYMM8_SIGNED) if node.type.bits == 8 else (1 / 128, QSYMM16)
+        result = QParams(1, 0, qtype)._replace(scale=inputs[0].scale * gain)
+    elif result is None and node.is_real and (node.keeps_params or node.kind == "quantize"):
+        result = inputs[0]
+    return Quantization(inputs, result, node.choice.weights)
+
+
+def quantizations(
+    graph: NodeGraph, gains: Mapping[str, jax.Array] | None = None
+) -> dict[str, Quantization]:
+    """Returns the parameters of each node. `gains` widen the ranges of some."""
+    found: dict[str, Quantization] = {}
+    for node in graph.nodes:
+        own = quantization_of(node, found)
+        if own.result is not None and gains and node.name in gains:
+            own = own._replace(
+                result=own.result._replace(scale=own.result.scale * gains[node.name])
+            )
+        found[node.name] = own
+    return found

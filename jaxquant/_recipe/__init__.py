@@ -1,0 +1,1 @@
+"""The choices that users make, for both `calibrate` and `quantize_weights`."""

@@ -1,0 +1,110 @@
+"""TensorFlow Lite Micro with its reference kernels, where they are not LiteRT's."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant import ops
+from jaxquant._graph.kind import on_any_target
+from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.kinds.lstm import lstm
+from jaxquant._graph.kinds.products import dense
+from jaxquant._graph.target import TARGETS, Target
+from jaxquant._primitives.arithmetic import centre, rescale, saturate, to_codes
+from jaxquant._primitives.multiplier import split_multiplier
+from jaxquant._targets.reference import check_softmax
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import QParams
+from jaxquant._types.qtype import QType
+from jaxquant.ops._shared.fixed_point import exp_of_negative, shift_right, two_over_one_plus
+from jaxquant.ops._shared.formulas import as_table
+
+# The operators that it lacks for any data, and for data of each dtype.
+_MISSING = {"GELU", "REDUCE_ANY", "RELU_N1_TO_1", "RELU_0_TO_1"}
+_REDUCTIONS = {"SUM", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN"}
+_GATHERS, _PLACES = {"GATHER", "GATHER_ND"}, {"ARG_MAX", "ARG_MIN"}
+_MISSING_FOR = {
+    "int16": {
+        *_GATHERS,
+        "REDUCE_MAX",
+        "REDUCE_MIN",
+        "RESIZE_BILINEAR",
+        "MIRROR_PAD",
+        "DIV",
+        "PRELU",
+    },
+    "int32": {
+        *_GATHERS,
+        *_PLACES,
+        *_REDUCTIONS,
+        "ABS",
+        "NEG",
+        "FLOOR_DIV",
+        "TRANSPOSE",
+        "SELECT_V2",
+    },
+    "bool": {"TRANSPOSE", "PAD", "PADV2", "PACK", "UNPACK", "SELECT_V2"},
+}
+
+
+def _lacks_operator(name: str, dtype: str) -> bool:
+    if dtype == "uint8":
+        return name not in ("QUANTIZE", "DEQUANTIZE", "RESHAPE")
+    return dtype == "int64" or name in _MISSING or name in _MISSING_FOR.get(dtype, ())
+
+
+def _define_gate(*operands: jax.Array, qtype: QType, is_tanh: bool) -> jax.Array:
+    """Sigmoid or tanh of bytes, from an argument with 27 bits after the point."""
+    codes, input_scale, input_zero_point, _, zero_point = operands
+    x, real = (
+        centre(codes, input_zero_point).astype(np.int64),
+        input_scale.astype(np.float64) * 2**27,
+    )
+    radius = 15 << 32 >> (jnp.frexp(real)[1].astype(np.int64) + 5).clip(0, 63)
+    a = rescale(jnp.where(abs(x) < radius, x, 0), *split_multiplier(real), "double")
+    doubled = two_over_one_plus(exp_of_negative(-abs(a), 4 + is_tanh))
+    if is_tanh:
+        steps, ends = shift_right(jnp.sign(a) * saturate(4 * (doubled - 2**29)), 24), (-128, 128)
+    else:
+        upper = saturate(2 * doubled)
+        share = jnp.where(a == 0, 2**30, jnp.where(a > 0, upper, 2**31 - 1 - upper))
+        steps, ends = shift_right(share, 23), (0, 256)
+    steps = jnp.where(x <= -radius, ends[0], jnp.where(x >= radius, ends[1], steps))
+    return to_codes(steps, zero_point, qtype)
+
+
+def _gate(kind: str, target: Target, x: QArray, *, to: QParams) -> QArray:
+    if x.qtype.bits > 8:
+        return KINDS[kind].in_integers(target, x, to=to)
+    return as_table(_define_gate, x, to=to, is_tanh=kind == "tanh")
+
+
+def _lstm(target: Target, *inputs: QArray, cell: ops.QLSTM, **options: Any) -> Any:
+    parts = cell.peephole, cell.norm_weights, cell.projection
+    if len(cell.bias) != 4 or any(part is not None for part in parts):
+        raise ValueError(f"Micro takes only an LSTM of four plain gates, got {cell}")
+    return lstm(*inputs, cell=cell._replace(hidden=cell.output), interpolates=True, **options)
+
+
+TARGETS["micro"] = Target(
+    name="micro",
+    operators={
+        "dense": on_any_target(dense, rounding="double"),
+        "sigmoid": functools.partial(_gate, "sigmoid"),
+        "tanh": functools.partial(_gate, "tanh"),
+        "softmax": functools.partial(KINDS["softmax"].in_integers, is_float32=True),
+        "lstm": _lstm,
+    },
+    check_layer=check_softmax,
+    splits_silu=True,
+    takes_uint8=False,
+    lacks_operator=_lacks_operator,
+    max_ranks={"STRIDED_SLICE": 4, "TRANSPOSE": 5, "BROADCAST_TO": 5, "MIRROR_PAD": 5},
+    max_joined=10,
+    computes_shapes=False,
+    clamps_transposed_conv=False,
+    requantizes_in_relu6=False,
+)

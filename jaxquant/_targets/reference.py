@@ -1,0 +1,32 @@
+"""LiteRT's reference kernels. The kinds of layer define their arithmetic."""
+
+import warnings
+from collections.abc import Sequence
+
+from jaxquant._graph.layer import Layer
+from jaxquant._graph.limits import LEAST_SOFTMAX_STEP
+from jaxquant._graph.target import DEFAULT_TARGET, TARGETS, Target
+
+_LONGEST_SOFTMAX = 511
+
+
+def check_softmax(layer: Layer, inputs: Sequence[Layer]) -> None:
+    """Refuses, or warns of, a softmax of bytes on which the reference kernel aborts the process."""
+    if layer.kind != "softmax" or len(inputs) > 1 or layer.dtype == "int16":
+        return
+    step = float(inputs[0].arrays["to"].scale) * dict(layer.options)["beta"]
+    if step <= LEAST_SOFTMAX_STEP:
+        raise ValueError(
+            f"its logits' scale must be above 2**-26, got {step:.3g}; raise it, as calibrate does"
+        )
+    if layer.shape[-1] > _LONGEST_SOFTMAX:
+        warnings.warn(
+            f"the softmax {layer.name!r} has rows of {layer.shape[-1]}, and the kernel of the "
+            f"target {layer.target!r} aborts the process if over {_LONGEST_SOFTMAX} logits of a "
+            "row are nearly equal; leave the softmax to the caller, give it 16 bits, or use "
+            'target="xnnpack"',
+            stacklevel=6,
+        )
+
+
+TARGETS[DEFAULT_TARGET] = Target(name=DEFAULT_TARGET, check_layer=check_softmax)

@@ -1,0 +1,1 @@
+"""Activations, and operators on two arrays that broadcast."""

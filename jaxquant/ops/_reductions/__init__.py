@@ -1,0 +1,1 @@
+"""Reductions over axes, and pooling over windows."""

@@ -1,0 +1,1 @@
+"""Softmax and normalization, which work along the last axis."""

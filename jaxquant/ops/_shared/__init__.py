@@ -1,0 +1,1 @@
+"""Checks, layouts and arithmetic that several families of operators use."""

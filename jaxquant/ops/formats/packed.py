@@ -1,0 +1,160 @@
+"""PackedWeights, and the record that describes each format of them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxquant._types.arguments import as_int, cast
+from jaxquant._types.pytree import Pytree
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import Shape
+from jaxquant._types.qtype import WEIGHT_TYPE, QType, name_of
+
+# What a factor of an array's shape counts: matrices, or the depths or the columns of each.
+ROLES = STACK, DEPTH, COLUMN = "stack", "depth", "column"
+# The roles and sizes of all factors, from the first axis to the last.
+Arrangement = tuple[tuple[str, int], ...]
+
+
+class PackedWeights(Pytree):
+    """What `pack` and `quantize_weights` give in place of weights. A pytree.
+
+    The layout is the same on every processor, so a checkpoint of it can be used anywhere.
+    `shape` is that of the weights, less the axes of a stack, which lead every leaf.
+
+    In the `format` "quad panels", `scale` and `zero_point` are vectors, of one entry or of one per
+    output channel. In "block panels" they lie in panels too, and `zero_point` may be None.
+    """
+
+    _leaves = ("values", "scale", "zero_point")
+    _static = ("qtype", "shape", "groups", "format", "block_size", "arrangement", "float_dtype")
+
+    values: jax.Array
+    scale: jax.Array
+    zero_point: Any
+    qtype: QType
+    shape: tuple[int, ...]
+    groups: int
+    format: str
+    block_size: int | None
+    arrangement: Any  # in block panels, which factors of `shape` are depths and which columns
+    float_dtype: str  # of the array that these weights stand for
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("PackedWeights come from jaxquant.ops.pack")
+
+    @classmethod
+    def _of(
+        cls, format: str, leaves: Sequence[Any], qtype: QType, shape: Shape, **static: Any
+    ) -> Self:
+        defaults = {"groups": 1, "block_size": None, "arrangement": None, "float_dtype": "float32"}
+        arrays = dict(zip(cls._leaves, leaves, strict=True))
+        return cls._unchecked(
+            **arrays, qtype=qtype, shape=shape, format=format, **defaults | static
+        )
+
+    def _type_name(self) -> str | None:
+        is_default = self.qtype.dtype == np.int8 and self.qtype.bits == 8
+        if self.arrangement is None:
+            return None if is_default else name_of(self.qtype)
+        if self.qtype == WEIGHT_TYPE and self.block_size is None:
+            return None
+        # Without this, a joint scale could not be told from one of bfloat16.
+        parameters = "scales" if self.zero_point is None else "scales_and_zero_points"
+        return f"{name_of(self.qtype)}_{parameters}_per_{self.block_size or 'channel'}"
+
+    def unpack(self) -> QArray:
+        """Gives back the weights that were packed."""
+        check_packed("these weights", self)
+        values, scale, zero_point = FORMATS[self.format].unpack(self)
+        return QArray._unchecked(
+            values=cast(values.reshape(*stack_of(self), *self.shape), self.qtype.dtype),
+            scale=cast(scale, np.float32),
+            zero_point=cast(zero_point, np.int32),
+            qtype=self.qtype,
+        )
+
+    def __repr__(self) -> str:
+        blocks = f", format={self.format!r}, block_size={self.block_size}"
+        others = blocks if self.arrangement else ""
+        return (
+            f"PackedWeights(shape={self.shape}, groups={self.groups}, qtype={self.qtype}{others})"
+        )
+
+
+Weights = QArray | PackedWeights
+
+
+class Leaf(NamedTuple):
+    """The dtypes that one leaf of packed weights may have, and its shapes without the stack."""
+
+    dtypes: Sequence[str]
+    shapes: Sequence[Shape]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Format:
+    """A way to lay out codes and their parameters. It never chooses or changes a code.
+
+    Attributes:
+        name: What `pack` takes as `format`, and what stored weights record.
+        pack: Packs a QArray that has so many groups. The packed `values` have four axes.
+        unpack: Returns the codes, and a scale and a zero point as a QArray holds them.
+        leaves: Describes the values, the scale and, if there is one, the zero point.
+        check: Raises ValueError if the contents of the leaves are not valid.
+        as_matrices: Returns the weights as the kernel of float rows reads them. Without it, they
+            are unpacked in each call.
+    """
+
+    name: str
+    pack: Callable[[QArray, int], PackedWeights]
+    unpack: Callable[[PackedWeights], tuple[Any, Any, Any]]
+    leaves: Callable[[PackedWeights], Sequence[Leaf]]
+    check: Callable[[PackedWeights], None] = lambda _: None
+    as_matrices: Callable[[PackedWeights], Any] | None = None
+
+
+FORMATS: dict[str, Format] = {}
+
+
+def stack_of(w: PackedWeights) -> Shape:
+    return np.shape(w.values)[:-4]
+
+
+def as_groups(groups: Any, columns: int) -> int:
+    if (groups := as_int("groups", groups)) < 1 or columns % groups:
+        raise ValueError(f"groups must divide the {columns} output channels, got {groups}")
+    return groups
+
+
+def sizes_of(arrangement: Arrangement) -> tuple[int, ...]:
+    """Returns the number of matrices, their depth and their columns."""
+    return tuple(math.prod(size for own, size in arrangement if own == role) for role in ROLES)
+
+
+def arrangement_of(w: PackedWeights) -> Arrangement | None:
+    """Returns None for the weights of a grouped convolution, which are no matrices."""
+    if w.arrangement or w.groups > 1 or 0 in w.shape:
+        return w.arrangement
+    return *((DEPTH, size) for size in w.shape[:-1]), (COLUMN, w.shape[-1])
+
+
+def check_packed(name: str, w: PackedWeights) -> None:
+    """Checks the invariants, which `jax.tree.map` and its kin can break."""
+    if w.format not in FORMATS:
+        raise ValueError(f"the format {w.format!r} of {name} needs a newer jaxquant")
+    for field, (dtypes, own_shapes) in zip(w._leaves, FORMATS[w.format].leaves(w), strict=False):
+        leaf, shapes = getattr(w, field), [stack_of(w) + shape for shape in own_shapes]
+        if (
+            str(came := getattr(leaf, "dtype", type(leaf))) not in dtypes
+            or leaf.shape not in shapes
+        ):
+            raise ValueError(
+                f"the {field} of {name} must be {' or '.join(dtypes)} of shape {shapes[-1]}, as "
+                f"`pack` gave it, got {came} of shape {np.shape(leaf)}"
+            )
+    FORMATS[w.format].check(w)
