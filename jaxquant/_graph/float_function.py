@@ -24,10 +24,9 @@ from jax.sharding import PartitionSpec, get_abstract_mesh
 from jaxquant._runtime.backend import custom_calls
 from jaxquant._runtime.sharding import explicit_mesh, vary_alike
 from jaxquant._tracing.portable import BATCH, describe_program, run_program
-from jaxquant._types.qparams import Shape
 from jaxquant._types.stored import Stored
 
-# What `jax.export` raises for a callback, a foreign custom call, or a step that needs a size.
+# What `jax.export` raises for a callback, a foreign custom call, or an equation that needs a size.
 _EXPORT_ERRORS = (
     ValueError,
     TypeError,
@@ -66,13 +65,10 @@ class ExportedFunction(Stored):
         function = cls(**fields)
         try:
             exported = function._exported
-            one = [
-                jax.ShapeDtypeStruct(_for_one_example(x.shape), x.dtype) for x in exported.in_avals
-            ]
+            examples = map(_for_one_example, exported.in_avals)
+            arguments, _ = jax.tree.unflatten(exported.in_tree, examples)
             with _without_mesh():
-                jax.jit(exported.call).lower(
-                    *jax.tree.unflatten(exported.in_tree, one)[0]
-                ).compile()
+                jax.jit(exported.call).lower(*arguments).compile()
         except Exception as error:  # JAX does not say what it raises for an old program.
             raise ValueError(
                 f"a float layer holds a program of jax.export that jax {jax.__version__} cannot "
@@ -90,9 +86,10 @@ class ExportedFunction(Stored):
         )
 
 
-def _for_one_example(shape: Shape) -> Shape:
-    """Returns the shape for a batch of 1. A symbolic size is a multiple, such as "4*batch"."""
-    return tuple(int(str(size).removesuffix(BATCH).rstrip("*") or 1) for size in shape)
+def _for_one_example(x: Any) -> jax.ShapeDtypeStruct:
+    """Describes an array for a batch of 1. A symbolic size is a multiple, such as "4*batch"."""
+    sizes = [int(str(size).removesuffix(BATCH).rstrip("*") or 1) for size in x.shape]
+    return jax.ShapeDtypeStruct(sizes, x.dtype)
 
 
 def _without_mesh() -> contextlib.AbstractContextManager[Any]:
@@ -161,13 +158,13 @@ def stored_function(
             serialized = _without_locations(exporter(*described)).serialize()
     except _EXPORT_ERRORS as error:
         cause = str(error).partition("\n")[0]
-        refusal = f"layer {name!r} cannot be stored, since jax.export refuses its steps: {cause}"
+        refusal = f"layer {name!r} cannot be stored, since jax.export refuses its code: {cause}"
         return UnexportedFunction(function, refusal)
     return ExportedFunction(base64.b64encode(serialized).decode(), shared)
 
 
 def _without_locations(exported: export.Exported) -> export.Exported:
-    """They name the caller's files and lines, so they would make equal conversions differ."""
+    """Removes the caller's file names and lines, which would make equal conversions differ."""
     version = stablehlo.get_version_from_compatibility_requirement(
         stablehlo.StablehloCompatibilityRequirement.WEEK_4
     )

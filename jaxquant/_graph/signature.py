@@ -19,7 +19,7 @@ Keys = tuple[str, ...]
 
 
 def match_inputs(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[Any]:
-    """What the arguments of a call hold for each of the input layers `names`."""
+    """Returns what the arguments of a call hold for each of the input layers `names`."""
     if len(arguments) == len(names) and not any(map(_children, arguments)):
         return arguments
     argument = arguments[0] if len(arguments) == 1 else tuple(arguments)
@@ -55,7 +55,7 @@ def _walk(node: Any, path: str, wanted: set[str], is_keyed: bool) -> Iterator[An
 
 
 def _children(node: Any) -> list[tuple[Any, Any]]:
-    """Empty for an array, or for what can only be one, such as a list of numbers."""
+    """Returns keys and children. An array has none, and nor has a list of numbers."""
     if hasattr(node, "__array__"):
         return []
     if isinstance(node, list) and all(isinstance(x, int | float) for x in node):
@@ -97,7 +97,7 @@ def input_key(name: str) -> str:
 
 def _result_key(path: Path) -> str:
     is_counted = not path or isinstance(path[0], int)
-    return "output_" * is_counted + "/".join(map(str, path or [0]))
+    return ("output_" if is_counted else "") + "/".join(map(str, path or [0]))
 
 
 def _plain_key(entry: Any) -> str | int:
@@ -138,7 +138,7 @@ class Results(tuple[Any, ...], Stored):
 
 
 def _nested(pairs: list[tuple[Path, Any]]) -> Any:
-    """Dicts of the values by their paths, or tuples where the keys only count."""
+    """Nests the values by their paths in dicts, or in tuples where the keys only count."""
     if not pairs[0][0]:
         return pairs[0][1]
     keys = list(dict.fromkeys(path[0] for path, _ in pairs))

@@ -121,7 +121,7 @@ _requested = jax.make_user_context(
     _as_backend(
         "JAXQUANT_BACKEND",
         os.environ.get("JAXQUANT_BACKEND") or AUTO,
-        (CUDA,) * bool(cuda_targets) + _cpu_backends(),
+        (CUDA, *_cpu_backends()) if cuda_targets else _cpu_backends(),
     )
 )
 

@@ -1,4 +1,4 @@
-"""A float layer holds an exported function, so its Model is data like any other."""
+"""A float layer holds its function as data, so its Model is stored like any other."""
 
 import pickle
 

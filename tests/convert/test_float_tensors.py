@@ -223,10 +223,10 @@ def test_each_weight_is_kept_once():
         return h + jnp.asarray(w["table"])[ids[:, ::-1]]
 
     w = {"table": W["table"], "blocks": [kernel(8, 8, seed=seed) for seed in range(6)]}
-    model, found = converted(fn, w, np.int32(IDS), overrides={"lt_0": "float"})
+    model, found = converted(fn, w, np.int32(IDS), overrides={"*": "float"})
     assert decibels(found, fn(w, IDS)) > 35
     assert w["table"].nbytes < model.nbytes < 1.1 * w["table"].nbytes
-    assert in_float(model)[:3] == ["embedding_0", "normalization_0", "add_0"]
+    assert in_float(model)[0] == "table"
     assert_same(pickle.loads(pickle.dumps(model))(IDS[:3]).dequantize(), found[:3])
 
 
@@ -251,13 +251,9 @@ def test_each_step_is_computed_once():
     assert min(row.snr for row in jq.report(fn, model, W, X)) > 30
 
 
-def test_a_float_layer_is_named_for_what_it_is():
+def test_a_name_of_the_first_release_is_refused():
     def fn(w, ids):
-        h = jnp.asarray(w["table"])[ids] @ w["q"]
-        h = nn.softmax(jnp.where(np.arange(8) < 6, h, -1e9)) @ w["k"]
-        return nn.log_softmax((h / (2 + abs(h[:, :1]))) @ w["q"])
+        return jnp.asarray(w["table"])[ids] @ w["q"]
 
-    overrides = {"lt_0": {"activations": "uint8"}}  # as the first release named the embedding
-    model, _ = converted(fn, W, np.int32(IDS), overrides=overrides)
-    assert in_float(model) == ["embedding_0", "softmax_0", "div_0", "log_softmax_0"]
-    assert model.layers[1].dtype == "uint8"
+    with pytest.raises(ValueError, match="lt_0.*'table'"):
+        converted(fn, W, np.int32(IDS), overrides={"lt_0": "float"})

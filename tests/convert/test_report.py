@@ -24,7 +24,7 @@ def model():
 
 def test_figures(model):
     rows = jq.report(fn, model, WEIGHTS, X)
-    assert [(name, kind, in_float) for name, kind, _, _, _, in_float in rows] == [
+    assert [(name, kind, in_float) for name, kind, _, _, _, in_float, _ in rows] == [
         ("input", "input", False),
         (NAME, "dense", False),
         ("sort_0", "float", True),

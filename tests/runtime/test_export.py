@@ -10,7 +10,7 @@ import jaxquant as jq
 CHOICES = ["cuda" if "cuda" in jq.backends() else "auto", "jnp"]
 TARGETS = ["quantize_v1", "dequantize_v1", "requantize_v1", "output_stage_v1"]
 ALLOWED = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{name}") for name in TARGETS]
-EVERY_TARGET = [export.DisabledSafetyCheck.custom_call(name) for name in jq._native.targets("cpu")]
+EVERY_TARGET = [export.DisabledSafetyCheck.custom_call(name) for name in jq.custom_calls()]
 
 
 @pytest.mark.parametrize("choice", CHOICES)
@@ -73,12 +73,12 @@ def test_training_and_calibration_with_a_symbolic_batch(choice):
 
 
 @pytest.mark.usefixtures("on_cpu")
-def test_averages_need_only_the_targets_that_they_needed_in_the_first_release():
+def test_the_public_list_allows_every_custom_call():
     def averages(q):
         return jq.ops.avg_pool(q, 2).values, jq.ops.mean(q, (1, 2)).values
 
     q = jq.QArray(np.arange(32, dtype=np.int8).reshape(1, 2, 2, 8), jq.QParams(0.5))
-    allowed = [export.DisabledSafetyCheck.custom_call(f"jaxquant_{n}_v1") for n in ("pool", "sum")]
-    exported = export.export(jax.jit(averages), platforms=["cpu"], disabled_checks=allowed)(q)
+    exported = export.export(jax.jit(averages), platforms=["cpu"], disabled_checks=EVERY_TARGET)(q)
+    assert "@jaxquant_round_sums_v1" in exported.mlir_module()
     for codes in exported.call(q):
         assert codes.ravel().tolist() == list(range(12, 20))

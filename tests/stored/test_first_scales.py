@@ -1,6 +1,5 @@
 """Scales that the first release chose still convert, to a model that is at least as accurate."""
 
-import contextlib
 import pickle
 import re
 from pathlib import Path
@@ -16,7 +15,7 @@ import jaxquant as jq
 
 pytestmark = pytest.mark.usefixtures("lenient")
 STORED = pickle.loads(first_scales.FILE.read_bytes())
-CORRECTED = ("ids as floats", "clamp before softmax", "clamp inside")
+CORRECTED = ("ids as floats", "clamp before softmax", "clamp inside", "notch")
 
 
 @pytest.mark.thorough
@@ -24,11 +23,9 @@ CORRECTED = ("ids as floats", "clamp before softmax", "clamp inside")
 @pytest.mark.parametrize("name", CASES)
 def test_they_convert(name):
     (scales, then), (fn, x, _) = STORED[name], CASES[name]
-    is_mistaken = name == "notch"
-    with pytest.warns(match="calibrate again") if is_mistaken else contextlib.nullcontext():
-        model = jq.convert(fn, scales, W, x)
-        assert_same(jq.simulate(fn, scales)(W, x), model(x).dequantize())
-        now = accuracy(name, scales)
+    model = jq.convert(fn, scales, W, x)
+    assert_same(jq.simulate(fn, scales)(W, x), model(x).dequantize())
+    now = accuracy(name, scales)
     assert now > (max(then, 22) if name in CORRECTED else then - 0.01)
     assert jq.report(fn, model, W, x)[-1].snr == pytest.approx(now, abs=0.01)
 

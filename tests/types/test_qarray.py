@@ -79,7 +79,7 @@ def test_params_come_back_in_their_simplest_form():
 def test_stored_form():
     q, reals = draw((4, 6), (1, 3))
     leaves = {jax.tree_util.keystr(k): v.dtype for k, v in jax.tree.leaves_with_path(q)}
-    assert leaves == {".values": np.uint8, ".scale": np.float32, ".zero_point": np.int32}
+    assert leaves == {".values_uint8": np.uint8, ".scale": np.float32, ".zero_point": np.int32}
     assert_means(pickle.loads(pickle.dumps(q)), reals)
 
 

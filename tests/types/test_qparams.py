@@ -42,7 +42,7 @@ def test_is_immutable():
 def test_stored_form():
     params = jq.QParams([[0.1, 2]], 3, jq.QType(4), axis=1, block_size=8)
     leaves = {jax.tree_util.keystr(k): v for k, v in jax.tree.leaves_with_path(params)}
-    assert list(leaves) == [".scale", ".zero_point"]
+    assert list(leaves) == [".scale", ".zero_point_int4_axis1_block8"]
     restored = pickle.loads(pickle.dumps(params))
     assert jax.tree.structure(restored) == jax.tree.structure(params)
     assert_same(restored.scale, np.float32([[0.1, 2]]))

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from block_oracle import random_weights
-from samples import assert_same
+from samples import assert_same, centred
 
 import jaxquant as jq
 from jaxquant import ops
@@ -52,10 +52,12 @@ def test_parameters_that_columns_or_blocks_share():
     assert_same(ops.pack(w).unpack().dequantize(), oracle.reals(w))
 
 
-def test_weights_per_channel_keep_the_layout_of_the_first_release():
+def test_two_codes_of_4_bits_share_a_byte_and_a_product_of_codes_takes_them():
     w = random_weights(np.random.default_rng(3), 64, 16, INT4)
-    assert (ops.pack(w).format, ops.pack(w).values.shape) == ("quad panels", (1, 1, 17, 64))
-    assert ops.pack(w, format="block panels").values.nbytes == 64 * 16 // 2
+    assert ops.pack(w).values.nbytes == 64 * 16 // 2
+    x = jq.QArray(np.random.default_rng(4).integers(-128, 128, (3, 64)), jq.QParams(0.5))
+    for packed in ops.pack(w), ops.pack(w, format="quad panels"):
+        assert_same(ops.matmul(x, packed, to=np.int32), np.int32(centred(x) @ centred(w)))
 
 
 @pytest.mark.parametrize("qtype", [INT4, jq.QASYMM8], ids=repr)

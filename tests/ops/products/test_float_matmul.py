@@ -259,7 +259,7 @@ def test_bad_arguments():
         (ValueError, r"bias must have shape \(3,\)", lambda: matmul(x, packed, bias=[1.0, 2])),
         (ValueError, r"got shapes \(2, 63\) and \(64, 3\)", lambda: matmul(x[:, 1:], packed)),
         (ValueError, "could overflow int32", lambda: matmul(np.ones(70_000), deep)),
-        (ValueError, "only `matmul` of float rows", lambda: matmul(jq.quantize_dynamic(x), packed)),
+        (ValueError, "per tensor or per column", lambda: matmul(jq.quantize_dynamic(x), packed)),
         (ValueError, "values of b", lambda: matmul(x, jax.tree.map(lambda a: a[..., 1:], packed))),
     ]:
         with pytest.raises(error, match=message):
