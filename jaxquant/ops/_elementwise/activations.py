@@ -1,4 +1,4 @@
-"""Activations by name. Their transcendental steps are float64, so that platforms agree."""
+"""The named activation functions. Transcendental steps are in float64, so that platforms agree."""
 
 import functools
 import math
@@ -38,7 +38,7 @@ def clip(
     """Clamps between real bounds. The other activations take `to` and `rounding` alike.
 
     Args:
-        q: Of any type and granularity.
+        q: A quantized array of any type and granularity.
         min: The lower bound, or None.
         max: The upper bound, or None.
         to: The parameters of the result; by default those of `q`.
@@ -52,12 +52,12 @@ def clip(
 
 
 def relu(q: QArray, *, to: QParams | None = None, rounding: str = "half_even") -> QArray:
-    """`clip(q, 0)`."""
+    """Replaces negative numbers by zero, as `clip(q, 0)` does."""
     return clip(q, 0, to=to, rounding=rounding)
 
 
 def relu6(q: QArray, *, to: QParams | None = None, rounding: str = "half_even") -> QArray:
-    """`clip(q, 0, 6)`."""
+    """Clamps between 0 and 6, as `clip(q, 0, 6)` does."""
     return clip(q, 0, 6, to=to, rounding=rounding)
 
 
@@ -89,13 +89,13 @@ def gelu(
 
 
 def sigmoid(q: QArray, *, to: QParams | None = None, rounding: str = "half_even") -> QArray:
-    """The logistic function, in a float mode. By default the result's codes span 0 to 1."""
+    """Computes the logistic function, in a float mode. By default its codes span 0 to 1."""
     check_qarray("q", q)
     return _activate("sigmoid", q, spanning(q.qtype, 0, 1) if to is None else to, rounding)
 
 
 def tanh(q: QArray, *, to: QParams | None = None, rounding: str = "half_even") -> QArray:
-    """The hyperbolic tangent, in a float mode. By default the result's codes span -1 to 1."""
+    """Computes the hyperbolic tangent, in a float mode. By default its codes span -1 to 1."""
     check_qarray("q", q)
     return _activate("tanh", q, spanning(q.qtype, -1, 1) if to is None else to, rounding)
 
@@ -103,7 +103,7 @@ def tanh(q: QArray, *, to: QParams | None = None, rounding: str = "half_even") -
 def yolo(
     q: QArray, classes: int, *, to: QParams | None = None, fn: Callable[..., Any] = jax.nn.sigmoid
 ) -> QArray:
-    """Applies `fn` to each box's channels but its width and height.
+    """Applies `fn` to every channel of each box except its width and height.
 
     The last axis holds boxes of x, y, width, height, confidence and `classes` scores.
     """
@@ -116,7 +116,7 @@ def yolo(
 
 
 def spanning(qtype: QType, low: float, high: float) -> QParams:
-    """The customary parameters for results from `low` to `high`, in the storage of `qtype`."""
+    """Returns the customary parameters for results from `low` to `high`, stored like `qtype`."""
     if qtype.bits > 8:
         return QParams(max(-low, high) / 2**15, 0, "QSYMM16")
     qtype, scale = QType(8, qtype.signed), (high - low) / 256
@@ -145,7 +145,7 @@ def _activated(q: QArray, to: QParams | None, **options: Any) -> QArray:
 
     if to is None and options["function"] == "clip":
         options["function"] = "clamp"
-    # A table of 16-bit codes repays its making only on more elements than it has.
+    # A table of 16-bit codes pays off only for an array with more elements than the table.
     is_small = q.qtype.bits > 8 and isinstance(q.values.size, int) and q.values.size <= 2**16
     is_direct = is_small or options["function"] == "clamp"
     run = compute if is_direct else functools.partial(through_table, compute)
@@ -180,22 +180,24 @@ def _definition(
     x = centre(codes, input_zero_point)
     if function == "leaky_relu":
         (slope,) = constants
-        below = rescale_by_ratio(
+        negative = rescale_by_ratio(
             x * int(math.copysign(1, slope)), (input_scale, abs(slope)), scale, rounding
         )
-        steps = jnp.where(x < 0, below, rescale_by_ratio(x, (input_scale,), scale, rounding))
+        steps = jnp.where(x < 0, negative, rescale_by_ratio(x, (input_scale,), scale, rounding))
     else:
         steps = _hard_swish_in_16_bits(x.astype(np.int64) << 7, input_scale / 128, scale)
     return to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
 
 
 def _hard_swish_in_16_bits(x: jax.Array, input_scale: jax.Array, scale: jax.Array) -> jax.Array:
+    """Returns hard swish in quantization steps of `scale`, by LiteRT's 16-bit arithmetic."""
+
     def ratio_to(divisor: jax.Array) -> tuple[jax.Array, jax.Array]:
         parts = split_multiplier(divide(input_scale, divisor).astype(np.float64))
         multiplier, shift = (part.astype(np.int64) for part in parts)
         return saturate(shift_right(multiplier, 16), 16), shift
 
-    # The gate is x / 3, saturated to between -1 and 1, and then moved to between 0 and 1.
+    # The gate is x / 3, saturated to between -1 and 1, and then mapped to between 0 and 1.
     multiplier, shift = ratio_to(jnp.float32(3 / 2**15))
     gate = high_multiply(saturate(x << jnp.maximum(-shift - 1, 0), 16), multiplier, 16)
     gate = jnp.where(shift < 0, saturate(2 * gate, 16), shift_right(gate, jnp.maximum(shift, 0)))

@@ -67,9 +67,8 @@ def _definition(
             signed = y if plain == "add" else -y
             steps = _xnnpack_sum(x, divide(a_scale, scale), signed, divide(b_scale, scale), steps)
         codes = to_codes(steps, nearest_zero_point(zero_point, qtype), qtype)
-    return jnp.clip(
-        codes, *(bound_code(r, scale, zero_point, qtype, rounding) for r in (low, high))
-    )
+    limits = (bound_code(bound, scale, zero_point, qtype, rounding) for bound in (low, high))
+    return jnp.clip(codes, *limits)
 
 
 def _in_fixed_point(
@@ -82,6 +81,7 @@ def _in_fixed_point(
     shift: int,
     rounding: str,
 ) -> jax.Array:
+    """Applies `operation` to centred codes as LiteRT does, in quantization steps of `scale`."""
     if operation in ("add", "subtract"):
         greater = jnp.maximum(a_scale, b_scale)
         a = rescale_by_ratio(a << shift, (a_scale, 0.5), greater, rounding)
@@ -98,8 +98,9 @@ def _in_fixed_point(
 def _xnnpack_sum(
     a: jax.Array, a_ratio: jax.Array, b: jax.Array, b_ratio: jax.Array, builtin: jax.Array
 ) -> jax.Array:
-    """The greater multiplier has 21 bits. XNNPACK leaves extreme ratios to LiteRT's own kernel."""
+    """Adds centred codes as XNNPACK does, with 21 bits for the greater multiplier."""
     greater = jnp.maximum(a_ratio, b_ratio)
+    # XNNPACK leaves extreme ratios to LiteRT's own kernel, whose result is `builtin`.
     fits = (jnp.minimum(a_ratio, b_ratio) >= 2.0**-10) & (greater < 256)
     shift = jnp.where(fits, 127 + 20 - (jax.lax.bitcast_convert_type(greater, np.int32) >> 23), 1)
     a_factor, b_factor = (
@@ -120,9 +121,8 @@ def _has_kernel(*, operation: str, rounding: str, are_uniform: bool, qtype: QTyp
 
 
 def _define_comparison(*operands: Any, operation: str) -> jax.Array:
-    return getattr(jnp, operation)(
-        define_dequantize(*operands[:3]), define_dequantize(*operands[3:])
-    )
+    a, b = define_dequantize(*operands[:3]), define_dequantize(*operands[3:])
+    return getattr(jnp, operation)(a, b)
 
 
 binary = Operation(

@@ -1,6 +1,6 @@
-"""The recipes of LiteRT's reference kernels that only loaded files need. Micro shares them.
+"""The formulas of LiteRT's reference kernels that only loaded files need. Micro shares them.
 
-Each takes the operands that `_recipes.on_codes` gives.
+Each takes the operands that `formulas.on_codes` gives.
 """
 
 import math
@@ -32,7 +32,8 @@ def _split(real: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _logarithm(total: jax.Array) -> jax.Array:
-    """From 19 bits after the point to 26: whole octaves, and a rational function for the rest."""
+    """Returns the logarithm, with 26 bits after the point, of a `total` that has 19."""
+    # It counts whole octaves, and takes a rational function for the rest.
     half_root, quarter_root = (round(2 ** (31 - power)) for power in (0.5, 0.25))
     room, other_room = (31 - _bit_length(a) for a in (total, high_multiply(total, half_root)))
     r = jnp.minimum(
@@ -50,32 +51,27 @@ def _logarithm(total: jax.Array) -> jax.Array:
 
 
 def define_log_softmax(*operands: jax.Array, qtype: QType) -> jax.Array:
-    """Its results come in sixteenths."""
+    """Computes log-softmax along the last axis, in quantization steps of 1/16."""
     codes, input_scale, _, _, zero_point = operands
     multiplier, shift = _split(jnp.minimum(input_scale.astype(np.float64) * 2**26, 2.0**31 - 1))
     left = jnp.maximum(-shift, 0)
-    below, least = (
-        codes.astype(np.int64) - codes.max(-1, keepdims=True).astype(np.int64),
-        -(31 << 26 >> left),
-    )
-    exponents = high_multiply(jnp.maximum(below, least) << left, multiplier)
-    entries = jnp.where(below >= least, exp_of_negative(exponents, 5), 0)
+    differences = codes.astype(np.int64) - codes.max(-1, keepdims=True).astype(np.int64)
+    least = -(31 << 26 >> left)
+    exponents = high_multiply(jnp.maximum(differences, least) << left, multiplier)
+    entries = jnp.where(differences >= least, exp_of_negative(exponents, 5), 0)
     logarithm = _logarithm(shift_right(entries, 12).sum(-1, keepdims=True))
     inverse = _split(scale_ratio((1 << 31 - left).astype(np.float64), multiplier))
     floor = jnp.maximum(least - 1, rescale(logarithm - 2**31, *inverse, "double"))
-    steps = jnp.where(below > floor, shift_right(exponents - logarithm, 22), -255)
+    steps = jnp.where(differences > floor, shift_right(exponents - logarithm, 22), -255)
     return to_codes(steps, zero_point, qtype)
 
 
 def define_divide(*operands: jax.Array, qtype: QType) -> jax.Array:
-    """It rounds a quotient below half a step to zero, where LiteRT's shift is undefined."""
+    """Divides. A quotient below half a step, where LiteRT's shift is undefined, gives zero."""
     a, a_scale, a_zero_point, b, b_scale, b_zero_point, scale, zero_point = operands
     a, b = (centre(*pair).astype(np.int64) for pair in ((a, a_zero_point), (b, b_zero_point)))
-    multiplier, shift = _split(
-        scale_ratio(
-            a_scale.astype(np.float64), b_scale.astype(np.float64) * scale.astype(np.float64)
-        )
-    )
+    denominator = b_scale.astype(np.float64) * scale.astype(np.float64)
+    multiplier, shift = _split(scale_ratio(a_scale.astype(np.float64), denominator))
     signed, divisor = jnp.where(b < 0, -a, a), jnp.maximum(abs(b), 1)
     bits, room = _bit_length(divisor), 31 - _bit_length(signed ^ signed >> 63)
     quotient = high_multiply(signed << room, one_over_one_plus((divisor << 32 - bits) - 2**31))
@@ -85,30 +81,28 @@ def define_divide(*operands: jax.Array, qtype: QType) -> jax.Array:
 
 def define_squared_difference(*operands: jax.Array, qtype: QType) -> jax.Array:
     a, a_scale, a_zero_point, b, b_scale, b_zero_point, scale, zero_point = operands
-    greater, room = jnp.maximum(a_scale, b_scale), 7 * (a.dtype.itemsize == 1)
-    a = rescale_by_ratio(centre(a, a_zero_point) << room, (a_scale, 0.5), greater, "double")
-    b = rescale_by_ratio(centre(b, b_zero_point) << room, (b_scale, 0.5), greater, "double")
-    factors = greater, greater, 4.0 ** (1 - room)
-    return to_codes(
-        rescale_by_ratio(saturate((a - b) ** 2), factors, scale, "double"), zero_point, qtype
-    )
+    greater, shift = jnp.maximum(a_scale, b_scale), 7 if a.dtype.itemsize == 1 else 0
+    a = rescale_by_ratio(centre(a, a_zero_point) << shift, (a_scale, 0.5), greater, "double")
+    b = rescale_by_ratio(centre(b, b_zero_point) << shift, (b_scale, 0.5), greater, "double")
+    factors = greater, greater, 4.0 ** (1 - shift)
+    steps = rescale_by_ratio(saturate((a - b) ** 2), factors, scale, "double")
+    return to_codes(steps, zero_point, qtype)
 
 
 def define_rsqrt(*operands: Any, qtype: QType) -> jax.Array:
-    """Zero gives the greatest code. So does a negative number, which LiteRT refuses."""
+    """Computes `x ** -0.5`. Zero gives the greatest code, as do negatives, which LiteRT refuses."""
     codes, input_scale, input_zero_point, scale, zero_point = operands
     x = centre(codes, input_zero_point).astype(np.int64)
     multiplier, shift = inverse_square_root(jnp.maximum(x, 1))
     root = rescale(jnp.ones_like(x), multiplier, shift - 20, "double")
-    ratio = scale_ratio(
-        jnp.float64(2.0**-20), jnp.sqrt(input_scale.astype(np.float64)) * scale.astype(np.float64)
-    )
+    denominator = jnp.sqrt(input_scale.astype(np.float64)) * scale.astype(np.float64)
+    ratio = scale_ratio(jnp.float64(2.0**-20), denominator)
     steps = rescale(root, *split_multiplier(ratio), "double")
     return to_codes(jnp.where(x > 0, steps, 2**17), zero_point, qtype)
 
 
 def define_requantize_sums(*operands: jax.Array, qtype: QType) -> jax.Array:
-    """From int32 that has a scale and a zero point."""
+    """Requantizes int32 values that have a scale and a zero point."""
     sums, input_scale, input_zero_point, scale, zero_point = operands
     centred = saturate(sums.astype(np.int64) - input_zero_point.astype(np.int64))
     return to_codes(rescale_by_ratio(centred, (input_scale,), scale, "double"), zero_point, qtype)

@@ -1,4 +1,4 @@
-"""Operators that move codes. Per-axis parameters follow their axis, or the call is refused."""
+"""Operators that rearrange codes. Per-axis parameters follow their axis, or the call is refused."""
 
 import functools
 import math
@@ -28,12 +28,12 @@ def concatenate(
     """Joins arrays along `axis`, and requantizes those whose parameters differ from the result's.
 
     Args:
-        qs: Quantized arrays, with one shape but for `axis`.
+        qs: Quantized arrays, whose shapes differ only along `axis`.
         to: The parameters of the result. By default nothing is clipped: they are the first
             array's if its range holds the others', and otherwise span all the ranges. Parameters
             that vary along `axis` are joined as the codes are.
         axis: Any axis.
-        rounding: Of the requantization. "double" gives LiteRT's integers.
+        rounding: The mode of the requantization. "double" gives LiteRT's integers.
 
     Example:
         >>> ops.concatenate([QArray([1], QParams(1)), QArray([6], QParams(0.5))]).values
@@ -63,13 +63,13 @@ def concatenate(
         scale, zero_point = (
             p if p.shape[axis] == 1 else jax.lax.split(p, sizes, axis)[index] for p in target
         )
-        own = to._replace(scale=scale, zero_point=zero_point, axis=None, block_size=None)
+        piece_params = to._replace(scale=scale, zero_point=zero_point, axis=None, block_size=None)
         if _are_same(q, to):
             pieces.append(q.values)
         elif rounding == "double" and q.qtype == to.qtype == QASYMM8:
             pieces.append(_requantize_in_float(*operands_of(q), scale, zero_point))
         else:
-            pieces.append(requantize(q, own, rounding=rounding).values)
+            pieces.append(requantize(q, piece_params, rounding=rounding).values)
     return QArray(jnp.concatenate(pieces, axis), to)
 
 
@@ -80,7 +80,7 @@ def _define_requantize_in_float(
     scale: jax.Array,
     zero_point: jax.Array,
 ) -> jax.Array:
-    """Follows LiteRT's recipe for joining uint8."""
+    """Requantizes in float32, as LiteRT does when it concatenates uint8 tensors."""
     ratio = multiply(input_scale, divide(jnp.float32(1), scale))
     whole, offset = (multiply(n.astype(np.float32), ratio) for n in (codes, input_zero_point))
     steps = round_float(whole - offset, "half_away")
@@ -94,7 +94,7 @@ _requantize_in_float.refuse_gradients("ops")
 
 
 def _are_same(q: QArray, other: QArray | QParams) -> bool:
-    """Whether the two are known, while tracing, to have the same parameters."""
+    """Returns whether `q` and `other` are known, while tracing, to have the same parameters."""
 
     def match(a: Any, b: Any) -> bool:
         is_known = a.size == np.size(b) == 1 and is_concrete(a) and is_concrete(b)
@@ -108,22 +108,26 @@ def _are_same(q: QArray, other: QArray | QParams) -> bool:
 
 
 def _covering(qs: Sequence[QArray]) -> QParams:
+    """Returns parameters whose range holds those of all `qs`: the first array's, if they do."""
+
     def extent(q: QArray) -> Extent:
         _, scale, zero_point = operands_of(q)
         steps = (q.qtype.qmax - zero_point, zero_point - q.qtype.qmin)
         return Extent(*(scale * count.astype(np.float32) for count in steps))
 
     qtype, extents = qs[0].qtype, [extent(q) for q in qs]
-    whole = Extent(*(functools.reduce(jnp.maximum, side) for side in zip(*extents, strict=True)))
+    whole = Extent(*(functools.reduce(jnp.maximum, ends) for ends in zip(*extents, strict=True)))
     is_held = (whole.above == extents[0].above) & (whole.below == extents[0].below)
     scale, zero_point = (
-        jnp.where(is_held, own.astype(np.float32), wider)
-        for own, wider in zip(operands_of(qs[0])[1:], span(whole, qtype), strict=True)
+        jnp.where(is_held, first.astype(np.float32), wider)
+        for first, wider in zip(operands_of(qs[0])[1:], span(whole, qtype), strict=True)
     )
     return QParams(scale, zero_point, qtype)
 
 
 def _join_with_parameters(qs: Sequence[QArray], axis: int) -> QArray:
+    """Concatenates the scales and zero points along with the codes, so that no code changes."""
+
     def join(*leaves: jax.Array) -> jax.Array:
         before = jnp.broadcast_shapes(*(leaf.shape[:axis] for leaf in leaves))
         after = jnp.broadcast_shapes(*(leaf.shape[axis + 1 :] for leaf in leaves))
@@ -137,13 +141,13 @@ def _join_with_parameters(qs: Sequence[QArray], axis: int) -> QArray:
 def pad(q: QArray, pad_width: Any) -> QArray:
     """Pads with real zero. `pad_width` is an integer, a (before, after) pair, or one per axis."""
     check_qarray("q", q)
-    fits = f"pad_width must be integers from 0 that broadcast to {(q.ndim, 2)}, got {pad_width!r}"
+    rule = f"pad_width must be integers from 0 that broadcast to {(q.ndim, 2)}, got {pad_width!r}"
     try:
         widths = np.broadcast_to(pad_width, (q.ndim, 2))
     except (TypeError, ValueError):
-        raise ValueError(fits) from None
+        raise ValueError(rule) from None
     if widths.dtype.kind not in "iu" or (widths < 0).any():
-        raise ValueError(fits)
+        raise ValueError(rule)
     codes, *parameters = operands_of(q)
     if q.zero_point.size == 1:
         codes = jnp.pad(codes, widths, constant_values=q.zero_point.reshape(()).astype(codes.dtype))
@@ -174,7 +178,7 @@ def transpose(q: QArray, axes: Sequence[int] | None = None) -> QArray:
 
 
 def reshape(q: QArray, shape: Any) -> QArray:
-    """Reshapes; one size may be -1. An axis along which the parameters vary must stay whole."""
+    """Reshapes `q`; one size may be -1. An axis along which parameters vary must stay whole."""
     check_qarray("q", q)
     sizes = [
         size if jax.export.is_symbolic_dim(size) else as_int("shape", size)
@@ -185,15 +189,15 @@ def reshape(q: QArray, shape: Any) -> QArray:
     except (TypeError, ZeroDivisionError):
         raise ValueError(f"shape must hold the elements of shape {q.shape}, got {shape}") from None
     scale, zero_point = (
-        p.reshape(_followed(p.shape, q.shape, values.shape)) for p in (q.scale, q.zero_point)
+        p.reshape(_parameter_shape(p.shape, q.shape, values.shape)) for p in (q.scale, q.zero_point)
     )
     return q._replace(values=values, scale=scale, zero_point=zero_point)
 
 
-def _followed(counts: Shape, old: Shape, new: Shape) -> list[Any]:
-    """The shape of a parameter once the values are reshaped."""
+def _parameter_shape(counts: Shape, old: Shape, new: Shape) -> list[Any]:
+    """Returns the shape for a parameter of shape `counts`, once codes go from `old` to `new`."""
     places = {(math.prod(new[:axis]), size): axis for axis, size in enumerate(new)}
-    followed = [1] * len(new)
+    shape = [1] * len(new)
     for axis, count in enumerate(counts):
         if count != 1:
             if (place := places.get((math.prod(old[:axis]), old[axis]))) is None:
@@ -201,5 +205,5 @@ def _followed(counts: Shape, old: Shape, new: Shape) -> list[Any]:
                     f"shape must keep axis {axis} of {old}, along which the parameters vary, got "
                     f"{new}; requantize to one set of parameters first"
                 )
-            followed[place] = count
-    return followed
+            shape[place] = count
+    return shape

@@ -31,31 +31,33 @@ class Sampling(NamedTuple):
     half_pixel_centers: bool
 
     def step(self) -> tuple[int, int]:
-        """Gives the distance between the result's pixels, as a numerator and a denominator."""
-        margin = self.align_corners and self.pixels > 1
+        """Returns the distance between the result's pixels, as a numerator and a denominator."""
+        margin = 1 if self.align_corners and self.pixels > 1 else 0
         return self.size - margin, self.pixels - margin
 
     def centres(self) -> np.ndarray:
-        """Gives the places of the result's pixels in float32, as LiteRT has them."""
-        above, below = map(np.float32, self.step())
-        half = np.float32(0.5 * self.half_pixel_centers)
-        return (np.arange(self.pixels, dtype=np.float32) + half) * (above / below)
+        """Returns the positions of the result's pixels in float32, as LiteRT computes them."""
+        extent, intervals = map(np.float32, self.step())
+        half = np.float32(0.5 if self.half_pixel_centers else 0.0)
+        return (np.arange(self.pixels, dtype=np.float32) + half) * (extent / intervals)
 
     def nearest(self) -> np.ndarray:
-        places = np.floor(np.float64(self.centres()) + 0.5 * self.align_corners)
+        """Returns the index of the nearest input pixel for each pixel of the result."""
+        places = np.floor(np.float64(self.centres()) + (0.5 if self.align_corners else 0.0))
         return np.minimum(places, self.size - 1).astype(np.int32)
 
     def places(self) -> np.ndarray:
-        """Gives the exact places that a bilinear result blends, within the input."""
-        (above, below), half = self.step(), self.half_pixel_centers / 2
-        return ((np.arange(self.pixels) + half) * above / below - half).clip(0, self.size - 1)
+        """Returns the exact positions at which bilinear resizing samples, within the input."""
+        (extent, intervals), half = self.step(), 0.5 if self.half_pixel_centers else 0.0
+        return ((np.arange(self.pixels) + half) * extent / intervals - half).clip(0, self.size - 1)
 
     def blends(self, is_fixed_point: bool) -> np.ndarray:
-        """Gives, for each pixel, two of the input's and the weight of the second."""
-        (above, below), half = self.step(), self.half_pixel_centers
+        """Returns, for each pixel of the result, two input indices and the second's weight."""
+        extent, intervals = self.step()
         if is_fixed_point:
-            step = (1024 * above + below // 2) // below
-            places = 2 * (np.arange(self.pixels) * step + half * (step // 2 - 512))
+            step = (1024 * extent + intervals // 2) // intervals
+            start = step // 2 - 512 if self.half_pixel_centers else 0
+            places = 2 * (np.arange(self.pixels) * step + start)
         else:
             places = np.rint(self.places() * WHOLE)
         first, weight = np.divmod(np.clip(places, 0, (self.size - 1) * WHOLE), WHOLE)
@@ -134,7 +136,7 @@ def _resized(
 
 
 def resize_floats(images: jax.Array, *, size: Any, method: str, **flags: bool) -> jax.Array:
-    """What `resize` means, for NHWC images."""
+    """Resizes float NHWC images, and so gives the real numbers that `resize` approximates."""
     for axis, pixels in zip((-3, -2), size, strict=True):
         sampling = Sampling(images.shape[axis], pixels, **flags)
         if method == "nearest":
@@ -148,12 +150,12 @@ def resize_floats(images: jax.Array, *, size: Any, method: str, **flags: bool) -
 
 
 def blend(images: jax.Array, blends: list[np.ndarray], rounding: str) -> jax.Array:
-    """Resizes bytes by the blends of their rows and of their columns."""
+    """Resizes 8-bit images bilinearly, given the `Sampling.blends` of their rows and columns."""
     return _resize(images, *(to_rank(each, images.ndim) for each in blends), rounding=rounding)
 
 
 def _pick(array: jax.Array, indices: np.ndarray, axis: int) -> jax.Array:
-    """Where each is picked equally often, this is a broadcast, which a model's plan can take."""
+    """Takes `indices` along `axis`. Even repeats are a broadcast, which a model's plan can run."""
     repeats = len(indices) // array.shape[axis]
     if np.array_equal(indices, np.arange(array.shape[axis]).repeat(repeats)):
         return jnp.repeat(array, repeats, axis)
@@ -165,6 +167,7 @@ def _take(array: jax.Array, indices: Any, axis: int) -> jax.Array:
 
 
 def _blend(images: jax.Array, row_blends: jax.Array, column_blends: jax.Array) -> jax.Array:
+    """Returns the exact bilinear interpolation of `images`, times `WHOLE**2`."""
     wide = np.int32 if images.dtype.itemsize == 1 else np.int64
     for axis, blends in ((-2, column_blends), (-3, row_blends)):
         first, second, weight = blends.reshape(-1, 3).T
@@ -180,10 +183,10 @@ def _definition(images: jax.Array, *blends: jax.Array, rounding: str) -> jax.Arr
 
 
 def _define_in_float(images: jax.Array, *, samplings: tuple[Sampling, Sampling]) -> jax.Array:
-    """Follows LiteRT's recipe for uint8: four float32 products, summed in this order."""
+    """Resizes as LiteRT does for uint8: with four float32 products, summed in this order."""
 
     def neighbours(sampling: Sampling, axis: int) -> list[tuple[np.ndarray, jax.Array]]:
-        places = sampling.centres() - np.float32(0.5 * sampling.half_pixel_centers)
+        places = sampling.centres() - np.float32(0.5 if sampling.half_pixel_centers else 0.0)
         first, second = (np.clip(f(places), 0, sampling.size - 1) for f in (np.floor, np.ceil))
         weight = (places - first).reshape(-1, *[1] * (-axis - 1))
         pairs = [(first, 1 - weight), (second, weight)]

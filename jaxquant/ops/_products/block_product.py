@@ -29,28 +29,28 @@ ROW_TYPE = QType(8, symmetric=True, narrow=True)
 MAX_PRODUCTS = 4
 # Up to this depth, a block's sum is exact in float32, in which XLA's product is far faster.
 _MAX_FLOAT_DEPTH = 512
-_OWN_AXES = 4
+_OWN_AXES = 4  # The last axes of each operand, which are not batch axes.
 
 
 class Multiplier(NamedTuple):
-    """What rows are multiplied by. `choice` and `bias` broadcast against the axes of the rows."""
+    """The right operand of a product. `choice` and `bias` broadcast against the rows' axes."""
 
     matrices: Matrices
-    choice: Any  # the number of a matrix
+    choice: Any  # the index of a matrix in the stack
     bias: jax.Array | None = None  # float32, with a further axis of columns
 
 
 def block_products(x: jax.Array, multipliers: Sequence[Multiplier], dtype: Any) -> list[jax.Array]:
     """Multiplies rows, (..., depth), by matrices of one form. The rows are quantized once."""
     operands: list[Any] = [jnp.expand_dims(x, (-4, -3, -2))]
-    own = (1,) * _OWN_AXES
+    ones = (1,) * _OWN_AXES
     for matrices, choice, bias in multipliers:
         operands += [
             matrices.values,
             matrices.scale,
-            np.zeros(own, np.int8) if matrices.zero_point is None else matrices.zero_point,
-            jnp.asarray(choice, np.int32).reshape(*np.shape(choice), *own),
-            np.zeros(own, np.float32) if bias is None else jnp.expand_dims(bias, (-4, -3, -2)),
+            np.zeros(ones, np.int8) if matrices.zero_point is None else matrices.zero_point,
+            jnp.asarray(choice, np.int32).reshape(*np.shape(choice), *ones),
+            np.zeros(ones, np.float32) if bias is None else jnp.expand_dims(bias, (-4, -3, -2)),
         ]
     rank = max(operand.ndim for operand in operands)
     results = _operation(
@@ -67,7 +67,7 @@ def _batch_of(operands: Sequence[Any]) -> Shape:
 
 
 def _chosen(operands: Sequence[jax.Array]) -> Iterator[tuple[Any, ...]]:
-    """For each product, the values, scales and zero points of its matrix, and its bias."""
+    """Yields, for each product, the values, scales and zero points of its matrix, and its bias."""
 
     def choose(leaf: jax.Array, choice: jax.Array) -> jax.Array:
         if leaf.shape[-4] > 1:
@@ -89,6 +89,7 @@ def _as_result(total: jax.Array, batch: Shape) -> jax.Array:
 
 
 def _quantize_rows(x: jax.Array, blocks: int, size: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the codes and scale of each block of each row. Non-finite blocks get a NaN scale."""
     *lead, depth = x.shape
     padded = jnp.pad(x, [(0, 0)] * len(lead) + [(0, blocks * size - depth)])
     x = padded.reshape(*lead, blocks, size)
@@ -126,7 +127,7 @@ def _definition(
 def _in_float(
     x: jax.Array, *operands: jax.Array, bits: int, columns: tuple[int, ...], dtype: np.dtype
 ) -> list[jax.Array]:
-    """The same without quantizing the rows."""
+    """Computes the products in float32, without quantizing the rows."""
     batch, results = _batch_of([x, *operands]), []
     rows = x.squeeze((-4, -3, -2)).astype(np.float32)
     for (*leaves, bias), count in zip(_chosen(operands), columns, strict=True):
@@ -137,18 +138,19 @@ def _in_float(
 
 
 def _tangent(operands: Sequence[jax.Array], tangents: Sequence[Any], **options: Any) -> Any:
-    moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
+    """Returns the straight-through tangents, which are those of `_in_float`."""
+    perturbed = [index for index, tangent in enumerate(tangents) if tangent is not None]
 
-    # Or else a gradient would keep every decoded matrix until its backward pass.
+    # Without the checkpoint, a gradient would keep every decoded matrix until its backward pass.
     @jax.checkpoint
     def straight_through(operands: list[jax.Array], tangents: list[jax.Array]) -> Any:
-        def of_moving(*moved: jax.Array) -> list[jax.Array]:
-            given = dict(enumerate(operands)) | dict(zip(moving, moved, strict=True))
+        def of_perturbed(*primals: jax.Array) -> list[jax.Array]:
+            given = dict(enumerate(operands)) | dict(zip(perturbed, primals, strict=True))
             return _in_float(*given.values(), **options)
 
-        return jax.jvp(of_moving, [operands[index] for index in moving], tangents)[1]
+        return jax.jvp(of_perturbed, [operands[index] for index in perturbed], tangents)[1]
 
-    return straight_through(list(operands), [tangents[index] for index in moving])
+    return straight_through(list(operands), [tangents[index] for index in perturbed])
 
 
 def _sketch(*operands: Any, bits: int, columns: tuple[int, ...], dtype: np.dtype) -> Any:

@@ -38,7 +38,7 @@ def conv(
     activation: Activation = None,
     rounding: str = "double",
 ) -> Any:
-    """The exact integer convolution, with bias, rescaling and activation. Padding is real zero.
+    """Convolves exactly in integers, with bias, rescaling and activation. Padding is real zero.
 
     Args:
         x: NHWC or NWC codes of at most 8 bits or of QSYMM16, per tensor or per example. There may
@@ -49,8 +49,8 @@ def conv(
             also int64.
         strides: An integer, or one per spatial axis.
         padding: "SAME", "VALID", an integer, or an integer or (before, after) per spatial axis.
-        dilation: Of the weights; like `strides`.
-        groups: Each sees `w.shape[-2]` input channels. With one each, this is a depthwise layer.
+        dilation: The spacing of the window's taps, in the form of `strides`.
+        groups: The number of groups, of `w.shape[-2]` input channels each. One each is depthwise.
         activation: "relu", "relu6", or real bounds (low, high) of which either may be None.
         rounding: Any fixed-point or float mode, or "float64".
 
@@ -93,7 +93,8 @@ def _result_shape(x: QArray, w: Weights, windows: Windows) -> Shape:
 
 @staged("windows", "groups", "finish")
 def _conv(x: QArray, w: Weights, bias: Any, to: QParams | None, **options: Any) -> Any:
-    missing_axes = (-4,) * (x.ndim < len(w.shape)) + (-3,) * (len(w.shape) == 3)
+    batch_axis = (-4,) if x.ndim < len(w.shape) else ()
+    missing_axes = (*batch_axis, -3) if len(w.shape) == 3 else batch_axis
     return run_layer(
         [jnp.expand_dims(operand, missing_axes) for operand in operands_of(x)],
         w,
@@ -133,6 +134,6 @@ def im2col(
 
 @staged("windows", "rank")
 def _im2col(x: QArray, *, windows: Windows, rank: int) -> QArray:
-    codes, _, zero_point = (jnp.expand_dims(o, (-3,) * (rank == 1)) for o in operands_of(x))
+    codes, _, zero_point = (jnp.expand_dims(o, -3 if rank == 1 else ()) for o in operands_of(x))
     shape = (*windows.places(x.shape, rank), math.prod(windows.window) * x.shape[-1])
     return x._replace(values=patches(codes, zero_point, windows).reshape(shape))

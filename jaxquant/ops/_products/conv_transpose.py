@@ -1,7 +1,7 @@
-"""Transposed convolution, as one ordinary convolution that never meets an inserted zero.
+"""Transposed convolution, as one ordinary convolution that multiplies no inserted zeros.
 
-The results of each phase, a place modulo the stride, see only every so many taps. So the phases
-become output channels of a smaller window, and are then moved to their pixels.
+A phase is a position modulo the stride, and its results read only some of the taps. So the phases
+become output channels of a smaller window, and are then transposed to their pixels.
 """
 
 import math
@@ -24,7 +24,7 @@ from jaxquant.ops.formats.packed import PackedWeights, Weights, as_groups
 
 
 class Phases(NamedTuple):
-    """One spatial axis. `before` and `after` pad the input once it is dilated by `stride`."""
+    """The options of one spatial axis. `before` and `after` pad the input dilated by `stride`."""
 
     window: int
     stride: int
@@ -44,7 +44,7 @@ class Phases(NamedTuple):
         return (size - 1) * self.stride + self.before + self.after + 2 - self.span
 
     def sources(self) -> np.ndarray:
-        """The original tap for each (tap, phase), or `window` where there is none."""
+        """Returns the original tap for each (tap, phase), or `window` where there is none."""
         taps, phases = np.indices((self.taps, self.stride))
         source, rest = np.divmod(
             self.span - 1 - phases - (self.taps - 1 - taps) * self.stride, self.dilation
@@ -52,14 +52,13 @@ class Phases(NamedTuple):
         return np.where((source < 0) | (rest != 0), self.window, source)
 
     def cover(self, size: int) -> tuple[tuple[int, int], slice]:
-        """The small window's padding, and which of its results are wanted."""
+        """Returns the small window's padding, and the slice of its results that is wanted."""
         first = self.span - 1 - self.before  # among all results that see a pixel
         skipped = min(first // self.stride, self.taps - 1)
         start = first - skipped * self.stride
         stop, front = start + self.results(size), self.taps - 1 - skipped
-        return (front, max(-(-stop // self.stride) + self.taps - 1 - front - size, 0)), slice(
-            start, stop
-        )
+        back = max(-(-stop // self.stride) + self.taps - 1 - front - size, 0)
+        return (front, back), slice(start, stop)
 
 
 def conv_transpose(
@@ -75,9 +74,9 @@ def conv_transpose(
     activation: Activation = None,
     rounding: str = "double",
 ) -> Any:
-    """`jax.lax.conv_transpose` in exact integers: `conv` of `x` with zeros between its pixels.
+    """Computes `jax.lax.conv_transpose` exactly: `conv` of `x` with zeros between its pixels.
 
-    The arguments are those of `conv`, but for these.
+    The arguments are those of `conv`, except for the following.
 
     Args:
         bias: Integers, one per output channel.
@@ -142,6 +141,7 @@ def conv_transpose(
 def as_phases(
     sizes: Shape, window: Shape, strides: Any, padding: Any, dilation: Any
 ) -> list[Phases]:
+    """Checks the options of a transposed convolution, and returns each spatial axis's Phases."""
     count = len(sizes)
     steps = as_sizes("strides", strides, count), as_sizes("dilation", dilation, count)
     axes = [Phases(*triple, 0, 0) for triple in zip(window, *steps, strict=True)]
@@ -158,19 +158,19 @@ def as_phases(
 
 
 def _named_padding(span: int, stride: int, is_same: bool) -> tuple[int, int]:
-    """It is that of `jax.lax.conv_transpose`."""
+    """Returns the (before, after) that `jax.lax.conv_transpose` uses for "SAME" or "VALID"."""
     total = span + stride - 2 + (0 if is_same else max(span - stride, 0))
     before = -(-total // 2) if is_same and stride < span else span - 1
     return before, total - before
 
 
 def _small_window(w: QArray, axes: list[Phases], groups: int, by_phase: Any) -> QArray:
-    """Its output channels lie as (group, phases, channel of the group)."""
+    """Returns the small window's weights, with output channels as (group, phases, channel)."""
     xp = namespace_of(w)
     codes, scale, zero_point = map(xp.asarray, operands_of(w))
     for place, axis in reversed(list(enumerate(axes))):
-        none = xp.broadcast_to(zero_point.ravel().astype(codes.dtype), codes.shape)
-        codes = xp.concatenate([codes, none], place).take(axis.sources(), place)
+        real_zeros = xp.broadcast_to(zero_point.ravel().astype(codes.dtype), codes.shape)
+        codes = xp.concatenate([codes, real_zeros], place).take(axis.sources(), place)
     spatial = 2 * len(axes)
     codes = codes.reshape(*codes.shape[:-1], groups, -1).transpose(
         *range(0, spatial, 2), spatial, spatial + 1, *range(1, spatial, 2), spatial + 2
@@ -180,6 +180,7 @@ def _small_window(w: QArray, axes: list[Phases], groups: int, by_phase: Any) -> 
 
 
 def _interleaved(y: jax.Array, axes: list[Phases], groups: int) -> jax.Array:
+    """Transposes the phases from the channels of `y` to their pixels."""
     rank, strides = len(axes), [axis.stride for axis in axes]
     batch, places = y.shape[: -rank - 1], y.shape[-rank - 1 : -1]
     channels = y.shape[-1] // math.prod(strides)

@@ -18,7 +18,7 @@ from jaxquant.ops.formats.quad_panels import has_panels, to_panels
 
 # The kernels count in 32 bits.
 _MAX_SIZE, _MAX_BATCHES, _MAX_BLOCKS_DEPTH = 2**30 - 1, 65535, 2**21
-# Where a matrix product is so large each way, that of XLA is faster even with its further passes.
+# From this size in every dimension, XLA's matrix product is faster even with its further passes.
 _HUGE = 4096
 
 
@@ -42,7 +42,7 @@ def _serves_layer(
     is_forced: bool,
     **options: Any,
 ) -> bool:
-    """One set of weights, in one group or depthwise, with one finish for each column."""
+    """Accepts one set of weights, in one group or depthwise, with at most per-column parameters."""
     rows, columns = math.prod(_places(x, options)), options["columns"]
     gives_codes = options["dtype"].kind in "iu" and options["dtype"] != np.int32
     is_depthwise = not options["packed"] and not has_panels(w.shape, options["groups"])
@@ -63,7 +63,7 @@ def _layer(*operands: jax.Array, columns: int, packed: bool, **options: Any) -> 
     x_scale, x_zero_point = (p.reshape(-1, 1, 1, 1) for p in others[:2])
     w, w_scale, w_zero_point, *finish = (p.reshape(p.shape[-4:]) for p in others[2:])
     if not packed and options["groups"] == 1:
-        w_zero_point = w_zero_point - 128 * (w.dtype == np.uint8)
+        w_zero_point = w_zero_point - (128 if w.dtype == np.uint8 else 0)
         w, packed = to_panels(w, 1), True
     images = x.reshape(-1, *x.shape[-3:])
     (result,) = _call(
@@ -77,7 +77,7 @@ def _layer(*operands: jax.Array, columns: int, packed: bool, **options: Any) -> 
 
 
 def _split_batch(x: Any, operands: tuple[Any, ...]) -> tuple[Shape, list[int], list[int]]:
-    """The batch axes' sizes, those of them along which a matrix varies, and the others."""
+    """Returns the batch shape, the batch axes along which a matrix varies, and the other ones."""
     batch = jnp.broadcast_shapes(*(operand.shape[:-4] for operand in (x, *operands)))
     of_matrices = [operand for index, operand in enumerate(operands) if index % 5 != 4]
     varying = [i for i in range(len(batch)) if any(m.shape[i] != 1 for m in of_matrices)]
@@ -100,7 +100,7 @@ def _serves_blocks(x: Any, *operands: Any, is_forced: bool, bits: int, **options
 
 
 def _as_one_stack(values: Any, scale: Any, zero_point: Any, choice: Any) -> tuple[list[Any], Any]:
-    """Joins the batch axes of the matrices with their stack, and moves the choice along."""
+    """Merges the batch axes of the matrices into their stack, and offsets `choice` to match."""
     leaves = [values, scale, zero_point] if zero_point.shape[-1] > 1 else [values, scale]
     lead, count = jnp.broadcast_shapes(*(leaf.shape[:-4] for leaf in leaves)), values.shape[-4]
     if math.prod(lead) > 1:
@@ -115,6 +115,7 @@ def _as_one_stack(values: Any, scale: Any, zero_point: Any, choice: Any) -> tupl
 def _blocks(
     x: jax.Array, *operands: jax.Array, bits: int, columns: tuple[int, ...], dtype: np.dtype
 ) -> list[jax.Array]:
+    """Runs the block product's kernel, with batch axes flattened to (matrices, rows of each)."""
     batch, varying, shared = _split_batch(x, operands)
     order = [*varying, *shared, *range(len(batch), x.ndim)]
     batches, count = (math.prod(batch[i] for i in axes) for axes in (varying, shared))

@@ -29,7 +29,7 @@ def finish_apart(
     activation: Any = None,
     **options: Any,
 ) -> Any:
-    """Takes the operator's int32 sums, and then finishes them as a product of bytes would."""
+    """Runs `operator` for its int32 sums, and then rescales them as an 8-bit product would."""
     sums = operator(x, w, to=np.int32, **options)
     params, finish = as_finish(to, activation, rounding)
     target = target_operands(params, sums.shape) if params else (jnp.float32(1),) * 2

@@ -27,7 +27,7 @@ from jaxquant.ops.formats.packed import (
 
 
 def as_matrix(name: str, w: PackedWeights) -> PackedWeights:
-    """Checks the weights for float rows, and packs again a format that the kernel lacks."""
+    """Checks the weights that multiply float rows, and repacks a format that the kernel lacks."""
     check_packed(name, w)
     if [role for role, _ in arrangement_of(w) or ()] != [DEPTH, COLUMN] or len(w.shape) != 2:
         raise ValueError(
@@ -53,7 +53,7 @@ def float_matmul(
 ) -> jax.Array:
     stack, columns, as_matrices = stack_of(b), b.shape[-1], FORMATS[b.format].as_matrices
     assert as_matrices is not None
-    choice = np.arange(math.prod(stack)).reshape(stack + (1,) * (a.ndim > 1))
+    choice = np.arange(math.prod(stack)).reshape((*stack, 1) if a.ndim > 1 else stack)
     if bias is not None:
         bias = jnp.broadcast_to(bias.astype(np.float32), (*bias.shape[:-1], columns))
     (result,) = block_products(a, [Multiplier(as_matrices(b), choice, bias)], dtype)

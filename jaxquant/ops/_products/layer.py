@@ -53,26 +53,29 @@ class Finish(NamedTuple):
 
 
 def check_rows(name: str, q: QArray) -> None:
+    """Checks that `q` has a type that products take: at most 8 bits, or QSYMM16."""
     check_qarray(name, q)
     if q.qtype.bits > 8 and not (q.qtype.signed and q.qtype.symmetric):
         raise TypeError(f"{name} must have codes of at most 8 bits, or be QSYMM16, got {q.qtype}")
 
 
 def as_finish(to: Any, activation: Any, rounding: Any) -> tuple[QParams | None, Finish]:
+    """Checks a product's result options, and returns its QParams, if any, and its Finish."""
     bounds, rounding = as_bounds(activation), as_choice("rounding", rounding, PRODUCT_MODES)
     if isinstance(to, QParams):
         check_params("to", to)
         return to, Finish(to.qtype.dtype, rounding, *bounds)
     dtype = as_dtype(to)
     if dtype is None or dtype not in (*FLOAT_DTYPES, np.int32):
-        came = type(to).__name__ if dtype is None else dtype
-        raise TypeError(f"to must be a QParams, float32, float16, bfloat16 or int32, got {came}")
+        got = type(to).__name__ if dtype is None else dtype
+        raise TypeError(f"to must be a QParams, float32, float16, bfloat16 or int32, got {got}")
     if dtype == np.int32 and bounds not in (UNBOUNDED, NAMED_BOUNDS["relu"]):
         raise ValueError(f"activation must be None or 'relu' for int32 sums, got {activation!r}")
     return None, Finish(dtype, rounding, *bounds)
 
 
 def max_depth(a: QType, b: QType) -> int:
+    """Returns how many products of codes of the types `a` and `b` one sum may have."""
     if a.bits > 8:
         return MAX_WIDE_DEPTH
     return min((2**31 - 1) // (reach_of(a) * reach_of(b)), _MAX_DEPTH)
@@ -87,7 +90,7 @@ def check_depth(depth: Any, a: QType, b: QType) -> None:
 
 
 def check_room(bias: Any, x: QArray | QParams, w: Weights, axes: int) -> None:
-    """Refuses an int32 bias that could overflow together with a sum of the weights.
+    """Checks that an int32 bias cannot overflow when it is added to a sum of the product.
 
     Each sum runs over `axes` axes before the last of `w`. In a shallow product the bias saturates
     instead, which changes the total by less than 1%.
@@ -104,13 +107,12 @@ def check_room(bias: Any, x: QArray | QParams, w: Weights, axes: int) -> None:
     magnitudes = abs(codes.astype(np.float32) - zero_point.astype(np.float32))
     columns = w.shape[-1] if len(w.shape) > 1 else 1
     sums = magnitudes.reshape(-1, math.prod(summed), columns).sum(1).max(0) * reach_of(x.qtype)
-    check(
-        _ROOM_RULE, abs(bias.astype(np.float32)).reshape(-1, *bias.shape[-1:] or [1]) + sums[None]
-    )
+    bias_magnitudes = abs(bias.astype(np.float32)).reshape(-1, *bias.shape[-1:] or [1])
+    check(_ROOM_RULE, bias_magnitudes + sums[None])
 
 
 def as_bias(bias: Any, shape: Shape, x: QArray) -> Any:
-    """Checks the bias of a result of `shape`. It gives int32, or for a 16-bit `x` a WideBias."""
+    """Checks the bias for a result of `shape`. Returns int32, or a WideBias for a 16-bit `x`."""
     if bias is None or isinstance(bias, WideBias):
         return bias
     if not is_integer(array := as_numbers("bias", bias)) and array.size != 0:
@@ -147,7 +149,7 @@ def run_layer(
     groups: int,
     finish: Finish,
 ) -> Any:
-    """Binds the primitive, for NHWC `inputs` and a result of `shape`, which lacks some axes."""
+    """Runs the product of NHWC `inputs`, and drops `missing_axes` to give a result of `shape`."""
     packed = isinstance(w, PackedWeights) and has_panels(w.shape, groups)
     if isinstance(w, PackedWeights):
         zero_point = w.zero_point - 128 if packed and not w.qtype.signed else w.zero_point
@@ -157,8 +159,10 @@ def run_layer(
     if w.qtype.symmetric and w.qtype.signed:
         weights[2] = jnp.zeros((1,) * 4, np.int32)  # so that XLA can drop its term
     unused = (np.ones((), np.float32),) * 2
-    is_wide, none = inputs[0].dtype.itemsize > 1, np.zeros((), np.int32)
-    low, *high = [none] * (1 + is_wide) if bias is None else bias if is_wide else [bias]
+    is_wide, zero = inputs[0].dtype.itemsize > 1, np.zeros((), np.int32)
+    if bias is None:
+        bias = (zero, zero) if is_wide else zero
+    low, *high = bias if is_wide else [bias]
     if is_wide:
         finish = finish._replace(rounding=WIDE_MODES.get(finish.rounding, finish.rounding))
     of_result = [

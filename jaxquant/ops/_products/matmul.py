@@ -37,7 +37,7 @@ def matmul(
     activation: Activation = None,
     rounding: str = "double",
 ) -> Any:
-    """The exact integer product, with bias, rescaling and activation. Shapes are `jnp.matmul`'s.
+    """Multiplies exactly in integers, with bias, rescaling and activation, shaped as `jnp.matmul`.
 
     Args:
         a: Codes of at most 8 bits or of QSYMM16, (..., M, K) or (K,). Parameters may vary along any
@@ -55,8 +55,8 @@ def matmul(
         (Array([4], dtype=int32), Array([2.], dtype=float32))
     """
     if isinstance(b, PackedWeights) and not isinstance(a, QArray):
-        return _of_floats(a, b, to, bias, activation, rounding)
-    a = cast(QArray, a)  # The next line sees to that.
+        return _of_float_rows(a, b, to, bias, activation, rounding)
+    a = cast(QArray, a)  # The next line checks that.
     check_rows("a", a)
     if isinstance(b, QArray) and a.qtype.bits > 8:
         check_rows("b", b)
@@ -65,15 +65,15 @@ def matmul(
     shape = _result_shape(a.shape, _shape_of(b))
     require_shared("a", a, [-1], "per tensor or per row, not along the contracted axis")
     if isinstance(b, QArray):
-        fits = "per tensor or per column, not along the contracted axis"
-        require_shared("b", b, [max(b.ndim - 2, 0)], fits)
+        granularity = "per tensor or per column, not along the contracted axis"
+        require_shared("b", b, [max(b.ndim - 2, 0)], granularity)
     check_depth(a.shape[-1], a.qtype, b.qtype)
     params, finish = as_finish(to, activation, rounding)
     check_room(bias := as_bias(bias, shape, a), a, b, 1)
     return _matmul(a, b, bias, params, finish=finish)
 
 
-def _of_floats(a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any) -> jax.Array:
+def _of_float_rows(a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any) -> jax.Array:
     rows, dtype = as_floats("a", a), as_float_dtype("for float rows, to", to)
     as_choice("rounding", rounding, MODES)
     b = as_matrix("b", b)
@@ -90,27 +90,28 @@ def _shape_of(b: Weights) -> Shape:
 
 
 def _result_shape(a: Shape, b: Shape) -> Shape:
-    came = f"got shapes {a} and {b}"
+    got = f"got shapes {a} and {b}"
     if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
-        raise ValueError(f"a and b must have shapes (..., M, K) and (..., K, N), or (K,), {came}")
+        raise ValueError(f"a and b must have shapes (..., M, K) and (..., K, N), or (K,), {got}")
     try:
         batch = jnp.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
-        raise ValueError(f"the batch axes of a and b must broadcast, {came}") from None
+        raise ValueError(f"the batch axes of a and b must broadcast, {got}") from None
     return (*batch, *a[-2:-1], *b[1:][-1:])
 
 
 @staged("finish")
 def _matmul(a: QArray, b: Weights, bias: Any, to: QParams | None, *, finish: Finish) -> Any:
-    b_is_vector = not isinstance(b, PackedWeights) and b.ndim == 1
+    row_axis = (-4,) if a.ndim == 1 else ()
+    column_axis = (-1,) if not isinstance(b, PackedWeights) and b.ndim == 1 else ()
     return run_layer(
         [jnp.expand_dims(operand, (-3, -2)) for operand in operands_of(a)],
         b,
         bias,
         to,
         shape=_result_shape(a.shape, _shape_of(b)),
-        missing_axes=(-4,) * (a.ndim == 1) + (-3, -2) + (-1,) * b_is_vector,
-        as_hwio=lambda operand: jnp.expand_dims(operand, (-4, -3) + (-1,) * b_is_vector),
+        missing_axes=(*row_axis, -3, -2, *column_axis),
+        as_hwio=lambda operand: jnp.expand_dims(operand, (-4, -3, *column_axis)),
         windows=POINTWISE,
         groups=1,
         finish=finish,

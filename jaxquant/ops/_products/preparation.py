@@ -1,4 +1,4 @@
-"""Turning a float layer into what `matmul` and `conv` take."""
+"""Turns the parameters of a float layer into what `matmul` and `conv` take."""
 
 from typing import Any
 
@@ -58,7 +58,7 @@ def quantize_bias(bias: ArrayLike, x: QArray | QParams, w: QArray | QParams | Pa
 
 
 def _scale_of(name: str, source: Any) -> jax.Array:
-    """Gives the scale of `source`, without leading axes of size 1."""
+    """Returns the scale of `source`, without leading axes of size 1."""
     if isinstance(source, QParams):
         check_params(name, source)
         scale = jnp.asarray(source.scale, np.float32)
@@ -73,6 +73,7 @@ def _scale_of(name: str, source: Any) -> jax.Array:
 
 
 def define_bias_steps(bias: jax.Array, x_scale: jax.Array, w_scale: jax.Array) -> jax.Array:
+    """Returns the bias in whole quantization steps of `x_scale * w_scale`, as floats."""
     steps = jnp.round(divide(widen(bias), multiply(x_scale, w_scale)))
     return jnp.where(bias == 0, 0, steps)  # the product of the scales may vanish
 
@@ -91,10 +92,10 @@ def fold_batch_norm(
     offset: ArrayLike = 0.0,
     epsilon: float = 1e-5,
 ) -> tuple[jax.Array, jax.Array]:
-    """Gives the float32 weights and bias of a layer merged with the normalization that follows it.
+    """Returns the float32 weights and bias of a layer merged with the normalization after it.
 
-    That is `(y - mean) / sqrt(variance + epsilon) * scale + offset`. Output channels lie on the
-    last axis of `w`, and each other array is a scalar or has one entry per channel.
+    The normalization is `(y - mean) / sqrt(variance + epsilon) * scale + offset`. Output channels
+    lie on the last axis of `w`, and each other array is a scalar or has one entry per channel.
 
     Example:
         >>> ops.fold_batch_norm([[2.0]], mean=[1.0], variance=[4.0], epsilon=0)

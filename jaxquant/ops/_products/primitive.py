@@ -55,20 +55,23 @@ def _definition(
     w, w_zero_point = _signed(w, w_zero_point)
     taps = patches(x, x_zero_point, windows)
     if packed or has_panels(w.shape, groups):
-        depths = math.prod(taps.shape[-3:-1]), taps.shape[-1] // groups
-        if packed:
-            column_sums = panel_sums(w, columns)
-            by_column = from_panels(w, math.prod(depths), columns)
-            by_column = by_column.reshape(*by_column.shape[:-1], *depths)
-        else:
-            by_column = w.reshape(*w.shape[:-4], *depths, groups, w.shape[-1] // groups)
-            by_column = jnp.moveaxis(by_column, (-4, -3), (-2, -1))
-            column_sums = by_column.sum((-2, -1), dtype=np.int32)
+        by_column = weights_by_column(w, taps, groups, packed, columns)
+        column_sums = panel_sums(w, columns) if packed else by_column.sum((-2, -1), dtype=np.int32)
         sums = _grouped_sums(taps, x_zero_point, by_column, w_zero_point, column_sums)
     else:
         sums = _depthwise_sums(taps, x_zero_point, w, w_zero_point)
     parameters = x_scale, w_scale, scale, zero_point
     return finish_sums(saturating_add(sums, bias), *parameters, rescale_product, **finish)
+
+
+def weights_by_column(w: Any, taps: jax.Array, groups: int, packed: bool, columns: int) -> Any:
+    """Returns panels or HWIO weights as (..., groups, columns, taps, channels)."""
+    depths = math.prod(taps.shape[-3:-1]), taps.shape[-1] // groups
+    if packed:
+        by_column = from_panels(w, math.prod(depths), columns)
+        return by_column.reshape(*by_column.shape[:-1], *depths)
+    by_depth = w.reshape(*w.shape[:-4], *depths, groups, w.shape[-1] // groups)
+    return jnp.moveaxis(by_depth, (-4, -3), (-2, -1))
 
 
 def finish_sums(
@@ -85,7 +88,7 @@ def finish_sums(
     low: float,
     high: float,
 ) -> jax.Array:
-    """Takes sums that have their bias to the result."""
+    """Converts sums that include their bias to int32, floats or codes, and applies the clamp."""
     if dtype == np.int32:
         result = sums.clip(0 if low == 0 else -INT32_MAX - 1, INT32_MAX).astype(np.int32)
     elif jnp.issubdtype(dtype, jnp.floating):
@@ -102,7 +105,7 @@ def finish_sums(
 
 
 def ratio_in_float64(a_scale: jax.Array, b_scale: jax.Array, scale: jax.Array) -> jax.Array:
-    """From the upper limit on, every sum but 0 saturates."""
+    """Returns `a_scale * b_scale / scale`, capped at 2**20, where every sum but 0 saturates."""
     ratio = scale_ratio(a_scale.astype(np.float64) * b_scale.astype(np.float64), scale)
     return jnp.where(ratio > 0, jnp.minimum(ratio, 2.0**20), 0)
 
@@ -110,7 +113,7 @@ def ratio_in_float64(a_scale: jax.Array, b_scale: jax.Array, scale: jax.Array) -
 def rescale_product(
     sums: jax.Array, a_scale: jax.Array, b_scale: jax.Array, scale: jax.Array, rounding: str
 ) -> jax.Array:
-    """Rounds `sums * a_scale * b_scale / scale`."""
+    """Returns `sums * a_scale * b_scale / scale`, rounded to whole numbers."""
     if rounding in FLOAT_MODES:
         ratio = divide(multiply(a_scale, b_scale), scale)
         finite = jnp.where(ratio < 2.0**30, ratio, 2.0**30)  # zero times infinity would be NaN
@@ -122,6 +125,7 @@ def rescale_product(
 
 
 def _signed(codes: jax.Array, zero_point: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns 8-bit codes as int8, and their zero point shifted to match."""
     lowest = jnp.iinfo(codes.dtype).min
     return to_signed(codes), jnp.clip(zero_point, lowest, lowest + 255) - (lowest + 128)
 
@@ -133,7 +137,7 @@ def _grouped_sums(
     w_zero_point: jax.Array,
     column_sums: jax.Array,
 ) -> jax.Array:
-    """Takes an int8 product, which accelerators have units for, and adds the zero points' terms.
+    """Computes an int8 product, which accelerators have units for, plus the zero points' terms.
 
     The terms may wrap, since their sum fits. The weights are (..., groups, columns, taps,
     channels): taps and channels stay apart, so that the channels can be sharded.
@@ -156,7 +160,7 @@ def _products(rows: jax.Array, w: jax.Array, *, dtype: Any = np.int32) -> jax.Ar
 
 
 def _products_on_cuda(rows: jax.Array, w: jax.Array) -> jax.Array:
-    """XLA's int8 product on a GPU gives twice the sum for some small or ragged depths.
+    """Multiplies on a GPU, where XLA's int8 product doubles the sum at some small or ragged depths.
 
     Bfloat16 holds every code, and float32 every sum of 1024 products.
     """
@@ -179,6 +183,7 @@ def _depthwise_sums(
 
 
 def sketch(*operands: Any, packed: bool, columns: int, dtype: Any, **options: Any) -> Any:
+    """Returns the shape and dtype of a product's result, without tracing its definition."""
     x, w, parameters = operands[0], operands[3], operands[1:3] + operands[4:]
     places = Windows(*(options[name] for name in Windows._fields)).places(x.shape, 2)
     of_weights = (*w.shape[:-4], 1, 1, 1, columns if packed else w.shape[-1])
@@ -187,16 +192,12 @@ def sketch(*operands: Any, packed: bool, columns: int, dtype: Any, **options: An
 
 
 def roles(*, groups: int, packed: bool, **options: Any) -> str:
+    """Returns the marks that tell `Operation` which axes a product needs whole."""
     columns = "#" if packed or groups > 1 else "."
     return f".###,....,....,###{columns},....->.##{columns}"
 
 
 product = Operation(
-    "product",
-    _definition,
-    sketch=sketch,
-    roles=roles,
-    cuda_kernel=LAYER,
-    implied=("columns",),
+    "product", _definition, sketch=sketch, roles=roles, cuda_kernel=LAYER, implied=("columns",)
 )
 product.refuse_gradients("ops")

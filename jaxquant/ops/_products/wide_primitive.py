@@ -3,7 +3,6 @@
 It takes the operands of `product`, and then the high half of the bias. Float64 holds the sums.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -21,17 +20,18 @@ from jaxquant.ops._products.primitive import (
     rescale_product,
     roles,
     sketch,
+    weights_by_column,
 )
 from jaxquant.ops._shared.windows import Windows, patches
-from jaxquant.ops.formats.quad_panels import from_panels, has_panels
+from jaxquant.ops.formats.quad_panels import has_panels
 
 MAX_WIDE_DEPTH = 2**16
-# The fixed-point modes stand for LiteRT's two: that of its dense layer, and that of the others.
+# The fixed-point modes map to LiteRT's two roundings: its dense layer's, and its other layers'.
 WIDE_MODES = {"single": FLOAT64, "double_up": "double"}
 
 
 class WideBias(NamedTuple):
-    """`low + 2**32 * high`, as two int32 arrays, since JAX has no int64 by default."""
+    """A bias of `low + 2**32 * high`, as two int32 arrays, since JAX has no int64 by default."""
 
     low: jax.Array
     high: jax.Array
@@ -56,15 +56,7 @@ def _definition(
     *places, height, width, channels = taps.shape
     limits = np.iinfo(w.dtype)
     w_zero_point = w_zero_point.clip(limits.min, limits.max).astype(np.float64)
-    if packed:
-        depths = height * width, channels // groups
-        by_column = from_panels(w, math.prod(depths), columns)
-        by_column = by_column.reshape(*by_column.shape[:-1], *depths)
-    else:
-        by_column = w.reshape(
-            *w.shape[:-4], height * width, w.shape[-2], groups, w.shape[-1] // groups
-        )
-        by_column = jnp.moveaxis(by_column, (-4, -3), (-2, -1))
+    by_column = weights_by_column(w, taps, groups, packed, columns)
     rows = taps.reshape(*places, height * width, groups, channels // groups)
     if packed or has_panels(w.shape, groups):
         sums = jnp.einsum("...nhwtgc,...gotc->...nhwgo", rows, by_column.astype(np.float64))
@@ -81,6 +73,7 @@ def _definition(
 def _rescale(
     sums: jax.Array, a_scale: jax.Array, b_scale: jax.Array, scale: jax.Array, rounding: str
 ) -> jax.Array:
+    """Returns the float64 `sums * a_scale * b_scale / scale`, rounded to whole numbers."""
     if rounding in FLOAT_MODES:
         return rescale_product(sums, a_scale, b_scale, scale, rounding)
     ratio = ratio_in_float64(a_scale, b_scale, scale)
@@ -93,10 +86,6 @@ def _rescale(
 
 
 wide_product = Operation(
-    "wide_product",
-    _definition,
-    sketch=sketch,
-    roles=roles,
-    implied=("columns",),
+    "wide_product", _definition, sketch=sketch, roles=roles, implied=("columns",)
 )
 wide_product.refuse_gradients("ops")

@@ -1,4 +1,4 @@
-"""An integer LSTM from float weights and sample data."""
+"""Makes an integer LSTM from float weights and sample data."""
 
 import math
 from typing import Any
@@ -30,14 +30,14 @@ def quantize_lstm(
     projection_bias: ArrayLike | None = None,
     projection_clip: float | None = None,
 ) -> QLSTM:
-    """Runs the float LSTM on `samples`, and makes a `QLSTM` whose ranges hold what it saw.
+    """Runs the float LSTM on `samples`, and returns a `QLSTM` whose ranges cover its activations.
 
     Args:
         input_weights: (gates, inputs, units), with the gates in the order of `QLSTM`.
         recurrent_weights: (gates, outputs, units).
         bias: (gates, units).
         samples: Input sequences, (..., steps, inputs).
-        cell_clip: As in `QLSTM`, like the remaining arguments.
+        cell_clip: A number. It and the remaining arguments mean what they do in `QLSTM`.
         peephole: (gates - 1, units).
         norm_weights: (gates, units).
         projection: (units, outputs).
@@ -53,7 +53,7 @@ def quantize_lstm(
     outputs = units if projector is None else projector.shape[1]
     r = _checked("recurrent_weights", recurrent_weights, (count, outputs, units))
     b = _checked("bias", bias, (count, units))
-    peep = _checked("peephole", peephole, (count - 1, units))
+    peepholes = _checked("peephole", peephole, (count - 1, units))
     norm = _checked("norm_weights", norm_weights, (count, units))
     offset = _checked("projection_bias", projection_bias, (outputs,))
     clips = {"cell_clip": cell_clip, "projection_clip": projection_clip}
@@ -61,36 +61,33 @@ def quantize_lstm(
 
     def step(state: Any, x: jax.Array) -> Any:
         output, cell = state
-        reaches: list[Any] = [None] * count
+        gate_peaks: list[Any] = [None] * count
 
         def gate(index: int, cell: jax.Array | None) -> jax.Array:
-            total = jnp.dot(x, w[index], precision="highest") + jnp.dot(
-                output, r[index], precision="highest"
-            )
-            if peep is not None and cell is not None:
-                total += cell * peep[None, min(index, count - 2)]
-            reaches[index] = abs(total).max()
+            total = jnp.dot(x, w[index], precision="highest")
+            total += jnp.dot(output, r[index], precision="highest")
+            if peepholes is not None and cell is not None:
+                total += cell * peepholes[None, min(index, count - 2)]
+            gate_peaks[index] = abs(total).max()
             if norm is not None:
                 total = jax.nn.standardize(total, epsilon=1e-8) * norm[None, index]
             return total + b[None, index]
 
-        forget = jax.nn.sigmoid(gate(count - 3, cell))
-        admit = jax.nn.sigmoid(gate(0, cell)) if count == 4 else 1 - forget
-        cell = jnp.clip(
-            forget * cell + admit * jnp.tanh(gate(count - 2, None)), -cell_bound, cell_bound
-        )
+        forget_gate = jax.nn.sigmoid(gate(count - 3, cell))
+        input_gate = jax.nn.sigmoid(gate(0, cell)) if count == 4 else 1 - forget_gate
+        cell = forget_gate * cell + input_gate * jnp.tanh(gate(count - 2, None))
+        cell = jnp.clip(cell, -cell_bound, cell_bound)
         output = hidden = jax.nn.sigmoid(gate(count - 1, cell)) * jnp.tanh(cell)
         if projector is not None:
-            output = jnp.dot(hidden, projector, precision="highest") + (
-                0 if offset is None else offset[None]
-            )
+            output = jnp.dot(hidden, projector, precision="highest")
+            output += 0 if offset is None else offset[None]
             output = jnp.clip(output, -output_bound, output_bound)
         ends = [jnp.stack([y.min(), y.max()]) for y in (output, hidden, cell)]
-        return (output, cell), (*ends, jnp.stack(reaches))
+        return (output, cell), (*ends, jnp.stack(gate_peaks))
 
     sequences = xs.reshape(-1, *xs.shape[-2:]).swapaxes(0, 1)
     start = tuple(jnp.zeros((sequences.shape[1], size), np.float32) for size in (outputs, units))
-    seen_outputs, seen_hidden, seen_cells, reaches = jax.lax.scan(step, start, sequences)[1]
+    seen_outputs, seen_hidden, seen_cells, gate_peaks = jax.lax.scan(step, start, sequences)[1]
 
     input = choose_params(xs)
     weights = [quantize_dynamic(matrix, QSYMM8) for matrix in w]
@@ -98,27 +95,22 @@ def quantize_lstm(
     biases = [quantize_bias(row, input, q) for row, q in zip(b, weights, strict=True)]
     for row, q in zip(biases, weights, strict=True):
         check_room(row, input, q, 1)
-    if peep is not None:
-        options["peephole"] = [quantize_dynamic(row, QSYMM16) for row in peep]
+    if peepholes is not None:
+        options["peephole"] = [quantize_dynamic(row, QSYMM16) for row in peepholes]
     if norm is not None:
         options["norm_weights"] = rows = [quantize_dynamic(row, QSYMM16) for row in norm]
         # Twice the range, since each sum is rounded to 16 bits before the other is added.
-        options["gate_scales"] = jnp.maximum(reaches.max(0), 2.0**-10) / 2**14
+        options["gate_scales"] = jnp.maximum(gate_peaks.max(0), 2.0**-10) / 2**14
         biases = [
             quantize_bias(row, QParams(2.0**-10), q.params) for row, q in zip(b, rows, strict=True)
         ]
     if projector is not None:
-        options |= {
-            "projection": quantize_dynamic(projector, QSYMM8),
-            "hidden": choose_params(seen_hidden),
-        }
+        options["projection"] = quantize_dynamic(projector, QSYMM8)
+        options["hidden"] = choose_params(seen_hidden)
     if offset is not None:
-        has_projection = projector is not None  # if not, QLSTM will say so
-        options["projection_bias"] = (
-            quantize_bias(offset, options["hidden"], options["projection"])
-            if has_projection
-            else offset
-        )
+        if projector is not None:  # Otherwise QLSTM refuses the bias.
+            offset = quantize_bias(offset, options["hidden"], options["projection"])
+        options["projection_bias"] = offset
     integer_bits = np.clip(math.frexp(abs(seen_cells).max())[1], 0, 6)
     return QLSTM(
         weights,
@@ -132,6 +124,7 @@ def quantize_lstm(
 
 
 def _checked(name: str, value: Any, shape: tuple[int | None, ...]) -> Any:
+    """Returns `value` as finite float32 of `shape`, in which None stands for any size."""
     if value is None and name in ("peephole", "norm_weights", "projection", "projection_bias"):
         return None
     array = as_floats(name, value).astype(np.float32)

@@ -27,7 +27,7 @@ from jaxquant.ops._shared.fixed_point import (
 def _define_ratio(
     a: jax.Array, b: jax.Array, divisor: jax.Array, *, interpolates: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """The multiplier and shift of `a * b / divisor`, which LiteRT forms in float32 here."""
+    """Returns the multiplier and shift of `a * b / divisor`, which LiteRT forms in float32 here."""
     if interpolates:
         return split_multiplier(scale_ratio(a.astype(np.float64) * b.astype(np.float64), divisor))
     return split_multiplier(divide(multiply(a, b), divisor).astype(np.float64))
@@ -41,7 +41,7 @@ def _define_gates(
     has_norm: bool,
     interpolates: bool,
 ) -> tuple[jax.Array, jax.Array]:
-    """Gives the new cell state, and the hidden state with 30 bits after the point.
+    """Returns the new cell state, and the hidden state with 30 bits after the point.
 
     The operands are the old cell state, and then a value, a multiplier and a shift each for: the
     input's sums, the recurrent sums, the peephole weights, and the normalization's weights; then
@@ -52,33 +52,28 @@ def _define_gates(
     sums = saturate(saturate(_rescale(*from_input), 16) + _rescale(*from_state), 16)
     last = sums.shape[-2] - 1
 
-    sigmoid, tanh = (
-        (_interpolated_sigmoid(), _interpolated_tanh)
-        if interpolates
-        else (sigmoid_table(), tanh_table)
-    )
+    sigmoid = _interpolated_sigmoid() if interpolates else sigmoid_table()
+    tanh = _interpolated_tanh if interpolates else tanh_table
 
     def scaled(product: jax.Array, count: int) -> jax.Array:
-        return (
-            shift_right(product + 1 >> 1, count - 1)
-            if interpolates
-            else shift_right(product, count)
-        )
+        if interpolates:
+            return shift_right(product + 1 >> 1, count - 1)
+        return shift_right(product, count)
 
     def gate(index: int, table: np.ndarray, cell: jax.Array | None) -> jax.Array:
-        def own(array: jax.Array) -> jax.Array:
+        def of_gate(array: jax.Array) -> jax.Array:
             return array[..., index : index + 1, :]
 
-        x = own(sums)
+        x = of_gate(sums)
         if has_peephole and cell is not None:
-            weights, *factor = map(own, peephole)
+            weights, *factor = map(of_gate, peephole)
             x = saturate(x + _rescale(weights * cell, *factor), 16)
-        return _activate(table, _normalize(x, *map(own, norm)) if has_norm else x)
+        return _activate(table, _normalize(x, *map(of_gate, norm)) if has_norm else x)
 
-    forget = gate(last - 2, sigmoid, cell)
-    admit = gate(0, sigmoid, cell) if last == 3 else 2**15 - 1 - forget
-    update = scaled(admit * gate(last - 1, tanh(3), None), 30 - cell_point)
-    cell = saturate(scaled(forget * cell, 15) + update, 16)
+    forget_gate = gate(last - 2, sigmoid, cell)
+    input_gate = gate(0, sigmoid, cell) if last == 3 else 2**15 - 1 - forget_gate
+    update = scaled(input_gate * gate(last - 1, tanh(3), None), 30 - cell_point)
+    cell = saturate(scaled(forget_gate * cell, 15) + update, 16)
     cell = jnp.clip(cell, -cell_clip, cell_clip) if cell_clip else cell
     hidden = gate(last, sigmoid, cell) * _activate(tanh(15 - cell_point), cell)
     return jnp.broadcast_to(cell, hidden.shape).astype(np.int16), hidden.astype(np.int32)
@@ -104,7 +99,7 @@ def _activate(table: np.ndarray, x: jax.Array) -> jax.Array:
 
 
 def _normalize(x: jax.Array, *operands: Any) -> jax.Array:
-    """Layer normalization, with 10 more bits after the point along the way."""
+    """Applies layer normalization, with 10 more bits after the point in the steps between."""
     weights, multiplier, shift, bias, least_variance = operands
     units = x.shape[-1]
     mean = truncating_divide(1024 * x.sum(-1, keepdims=True), units)

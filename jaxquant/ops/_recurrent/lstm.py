@@ -13,13 +13,7 @@ from jaxquant._primitives.checks import check_params, check_qarray
 from jaxquant._primitives.output_stage import output_stage
 from jaxquant._primitives.quantize import quantize
 from jaxquant._primitives.requantize import requantize
-from jaxquant._types.arguments import (
-    ArrayLike,
-    as_integers,
-    as_numbers,
-    as_real,
-    cast,
-)
+from jaxquant._types.arguments import ArrayLike, as_integers, as_numbers, as_real, cast
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import SCALE_RULE, QParams
@@ -43,7 +37,7 @@ class QLSTM(Pytree):
     Args:
         input_weights: QArrays (inputs, units) of 8 bits, per tensor or per column. Like all
             weights here, they may have any zero point, and are made symmetric.
-        recurrent_weights: The same, (outputs, units).
+        recurrent_weights: QArrays (outputs, units), quantized like `input_weights`.
         bias: Int32 (gates, units), as `quantize_bias` gives it for the input. With `norm_weights`
             it follows the normalization instead, and has 1/1024 of their scale.
         input: The per-tensor parameters of the input.
@@ -51,12 +45,12 @@ class QLSTM(Pytree):
         cell_scale: The scale of the cell state: a power of two from 2**-15 to 2**-9.
         cell_clip: A bound on the magnitude of the cell state.
         peephole: Vectors of up to 16 bits, for each gate but the cell's.
-        norm_weights: Such vectors for each gate, which turn on layer normalization.
-        gate_scales: With them, the scale of each gate's 16-bit sum before it is normalized.
+        norm_weights: Vectors of up to 16 bits for each gate, which turn on layer normalization.
+        gate_scales: With `norm_weights`, the scale of each gate's 16-bit sum before normalization.
         projection: 8-bit weights (units, outputs).
         projection_bias: Int32, as `quantize_bias` gives it for `hidden`.
         hidden: With a projection, the parameters of its input.
-        projection_clip: A bound on the magnitude of its result.
+        projection_clip: A bound on the magnitude of the projection's result.
     """
 
     _leaves = (
@@ -65,7 +59,7 @@ class QLSTM(Pytree):
     )
     _static = ("cell_scale", "cell_clip", "projection_clip")
 
-    input_weights: PackedWeights  # the gates side by side
+    input_weights: PackedWeights  # the columns of all gates, concatenated
     recurrent_weights: PackedWeights
     bias: jax.Array
     input: QParams
@@ -151,18 +145,18 @@ class QLSTM(Pytree):
         )
 
     def step(self, x: QArray, state: State | None = None) -> State:
-        """Takes `x` (..., inputs) and a state (output, cell) to the next state. None is zeros."""
+        """Returns the next state (output, cell) for `x` (..., inputs). A None state is zeros."""
         check_qarray("x", x)
         return self.scan(x[..., None, :] if x.ndim else x, state)[1]
 
     def scan(self, xs: QArray, state: State | None = None) -> tuple[QArray, State]:
-        """Takes `xs` (..., steps, inputs) to the output of each step, and the last state."""
+        """Returns the output of each step of `xs` (..., steps, inputs), and the last state."""
         check_qarray("xs", xs)
         inputs, shapes = self.input_weights.shape[0], _state_shapes(self, xs)
         if xs.ndim < 2 or xs.shape[-1] != inputs:
             raise ValueError(f"the input must have shape (..., steps, {inputs}), got {xs.shape}")
-        if state is not None and (came := [q.shape for q in as_list("state", state, 2)]) != shapes:
-            raise ValueError(f"state must have the shapes {shapes}, got {came}")
+        if state is not None and (got := [q.shape for q in as_list("state", state, 2)]) != shapes:
+            raise ValueError(f"state must have the shapes {shapes}, got {got}")
         return run_lstm(self, xs, state)
 
     def __repr__(self) -> str:
@@ -179,7 +173,7 @@ def _state_shapes(lstm: QLSTM, xs: QArray) -> list[tuple[int, ...]]:
 def run_lstm(
     lstm: QLSTM, xs: QArray, state: State | None, interpolates: bool = False
 ) -> tuple[QArray, State]:
-    """Runs whole sequences. With `interpolates`, its gates use tables, as on microcontrollers."""
+    """Runs whole sequences. With `interpolates`, gates interpolate tables, as in Micro."""
     batch, shape = xs.shape[:-2], lstm.bias.shape
     state_params = (lstm.output, QParams(lstm.cell_scale, 0, QSYMM16))
     if state is None:
@@ -189,10 +183,8 @@ def run_lstm(
         start = list(map(requantize, state, state_params))
 
     def factor(a: Any, b: Any, divisor: Any) -> Any:
-        return ratio(
-            *(to_rank(jnp.asarray(x, np.float32), 2) for x in (a, b, divisor)),
-            interpolates=interpolates,
-        )
+        scales = (to_rank(jnp.asarray(x, np.float32), 2) for x in (a, b, divisor))
+        return ratio(*scales, interpolates=interpolates)
 
     def by_gate(sums: jax.Array) -> jax.Array:
         return sums.reshape(*sums.shape[:-1], *shape)

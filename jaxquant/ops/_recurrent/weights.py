@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant._primitives.checks import check_qarray
-from jaxquant._types.arguments import (
-    namespace_of,
-)
+from jaxquant._types.arguments import namespace_of
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM8, QSYMM16
@@ -19,15 +17,15 @@ from jaxquant.ops.formats.packed import PackedWeights
 
 def as_list(name: str, qs: Any, count: int) -> list[QArray]:
     if not isinstance(qs, tuple | list) or len(qs) != count:
-        came = len(qs) if isinstance(qs, tuple | list) else type(qs).__name__
-        raise ValueError(f"{name} must be a list of {count} QArrays, got {came}")
+        got = len(qs) if isinstance(qs, tuple | list) else type(qs).__name__
+        raise ValueError(f"{name} must be a list of {count} QArrays, got {got}")
     for q in qs:
         check_qarray(name, q)
     return list(qs)
 
 
 def _symmetric(q: QArray, limit: int) -> tuple[Any, Any]:
-    """Gives codes from `-limit - 1` to `limit`, with a scale for each column.
+    """Returns `q` as symmetric codes from `-limit - 1` to `limit`, and a scale for each column.
 
     The zero point is subtracted. Only if that leaves the range is the scale widened.
     """
@@ -43,6 +41,7 @@ def _symmetric(q: QArray, limit: int) -> tuple[Any, Any]:
 def joined_matrices(
     name: str, qs: Any, count: int, rows: int | None, columns: int | None
 ) -> PackedWeights:
+    """Checks the gates' matrices, and packs them as one symmetric matrix of all their columns."""
     qs = as_list(name, qs, count)
     for q in qs:
         check_bytes(name, q)
@@ -52,19 +51,20 @@ def joined_matrices(
                 f"got {[q.shape for q in qs]}"
             )
         require_shared(name, q, [0], "per tensor or per column")
-    codes, scales = _side_by_side(qs, 127)
+    codes, scales = _join_symmetric(qs, 127)
     return pack(QArray(codes.astype(np.int8), QParams(scales, 0, QSYMM8, axis=1)))
 
 
 def stacked_vectors(name: str, qs: Any, count: int, units: int) -> QArray | None:
+    """Checks the gates' vectors, and stacks them as symmetric 16-bit rows."""
     if qs is None:
         return None
     if any(q.shape != (units,) for q in as_list(name, qs, count)):
         raise ValueError(f"{name} must have shape {(units,)}, got {[q.shape for q in qs]}")
-    codes, scales = (joined.reshape(count, units) for joined in _side_by_side(qs, 2**15 - 1))
+    codes, scales = (joined.reshape(count, units) for joined in _join_symmetric(qs, 2**15 - 1))
     return QArray(codes.astype(np.int16), QParams(scales, 0, QSYMM16))
 
 
-def _side_by_side(qs: Sequence[QArray], limit: int) -> list[Any]:
+def _join_symmetric(qs: Sequence[QArray], limit: int) -> list[Any]:
     fields = zip(*(_symmetric(q, limit) for q in qs), strict=True)
     return [namespace_of(f).concatenate(f, -1) for f in fields]

@@ -29,16 +29,16 @@ def max_pool(
     padding: Padding = "VALID",
     rounding: str = "half_even",
 ) -> QArray:
-    """The greatest element of each window. Padding is never chosen.
+    """Returns the greatest element of each window, ignoring the padding.
 
     Args:
         q: NHWC or NWC codes. Parameters may vary by example and by channel.
         window: (height, width) or (width,). An integer is a square, or a width if `q` is NWC.
             None is the whole image, whose axes stay with size 1.
         to: The parameters of the result; by default those of `q`.
-        strides: Like `window`, which is their default.
+        strides: Sizes in the form of `window`, which is their default.
         padding: "SAME", "VALID", an integer, or an integer or (before, after) per spatial axis.
-        rounding: Of the requantization to `to`.
+        rounding: The mode of the requantization to `to`.
 
     Example:
         >>> ops.max_pool(QArray([[[1], [5], [4], [2]]], QParams(1)), 2).values.tolist()
@@ -60,7 +60,7 @@ def avg_pool(
     count_include_pad: bool = False,
     rounding: str = "half_away",
 ) -> QArray:
-    """The mean of each window, rounded once. The default mode is LiteRT's; see `max_pool`.
+    """Returns the mean of each window, rounded once, by default as LiteRT does; see `max_pool`.
 
     With `count_include_pad`, padding counts as real zeros.
     """
@@ -76,6 +76,7 @@ def avg_pool(
 
 
 def _as_pooling(q: QArray, to: Any, window: Any, strides: Any, padding: Any) -> tuple[int, Windows]:
+    """Checks a pool's arguments, and returns the number of spatial axes and the windows."""
     check_qarray("q", q)
     check_optional(to)
     rank = spatial_rank(q.shape, window)
@@ -88,7 +89,8 @@ def _as_pooling(q: QArray, to: Any, window: Any, strides: Any, padding: Any) -> 
             f"each window must hold a pixel, got window {window} and padding {padding} "
             f"for shape {q.shape}"
         )
-    if math.prod(windows.window) > (limit := MAX_SUMMANDS >> 8 * (q.qtype.bits > 8)):
+    limit = MAX_SUMMANDS >> 8 if q.qtype.bits > 8 else MAX_SUMMANDS
+    if math.prod(windows.window) > limit:
         raise ValueError(
             f"window must have at most 2**{limit.bit_length() - 1} elements, got {window}"
         )
@@ -97,11 +99,11 @@ def _as_pooling(q: QArray, to: Any, window: Any, strides: Any, padding: Any) -> 
 
 @staged("windows", "rank", "dtype")
 def _pooled(codes: jax.Array, *, windows: Windows, rank: int, dtype: np.dtype) -> jax.Array:
-    missing_axes = (-4,) * (codes.ndim == rank + 1) + (-3,) * (rank == 1)
+    batch_axis = (-4,) if codes.ndim == rank + 1 else ()
+    missing_axes = (*batch_axis, -3) if rank == 1 else batch_axis
     images = jnp.expand_dims(codes, missing_axes)
-    return _pool(
-        images, dtype=dtype, are_bytes=codes.dtype.itemsize == 1, **windows._asdict()
-    ).squeeze(missing_axes)
+    pooled = _pool(images, dtype=dtype, are_bytes=codes.dtype.itemsize == 1, **windows._asdict())
+    return pooled.squeeze(missing_axes)
 
 
 @staged("windows", "rank", "counts_padding", "rounding")
@@ -114,7 +116,7 @@ def _avg_pool(
     counts_padding: bool,
     rounding: str,
 ) -> QArray:
-    sizes = ((1,) * (2 - rank) + q.shape[-rank - 1 : -1])[-2:]
+    sizes = (1,) * (2 - rank) + q.shape[-rank - 1 : -1]
     size = math.prod(windows.window)
     summands: Any = size
     if sizes == windows.window and not any(windows.padding):
@@ -126,13 +128,14 @@ def _avg_pool(
         rows, columns = (_pixels_per_window(windows, *item) for item in enumerate(sizes))
         summands = jnp.outer(rows, jnp.asarray(columns)).reshape(*sums.shape[-rank - 1 : -1], 1)
     divisor = size if counts_padding else summands
-    return round_sums(sums, q, to, summands=summands, divisor=divisor, most=size, rounding=rounding)
+    return round_sums(
+        sums, q, to, summands=summands, divisor=divisor, max_divisor=size, rounding=rounding
+    )
 
 
 def _pixels_per_window(windows: Windows, axis: int, size: int) -> np.ndarray:
-    starts = (
-        np.arange(windows.fitting(axis, size)) * windows.strides[axis] - windows.padding[2 * axis]
-    )
+    indices = np.arange(windows.fitting(axis, size))
+    starts = indices * windows.strides[axis] - windows.padding[2 * axis]
     counts = np.minimum(starts + windows.window[axis], size) - np.maximum(starts, 0)
     return counts.astype(np.int32)
 
@@ -140,7 +143,7 @@ def _pixels_per_window(windows: Windows, axis: int, size: int) -> np.ndarray:
 def _definition(
     images: jax.Array, *, dtype: np.dtype, window: Any, strides: Any, padding: Any, **_: Any
 ) -> jax.Array:
-    """Int32 results are sums, and others maxima."""
+    """Returns the sum of each window if `dtype` is int32, and otherwise its maximum."""
     start, combine = (0, lax.add) if dtype == np.int32 else (np.iinfo(dtype).min, lax.max)
     lead = images.ndim - 3
     return lax.reduce_window(

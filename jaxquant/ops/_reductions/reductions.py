@@ -1,4 +1,4 @@
-"""Reductions. Parameters may vary along the axes that stay, and follow them."""
+"""Reductions. Parameters may vary along the axes that are not reduced, and keep to those axes."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def mean(
     keepdims: bool = False,
     rounding: str = "half_even",
 ) -> QArray:
-    """The exact mean, rounded once. The other reductions take the same arguments.
+    """Returns the exact mean, rounded once. The other reductions take the same arguments.
 
     Args:
         q: The quantized array, whose parameters do not vary along `axis`.
@@ -62,7 +62,7 @@ def sum(
     keepdims: bool = False,
     rounding: str = "half_even",
 ) -> QArray:
-    """The exact sum, rounded once; see `mean`."""
+    """Returns the exact sum, rounded once; see `mean`."""
     check_params("to", to)
     return _reduce("sum", q, axis, to, keepdims, as_choice("rounding", rounding, MODES))
 
@@ -75,28 +75,28 @@ def prod(
     keepdims: bool = False,
     rounding: str = "half_even",
 ) -> QArray:
-    """The product, taken in float64 and quantized in a float mode; see `mean`."""
+    """Returns the product, computed in float64 and quantized in a float mode; see `mean`."""
     check_params("to", to)
     return _reduce("prod", q, axis, to, keepdims, as_choice("rounding", rounding, FLOAT_MODES))
 
 
 def min(q: QArray, axis: Axes = None, *, keepdims: bool = False) -> QArray:
-    """The least element, with the parameters of `q`."""
+    """Returns the least element, with the parameters of `q`."""
     return _reduce("min", q, axis, None, keepdims, None)
 
 
 def max(q: QArray, axis: Axes = None, *, keepdims: bool = False) -> QArray:
-    """The greatest element, with the parameters of `q`."""
+    """Returns the greatest element, with the parameters of `q`."""
     return _reduce("max", q, axis, None, keepdims, None)
 
 
 def argmin(q: QArray, axis: int | None = None, *, keepdims: bool = False) -> jax.Array:
-    """The index of the first least element."""
+    """Returns the index of the first least element."""
     return _locate(jnp.argmin, q, axis, keepdims)
 
 
 def argmax(q: QArray, axis: int | None = None, *, keepdims: bool = False) -> jax.Array:
-    """The index of the first greatest element."""
+    """Returns the index of the first greatest element."""
     return _locate(jnp.argmax, q, axis, keepdims)
 
 
@@ -105,7 +105,7 @@ def _checked_axes(q: QArray, axis: Any, may_be_empty: bool = False) -> tuple[int
     axes = as_axes(axis, q.ndim)
     require_shared("q", q, axes, "alike along the reduced axes")
     count = math.prod(q.shape[i] for i in axes)
-    if isinstance(count, int) and not (not may_be_empty) <= count < 2**31:
+    if isinstance(count, int) and not (0 if may_be_empty else 1) <= count < 2**31:
         raise ValueError(
             f"the reduced axes must hold from 1 to 2**31 - 1 elements, got axes {axes} of {q.shape}"
         )
@@ -151,14 +151,13 @@ def _reduced(
 def _define_prod(
     *operands: jax.Array, axes: tuple[int, ...], qtype: QType, rounding: str
 ) -> jax.Array:
-    """Multiplies in pairs, for a fixed order, and keeps exponents apart, so none overflows."""
+    """Multiplies in pairs, to fix the order, and sums the exponents apart, to avoid overflow."""
     fraction, exponent = jnp.frexp(define_dequantize(*operands[:3]).astype(np.float64))
     exponent = exponent.sum(axes, np.int64, keepdims=True)
     for axis in axes:
         while (size := fraction.shape[axis]) != 1:
-            widths = [
-                (0, (size % 2 or 2 * (size == 0)) * (i == axis)) for i in range(fraction.ndim)
-            ]
+            padding = 2 if size == 0 else size % 2
+            widths = [(0, padding if i == axis else 0) for i in range(fraction.ndim)]
             first, second = jnp.split(jnp.pad(fraction, widths, constant_values=1), 2, axis)
             fraction, carry = jnp.frexp(first * second)
             exponent += carry.sum(axes, np.int64, keepdims=True)

@@ -1,6 +1,6 @@
-"""Normalization and masked softmax along the last axis: from codes to codes, by way of floats.
+"""Normalization and masked softmax along the last axis, from codes to codes by way of floats.
 
-Their sums are those of integers, and so have no order.
+They sum only integers, so the order of a sum does not change the result.
 """
 
 from typing import Any
@@ -17,7 +17,7 @@ from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QType
 from jaxquant.ops._shared.operands import operands_of, target_operands, to_rank
 
-MASKED = -(2.0**100)  # Beside this, every logit is lost in float32.
+MASKED = -(2.0**100)  # An attention mask's fill value, beside which float32 loses any logit.
 # The coefficients of 2**x from -1/2 to 1/2, the highest first.
 _POWER_SERIES = "0x1.5c08e4p-10 0x1.3d0c52p-7 0x1.c6b6e4p-5 0x1.ebf918p-3 0x1.62e428p-1 0x1p0"
 
@@ -32,9 +32,9 @@ def normalize(
     inner_epsilon: float,
     outer_epsilon: float,
 ) -> QArray:
-    """`(q - mean) / (sqrt(variance + inner_epsilon) + outer_epsilon) * gain + offset`.
+    """Returns `(q - mean) / (sqrt(variance + inner_epsilon) + outer_epsilon) * gain + offset`.
 
-    Unless it `centres`, the mean counts as zero.
+    If `centres` is False, the mean is taken to be zero.
     """
     vectors = (to_rank(vector, q.ndim) for vector in (gain, offset))
     options = {"centres": centres, "inner_epsilon": inner_epsilon, "outer_epsilon": outer_epsilon}
@@ -43,7 +43,7 @@ def normalize(
 
 
 def masked_softmax(q: QArray, addend: jax.Array, *, to: QParams, beta: float) -> QArray:
-    """`softmax(beta * q + addend)`, for floats that broadcast to `q`."""
+    """Returns `softmax(beta * q + addend)`, for a float attention mask that broadcasts to `q`."""
     codes, scale, zero_point = operands_of(q)
     addend = jnp.broadcast_to(addend, (*addend.shape[:-1], q.shape[-1]))
     operands = codes, scale * np.float32(beta), zero_point, *target_operands(to, q.shape)
@@ -75,8 +75,8 @@ def _define_masked_softmax(*operands: jax.Array, qtype: QType) -> jax.Array:
     codes, step, input_zero_point, scale, zero_point, addend = operands
     addend = jnp.minimum(jnp.where(addend > MASKED, addend, MASKED), -MASKED)
     logits = multiply(codes.astype(np.float32), jnp.where(step < 2.0**50, step, 2.0**50)) + addend
-    below = logits - logits.max(-1, keepdims=True)
-    exponent = jnp.maximum(multiply(below, jnp.float32(1.44269502)), -40)
+    differences = logits - logits.max(-1, keepdims=True)
+    exponent = jnp.maximum(multiply(differences, jnp.float32(1.44269502)), -40)
     whole = jnp.round(exponent)
     series: Any = 0
     for term in map(float.fromhex, _POWER_SERIES.split()):

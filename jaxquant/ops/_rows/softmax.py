@@ -6,13 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import (
-    multiply,
-    narrow,
-    rescale,
-    scale_ratio,
-    to_codes,
-)
+from jaxquant._primitives.arithmetic import multiply, narrow, rescale, scale_ratio, to_codes
 from jaxquant._primitives.checks import check_qarray, staged
 from jaxquant._primitives.multiplier import split_multiplier
 from jaxquant._primitives.quantize import define_quantize
@@ -48,14 +42,14 @@ def softmax(
     beta: float = 1.0,
     rounding: str = "half_even",
 ) -> QArray:
-    """`softmax(beta * q)` along `axis`.
+    """Returns `softmax(beta * q)` along `axis`.
 
     Args:
         q: Codes whose parameters do not vary along `axis`.
         to: The parameters of the result. By default its codes span 0 to 1 in steps of 1/256, or
             for a 16-bit `q` of 2**-15.
         axis: Any axis.
-        beta: Not negative.
+        beta: The factor of the logits, which must not be negative.
         rounding: A float mode, or "double" for LiteRT's integers, which are then requantized to
             `to`.
 
@@ -68,7 +62,7 @@ def softmax(
         check_optional(to)
         result = softmax(q, axis=axis, beta=beta, rounding=rounding)
         return requantize(result, to, rounding=rounding)
-    return _normalize(q, to, axis, beta, rounding, logarithm=False)
+    return _checked_softmax(q, to, axis, beta, rounding, logarithm=False)
 
 
 def log_softmax(
@@ -79,14 +73,15 @@ def log_softmax(
     beta: float = 1.0,
     rounding: str = "half_even",
 ) -> QArray:
-    """The logarithm of `softmax`, in a float mode. By default its codes span -16 to 0."""
+    """Returns the logarithm of `softmax`, in a float mode. By default its codes span -16 to 0."""
     rounding = as_choice("rounding", rounding, FLOAT_MODES)
-    return _normalize(q, to, axis, beta, rounding, logarithm=True)
+    return _checked_softmax(q, to, axis, beta, rounding, logarithm=True)
 
 
-def _normalize(
+def _checked_softmax(
     q: QArray, to: QParams | None, axis: int, beta: float, rounding: str, logarithm: bool
 ) -> QArray:
+    """Checks the arguments, and returns the softmax or, with `logarithm`, the log-softmax."""
     check_qarray("q", q)
     check_optional(to)
     axis = as_axis("axis", axis, q.ndim)
@@ -96,22 +91,22 @@ def _normalize(
     if to is None:
         to = spanning(q.qtype, -16, 0) if logarithm else spanning(q.qtype, 0, 1)
     beta = float(np.float32(beta))
-    return _normalized(q, to, axis=axis, beta=beta, rounding=rounding, logarithm=logarithm)
+    return _staged_softmax(q, to, axis=axis, beta=beta, rounding=rounding, logarithm=logarithm)
 
 
 @staged("axis", "beta", "rounding", "logarithm")
-def _normalized(q: QArray, to: QParams, *, axis: int, beta: float, **options: Any) -> QArray:
+def _staged_softmax(q: QArray, to: QParams, *, axis: int, beta: float, **options: Any) -> QArray:
     operands = (*operands_of(q)[:2], *target_operands(to, q.shape))
     codes, input_scale, *target = (jnp.moveaxis(operand, axis, -1) for operand in operands)
     if any(parameter.shape[-1] != 1 for parameter in target):
         raise ValueError(f"to must be alike along the axis of the softmax, {axis}, got {to}")
     if q.qtype.bits > 8:
         rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, -1), q)
-        own = to._replace(scale=target[0], zero_point=target[1], axis=None, block_size=None)
+        row_params = to._replace(scale=target[0], zero_point=target[1], axis=None, block_size=None)
         if options["rounding"] == "double":
-            result = wide_softmax(rows, to=own, beta=beta).values
+            result = wide_softmax(rows, to=row_params, beta=beta).values
         else:
-            result = on_rows(_define_in_float64, rows, to=own, beta=beta, **options).values
+            result = on_rows(_define_in_float64, rows, to=row_params, beta=beta, **options).values
         return QArray(jnp.moveaxis(result, -1, axis), to)
     table = _exponentials(input_scale, beta=beta, is_fixed_point=options["rounding"] == "double")
     result = _softmax(codes, *table, *target, qtype=to.qtype, **options)
@@ -121,7 +116,10 @@ def _normalized(q: QArray, to: QParams, *, axis: int, beta: float, **options: An
 def _define_exponentials(
     scale: jax.Array, *, beta: float, is_fixed_point: bool
 ) -> tuple[jax.Array, jax.Array]:
-    """Entry 255 - d is for a code d below the greatest. Also gives the exponent of d = 1."""
+    """Returns a table of exponentials, and the exponent of one quantization step.
+
+    Entry 255 - d of the table is for a code that is d below the greatest.
+    """
     step = jnp.minimum(scale.astype(np.float64) * beta, 2.0**100)
     differences = np.arange(-255, 1).reshape((1,) * (scale.ndim - 1) + (-1,))
     if is_fixed_point:
@@ -164,12 +162,11 @@ def _definition(
 def _define_in_float64(
     *operands: jax.Array, qtype: QType, beta: float, rounding: str, logarithm: bool
 ) -> jax.Array:
-    """For 16-bit codes, whose table would be too large."""
+    """Computes softmax or log-softmax of 16-bit codes, for which a table would be too large."""
     codes, input_scale, _, scale, zero_point = operands
-    below = codes.astype(np.int32) - codes.max(
-        -1, keepdims=True, initial=np.iinfo(codes.dtype).min
-    ).astype(np.int32)
-    exponents = multiply(below.astype(np.float64), input_scale.astype(np.float64) * beta)
+    greatest = codes.max(-1, keepdims=True, initial=np.iinfo(codes.dtype).min)
+    differences = codes.astype(np.int32) - greatest.astype(np.int32)
+    exponents = multiply(differences.astype(np.float64), input_scale.astype(np.float64) * beta)
     entries = jnp.round(jnp.exp(exponents) * 2**30)
     total = entries.sum(-1, keepdims=True)
     reals = exponents - jnp.log(total * 2.0**-30) if logarithm else scale_ratio(entries, total)
@@ -179,7 +176,8 @@ def _define_in_float64(
 
 
 def _divide_in_fixed_point(entries: jax.Array) -> jax.Array:
-    """Gives 256ths. The sum has 19 bits after the point, and is scaled to between 1 and 2."""
+    """Divides each entry by the sum of its row, and returns the quotients in 256ths."""
+    # The sum has 19 bits after the point, and is then scaled to between 1 and 2.
     total = shift_right(entries, 12).sum(-1, keepdims=True)
     zeros = jax.lax.clz(total)
     fraction = (total << zeros - 1 >> 31) - 2**31

@@ -18,7 +18,7 @@ from jaxquant.ops._shared.operands import operands_of, target_operands, to_rank
 
 
 def wide_softmax(q: QArray, *, to: QParams, beta: float, is_float32: bool = False) -> QArray:
-    """Along the last axis. The result has 15 bits after the point, whatever the scale of `to`."""
+    """Returns softmax along the last axis, with 15 bits after the point whatever `to.scale` is."""
     codes, scale, _ = operands_of(q)
     pieces = to_rank(jnp.asarray(_pieces(is_float32)), q.ndim)
     zero_point = nearest_zero_point(target_operands(to, q.shape)[1], to.qtype).astype(np.int32)
@@ -28,9 +28,10 @@ def wide_softmax(q: QArray, *, to: QParams, beta: float, is_float32: bool = Fals
 
 @functools.cache
 def _pieces(is_float32: bool) -> np.ndarray:
-    """`exp(x)` from -10 to 0, and `1 / (1 + x)` from 0 to 1. Micro makes them in float32.
+    """Returns piecewise linear tables of `exp(x)` from -10 to 0 and `1 / (1 + x)` from 0 to 1.
 
-    Each has 512 pieces, with their start in the low half and their rise in the high one.
+    Each has 512 int32 pieces, with the start in the low half and the rise in the high one. Micro
+    computes the tables in float32.
     """
     real: Any = np.float32 if is_float32 else np.float64
 
@@ -53,7 +54,7 @@ def _pieces(is_float32: bool) -> np.ndarray:
 
 
 def _define_to_place(scale: jax.Array, *, beta: float) -> tuple[jax.Array, jax.Array]:
-    """The multiplier and the shift from codes to places in the table of exponentials."""
+    """Returns the multiplier and shift that take codes to positions in the exponential table."""
     return split_multiplier(scale_ratio(scale.astype(np.float64) * beta, jnp.float64(10 / 65535)))
 
 
@@ -66,8 +67,8 @@ def _interpolated(pieces: jax.Array, place: jax.Array) -> jax.Array:
 def _definition(*operands: jax.Array, qtype: QType) -> jax.Array:
     codes, pieces, multiplier, shift, zero_point = operands
     exponentials, reciprocals = jnp.split(pieces, 2, -1)
-    below = codes.astype(np.int32) - codes.max(-1, keepdims=True).astype(np.int32)
-    entries = _interpolated(exponentials, rescale(below, multiplier, shift, "double") + 65535)
+    differences = codes.astype(np.int32) - codes.max(-1, keepdims=True).astype(np.int32)
+    entries = _interpolated(exponentials, rescale(differences, multiplier, shift, "double") + 65535)
     total = entries.sum(-1, keepdims=True)
     bits = 64 - jax.lax.clz(total)
     reciprocal = _interpolated(reciprocals, ((total << 47 - bits) + 2**29 >> 30) - 2**16)

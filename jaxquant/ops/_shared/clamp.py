@@ -20,14 +20,15 @@ NAMED_BOUNDS = {"relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
 def as_bounds(activation: Any, name: str = "activation") -> Bounds:
+    """Checks an activation, and returns its real bounds (low, high), rounded to float32."""
     if activation is None:
         return UNBOUNDED
     if isinstance(activation, str) and activation.lower() in NAMED_BOUNDS:
         return NAMED_BOUNDS[activation.lower()]
-    fits = "activation must be None, 'relu', 'relu6' or real bounds (low, high) with low <= high"
+    rule = "activation must be None, 'relu', 'relu6' or real bounds (low, high) with low <= high"
     if not isinstance(activation, tuple | list | np.ndarray) or np.shape(activation) != (2,):
         error = ValueError if isinstance(activation, str) else TypeError
-        raise error(f"{fits}, got {activation!r}")
+        raise error(f"{rule}, got {activation!r}")
     with np.errstate(over="ignore"):
         low, high = (
             default if bound is None else float(np.float32(as_real(name, bound)))
@@ -46,7 +47,7 @@ def clamp_codes(
     qtype: QType,
     rounding: str,
 ) -> jax.Array:
-    """Clamps to the codes of the bounds."""
+    """Clamps `codes` to between the codes of the real `bounds`."""
     for bound, unbounded, limit in zip(bounds, UNBOUNDED, (jnp.maximum, jnp.minimum), strict=True):
         if bound != unbounded:
             codes = limit(codes, bound_code(jnp.float32(bound), scale, zero_point, qtype, rounding))
@@ -56,6 +57,6 @@ def clamp_codes(
 def bound_code(
     real: jax.Array, scale: jax.Array, zero_point: jax.Array, qtype: QType, rounding: str
 ) -> jax.Array:
-    """Gives the code of a real bound, which the fixed-point modes round as LiteRT does."""
+    """Returns the code of a real bound. The fixed-point modes round it as LiteRT does."""
     rounding = rounding if rounding in FLOAT_MODES else "half_away"
     return define_quantize(real, scale, zero_point, qtype=qtype, rounding=rounding)

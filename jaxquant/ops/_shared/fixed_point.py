@@ -16,7 +16,7 @@ from jaxquant._primitives.arithmetic import saturate
 
 
 def high_multiply(a: Any, b: Any, bits: int = 32) -> Any:
-    """Multiplies two numbers. The product has the integer bits of both."""
+    """Multiplies two numbers. The product has as many integer bits as both together."""
     return (a * b + (1 << bits - 2)) >> bits - 1
 
 
@@ -33,12 +33,12 @@ def truncating_divide(a: jax.Array, divisor: int) -> jax.Array:
 
 
 def _constant(real: float, bits: int, integer_bits: int = 0) -> int:
-    """Narrow constants are rounded from the 32-bit ones."""
+    """Returns `real` in fixed point. A narrow constant is rounded from the 32-bit one."""
     return int(shift_right(np.int64(round(real * 2 ** (31 - integer_bits))), 32 - bits))
 
 
 def exp_of_negative(a: Any, integer_bits: int, bits: int = 32, xp: Any = jnp) -> Any:
-    """Gives exp(a) with no integer bits: a Taylor series at -1/8, times a factor per higher bit."""
+    """Returns exp(a) with no integer bits: a Taylor series at -1/8 times a factor per high bit."""
     multiply = functools.partial(high_multiply, bits=bits)
     point = bits - 1 - integer_bits
     quarter = 1 << point - 2
@@ -56,7 +56,7 @@ def exp_of_negative(a: Any, integer_bits: int, bits: int = 32, xp: Any = jnp) ->
 
 
 def two_over_one_plus(a: Any, bits: int = 32) -> Any:
-    """Gives 2 / (1 + a) with two integer bits, for `a` from 0 to 1, in three Newton steps."""
+    """Returns 2 / (1 + a) with two integer bits, for `a` from 0 to 1, in three Newton steps."""
     multiply = functools.partial(high_multiply, bits=bits)
     half = (a + 2 ** (bits - 1)) >> 1
     x = _constant(48 / 17, bits, 2) + multiply(half, _constant(-32 / 17, bits, 2))
@@ -66,12 +66,12 @@ def two_over_one_plus(a: Any, bits: int = 32) -> Any:
 
 
 def one_over_one_plus(a: Any, bits: int = 32) -> Any:
-    """Half of that, with no integer bits."""
+    """Returns 1 / (1 + a) with no integer bits, for `a` from 0 to 1."""
     return saturate(2 * two_over_one_plus(a, bits), bits)
 
 
 def inverse_square_root(n: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Gives the multiplier and right shift of `n ** -0.5`, for int32 `n` > 0, by Newton steps."""
+    """Returns the multiplier and right shift of `n ** -0.5`, for int32 `n` > 0, by Newton steps."""
     pairs = (jax.lax.clz(n) - 33) // 2 - 1
     scaled = jnp.where(pairs < 0, n >> -2 * jnp.minimum(pairs, 0), n << 2 * jnp.maximum(pairs, 0))
     half, x = shift_right(scaled >> 1, 1), jnp.full_like(n, 1 << 28)
@@ -85,7 +85,7 @@ def inverse_square_root(n: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @functools.cache
 def sigmoid_table() -> np.ndarray:
-    """Lists the sigmoid of every 16-bit number with 3 integer bits, from the lowest on."""
+    """Returns the sigmoid of every 16-bit number with 3 integer bits, in ascending order."""
     a = np.arange(-(2**15), 2**15)
     upper = one_over_one_plus(exp_of_negative(-abs(a), 3, 16, np), 16)
     return np.select([a > 0, a < 0], [upper, 2**15 - 1 - upper], 2**14).astype(np.int16)
@@ -93,6 +93,7 @@ def sigmoid_table() -> np.ndarray:
 
 @functools.cache
 def tanh_table(integer_bits: int) -> np.ndarray:
+    """Returns the tanh of every 16-bit number with `integer_bits`, in ascending order."""
     a = np.arange(-(2**15), 2**15)
     doubled = two_over_one_plus(exp_of_negative(-abs(a), integer_bits + 1, 16, np), 16)
     return (np.sign(a) * saturate(4 * (doubled - 2**13), 16)).astype(np.int16)

@@ -1,4 +1,4 @@
-"""Runs a device's recipe, which is a jnp function that needs 64-bit types and has no kernel."""
+"""Runs a runtime's formula: a jnp function that needs 64-bit types and has no kernel."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jaxquant.ops._shared.tables import through_table
 
 def _definition(*operands: jax.Array, function: Callable[..., Any], options: Any) -> jax.Array:
     result = function(*operands, **dict(options))
-    # Under vmap, an operand that the recipe ignores may be the only one that is mapped.
+    # Under vmap, an operand that the formula ignores may be the only one that is mapped.
     others = (x.shape for x in operands if x.shape[-1:] == (1,))
     return jnp.broadcast_to(result, jnp.broadcast_shapes(result.shape, *others))
 
@@ -26,7 +26,7 @@ _by_row = Operation("row_formula", _definition, has_kernel=no_kernel, roles="#->
 
 
 def by_element(function: Callable[..., Any], *operands: jax.Array, **options: Any) -> jax.Array:
-    """`function(*operands, **options)`, for operands that broadcast."""
+    """Returns `function(*operands, **options)`, for an elementwise function that broadcasts."""
     rank = max(operand.ndim for operand in operands)
     aligned = (to_rank(operand, rank) for operand in operands)
     return _by_element(*aligned, function=function, options=tuple(options.items()))
@@ -39,17 +39,20 @@ def _operands(qs: tuple[QArray, ...], to: QParams) -> list[jax.Array]:
 
 
 def on_codes(function: Callable[..., Any], *qs: QArray, to: QParams, **options: Any) -> QArray:
-    """It gets each input's codes, scale and zero point, those two of the result, and `qtype`."""
+    """Applies an elementwise formula to quantized arrays, for a result with the parameters `to`.
+
+    It gets each input's codes, scale and zero point, the scale and zero point of `to`, and `qtype`.
+    """
     return QArray(by_element(function, *_operands(qs, to), qtype=to.qtype, **options), to)
 
 
 def as_table(function: Callable[..., Any], q: QArray, *, to: QParams, **options: Any) -> QArray:
-    """The same for one input, computed once for each code."""
+    """Computes `on_codes` for one input, through a table if all parameters are per tensor."""
     compute = functools.partial(on_codes, function, **options)
     return through_table(lambda codes, params: compute(codes, to=params), q, to)
 
 
 def on_rows(function: Callable[..., Any], q: QArray, *, to: QParams, **options: Any) -> QArray:
-    """The same for a function of the last axis."""
+    """Applies a formula along the last axis of `q`. It gets the operands that `on_codes` gives."""
     listed = (("qtype", to.qtype), *options.items())
     return QArray(_by_row(*_operands((q,), to), function=function, options=listed), to)

@@ -19,24 +19,24 @@ def check_bytes(name: str, q: QArray) -> None:
         raise TypeError(f"{name} must have codes of at most 8 bits, got {q.qtype}")
 
 
-def require_shared(name: str, q: QArray, axes: Iterable[int], fits: str) -> None:
-    """Refuses parameters that vary along any of `axes`."""
+def require_shared(name: str, q: QArray, axes: Iterable[int], granularity: str) -> None:
+    """Checks that the scale and zero point of `q` do not vary along any of `axes`."""
     for axis in axes:
         for field in ("scale", "zero_point"):
             if getattr(q, field).shape[axis] != 1:
                 raise ValueError(
-                    f"{name} must be quantized {fits}, but its {field} varies along axis "
+                    f"{name} must be quantized {granularity}, but its {field} varies along axis "
                     f"{axis % q.ndim} of shape {q.shape}"
                 )
 
 
 def operands_of(q: QArray) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Gives the codes of `q`, and its scale and zero point laid out to broadcast to them."""
+    """Returns the codes of `q`, and its scale and zero point laid out to broadcast to them."""
     return q.values, without_blocks(q.scale, q.shape), without_blocks(q.zero_point, q.shape)
 
 
 def target_operands(to: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """Gives the scale and float zero point of `to`, laid out for a result of `shape`."""
+    """Returns the scale and float zero point of `to`, laid out for a result of `shape`."""
     scale, zero_point = lay_out(to, shape)
     return without_blocks(scale, shape), without_blocks(zero_point, shape)
 
@@ -47,7 +47,7 @@ def check_optional(to: QParams | None) -> None:
 
 
 def result_operands(q: QArray, to: QParams | None, shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """Gives the `target_operands` of `to`, or else those of `q`, whose rank the result has."""
+    """Returns the `target_operands` of `to`, or else those of `q`, whose rank the result has."""
     if to is not None:
         return target_operands(to, shape)
     _, scale, zero_point = operands_of(q)
@@ -55,11 +55,12 @@ def result_operands(q: QArray, to: QParams | None, shape: Shape) -> tuple[jax.Ar
 
 
 def as_result(codes: jax.Array, q: QArray, to: QParams | None) -> QArray:
+    """Returns `codes` as a QArray with the parameters `to`, or by default with those of `q`."""
     return q._replace(values=codes) if to is None else QArray(codes, to)
 
 
 def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
-    """Gives sorted axes from one axis, several, or None for all."""
+    """Returns sorted axes, given one axis, several, or None for all."""
     items = range(ndim) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
     axes = sorted(as_axis("axis", item, ndim) for item in items)
     if len(set(axes)) != len(axes):
@@ -68,4 +69,5 @@ def as_axes(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def to_rank(array: Any, rank: int) -> jax.Array:
+    """Adds leading axes of size 1 until `array` has `rank` axes."""
     return jnp.expand_dims(array, range(rank - array.ndim))

@@ -1,4 +1,4 @@
-"""Exact sums of codes, and the one rounding that makes them a result."""
+"""Exact sums of codes, and the single rounding that turns them into quantized results."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ _MAX_SMALL_DIVISOR = 2**11
 
 
 def sum_codes(codes: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Sums as many of `axes` as the kernel can, from the last one back, and keeps them."""
+    """Sums over as many of `axes` as the kernel can, last first, and keeps them with size 1."""
     taken: list[int] = []
     for axis in reversed(axes):
         count = math.prod(codes.shape[i] for i in (*taken, axis))
@@ -44,11 +44,11 @@ def round_sums(
     divisor: ArrayLike | None,
     rounding: str,
     axes: tuple[int, ...] = (),
-    most: int | None = None,
+    max_divisor: int | None = None,
 ) -> QArray:
-    """Finishes sums of `summands` codes of `q` each, along `axes`.
+    """Adds up `sums` along `axes`, and rounds each total of `summands` codes of `q` to a code.
 
-    A `divisor` makes averages. If it is an array, `most` bounds it.
+    With a `divisor` the results are averages. If it is an array, `max_divisor` bounds it.
     """
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(sums.shape))
     counts = [
@@ -57,7 +57,7 @@ def round_sums(
     ]
     if isinstance(summands, int) and summands * 256**q.values.itemsize <= 256 * MAX_SUMMANDS:
         sums, axes = sums.sum(axes, np.int32, keepdims=True), ()
-    bound, is_raw = most or divisor, to is None and rounding in FLOAT_MODES
+    bound, is_raw = max_divisor or divisor, to is None and rounding in FLOAT_MODES
     if is_raw:  # The scales drop out, and the zero point matters only for counted padding.
         one = jnp.ones((1,) * q.ndim, np.float32)
         any_zero_point = jnp.full(one.shape, max(q.qtype.qmin, 0), np.int32)
@@ -72,11 +72,11 @@ def round_sums(
 
 
 def _small_average(total: jax.Array, divisor: jax.Array, rounding: str) -> jax.Array:
-    """Rounds the float32 `total` over a divisor of at most `_MAX_SMALL_DIVISOR`."""
+    """Returns the rounded float32 `total / divisor`, for a divisor up to `_MAX_SMALL_DIVISOR`."""
     if rounding == "half_even":
         return jnp.round(_quotient(total, divisor.astype(np.float32)))
     # A quotient is on a boundary or 2**-12 away from it, and these steps err by less than 2**-13.
-    nudge = np.float32(2.0**-13 + 0.5 * (rounding == "half_away"))
+    nudge = np.float32(2.0**-13 + (0.5 if rounding == "half_away" else 0.0))
     steps = total * (1 / divisor.astype(np.float32)) + jnp.where(total < 0, -nudge, nudge)
     return steps.astype(np.int32)
 
@@ -119,11 +119,11 @@ def _define_round_sums(
     return to_codes(round_float(steps, rounding), jnp.where(is_raw, 0, zero_point), qtype)
 
 
-def _quotient(above: jax.Array, below: jax.Array) -> jax.Array:
-    """Divides, exactly where the quotient is a multiple of one half and a rounding could tell."""
-    estimate = above * (1 / below)
+def _quotient(numerator: jax.Array, denominator: jax.Array) -> jax.Array:
+    """Divides, exactly at the multiples of 1/2, where an error could change the rounding."""
+    estimate = numerator * (1 / denominator)
     nearest = jnp.round(2 * estimate) / 2
-    return jnp.where(nearest * below == above, nearest, estimate)
+    return jnp.where(nearest * denominator == numerator, nearest, estimate)
 
 
 def _sketch(sums: Any, *others: Any, axes: tuple[int, ...], qtype: QType, **options: Any) -> Any:

@@ -55,7 +55,7 @@ def apply(
 
 
 def through_table(compute: Callable[[QArray, QParams], QArray], q: QArray, to: QParams) -> QArray:
-    """Gives `compute(q, to)`, for a `compute` that works on each element alone."""
+    """Returns the elementwise `compute(q, to)`, from a table if all parameters are per tensor."""
     parameters = (q.scale, q.zero_point, *lay_out(to, q.shape))
     if any(parameter.size != 1 for parameter in parameters):
         return compute(q, to)
@@ -70,7 +70,7 @@ def through_table(compute: Callable[[QArray, QParams], QArray], q: QArray, to: Q
 
 
 def look_up(codes: jax.Array, table: jax.Array) -> jax.Array:
-    """`table` has an entry for each code, in the order of their bits as unsigned numbers."""
+    """Returns each code's entry of `table`, which is indexed by the code's bits as unsigned."""
     if table.shape != (256**codes.dtype.itemsize,):
         raise ValueError(f"a table must have an entry for each code, got shape {table.shape}")
     widths = {codes.dtype.itemsize, table.dtype.itemsize}

@@ -18,7 +18,7 @@ MAX_OPTION = 2**20
 
 
 class Windows(NamedTuple):
-    """A window's options, by the handlers' names. One dimension is a width, with a height of 1."""
+    """The options of a window, named as the handlers name them. A 1-D window has height 1."""
 
     window: tuple[int, ...]
     strides: tuple[int, ...]
@@ -29,12 +29,12 @@ class Windows(NamedTuple):
         return (self.window[axis] - 1) * self.dilation[axis] + 1
 
     def fitting(self, axis: int, size: Any) -> Any:
-        """How many windows fit along an axis of that size."""
+        """Returns how many windows fit along an axis of `size` pixels, once it is padded."""
         padded = size + sum(self.padding[2 * axis : 2 * axis + 2])
         return (padded - self.span(axis)) // self.strides[axis] + 1
 
     def places(self, shape: Shape, rank: int) -> Shape:
-        """The result's shape without its channels, for images with `rank` spatial axes."""
+        """Returns the result's shape less its channels, for images with `rank` spatial axes."""
         counts = (self.fitting(axis, shape[axis - 3]) for axis in range(2 - rank, 2))
         return (*shape[: -rank - 1], *counts)
 
@@ -43,6 +43,7 @@ POINTWISE = Windows((1, 1), (1, 1), (1, 1), (0, 0, 0, 0))
 
 
 def as_sizes(name: str, value: Any, count: int, least: int = 1) -> tuple[int, ...]:
+    """Checks an option that is one integer or `count` of them, and returns `count` integers."""
     items = list(value) if is_sequence(value) else [value] * count
     sizes = tuple(as_int(name, item) for item in items)
     if len(sizes) != count or not all(least <= size <= MAX_OPTION for size in sizes):
@@ -58,7 +59,7 @@ def is_sequence(value: Any) -> bool:
 
 
 def padding_by_axis(padding: Any, count: int) -> list[Any]:
-    """An integer or a pair for each of `count` axes, from padding that has no name."""
+    """Returns an integer or a (before, after) pair for each of `count` axes of explicit padding."""
     items = list(padding) if is_sequence(padding) else [padding] * count
     if len(items) != count:
         raise ValueError(
@@ -80,14 +81,14 @@ def spatial_rank(shape: Shape, window: Any) -> int:
 
 
 def as_windows(sizes: Shape, window: Any, strides: Any, padding: Any, dilation: Any = 1) -> Windows:
-    """Checks the options of windows over images with one or two spatial `sizes`."""
+    """Checks and returns the options of windows over images with one or two spatial `sizes`."""
     count, lead = len(sizes), (1,) * (2 - len(sizes))
     options = {"window": window, "strides": strides, "dilation": dilation}
     window, strides, dilation = (lead + as_sizes(*item, count) for item in options.items())
     windows, sizes = Windows(window, strides, dilation, ()), (*lead, *sizes)
     if isinstance(padding, str):
         is_same = as_choice("padding", padding, ("same", "valid")) == "same"
-        pairs: list[Any] = [_same(windows, i, sizes[i]) if is_same else 0 for i in range(2)]
+        pairs: list[Any] = [_same_padding(windows, i, sizes[i]) if is_same else 0 for i in range(2)]
     else:
         pairs = [0] * len(lead) + padding_by_axis(padding, count)
     windows = windows._replace(padding=sum((as_sizes("padding", p, 2, 0) for p in pairs), ()))
@@ -100,13 +101,13 @@ def as_windows(sizes: Shape, window: Any, strides: Any, padding: Any, dilation: 
     return windows
 
 
-def _same(windows: Windows, axis: int, size: Any) -> tuple[int, int]:
+def _same_padding(windows: Windows, axis: int, size: Any) -> tuple[int, int]:
     total = max(windows.span(axis) - 1 - (size - 1) % windows.strides[axis], 0)
     return total // 2, total - total // 2
 
 
 def pad_images(images: jax.Array, code: jax.Array, windows: Windows) -> jax.Array:
-    """Pads with a code that may differ between images."""
+    """Pads the height and width of `images` with `code`, which may differ between images."""
     if not any(windows.padding):
         return images
     top, bottom, left, right = windows.padding
@@ -116,7 +117,7 @@ def pad_images(images: jax.Array, code: jax.Array, windows: Windows) -> jax.Arra
 
 
 def taps_along(padded: jax.Array, windows: Windows, axis: int, dimension: int) -> list[jax.Array]:
-    """What each tap of the height (axis 0) or the width (axis 1) sees of that `dimension`."""
+    """Returns the slice of `dimension` that each tap of the height (axis 0) or width (1) reads."""
     reach = padded.shape[dimension] - windows.span(axis) + 1
     starts = range(0, windows.span(axis), windows.dilation[axis])
     return [
@@ -126,7 +127,7 @@ def taps_along(padded: jax.Array, windows: Windows, axis: int, dimension: int) -
 
 
 def patches(images: jax.Array, code: jax.Array, windows: Windows) -> jax.Array:
-    """Takes (..., H, W, C) to (..., H', W', window height, window width, C)."""
+    """Extracts the windows of (..., H, W, C) as (..., H', W', window height, window width, C)."""
     padded, height = pad_images(images, code, windows), images.ndim - 3
     lines = jnp.stack(taps_along(padded, windows, 1, height + 1), -2)
     return jnp.stack(taps_along(lines, windows, 0, height), -3)

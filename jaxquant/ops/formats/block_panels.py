@@ -31,11 +31,11 @@ BLOCK_PANELS = "block panels"
 
 
 class ScaleType(NamedTuple):
-    """How the scales of blocks are stored. A quantizer chooses only scales that it holds."""
+    """How the scales of blocks are stored. A quantizer chooses only scales that this type holds."""
 
     dtype: np.dtype
     fraction_bits: int
-    zero_points: tuple[int, int] | None = None  # The range of those that share the scale's bits.
+    zero_points: tuple[int, int] | None = None  # Their range, if they share the scale's bits.
 
 
 FLOAT32_SCALES = ScaleType(np.dtype(np.float32), 23)
@@ -47,28 +47,28 @@ JOINT_SCALES = ScaleType(np.dtype(np.uint16), 5, (-4, 3))
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Matrices:
-    """Packed weights as the kernels read them, with one axis for all of a stack."""
+    """Packed weights as the kernels read them, with the axes of a stack joined into one."""
 
     values: jax.Array  # (matrices, panels, lines, LINE)
     scale: jax.Array  # (matrices, panels, blocks, PANEL_COLUMNS)
-    zero_point: jax.Array | None  # the same
+    zero_point: jax.Array | None  # the shape of `scale`
     bits: int = dataclasses.field(metadata={"static": True})
     depth: int = dataclasses.field(metadata={"static": True})
     columns: int = dataclasses.field(metadata={"static": True})
 
     @property
     def form(self) -> tuple[int, ...]:
-        """Matrices of one form cut rows into the same blocks."""
+        """Returns a key that is equal for matrices that cut rows into the same blocks."""
         return self.bits, self.depth, self.values.shape[-2], self.scale.shape[-2]
 
     def decode(self, choice: Any) -> jax.Array:
-        """The real numbers of the chosen matrices, as (*choice.shape, depth, columns)."""
+        """Dequantizes the chosen matrices, to the shape (*choice.shape, depth, columns)."""
         leaves = (self.values, self.scale, self.zero_point)
         chosen = jax.tree.map(lambda leaf: jnp.asarray(leaf)[choice], leaves)
         return to_reals(*chosen, bits=self.bits)[..., : self.depth, : self.columns]
 
     def decode_columns(self, choice: Any, columns: jax.Array) -> jax.Array:
-        """Those of some columns of one matrix, as (len(columns), depth). It reads no others."""
+        """Dequantizes `columns` of one matrix to (len(columns), depth), and reads no others."""
         panels, places = columns // PANEL_COLUMNS, columns % PANEL_COLUMNS
 
         def pick(leaf: Any) -> jax.Array:
@@ -84,7 +84,7 @@ def stored_bits(qtype: QType) -> int:
 
 
 def code_offset(qtype: QType) -> int:
-    """What is taken from codes and zero points to make them signed."""
+    """Returns what is subtracted from codes and zero points to make them signed."""
     return 0 if qtype.signed else 1 << stored_bits(qtype) - 1
 
 
@@ -93,7 +93,7 @@ def has_zero_points(qtype: QType) -> bool:
 
 
 def order_of(arrangement: Arrangement) -> list[int]:
-    """The transposition that takes the factors to (matrices, depth, columns)."""
+    """Returns the transposition that orders the factors as (matrices, depth, columns)."""
     return sorted(range(len(arrangement)), key=lambda index: ROLES.index(arrangement[index][0]))
 
 
@@ -113,7 +113,7 @@ def to_lines(codes: Any, qtype: QType, xp: Any) -> Any:
 
 
 def to_parameter_panels(parameter: Any, fill: int, xp: Any) -> Any:
-    """From (..., blocks, columns) to (..., panels, blocks, PANEL_COLUMNS)."""
+    """Pads and reshapes (..., blocks, columns) to (..., panels, blocks, PANEL_COLUMNS)."""
     *lead, columns = parameter.shape
     widths = [(0, 0)] * len(lead) + [(0, -columns % PANEL_COLUMNS)]
     padded = xp.pad(parameter, widths, constant_values=fill)
@@ -126,7 +126,7 @@ def from_parameter_panels(panels: Any) -> Any:
 
 
 def from_lines(values: Any, bits: int, xp: Any = jnp) -> Any:
-    """Gives the signed codes with their padding, as (..., depth, columns)."""
+    """Unpacks lines to signed codes with their padding, as (..., depth, columns)."""
     *lead, panels, lines, width = values.shape
     if bits == 4:
         quads = xp.stack([values & 15, values >> 4 & 15], -2) - 8
@@ -138,7 +138,7 @@ def from_lines(values: Any, bits: int, xp: Any = jnp) -> Any:
 
 
 def split_parameters(scale: Any, zero_point: Any) -> tuple[Any, Any]:
-    """Gives a float32 scale and a zero point, or None, however they were stored."""
+    """Returns a float32 scale, and a zero point or None, however the two were stored."""
     if scale.dtype != JOINT_SCALES.dtype:
         return scale.astype(np.float32), zero_point
     word = scale.astype(np.int32)
@@ -146,7 +146,7 @@ def split_parameters(scale: Any, zero_point: Any) -> tuple[Any, Any]:
 
 
 def centred_blocks(values: jax.Array, zero_point: Any, blocks: int, bits: int) -> jax.Array:
-    """Gives codes less their zero points, as (..., blocks, depth of a block, columns)."""
+    """Returns the codes minus their zero points, as (..., blocks, depth of a block, columns)."""
     *lead, depth, columns = (codes := from_lines(values, bits)).shape
     codes = codes.reshape(*lead, blocks, depth // blocks, columns).astype(np.int16)
     if zero_point is None:
@@ -155,7 +155,7 @@ def centred_blocks(values: jax.Array, zero_point: Any, blocks: int, bits: int) -
 
 
 def to_reals(values: jax.Array, scale: jax.Array, zero_point: Any, *, bits: int) -> jax.Array:
-    """Gives float32 with the padding, as (..., depth, columns)."""
+    """Dequantizes panels to float32 with their padding, as (..., depth, columns)."""
     scale, zero_point = split_parameters(scale, zero_point)
     codes = centred_blocks(values, zero_point, scale.shape[-2], bits).astype(np.float32)
     reals = codes * from_parameter_panels(scale)[..., None, :]
@@ -168,7 +168,7 @@ def count_blocks(w: QArray) -> int:
 
 
 def block_leaves(w: QArray, scale_type: ScaleType = FLOAT32_SCALES) -> tuple[Any, ...]:
-    """Packs the codes, scales and zero points of one matrix, whose scales that type holds."""
+    """Packs the codes, scales and zero points of one matrix. `scale_type` must hold its scales."""
     xp = namespace_of(w)
 
     def in_panels(parameter: Any, fill: int) -> Any:
@@ -214,13 +214,13 @@ def _unpack(w: PackedWeights) -> tuple[Any, ...]:
         return xp.moveaxis(factors, range(-len(order), 0), [len(stack) + i for i in order])
 
     # A QArray's blocks divide one axis. Where ours do not, it gets smaller ones.
-    deep = [i for i, (role, _) in enumerate(w.arrangement) if role == DEPTH]
+    depth_axes = [i for i, (role, _) in enumerate(w.arrangement) if role == DEPTH]
     is_by_axis, counts, step = sizes == list(w.shape), sizes.copy(), 1
     if is_by_axis and w.block_size:
-        step = math.gcd(w.block_size, sizes[deep[-1]])
-        counts[deep[-1]] //= step
+        step = math.gcd(w.block_size, sizes[depth_axes[-1]])
+        counts[depth_axes[-1]] //= step
     elif is_by_axis:
-        counts, step = [1 if i in deep else size for i, size in enumerate(sizes)], depth
+        counts, step = [1 if i in depth_axes else size for i, size in enumerate(sizes)], depth
     blocks = np.arange(0, depth, step) // (w.block_size or depth)
 
     def parameter(panels: Any) -> Any:
@@ -252,7 +252,7 @@ def _leaves(w: PackedWeights) -> list[Leaf]:
 
 
 def as_matrices(w: PackedWeights, scale: Any, zero_point: Any, bits: int) -> Matrices:
-    """Joins the axes of a stack, for weights whose parameters lie in panels."""
+    """Returns `w` as Matrices, given its scale and zero point in panels."""
     values, scale, zero_point = jax.tree.map(
         lambda x: jnp.reshape(x, (-1, *x.shape[-3:])), (w.values, scale, zero_point)
     )

@@ -1,4 +1,4 @@
-"""`pack`, which chooses a format, and the weights that the products of codes take."""
+"""`pack`, which chooses a format, and the check of the weights that integer products take."""
 
 from jaxquant._types.arguments import as_choice
 from jaxquant._types.qarray import QArray
@@ -17,7 +17,7 @@ def pack(w: QArray, groups: int = 1, *, format: str | None = None) -> PackedWeig
         groups: The number of groups in the convolution.
         format: "block panels" hold two codes of up to 4 bits in a byte, and any blocks. They are
             the default for such a matrix. For other weights it is "quad panels", which take a byte
-            for each code, and which products of codes read as they lie.
+            for each code, and which integer products read without unpacking.
 
     Example:
         >>> ops.pack(QArray([[1, 2], [3, 4], [5, 6]], QParams(0.5)))
@@ -35,7 +35,7 @@ def pack(w: QArray, groups: int = 1, *, format: str | None = None) -> PackedWeig
 
 
 def as_weights(name: str, w: Weights) -> Weights:
-    """Checks the weights of a product of codes, and unpacks any format that its kernel lacks."""
+    """Checks the weights of an integer product, and unpacks any format that its kernel lacks."""
     if not isinstance(w, PackedWeights):
         check_bytes(name, w)
         return w

@@ -21,7 +21,7 @@ Arrangement = tuple[tuple[str, int], ...]
 
 
 class PackedWeights(Pytree):
-    """What `pack` and `quantize_weights` give in place of weights. A pytree.
+    """The pytree that `pack` and `quantize_weights` return in place of weights.
 
     The layout is the same on every processor, so a checkpoint of it can be used anywhere.
     `shape` is that of the weights, less the axes of a stack, which lead every leaf.
@@ -68,7 +68,7 @@ class PackedWeights(Pytree):
         return f"{name_of(self.qtype)}_{parameters}_per_{self.block_size or 'channel'}"
 
     def unpack(self) -> QArray:
-        """Gives back the weights that were packed."""
+        """Returns the QArray that was packed."""
         check_packed("these weights", self)
         values, scale, zero_point = FORMATS[self.format].unpack(self)
         return QArray._unchecked(
@@ -102,7 +102,7 @@ class Format:
 
     Attributes:
         name: What `pack` takes as `format`, and what stored weights record.
-        pack: Packs a QArray that has so many groups. The packed `values` have four axes.
+        pack: Packs a QArray, given its number of groups. The packed `values` have four axes.
         unpack: Returns the codes, and a scale and a zero point as a QArray holds them.
         leaves: Describes the values, the scale and, if there is one, the zero point.
         check: Raises ValueError if the contents of the leaves are not valid.
@@ -122,6 +122,7 @@ FORMATS: dict[str, Format] = {}
 
 
 def stack_of(w: PackedWeights) -> Shape:
+    """Returns the leading axes of a stack of weights, which are () for one layer."""
     return np.shape(w.values)[:-4]
 
 
@@ -137,24 +138,23 @@ def sizes_of(arrangement: Arrangement) -> tuple[int, ...]:
 
 
 def arrangement_of(w: PackedWeights) -> Arrangement | None:
-    """Returns None for the weights of a grouped convolution, which are no matrices."""
+    """Returns the role and size of each factor of `w.shape`, or None if `w` is grouped or empty."""
+    # The weights of a grouped convolution are not matrices.
     if w.arrangement or w.groups > 1 or 0 in w.shape:
         return w.arrangement
     return *((DEPTH, size) for size in w.shape[:-1]), (COLUMN, w.shape[-1])
 
 
 def check_packed(name: str, w: PackedWeights) -> None:
-    """Checks the invariants, which `jax.tree.map` and its kin can break."""
+    """Checks that the leaves of `w` suit its format, since `jax.tree.map` can change them."""
     if w.format not in FORMATS:
         raise ValueError(f"the format {w.format!r} of {name} needs a newer jaxquant")
     for field, (dtypes, own_shapes) in zip(w._leaves, FORMATS[w.format].leaves(w), strict=False):
         leaf, shapes = getattr(w, field), [stack_of(w) + shape for shape in own_shapes]
-        if (
-            str(came := getattr(leaf, "dtype", type(leaf))) not in dtypes
-            or leaf.shape not in shapes
-        ):
+        found = getattr(leaf, "dtype", type(leaf))
+        if str(found) not in dtypes or leaf.shape not in shapes:
             raise ValueError(
                 f"the {field} of {name} must be {' or '.join(dtypes)} of shape {shapes[-1]}, as "
-                f"`pack` gave it, got {came} of shape {np.shape(leaf)}"
+                f"`pack` gave it, got {found} of shape {np.shape(leaf)}"
             )
     FORMATS[w.format].check(w)

@@ -29,12 +29,12 @@ QUAD_PANELS = "quad panels"
 
 
 def has_panels(shape: Shape, groups: int) -> bool:
-    """Whether weights are packed into panels. The depthwise kernel reads them as they are."""
+    """Returns whether weights are packed into panels. The depthwise kernel reads them unpacked."""
     return groups == 1 or shape[-2] != 1
 
 
 def to_signed(codes: Any) -> Any:
-    """Gives bytes as int8, with 128 taken from unsigned ones."""
+    """Returns 8-bit codes as int8, with 128 subtracted from unsigned ones."""
     return codes if codes.dtype == np.int8 else (codes ^ np.uint8(128)).view(np.int8)
 
 
@@ -46,7 +46,7 @@ def stored_shape(shape: Shape, groups: int) -> Shape:
 
 
 def to_panels(codes: Any, groups: int) -> Any:
-    """Packs bytes whose last axis is the columns, and whose others are the depth."""
+    """Packs 8-bit codes whose last axis is the columns, and whose other axes are the depth."""
     xp, depth, columns = namespace_of(codes), math.prod(codes.shape[:-1]), codes.shape[-1] // groups
     matrix = to_signed(codes).reshape(depth, groups, columns)
     padded = xp.pad(matrix, [(0, -depth % OCTET), (0, 0), (0, -columns % PANEL_COLUMNS)])
@@ -65,7 +65,7 @@ def from_panels(values: Any, depth: int, columns: int) -> Any:
 
 
 def panel_sums(values: jax.Array, columns: int) -> jax.Array:
-    """Gives the stored sum of each column, as (..., groups, columns of a group)."""
+    """Returns the stored sum of each column, as (..., groups, columns of a group)."""
     *lead, groups, panels = values.shape[:-2]
     sums = values[..., -1, :].view(np.int32).reshape(*lead, groups, panels * PANEL_COLUMNS)
     return sums[..., : columns // groups]
@@ -96,10 +96,8 @@ def _unpack(w: PackedWeights) -> tuple[Any, ...]:
 
 
 def _leaves(w: PackedWeights) -> list[Leaf]:
-    dtype, shapes = (
-        "int8" if has_panels(w.shape, w.groups) else w.qtype.dtype.name,
-        [(1,), w.shape[-1:]],
-    )
+    dtype = "int8" if has_panels(w.shape, w.groups) else w.qtype.dtype.name
+    shapes = [(1,), w.shape[-1:]]
     values = Leaf([dtype], [stored_shape(w.shape, w.groups)])
     return [values, Leaf(["float32"], shapes), Leaf(["int32"], shapes)]
 
@@ -114,7 +112,7 @@ def _as_matrices(w: PackedWeights) -> Matrices:
         spread = jnp.broadcast_to(vector, (*stack_of(w), w.shape[-1]))
         return to_parameter_panels(spread[..., None, :], 1, jnp)
 
-    signed = (w.zero_point - 128 * (not w.qtype.signed)).astype(np.int8)
+    signed = (w.zero_point - (0 if w.qtype.signed else 128)).astype(np.int8)
     zero_point = in_panels(signed) if has_zero_points(w.qtype) else None
     return as_matrices(w, in_panels(w.scale), zero_point, 8)
 
