@@ -13,7 +13,7 @@ def by_name(
     """Returns the recipe for each name, and the names that are to stay in float.
 
     Args:
-        noun: What the names stand for, for the error about an override that matches none.
+        noun: What the names stand for, to word the error when an override matches none.
         with_children: Whether an override also applies to the paths below its own.
     """
     recipes = dict.fromkeys(names, dataclasses.replace(recipe, overrides={}))
@@ -34,7 +34,7 @@ def by_name(
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:
-    """Returns the name itself if there is one, and else all that fit it as a pattern."""
+    """Returns `pattern` alone if it is a name, or else the names that match it, ignoring case."""
     if pattern in names:
         return [pattern]
     return [name for name in names if fnmatch.fnmatchcase(name.lower(), pattern.lower())]

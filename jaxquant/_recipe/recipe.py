@@ -15,23 +15,23 @@ from jaxquant.ops.formats.block_panels import BLOCK_MULTIPLE
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(Stored):
-    """How `calibrate` and `quantize_weights` quantize. The default is what LiteRT deploys.
+    """Says how `calibrate` and `quantize_weights` quantize. The default is what LiteRT deploys.
 
     Args:
         activations: The type of each layer's result, or a width: 8 is QASYMM8_SIGNED, and 16 is
             QSYMM16.
         weights: The type of the weights, or the width of a symmetric one: 8 is -127 to 127.
         per_channel: Whether each output channel's weights have their own scale.
-        block_size: For `quantize_weights` alone: a multiple of 32, for a scale per block of so many
-            weights along the contracted axis.
-        method: For activations, one of the methods of `choose_params`.
-        weight_method: The same for weights.
-        percentile: For the method of that name.
+        block_size: How many weights along the contracted axis share a scale: a multiple of 32.
+            Only `quantize_weights` takes it.
+        method: The method of `choose_params` that chooses the ranges of activations.
+        weight_method: The method that chooses the ranges of weights.
+        percentile: The percentile that the method "percentile" uses.
         smoothing: For a normalization or a 16-bit layer: the share, from 0 to 1, of the differences
             between its channels that is moved into the weights of the dense layers after it.
         outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
-        overrides: From a layer's name, a weight's path, or a pattern with `*`, to a dict of the
-            arguments above but `outputs`, or to "float". Later entries win.
+        overrides: Maps a layer's name, a weight's path, or a pattern with `*` to "float", or to a
+            dict of the arguments above other than `outputs`. Later entries win.
 
     Example:
         >>> Recipe(weights=4, overrides={"conv_0": {"weights": 8}, "head*": "float"}).weights

@@ -1,1 +1,1 @@
-"""A function's jaxpr as a list of steps. Nothing here knows of quantization."""
+"""A function's jaxpr as a list of equations. Nothing here knows of quantization."""

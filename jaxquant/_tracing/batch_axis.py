@@ -1,7 +1,7 @@
-"""Follows the batch axis through a function, to find a step that mixes its examples.
+"""Follows the batch axis through a function, to find an equation that mixes its examples.
 
-The function is traced for two and for three examples. A value's batch axis is the one whose size
-differs between the traces, so only the steps that act along an axis need rules of their own.
+The function is traced for two and for three examples. A tensor's batch axis is the one whose size
+differs between the traces, so only the primitives that act along an axis need rules of their own.
 """
 
 import math
@@ -26,9 +26,9 @@ class _Place(NamedTuple):
 
 
 def mixing_equation(two: Program, three: Program) -> str | None:
-    """Describes the first step whose result for one example depends on another.
+    """Describes the first equation whose result for one example depends on another example.
 
-    None if there is no such step, or if the traces have other steps, as a Python loop gives them.
+    Returns None if there is none, or if the traces differ in their equations, as in a Python loop.
     """
     arguments = (program.weights + program.inputs for program in (two, three))
     eqn = _follow(two.eqns, three.eqns, _places(*arguments))
@@ -38,50 +38,51 @@ def mixing_equation(two: Program, three: Program) -> str | None:
     return " at ".join([eqn.name, *lines][:2])
 
 
-def _places(values: Sequence[Var], twins: Sequence[Var]) -> dict[Var, _Place]:
-    axes = zip(values, map(_batch_axis, values, twins), strict=True)
+def _places(tensors: Sequence[Var], larger: Sequence[Var]) -> dict[Var, _Place]:
+    axes = zip(tensors, map(_batch_axis, tensors, larger), strict=True)
     return {var: _Place(axis, 1) for var, axis in axes if axis is not None}
 
 
-def _batch_axis(var: Var, twin: Var) -> int | None:
-    """None unless exactly one axis grows, and in proportion."""
-    sizes = list(zip(var.shape, twin.shape, strict=False))
+def _batch_axis(var: Var, larger: Var) -> int | None:
+    """Returns the only axis that grows from `var` to `larger`, if it grows with the batch."""
+    sizes = list(zip(var.shape, larger.shape, strict=False))
     axes = [axis for axis, (two, three) in enumerate(sizes) if two != three]
     return axes[0] if len(axes) == 1 and 3 * sizes[axes[0]][0] == 2 * sizes[axes[0]][1] else None
 
 
 def _follow(
-    eqns: list[Equation], twins: list[Equation], places: dict[Var, _Place]
+    two: list[Equation], three: list[Equation], places: dict[Var, _Place]
 ) -> Equation | None:
-    if [eqn.name for eqn in eqns] != [twin.name for twin in twins]:
+    """Returns the first equation that mixes examples, and adds each batch axis to `places`."""
+    if [eqn.name for eqn in two] != [eqn.name for eqn in three]:
         return None
-    for eqn, twin in zip(eqns, twins, strict=True):
+    for eqn, larger in zip(two, three, strict=True):
         given = {index: places[var] for index, var in enumerate(eqn.inputs) if var in places}
         if not given:
             continue
         if any(_acts_along(eqn, index, place.axis) for index, place in given.items()):
             return eqn
-        if eqn.name in _BODIES and (inner := _follow_bodies(eqn, twin, given)):
+        if eqn.name in _BODIES and (inner := _follow_bodies(eqn, larger, given)):
             return inner
-        for var, other in zip(eqn.outputs, twin.outputs, strict=True):
+        for var, other in zip(eqn.outputs, larger.outputs, strict=True):
             axis = _batch_axis(var, other)
             if axis is not None and (repeats := _repeats(eqn, given, var, axis)):
                 places[var] = _Place(axis, repeats)
-            elif _is_used(var) and eqn.name not in _BODIES and not _cancels(eqn):
+            elif _is_used(var) and eqn.name not in _BODIES and not _only_stabilizes(eqn):
                 return eqn
     return None
 
 
 def _is_used(var: Var) -> bool:
-    """`jnp.pad` takes the first example to repeat it no times."""
-    moves = ("broadcast_in_dim", "reshape", "tile")
+    """Returns whether `var` is really read: `jnp.pad` repeats the first example zero times."""
+    reshapes = ("broadcast_in_dim", "reshape", "tile")
     return var.size > 0 and any(
-        user is None or user.name not in moves or _is_used(user.output) for user in var.users
+        user is None or user.name not in reshapes or _is_used(user.output) for user in var.users
     )
 
 
 def _acts_along(eqn: Equation, index: int, axis: int) -> bool:
-    """Whether the step mixes along this axis of an operand, and may yet leave its size alone."""
+    """Returns whether `eqn` mixes elements along an operand's axis, even if its size stays."""
     params = eqn.params
     match eqn.name:
         case "cumsum" | "cumprod" | "cummax" | "cummin" | "cumlogsumexp":
@@ -102,7 +103,7 @@ def _acts_along(eqn: Equation, index: int, axis: int) -> bool:
 
 
 def _repeats(eqn: Equation, given: dict[int, _Place], result: Var, axis: int) -> int:
-    """How often the result's batch axis runs through the examples, or 0 if it shuffles them."""
+    """Returns how often the result's axis runs through the examples, or 0 if it shuffles them."""
     (index, place), size = next(iter(given.items())), result.shape[axis]
     shape, repeats = eqn.inputs[index].shape, place.repeats
     if eqn.name == "reshape":
@@ -121,29 +122,27 @@ def _repeats(eqn: Equation, given: dict[int, _Place], result: Var, axis: int) ->
     return repeats if eqn.name in _BODIES or len({p.repeats for p in given.values()}) == 1 else 0
 
 
-def _follow_bodies(eqn: Equation, twin: Equation, given: dict[int, _Place]) -> Equation | None:
-    bodies, others = (_listed(s.params[_BODIES[s.name]]) for s in (eqn, twin))
-    if eqn.params.get("length") != twin.params.get("length"):
-        # It is a loop over the examples, which they can cross only in what it carries along.
+def _follow_bodies(eqn: Equation, larger: Equation, given: dict[int, _Place]) -> Equation | None:
+    """Returns an equation that mixes examples in a loop or a branch, which may be `eqn` itself."""
+    bodies, others = (e.params[_BODIES[e.name]] for e in (eqn, larger))
+    if not isinstance(bodies, tuple):
+        bodies, others = [bodies], [others]
+    if eqn.params.get("length") != larger.params.get("length"):
+        # It is a loop over the examples, so they can mix only through its carry.
         body = bodies[0]
         is_sliced = any(body.in_avals[i].shape != eqn.inputs[i].shape for i in given)
         carries = any(a.shape == v.shape for a, v in zip(body.out_avals, eqn.outputs, strict=True))
         return eqn if is_sliced and carries else None
     for body, other in zip(bodies, others, strict=True):
-        ours, theirs = ([Var(a.shape, a.dtype) for a in b.in_avals] for b in (body, other))
-        if inner := _follow(
-            flatten(body, ours)[0], flatten(other, theirs)[0], _places(ours, theirs)
-        ):
+        of_two, of_three = ([Var(a.shape, a.dtype) for a in b.in_avals] for b in (body, other))
+        eqns, larger_eqns = flatten(body, of_two)[0], flatten(other, of_three)[0]
+        if inner := _follow(eqns, larger_eqns, _places(of_two, of_three)):
             return inner
     return None
 
 
-def _listed(bodies: Any) -> Sequence[Any]:
-    return bodies if isinstance(bodies, tuple) else [bodies]
-
-
-def _cancels(eqn: Equation) -> bool:
-    """Whether it is a maximum that only steadies a softmax, as in `exp(x - x.max())`."""
+def _only_stabilizes(eqn: Equation) -> bool:
+    """Returns whether `eqn` is a maximum that only stabilizes a softmax: `exp(x - x.max())`."""
     if eqn.name != "reduce_max":
         return False
     x, rng = eqn.inputs[0], np.random.default_rng(0)
@@ -151,11 +150,9 @@ def _cancels(eqn: Equation) -> bool:
     for region in regions(x, works_along_rows):
         if eqn in region.eqns and region.result is not eqn.output:
             given = {x: rng.uniform(-1, 1, x.shape)}
-            same = [s.output for s in region.eqns if (s.name, s.inputs, s.params) == repeated]
-            maxima = (
-                dict.fromkeys(same, rng.uniform(-300, 300, eqn.output.shape)) for _ in range(4)
-            )
-            found: Any = [probe(region.result, given | maximum) for maximum in maxima]
+            same = [e.output for e in region.eqns if (e.name, e.inputs, e.params) == repeated]
+            maxima = (rng.uniform(-300, 300, eqn.output.shape) for _ in range(4))
+            found: Any = [probe(region.result, given | dict.fromkeys(same, m)) for m in maxima]
             if found[0] is not None and np.ptp(found[0]) and np.allclose(found, found[0], 0, 1e-9):
                 return True
     return False

@@ -1,4 +1,4 @@
-"""New values, made of those of a traced function, which stays as it is."""
+"""Derives new tensors from those of a traced function, without changing that function."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,21 +14,22 @@ def jaxpr_of(function: Callable[..., Any], operands: Iterable[Var]) -> Any:
 
 
 def derive(function: Callable[..., jax.Array], *operands: Var) -> Var:
+    """Traces `function` on the operands, and returns its result as a new tensor."""
     return inline(jaxpr_of(function, operands), operands)[1][0]
 
 
 def filled(var: Var, number: float) -> Var:
-    """A constant of the shape and the dtype of `var`."""
+    """Returns a constant with the shape and dtype of `var`, filled with `number`."""
     return derive(lambda: jnp.full(var.shape, number, var.dtype))
 
 
 def copy_of(var: Var) -> Var:
-    """The same value, with users of its own."""
+    """Returns a copy of `var`, which has its own list of users."""
     return new_equation(jax.lax.copy_p, {}, [var], [var]).output
 
 
 def replayed(eqns: Iterable[Equation], replacements: dict[Var, Var]) -> dict[Var, Var]:
-    """What the values of these steps become, once some are replaced."""
+    """Rebuilds the equations with some tensors replaced, and maps old tensors to new ones."""
     found = dict(replacements)
     for eqn in sorted(eqns, key=lambda eqn: eqn.index):
         if eqn.output not in found:

@@ -1,4 +1,4 @@
-"""Traces a function for one example, once it is clear that this stands for any batch."""
+"""Traces a function for one example, after checking that this trace stands for any batch."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ def mixing_error(cause: str) -> ValueError:
 
 
 def trace_example(call: Call, is_training: bool = False) -> Example:
-    """Only in training may `fn` draw random numbers for each example."""
+    """Traces `fn` for one example. Only in training may it draw random numbers for each one."""
     check_function(call.fn)
     one, two, keeps_axis = _trace_batches(call) or (trace(call), None, [])
     if not one.results or not all(var.varies and var.size for var in one.results):
@@ -37,7 +37,7 @@ def trace_example(call: Call, is_training: bool = False) -> Example:
 
 
 def _trace_batches(call: Call) -> tuple[Program, Program, list[bool]] | None:
-    """The traces for one and two examples. None if the shapes show no batch on axis 0."""
+    """Returns traces for one and two examples and `keeps_axis`, or None if axis 0 is no batch."""
     has_rows = any(a.shape[:1] == (call.batch,) for a in call._replace(weights=()).arrays)
     for resizes_extras in [True, False] if has_rows else [False]:
         one = trace_if_batched(call, 1, resizes_extras)
@@ -50,8 +50,8 @@ def _trace_batches(call: Call) -> tuple[Program, Program, list[bool]] | None:
         if not any(has_batch):
             continue
         three = trace_if_batched(call, 3, resizes_extras)
-        if three and (eqn := mixing_equation(two, three)):
-            raise mixing_error(f", through the step {eqn}")
+        if three and (culprit := mixing_equation(two, three)):
+            raise mixing_error(f", through the step {culprit}")
         if all(has_batch) and (three or not resizes_extras):
             return one, two, keeps_axis
     return None

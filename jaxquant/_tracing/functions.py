@@ -18,7 +18,7 @@ Function = Callable[..., Any]
 class Program(NamedTuple):
     """A traced function."""
 
-    weights: list[Var]  # the arrays among them, and then `extras`
+    weights: list[Var]  # the arrays among the weights, followed by `extras`
     extras: list[Var]  # the arrays among the further arguments
     inputs: list[Var]
     eqns: list[Equation]
@@ -31,7 +31,7 @@ def is_array(leaf: Any) -> bool:
 
 
 def arrays_of(weights: Any) -> list[Any]:
-    """Other leaves, such as the functions and flags in an Equinox module, are static."""
+    """Returns the array leaves. Others, like an Equinox module's functions, are static."""
     return list(filter(is_array, jax.tree.leaves(weights)))
 
 
@@ -41,7 +41,7 @@ def with_arrays(weights: Any, arrays: Sequence[Any]) -> Any:
 
 
 def as_input(name: str, x: Any) -> Any:
-    """An array, or a pytree of arrays. Nested lists of numbers are one array of floats."""
+    """Converts `x` to a pytree of JAX arrays. Nested lists of numbers become one float array."""
 
     def is_leaf(node: Any) -> bool:
         return isinstance(node, list) and not any(map(is_array, jax.tree.leaves(node)))
@@ -66,7 +66,7 @@ def path_name(path: Sequence[Any]) -> str:
 
 
 class Call(NamedTuple):
-    """`fn(weights, x, *args, **kwargs)`."""
+    """A function and its arguments, for the call `fn(weights, x, *args, **kwargs)`."""
 
     fn: Function
     weights: Any
@@ -75,12 +75,12 @@ class Call(NamedTuple):
 
     @property
     def arrays(self) -> list[Any]:
-        """The values of a program's `weights`."""
+        """Returns the arrays of the weights and further arguments, as in `Program.weights`."""
         return arrays_of((self.weights, self.extras))
 
     @property
     def batch(self) -> int | None:
-        """The size of axis 0, if all arrays of `x` agree on it."""
+        """Returns the size of axis 0 if all arrays of `x` agree on it, or else None."""
         sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(self.x)}
         return sizes.pop()[0] if len(sizes) == 1 and sizes != {()} else None
 
@@ -90,12 +90,12 @@ class Call(NamedTuple):
 
 
 def trace(call: Call, batch: int | None = None, resizes_extras: bool = False) -> Program:
-    """With `batch`, each array of `x` is given that size on axis 0.
+    """Traces the call. With `batch`, each array of `x` is given that size on axis 0.
 
-    With `resizes_extras`, so is each further argument that has the size of `x` there.
+    With `resizes_extras`, so is each further argument whose axis 0 has the same size as in `x`.
     """
 
-    def described(array: Any, is_resized: bool) -> jax.ShapeDtypeStruct:
+    def placeholder(array: Any, is_resized: bool) -> jax.ShapeDtypeStruct:
         aval = jax.typeof(array)
         is_resized &= batch is not None and aval.shape[:1] == (call.batch,)
         shape = (batch, *aval.shape[1:]) if is_resized else aval.shape
@@ -103,9 +103,9 @@ def trace(call: Call, batch: int | None = None, resizes_extras: bool = False) ->
 
     leaves = jax.tree.leaves_with_path(call.weights)
     paths = [path_name(path) for path, leaf in leaves if is_array(leaf)]
-    arrays = [described(a, resizes_extras and i >= len(paths)) for i, a in enumerate(call.arrays)]
+    arrays = [placeholder(a, resizes_extras and i >= len(paths)) for i, a in enumerate(call.arrays)]
     jaxpr, result = jax.make_jaxpr(lambda *given: call.run(*given), return_shape=True)(
-        arrays, jax.tree.map(lambda leaf: described(leaf, True), call.x)
+        arrays, jax.tree.map(lambda leaf: placeholder(leaf, True), call.x)
     )
     arguments = [
         Var(aval.shape, aval.dtype, varies=index >= len(arrays), weight=path)
@@ -118,13 +118,13 @@ def trace(call: Call, batch: int | None = None, resizes_extras: bool = False) ->
 
 
 def trace_if_batched(call: Call, batch: int, resizes_extras: bool) -> Program | None:
-    """None if `x` has no common axis 0, or if `fn` refuses that size on it."""
+    """Traces for a batch size, or returns None if `x` has no common axis 0 or `fn` refuses it."""
     if call.batch is None:
         return None
-    # How JAX, einops, assertions and Flax refuse a shape. Any other error is a fault of `fn`.
+    # JAX, einops, assertions and Flax refuse a shape with these. Any other is a fault of `fn`.
     refusals = (TypeError, ValueError, IndexError, ArithmeticError, AssertionError, RuntimeError)
-    of_flax = getattr(sys.modules.get("flax.errors"), "FlaxError", TypeError)
+    flax_error = getattr(sys.modules.get("flax.errors"), "FlaxError", TypeError)
     try:
         return trace(call, batch, resizes_extras)
-    except (*refusals, of_flax):
+    except (*refusals, flax_error):
         return None

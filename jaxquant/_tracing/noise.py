@@ -1,4 +1,4 @@
-"""What a function draws at random or is handed for each example, and the dropout made of it."""
+"""Finds the noise that a function draws or is given for each example, and its dropouts."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,8 +18,8 @@ from jaxquant._tracing.routine import Routine, operands_of
 DROPOUT, ADDED_NOISE = NOISY_STEPS = "dropout", "added_noise"
 
 
-class _Merged(NamedTuple):
-    """Stands where a primitive does, for the steps of one dropout."""
+class _MergedPrimitive(NamedTuple):
+    """A stand-in for a primitive, which runs all the equations of one dropout."""
 
     name: str
     routine: Routine
@@ -33,7 +33,7 @@ class _Merged(NamedTuple):
 
 
 class _Sources:
-    """Which constants of a program come from a key, and which from the further arguments."""
+    """The constants of a program that come from a random key or from the further arguments."""
 
     def __init__(self, program: Program) -> None:
         self.random: set[Var] = set()
@@ -54,41 +54,42 @@ class _Sources:
 
 
 def draws_for_each_example(one: Program, two: Program) -> bool:
+    """Returns whether the noise changes shape between the traces for one and two examples."""
     return [var.shape for var in _Sources(one).used] != [var.shape for var in _Sources(two).used]
 
 
 def with_noise(call: Call, one: Program, two: Program | None) -> tuple[Program, list[Var]]:
-    """Rewrites `one` so that each dropout is one step, and gives the noise that it now reads.
+    """Rewrites `one` so that each dropout is one equation, and returns it with the noise it reads.
 
-    Such noise varies, and its `value` holds what `fn` draws for each example of the real batch.
-    `two` is the trace for two examples, if `fn` takes a batch.
+    That noise is marked as varying, and its `value` holds what `fn` draws for each example of the
+    real batch. `two` is the trace for two examples, if `fn` takes a batch.
     """
-    sources, of_examples = _Sources(one), []
-    noise = {v: v for v in sources.random & sources.extra}  # to what it was drawn as
+    sources, per_example = _Sources(one), []
+    noise = {v: v for v in sources.random & sources.extra}  # maps to the tensor as it was drawn
     if two is not None and draws_for_each_example(one, two):
         whole = trace(call)
         values = dict(zip(whole.weights, map(jnp.asarray, call.arrays), strict=True))
-        doubles, drawn = _Sources(two).used, _Sources(whole).used
-        for (eqn, index), double, real in zip(sources.uses, doubles, drawn, strict=True):
-            if (var := eqn.inputs[index]).shape != double.shape:
-                axis = int(np.not_equal(var.shape, double.shape).argmax())
+        used_by_two, drawn = _Sources(two).used, _Sources(whole).used
+        for (eqn, index), of_two, real in zip(sources.uses, used_by_two, drawn, strict=True):
+            if (var := eqn.inputs[index]).shape != of_two.shape:
+                axis = int(np.not_equal(var.shape, of_two.shape).argmax())
                 shape = (*var.shape[:axis], call.batch, *var.shape[axis:])
                 value = jnp.moveaxis(evaluate(real, values).reshape(shape), axis, 0)
                 value = with_rows_like(value, jax.tree.leaves(call.x)[0])
                 eqn.inputs[index] = new = Var(var.shape, var.dtype, value, True, users=[eqn])
                 noise[new] = var
-                of_examples.append(new)
+                per_example.append(new)
 
     replaced: dict[Equation, Equation | None] = {}
     for eqn in one.eqns:
         if group := _dropout(eqn, noise, sources):
             replaced |= dict.fromkeys(group) | {group[-1]: _merged(group, noise)}
     eqns = filter(None, (replaced.get(eqn, eqn) for eqn in one.eqns))
-    return one._replace(eqns=list(eqns)), of_examples
+    return one._replace(eqns=list(eqns)), per_example
 
 
 def _dropout(eqn: Equation, noise: dict[Var, Var], sources: _Sources) -> list[Equation]:
-    """The step, if it masks or disturbs one value, with the gain that makes up for that."""
+    """Returns `eqn` and any rescaling if it applies noise to one tensor, or else an empty list."""
     drawn = [noise[var] for var in eqn.inputs if var in noise]
     clean = [var for var in eqn.varying if var not in noise]
     if len(drawn) != 1 or len(clean) != 1 or not clean[0].is_float:
@@ -103,17 +104,18 @@ def _dropout(eqn: Equation, noise: dict[Var, Var], sources: _Sources) -> list[Eq
     rates = [
         number
         for earlier in equations_to(drawn)
-        for number in map(known_number, earlier.inputs * (earlier.name in COMPARISONS))
+        if earlier.name in COMPARISONS
+        for number in map(known_number, earlier.inputs)
         if number is not None
     ]
     before, after = x.source if x.sole_user else None, eqn.output.sole_user
-    if before and _makes_up(before, rates, sources):
+    if before and _is_rescaling(before, rates, sources):
         return [before, eqn]
-    return [eqn, after] if after and _makes_up(after, rates, sources) else [eqn]
+    return [eqn, after] if after and _is_rescaling(after, rates, sources) else [eqn]
 
 
-def _makes_up(eqn: Equation, rates: Sequence[float], sources: _Sources) -> bool:
-    """Whether it divides by the share that a mask keeps, and so is no gain of the model's own."""
+def _is_rescaling(eqn: Equation, rates: Sequence[float], sources: _Sources) -> bool:
+    """Returns whether `eqn` divides by a mask's keep rate, and so is not the model's own gain."""
     if eqn.name not in ("mul", "div") or not is_affine(eqn):
         return False
     (constant,) = (var for var in eqn.inputs if not var.varies)
@@ -126,12 +128,11 @@ def _makes_up(eqn: Equation, rates: Sequence[float], sources: _Sources) -> bool:
 
 
 def _merged(eqns: list[Equation], noise: dict[Var, Var]) -> Equation:
-    """One step, whose first operand is the value that the noise acts on."""
+    """Merges equations into one, whose first operand is the tensor that the noise acts on."""
     inputs = sorted(operands_of(eqns), key=lambda var: not var.varies or var in noise)
     name, last = ADDED_NOISE if eqns[0].name in ("add", "sub") else DROPOUT, eqns[-1]
-    merged = Equation(
-        last.index, _Merged(name, Routine(inputs, last.outputs)), {}, inputs, last.outputs
-    )
+    primitive = _MergedPrimitive(name, Routine(inputs, last.outputs))
+    merged = Equation(last.index, primitive, {}, inputs, last.outputs)
     last.output.source = merged
     for var in inputs:
         var.users = [merged if user in eqns else user for user in var.users]
@@ -139,7 +140,7 @@ def _merged(eqns: list[Equation], noise: dict[Var, Var]) -> Equation:
 
 
 def greatest_gain(eqn: Equation, read: Callable[[Var], jax.Array]) -> jax.Array:
-    """The greatest factor by which a dropout multiplies an element, or 1 if that is more."""
+    """Returns the greatest factor by which a dropout multiplies an element, and at least 1."""
     x, *others = eqn.inputs
 
     def factor(*operands: jax.Array) -> jax.Array:

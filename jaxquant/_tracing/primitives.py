@@ -1,4 +1,4 @@
-"""The families of JAX's primitives."""
+"""The families of JAX's primitives, and what an equation does to the axes of its operand."""
 
 from jaxquant._tracing.program import Equation, Var
 
@@ -20,17 +20,17 @@ CAST = "convert_element_type"
 
 
 def long_axes(var: Var) -> list[int]:
-    """The axes whose size is not 1."""
+    """Returns the axes whose size is not 1."""
     return [axis for axis, size in enumerate(var.shape) if size != 1]
 
 
 def transposes_too(eqn: Equation) -> bool:
-    """Whether it is a reshape that first transposes its operand."""
+    """Returns whether `eqn` is a reshape that first transposes its operand."""
     return eqn.name == "reshape" and eqn.params["dimensions"] is not None
 
 
 def is_reshape(eqn: Equation) -> bool:
-    """Whether it keeps the numbers and their order."""
+    """Returns whether `eqn` is a reshape, copy or cast to floats that keeps the elements' order."""
     return (
         eqn.name in {*RESHAPES, *COPIES, *SHARDINGS, CAST}
         and len(eqn.inputs) == 1
@@ -41,14 +41,17 @@ def is_reshape(eqn: Equation) -> bool:
 
 
 def moved_axes(eqn: Equation) -> dict[int, int] | None:
-    """Where each long axis goes, if the step only moves whole axes."""
+    """Maps each axis longer than 1 to its new position, if `eqn` only rearranges whole axes."""
     if eqn.name == "transpose":
         return {axis: eqn.params["permutation"].index(axis) for axis in long_axes(eqn.inputs[0])}
     return paired_axes(eqn.inputs[0], eqn.output) if is_reshape(eqn) else None
 
 
 def last_moved(var: Var) -> tuple[Var, dict[int, int], list[Equation]]:
-    """Follows `var` while only its axes move: the value, where each long axis went, the steps."""
+    """Follows `var` through the equations that only rearrange whole axes.
+
+    Returns the last tensor, the new position of each axis longer than 1, and those equations.
+    """
     axes, eqns = {axis: axis for axis in long_axes(var)}, []
     while (eqn := var.sole_user) and (moved := moved_axes(eqn)) is not None:
         var, axes = eqn.output, {axis: moved[place] for axis, place in axes.items()}
@@ -57,14 +60,14 @@ def last_moved(var: Var) -> tuple[Var, dict[int, int], list[Equation]]:
 
 
 def paired_axes(before: Var, after: Var) -> dict[int, int] | None:
-    """Which long axis becomes which, if the shapes differ only by axes of size 1."""
+    """Pairs the axes longer than 1 in order, or returns None if their sizes differ."""
     if [n for n in before.shape if n != 1] != [n for n in after.shape if n != 1]:
         return None
     return dict(zip(long_axes(before), long_axes(after), strict=True))
 
 
 def unbroadcast(var: Var) -> Var:
-    """The scalar that `var` repeats, or else `var`."""
+    """Returns the scalar that `var` is a broadcast of, or else `var` itself."""
     inner = var
     while inner.source is not None and inner.source.name in ("broadcast_in_dim", "reshape"):
         inner = inner.source.inputs[0]
@@ -72,7 +75,7 @@ def unbroadcast(var: Var) -> Var:
 
 
 def varying_axes(constant: Var) -> set[int]:
-    """The axes along which `constant` may hold different numbers."""
+    """Returns the axes along which `constant` may hold different numbers."""
     eqn = constant.source
     if unbroadcast(constant).size == 1:
         return set()
@@ -82,7 +85,7 @@ def varying_axes(constant: Var) -> set[int]:
 
 
 def is_affine(eqn: Equation) -> bool:
-    """Whether it scales or shifts one varying value by a constant."""
+    """Returns whether `eqn` scales or shifts one varying tensor by a constant."""
     if eqn.name not in ("add", "sub", "mul", "div", "neg") or not eqn.output.is_float:
         return False
     x, *others = eqn.inputs if eqn.inputs[0].varies or eqn.name == "div" else eqn.inputs[::-1]
@@ -90,13 +93,13 @@ def is_affine(eqn: Equation) -> bool:
 
 
 def works_along_rows(eqn: Equation) -> bool:
-    """Whether a normalization may hold it."""
-    is_move = eqn.name in ("broadcast_in_dim", "transpose") or is_reshape(eqn)
-    return is_move or eqn.name in ELEMENTWISE | REDUCTIONS
+    """Returns whether `eqn` is of a kind that a normalization or a softmax may contain."""
+    rearranges = eqn.name in ("broadcast_in_dim", "transpose") or is_reshape(eqn)
+    return rearranges or eqn.name in ELEMENTWISE | REDUCTIONS
 
 
 def scan_counts(eqn: Equation) -> tuple[int, int]:
-    """Returns how many operands each step of a scan sees whole, and how many it carries along."""
+    """Returns how many operands each step of a scan sees whole, and how many are its carry."""
     if "ft_in" in eqn.params:  # Newer versions of JAX give the groups, and not their counts.
         whole, carries, _ = map(len, eqn.params["ft_in"].unpack())
         return whole, carries

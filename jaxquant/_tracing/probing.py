@@ -1,4 +1,4 @@
-"""Runs a few steps in NumPy, to tell what they compute however they are written."""
+"""Runs a few equations in NumPy, to tell what they compute however they are written."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jaxquant._types.arguments import is_concrete
 
 
 def erf(x: np.ndarray) -> np.ndarray:
-    """NumPy has none. Python's is slow, and is needed only where the result is not yet ±1."""
+    """Computes erf, which NumPy lacks. The slow `math.erf` runs only where it is not yet ±1."""
     result, is_near = np.array(np.sign(x), np.float64), abs(x) < 6
     result[is_near] = list(map(math.erf, np.asarray(x)[is_near]))
     return result
@@ -38,9 +38,7 @@ class _Unknown(Exception):
     pass
 
 
-def _apply(eqn: Equation, *operands: Any) -> Any:
-    if not all(operand is not None and is_concrete(operand) for operand in operands):
-        raise _Unknown
+def _apply_in_numpy(eqn: Equation, *operands: Any) -> Any:
     arrays, params = list(map(np.asarray, operands)), eqn.params
     if eqn.name in _IN_NUMPY and (eqn.name != "div" or eqn.output.is_float):
         return _IN_NUMPY[eqn.name](*arrays)
@@ -61,42 +59,44 @@ def _apply(eqn: Equation, *operands: Any) -> Any:
     raise _Unknown
 
 
-def probe(result: Var, values: dict[Var, Any]) -> np.ndarray | None:
-    """None if it depends on a weight, or on a step that this module does not know.
-
-    What is computed on the way is added to `values`.
-    """
-    try:
-        with np.errstate(all="ignore"):
-            found = evaluate(result, values, _apply)
-    except _Unknown:
-        return None
-    return np.asarray(found, np.float64) if found is not None and is_concrete(found) else None
-
-
-def at_once(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Runs JAX code now, on the CPU, whatever is being traced or lowered."""
-    with jax.core.eval_context(), jax.default_device("cpu"):
-        return function(*arguments, **options)
-
-
-def known_array(var: Var, given: dict[Var, Any] | None = None) -> np.ndarray | None:
-    """As `probe`, but any step will do, and JAX computes it in the function's own precision."""
-
-    def apply(eqn: Equation, *operands: Any) -> Any:
+def _evaluate_if_known(result: Var, values: dict[Var, Any], apply: Callable[..., Any]) -> Any:
+    def checked(eqn: Equation, *operands: Any) -> Any:
         if not all(operand is not None and is_concrete(operand) for operand in operands):
             raise _Unknown
-        return at_once(bind, eqn, *operands)
+        return apply(eqn, *operands)
 
     try:
-        found = evaluate(var, dict(given or {}), apply) if given or var.weight is None else None
+        found = evaluate(result, values, checked)
     except _Unknown:
         return None
     return np.asarray(found) if found is not None and is_concrete(found) else None
 
 
+def probe(result: Var, values: dict[Var, Any]) -> np.ndarray | None:
+    """Computes `result` in NumPy from `values`, to which it adds the tensors on the way.
+
+    Returns None if `result` depends on a weight, or on a primitive that this module does not know.
+    """
+    with np.errstate(all="ignore"):
+        found = _evaluate_if_known(result, values, _apply_in_numpy)
+    return None if found is None else np.asarray(found, np.float64)
+
+
+def at_once(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Runs JAX code eagerly on the CPU, even while something is being traced or lowered."""
+    with jax.core.eval_context(), jax.default_device("cpu"):
+        return function(*arguments, **options)
+
+
+def known_array(var: Var, given: dict[Var, Any] | None = None) -> np.ndarray | None:
+    """Computes `var` like `probe`, but in JAX: with any primitive, in the function's precision."""
+    if not given and var.weight is not None:
+        return None
+    return _evaluate_if_known(var, dict(given or {}), lambda *args: at_once(bind, *args))
+
+
 def known_number(var: Var) -> float | None:
-    """The one number that `var` holds everywhere, whatever the weights and the input."""
+    """Returns the one number that fills `var` whatever the weights and the input, or else None."""
     scalar = unbroadcast(var)
     if scalar.size != 1 or scalar.varies or (found := probe(scalar, {})) is None:
         return None
@@ -104,7 +104,7 @@ def known_number(var: Var) -> float | None:
 
 
 def divides_by(eqn: Equation | None, total: Var, count: int) -> bool:
-    """Whether the step makes a mean of `total`, which is a sum of `count` elements."""
+    """Returns whether `eqn` turns `total`, a sum of `count` elements, into their mean."""
     if eqn is None or eqn.name not in ("div", "mul") or eqn.output.shape != total.shape:
         return False
     other = eqn.inputs[1] if eqn.name == "div" or eqn.inputs[0] is total else eqn.inputs[0]

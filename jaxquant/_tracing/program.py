@@ -1,4 +1,4 @@
-"""A jaxpr as one flat list of steps, with its calls inlined."""
+"""A jaxpr as one flat list of `Equation`s, with its calls inlined."""
 
 import dataclasses
 import itertools
@@ -16,17 +16,17 @@ from jaxquant._types.qparams import Shape
 PLAIN_CALLS = {"jit", "pjit", "closed_call"}
 # These differ from plain calls only under differentiation.
 _CALLS = PLAIN_CALLS | {"custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2"}
-_indices = itertools.count()  # so that a step comes after its sources, whichever trace has them
+_indices = itertools.count()  # so an equation comes after its sources, even across traces
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Var:
-    """A value of the traced function."""
+    """A tensor of the traced function, linked to the equations that compute and read it."""
 
     shape: Shape
     dtype: Any
     value: Any = None  # of a literal, of an array that the function closes over, or of noise
-    varies: bool = False  # with the function's input
+    varies: bool = False  # whether it depends on the function's input
     weight: str | None = None  # the path of the first weight that it depends on
     source: "Equation | None" = None
     users: list["Equation | None"] = dataclasses.field(default_factory=list)  # None is the caller
@@ -50,14 +50,14 @@ class Var:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Equation:
-    """One equation of the jaxpr."""
+    """Our copy of a jaxpr's equation, on `Var`s. It is called `eqn`, and JAX's `jaxpr_eqn`."""
 
     index: int
     primitive: Any
     params: dict[str, Any]
     inputs: list[Var]
     outputs: list[Var]
-    origins: tuple[Any, ...] = ()  # where the source has it, and then each call around it
+    origins: tuple[Any, ...] = ()  # its place in the source code, then that of each enclosing call
 
     @property
     def name(self) -> str:
@@ -75,7 +75,7 @@ class Equation:
 def new_equation(
     primitive: Any, params: Any, inputs: list[Var], results: Iterable[Any], origins: Any = ()
 ) -> Equation:
-    """`results` have the shapes and dtypes of its outputs. Its inputs do not learn of it."""
+    """Returns an equation with outputs like `results`. It is not added to its inputs' `users`."""
     eqn = Equation(next(_indices), primitive, params, inputs, [], origins)
     weight = next((var.weight for var in inputs if var.weight is not None), None)
     eqn.outputs = [Var(y.shape, y.dtype, None, bool(eqn.varying), weight, eqn) for y in results]
@@ -83,7 +83,7 @@ def new_equation(
 
 
 def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Equation], list[Var]]:
-    """The steps that the results need, and those results."""
+    """Returns the equations that a jaxpr's results need, and those results. Fills in `users`."""
     _, results = inline(closed, arguments)
     needed = equations_to(results)
     for eqn in needed:
@@ -97,7 +97,7 @@ def flatten(closed: Any, arguments: Sequence[Var]) -> tuple[list[Equation], list
 def inline(
     jaxpr: Any, arguments: Sequence[Var], names: set[str] = _CALLS
 ) -> tuple[list[Equation], list[Var]]:
-    """All steps, with those of the calls that have these names, and the results."""
+    """Returns all equations of a jaxpr and its results, inlining the calls that `names` lists."""
     eqns: list[Equation] = []
 
     def visit(closed: Any, arguments: Sequence[Var], calls: Any = ()) -> list[Var]:
@@ -112,18 +112,16 @@ def inline(
                 return Var(aval.shape, aval.dtype, np.asarray(atom.val, aval.dtype))
             return found[atom]
 
-        for equation in jaxpr.eqns:
-            inputs, origins = list(map(read, equation.invars)), (equation.source_info, *calls)
-            if equation.primitive.name in names:
-                inner = equation.params.get("call_jaxpr") or equation.params["jaxpr"]
-                outputs = visit(inner, inputs, origins)
+        for jaxpr_eqn in jaxpr.eqns:
+            primitive, params = jaxpr_eqn.primitive, jaxpr_eqn.params
+            inputs, origins = list(map(read, jaxpr_eqn.invars)), (jaxpr_eqn.source_info, *calls)
+            if primitive.name in names:
+                outputs = visit(params.get("call_jaxpr") or params["jaxpr"], inputs, origins)
             else:
-                avals = [atom.aval for atom in equation.outvars]
-                eqns.append(
-                    new_equation(equation.primitive, equation.params, inputs, avals, origins)
-                )
+                avals = [atom.aval for atom in jaxpr_eqn.outvars]
+                eqns.append(new_equation(primitive, params, inputs, avals, origins))
                 outputs = eqns[-1].outputs
-            found.update(zip(equation.outvars, outputs, strict=True))
+            found.update(zip(jaxpr_eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 
     return eqns, visit(jaxpr, arguments)
@@ -132,7 +130,7 @@ def inline(
 def equations_to(
     results: Iterable[Var], is_given: Callable[[Var], bool] = lambda _: False
 ) -> list[Equation]:
-    """The steps that lead to `results` from what is given, in their order."""
+    """Returns, in order, the equations that compute `results` from the tensors that are given."""
     found: set[Equation] = set()
     pending = list(results)
     while pending:
@@ -150,7 +148,7 @@ def bind(eqn: Equation, *operands: Any) -> Any:
 def evaluate(
     result: Var, values: MutableMapping[Var, Any], apply: Callable[..., Any] = bind
 ) -> Any:
-    """The value of `result`. What is computed on the way is added to `values`."""
+    """Computes `result` from `values`, to which it adds the tensors on the way."""
 
     def read(var: Var) -> Any:
         return values.get(var, var.value)

@@ -1,4 +1,4 @@
-"""Sets of steps that lead from one value to one other."""
+"""Finds regions: sets of equations that lead from one tensor to one other."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxquant._tracing.program import Equation, Var
 
 # Bounds the search, which is quadratic. No activation or normalization comes close.
-_MAX_STEPS = 200
+_MAX_EQUATIONS = 200
 
 
 class Region(NamedTuple):
@@ -24,10 +24,14 @@ def regions(
     admits: Callable[[Equation], bool],
     is_aside: Callable[[Var], bool] = lambda _: False,
 ) -> list[Region]:
-    """Those that give only their result, and read only `source` or what is aside. Largest first."""
+    """Returns the regions from `source` whose equations `admits` accepts, the largest first.
+
+    Only a region's result is used outside it. Of the varying tensors outside it, it reads only
+    `source` and those that `is_aside` accepts.
+    """
     needs: dict[Var, frozenset[Equation]] = {source: frozenset()}
     pending = [source]
-    while pending and len(needs) < _MAX_STEPS:
+    while pending and len(needs) < _MAX_EQUATIONS:
         for eqn in filter(None, pending.pop().users):
             read = [var for var in eqn.varying if var in needs or not is_aside(var)]
             if eqn.output not in needs and all(var in needs for var in read) and admits(eqn):

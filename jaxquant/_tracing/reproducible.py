@@ -1,7 +1,7 @@
 """Float arithmetic on weights that gives the same bits in every program.
 
 `simulate` and `convert` fold weights in different programs, where XLA would fuse, regroup and
-constant-fold the steps differently, and the last bit can decide a code.
+constant-fold the equations differently, and the last bit can decide a code.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ _EXACT = {"select_n", "stop_gradient", "copy", "max", "min", "clamp", "neg", "ab
 
 @jax.custom_jvp
 def with_gradient_of(value: jax.Array, surrogate: jax.Array) -> jax.Array:
-    """Gives `value`. Under `jit`, only the derivative of `surrogate` is ever computed."""
+    """Returns `value` with the derivative of `surrogate`, whose value `jit` then skips."""
     return value
 
 
@@ -45,6 +45,7 @@ _sum = Operation(
 
 
 def _rounded_once(function: Any, params: Any, operands: Any, plain: jax.Array) -> jax.Array:
+    """Applies `function` in float64 and rounds the result, with the derivative of `plain`."""
     frozen = [
         jax.lax.broadcast_to_rank(jax.lax.stop_gradient(operand), plain.ndim)
         for operand in operands
@@ -54,7 +55,7 @@ def _rounded_once(function: Any, params: Any, operands: Any, plain: jax.Array) -
 
 
 def bind_reproducibly(eqn: Equation, *operands: Any) -> Any:
-    """`bind`, with each inexact step taken in float64 and rounded once."""
+    """Applies `eqn` like `bind`, but computes inexact arithmetic in float64 and rounds once."""
     plain = bind(eqn, *operands)
     if not all(var.is_float and var.dtype != np.float64 for var in eqn.inputs + eqn.outputs):
         return plain
@@ -68,7 +69,7 @@ def bind_reproducibly(eqn: Equation, *operands: Any) -> Any:
 
 
 def combine(name: str, a: Any, b: Any) -> jax.Array:
-    """`lax.add`, `sub`, `mul` or `div`, of float32 arrays that broadcast."""
+    """Applies `lax.add`, `sub`, `mul` or `div` reproducibly to float32 arrays that broadcast."""
     operands = [
         jax.lax.broadcast_to_rank(jnp.asarray(x, np.float32), max(np.ndim(a), np.ndim(b)))
         for x in (a, b)

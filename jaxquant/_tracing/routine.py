@@ -1,4 +1,4 @@
-"""Routine: some steps of a program, as a function of their own."""
+"""Routine: some equations of a program, as a function of their own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +9,10 @@ from jaxquant._tracing.program import Equation, Var, bind, equations_to, evaluat
 
 
 class Routine:
-    """Equal steps on equal shapes compare equal, so that repeated layers are compiled once.
+    """A function that computes `results` from `inputs` by the equations between them.
 
-    It holds copies of the steps, since the caches of `jit` would otherwise keep all weights alive.
+    Equal equations on equal shapes compare equal, so that repeated layers are compiled once. It
+    holds copies of them, since the caches of `jit` would otherwise keep all weights alive.
     """
 
     def __init__(self, inputs: Sequence[Var], results: Sequence[Var]) -> None:
@@ -26,7 +27,7 @@ class Routine:
         place = {var: index for index, var in enumerate(copies)}.get
         self._key = (
             tuple((var.shape, var.dtype) for var in inputs),
-            tuple((s.primitive, *s.params.items(), *map(place, s.inputs)) for s in eqns),
+            tuple((e.primitive, *e.params.items(), *map(place, e.inputs)) for e in eqns),
             tuple(map(place, results)),
         )
 
@@ -42,7 +43,7 @@ class Routine:
 
 
 def operands_of(eqns: Sequence[Equation]) -> list[Var]:
-    """What the steps read that none of them gives."""
+    """Returns the tensors that the equations read and that none of them computes."""
     inner = {var for eqn in eqns for var in eqn.outputs}
     return list(dict.fromkeys(var for eqn in eqns for var in eqn.inputs if var not in inner))
 
@@ -50,7 +51,7 @@ def operands_of(eqns: Sequence[Equation]) -> list[Var]:
 def call_compiled(function: Callable[[], Any]) -> Any:
     """Calls a function of the arrays that it closes over, as one compiled program.
 
-    Unlike with `jit`, functions that take the same steps on the same shapes share that program.
+    Unlike with `jit`, functions that have the same equations on the same shapes share that program.
     Custom derivatives are dropped.
     """
     jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)()

@@ -1,4 +1,4 @@
-"""Takes views into the steps that hold functions, by building each such step anew."""
+"""Rebuilds control flow equations so that their bodies can take weight views as operands."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,18 +11,20 @@ from jaxquant._tracing.primitives import scan_counts
 from jaxquant._tracing.program import Equation
 from jaxquant._weights.views import WeightView, decoded
 
-# Runs a jaxpr on arrays and views, and gives arrays.
+# Runs a jaxpr on arrays and views, and returns arrays.
 Run = Callable[[Any, Sequence[Any]], list[Any]]
 
 
 def as_written(eqn: Equation, *operands: Any) -> Any:
+    """Applies the equation's own primitive, after decoding any operands that are views."""
     params = eqn.primitive.get_bind_params(eqn.params)
     return eqn.primitive.bind(*map(decoded, operands), **params)
 
 
 def _scan(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
-    params, (first, carried) = eqn.params, scan_counts(eqn)
-    constants, start, xs = operands[:first], operands[first:][:carried], operands[first + carried :]
+    """Rebuilds a scan. A stack of weights is indexed at each time step, and is not decoded."""
+    params, (whole, carried) = eqn.params, scan_counts(eqn)
+    constants, start, xs = operands[:whole], operands[whole:][:carried], operands[whole + carried :]
     stacks = {i: x for i, x in enumerate(xs) if isinstance(x, WeightView) and x.is_stacked(0)}
 
     def body(carry: list[Any], sliced: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
@@ -39,25 +41,25 @@ def _scan(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
 
 
 def _while(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
-    first = eqn.params["cond_nconsts"]
-    second = first + eqn.params["body_nconsts"]
+    cond_end = eqn.params["cond_nconsts"]
+    body_end = cond_end + eqn.params["body_nconsts"]
 
-    def goes_on(carry: list[Any]) -> jax.Array:
-        return run(eqn.params["cond_jaxpr"], [*operands[:first], *carry])[0]
+    def condition(carry: list[Any]) -> jax.Array:
+        return run(eqn.params["cond_jaxpr"], [*operands[:cond_end], *carry])[0]
 
     def body(carry: list[Any]) -> list[Any]:
-        results = run(eqn.params["body_jaxpr"], [*operands[first:second], *carry])
+        results = run(eqn.params["body_jaxpr"], [*operands[cond_end:body_end], *carry])
         if not eqn.params["cond_jaxpr"].out_avals[0].shape:
             return results
-        # Under a `vmap` in the function, each example stops in its own time.
-        going = goes_on(carry)
+        # Under a `vmap` in the function, each example stops after its own number of iterations.
+        running = condition(carry)
         return [
-            jnp.where(jnp.expand_dims(going, range(going.ndim, new.ndim)), new, old)
+            jnp.where(jnp.expand_dims(running, range(running.ndim, new.ndim)), new, old)
             for new, old in zip(results, carry, strict=True)
         ]
 
-    start = list(map(decoded, operands[second:]))
-    return jax.lax.while_loop(lambda carry: jnp.any(goes_on(carry)), body, start)
+    start = list(map(decoded, operands[body_end:]))
+    return jax.lax.while_loop(lambda carry: jnp.any(condition(carry)), body, start)
 
 
 def _cond(run: Run, eqn: Equation, index: Any, *operands: Any) -> Any:
@@ -75,8 +77,8 @@ def _remat(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
     )(*operands)
 
 
-def _with_own_derivative(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
-    """The result takes the kernels. The derivative is the function's own, on decoded weights."""
+def _custom_derivative(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
+    """Runs a call on the kernels, but takes its custom derivative on the decoded weights."""
 
     @jax.custom_jvp
     def call(*given: Any) -> list[Any]:
@@ -84,7 +86,7 @@ def _with_own_derivative(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
 
     @call.defjvp
     def derivative(given: Any, tangents: Any) -> Any:
-        return call(*given), jax.jvp(lambda *own: list(as_written(eqn, *own)), given, tangents)[1]
+        return call(*given), jax.jvp(lambda *xs: list(as_written(eqn, *xs)), given, tangents)[1]
 
     return call(*operands)
 
@@ -94,5 +96,5 @@ CONTROL_FLOW: dict[str, Callable[..., Any]] = {
     "while": _while,
     "cond": _cond,
     **dict.fromkeys(("checkpoint", "remat2"), _remat),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), _with_own_derivative),
+    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), _custom_derivative),
 }

@@ -1,4 +1,4 @@
-"""`dynamic`: a function as it was written, on packed weights."""
+"""`dynamic`, which runs an unchanged function on packed weights."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -14,12 +14,15 @@ from jaxquant._weights.packed_view import view_of
 from jaxquant._weights.views import decoded
 from jaxquant.ops.formats.packed import PackedWeights, check_packed
 
+_COMPUTED = object()  # marks a result that the interpreter computes
+_decode = jax.jit(lambda w: decoded(view_of(w)))
+
 
 def dynamic(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives `fn` for arguments that hold packed weights where it expects arrays.
+    """Returns a version of `fn` that accepts packed weights where `fn` expects arrays.
 
-    A product with such a weight quantizes its rows and takes the kernel of `ops.matmul`. A look-up
-    decodes its rows, and any other use decodes the weight. Like `fn`, the result is not jitted.
+    A product with such a weight quantizes its activations and runs the kernel of `ops.matmul`. A
+    look-up decodes only its rows, and any other use the whole weight. The result is not jitted.
 
     Args:
         fn: Any function that JAX can trace. Its arguments that are not arrays stay as they are.
@@ -40,51 +43,46 @@ def dynamic(fn: Callable[..., Any]) -> Callable[..., Any]:
         paths, structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_stored)
         if not any(isinstance(leaf, PackedWeights) for _, leaf in paths):
             return fn(*args, **kwargs)
-        given, described = {}, {}
+        arguments, placeholders = {}, {}
         for index, (path, leaf) in enumerate(paths):
             if isinstance(leaf, PackedWeights):
                 check_packed(f"the argument {path_name(path[1:])}", leaf)
-                given[index], described[index] = view_of(leaf), _floats_of.eval_shape(leaf)
+                arguments[index], placeholders[index] = view_of(leaf), _decode.eval_shape(leaf)
             elif is_traced(leaf):
-                given[index] = described[index] = leaf
+                arguments[index] = placeholders[index] = leaf
 
         def call(leaves: list[Any]) -> Any:
             args, kwargs = jax.tree.unflatten(structure, leaves)
             return fn(*args, **kwargs)
 
-        return interpret(call, [leaf for _, leaf in paths], described, list(given.values()))
+        return interpret(call, [leaf for _, leaf in paths], placeholders, [*arguments.values()])
 
     return on_packed_weights
 
 
-_floats_of = jax.jit(lambda w: decoded(view_of(w)))
-
-
 def is_traced(leaf: Any) -> bool:
-    is_of_numbers = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
-    return is_of_numbers or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+    """Returns whether a leaf is traced as an array. Any other leaf is static."""
+    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
+    return is_numeric or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
 
 
 def interpret(
     call: Callable[[list[Any]], Any],
     leaves: Sequence[Any],
-    described: dict[int, Any],
-    given: Sequence[Any],
+    placeholders: dict[int, Any],
+    arguments: Sequence[Any],
 ) -> Any:
-    """Traces `call(leaves)` with some leaves as described, and runs it with those as given."""
+    """Traces `call(leaves)` with `placeholders` at their indices, and runs it on `arguments`."""
     results: list[Any] = []
     structure: Any = None
 
     def traced(*arrays: jax.Array) -> list[jax.Array]:
         nonlocal results, structure
-        replaced = dict(enumerate(leaves)) | dict(zip(described, arrays, strict=True))
+        replaced = dict(enumerate(leaves)) | dict(zip(placeholders, arrays, strict=True))
         results, structure = jax.tree.flatten(call(list(replaced.values())))
         computed = [result for result in results if isinstance(result, jax.Array)]
         results = [_COMPUTED if isinstance(result, jax.Array) else result for result in results]
         return computed
 
-    computed = iter(run(jax.make_jaxpr(traced)(*described.values()), given))
+    computed = iter(run(jax.make_jaxpr(traced)(*placeholders.values()), arguments))
     return jax.tree.unflatten(structure, [next(computed) if r is _COMPUTED else r for r in results])
-
-
-_COMPUTED = object()

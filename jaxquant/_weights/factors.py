@@ -10,18 +10,18 @@ from jaxquant.ops.formats.packed import ROLES
 
 
 class Factor(NamedTuple):
-    """An index that counts `size` steps of `stride` among the things of its role."""
+    """One factor of an axis: an index that takes `size` values, which lie `stride` apart."""
 
-    role: str
+    role: str  # what it counts, such as matrices, depths or columns
     size: int
-    stride: int
+    stride: int  # in units of what it counts
 
 
 Axes = tuple[tuple[Factor, ...], ...]
 
 
 def row_major(arrangement: Sequence[tuple[str, int]]) -> list[Factor]:
-    """Each role's factors get the strides of an array of their own."""
+    """Returns the factors, with row-major strides that are counted for each role separately."""
     return [
         Factor(role, size, math.prod(n for other, n in arrangement[i + 1 :] if other == role))
         for i, (role, size) in enumerate(arrangement)
@@ -30,6 +30,10 @@ def row_major(arrangement: Sequence[tuple[str, int]]) -> list[Factor]:
 
 def joined(axes: Iterable[Sequence[Factor]]) -> list[Factor]:
     return list(itertools.chain.from_iterable(axes))
+
+
+def with_role(role: str, factors: Iterable[Factor]) -> list[Factor]:
+    return [factor for factor in factors if factor.role == role]
 
 
 def sizes(factors: Iterable[Factor]) -> Shape:
@@ -41,44 +45,41 @@ def shape_of(axes: Axes) -> Shape:
 
 
 def as_axes(factors: Iterable[Factor], shape: Shape) -> Axes | None:
-    """Deals the factors out to axes of `shape`. None if an axis would end inside a factor."""
-    left: list[Factor] = []  # from the last to the first
+    """Regroups factors into axes of `shape`, or returns None if they do not divide that way."""
+    remaining: list[Factor] = []  # from the last to the first, with contiguous factors merged
     for factor in reversed([factor for factor in factors if factor.size > 1]):
-        if (
-            left
-            and factor.role == left[-1].role
-            and factor.stride == left[-1].stride * left[-1].size
-        ):
-            left[-1] = left[-1]._replace(size=left[-1].size * factor.size)
+        inner = remaining[-1] if remaining else None
+        if inner and factor.role == inner.role and factor.stride == inner.stride * inner.size:
+            remaining[-1] = inner._replace(size=inner.size * factor.size)
         else:
-            left.append(factor)
+            remaining.append(factor)
     axes = []
     for size in shape:
         axis = []
         while size != 1:
-            if not isinstance(size, int) or not left:
+            if not isinstance(size, int) or not remaining:
                 return None
-            role, whole, stride = left.pop()
+            role, whole, stride = remaining.pop()
             part = min(size, whole)
             if max(size, whole) % part:
                 return None
             if part < whole:
-                left.append(Factor(role, whole // part, stride))
+                remaining.append(Factor(role, whole // part, stride))
             axis.append(Factor(role, part, stride * whole // part))
             size //= part
         axes.append(tuple(axis))
-    return None if left else tuple(axes)
+    return None if remaining else tuple(axes)
 
 
 def stored_order(factors: Sequence[Factor]) -> list[int]:
-    """Their indices, in the order in which their things lie in memory."""
+    """Returns the indices of the factors in memory order, from the outermost to the innermost."""
     return sorted(
         range(len(factors)), key=lambda i: (ROLES.index(factors[i].role), -factors[i].stride)
     )
 
 
 def arranged(array: Any, factors: Sequence[Factor], lead: Shape = ()) -> Any:
-    """Takes an array that is in the stored order to one with an axis for each factor."""
+    """Gives an array in memory order one axis for each factor, after leading axes of `lead`."""
     order = stored_order(factors)
     stored = array.reshape((*lead, *(factors[i].size for i in order)))
     places = (len(lead) + order.index(i) for i in range(len(order)))

@@ -1,4 +1,4 @@
-"""Runs a traced function in which views stand for some of the arrays."""
+"""Runs a traced function in which weight views stand for some of the arrays."""
 
 import collections
 from collections.abc import Hashable, Sequence
@@ -14,7 +14,7 @@ from jaxquant.ops._products.block_product import MAX_PRODUCTS
 
 
 def run(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Gives arrays, whichever of the arguments are views."""
+    """Evaluates a jaxpr on arrays and views. Its results are always arrays."""
     avals = [atom.aval for atom in getattr(jaxpr, "jaxpr", jaxpr).invars]
     inputs = [Var(aval.shape, aval.dtype) for aval in avals]
     eqns, results = inline(jaxpr, inputs, PLAIN_CALLS)
@@ -24,27 +24,27 @@ def run(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
     return [decoded(interpreter.read(var)) for var in results]
 
 
-def _identity(var: Var) -> Hashable:
-    """Equal for values that the same moves made of one value, as when each layer casts it."""
+def _sharing_key(var: Var) -> Hashable:
+    """Returns a key that is equal for tensors made from one by the same reshapes or casts."""
     eqn = var.source
     if eqn is None or eqn.name not in VIEW_RULES or len(eqn.inputs + eqn.outputs) != 2:
         return var
-    return eqn.name, repr(eqn.params), _identity(eqn.inputs[0])
+    return eqn.name, repr(eqn.params), _sharing_key(eqn.inputs[0])
 
 
 def _may_run_early(eqn: Equation) -> bool:
-    """Whether it moves a weight, or computes an index."""
+    """Returns whether `eqn` only reshapes, casts or slices a weight, or computes an index."""
     return eqn.name in VIEW_RULES or (eqn.name in ELEMENTWISE and not eqn.output.is_float)
 
 
 class _Interpreter:
     def __init__(self, eqns: Sequence[Equation], values: dict[Var, Any]) -> None:
         self._values, self._done = values, set[Equation]()
-        # The products that have a value as their rows, each with the side of its other operand.
+        # The products that read each tensor or their own cast of it, with the weight's position.
         self._products = collections.defaultdict[Hashable, list[tuple[Equation, int]]](list)
         for eqn in eqns:
-            for side in (0, 1) if eqn.name == "dot_general" else ():
-                self._products[_identity(eqn.inputs[1 - side])].append((eqn, side))
+            for position in (0, 1) if eqn.name == "dot_general" else ():
+                self._products[_sharing_key(eqn.inputs[1 - position])].append((eqn, position))
 
     def read(self, var: Var) -> Any:
         return self._values.get(var, var.value)
@@ -53,7 +53,7 @@ class _Interpreter:
         if eqn in self._done:
             return
         operands, outputs = list(map(self.read, eqn.inputs)), None
-        views = [side for side, operand in enumerate(operands) if isinstance(operand, WeightView)]
+        views = [i for i, operand in enumerate(operands) if isinstance(operand, WeightView)]
         if eqn.name == "dot_general" and len(views) == 1:
             outputs = self._multiply(Product(eqn, operands[views[0]], views[0]))
         elif eqn.name in VIEW_RULES and views == [0]:
@@ -68,18 +68,16 @@ class _Interpreter:
         self._values.update(zip(eqn.outputs, outputs if several else [outputs], strict=True))
 
     def _multiply(self, first: Product) -> Any:
-        """Later products of the same rows are computed now, in the same call."""
+        """Computes a product and later ones of the same rows in one call, if a kernel fits."""
         if (form := first.view.kernel_form(first)) is None:
             return None
-        rows, group = first.eqn.inputs[1 - first.side], [first]
-        for eqn, side in self._products[_identity(rows)]:
+        rows, group = first.eqn.inputs[1 - first.position], [first]
+        for eqn, position in self._products[_sharing_key(rows)]:
             if eqn is first.eqn or eqn in self._done or len(group) == MAX_PRODUCTS:
                 continue
-            view = self._read_early(eqn.inputs[side])
-            if (
-                isinstance(view, WeightView)
-                and view.kernel_form(other := Product(eqn, view, side)) == form
-            ):
+            view = self._read_early(eqn.inputs[position])
+            other = Product(eqn, view, position)
+            if isinstance(view, WeightView) and view.kernel_form(other) == form:
                 group.append(other)
         result, *others = multiply(self.read(rows), group)
         for product, output in zip(group[1:], others, strict=True):
@@ -87,6 +85,7 @@ class _Interpreter:
         return result
 
     def _read_early(self, var: Var) -> Any:
+        """Computes `var` ahead of its turn, or returns None if an equation may not run early."""
         pending = equations_to([var], self._values.__contains__)
         if not all(map(_may_run_early, pending)):
             return None

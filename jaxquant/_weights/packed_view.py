@@ -1,4 +1,4 @@
-"""The view of packed weights, whose products take the kernel."""
+"""The view of packed weights, whose products run on the kernel."""
 
 import dataclasses
 import math
@@ -18,6 +18,7 @@ from jaxquant._weights.factors import (
     row_major,
     sizes,
     stored_order,
+    with_role,
 )
 from jaxquant._weights.views import STATIC, Product, WeightView
 from jaxquant.ops._products.block_product import ROW_TYPE, Multiplier, block_products
@@ -36,7 +37,7 @@ from jaxquant.ops.formats.packed import (
 
 
 def view_of(w: PackedWeights) -> "PackedView | jax.Array":
-    """Returns floats for weights that no kernel takes, such as those too deep for an int32 sum."""
+    """Returns a view of `w`, or floats if no kernel takes it, as when int32 sums could overflow."""
     arrangement, as_matrices = arrangement_of(w), FORMATS[w.format].as_matrices
     depth = w.block_size or sizes_of(arrangement or ())[1]
     if not (arrangement and as_matrices) or depth > max_depth(ROW_TYPE, w.qtype):
@@ -48,16 +49,12 @@ def view_of(w: PackedWeights) -> "PackedView | jax.Array":
     return PackedView(axes, (), matrices, np.arange(len(matrices.values)), w.float_dtype)
 
 
-def _with_role(role: str, factors: Sequence[Factor]) -> list[Factor]:
-    return [factor for factor in factors if factor.role == role]
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PackedView(WeightView):
     matrices: Matrices
-    # The numbers of the matrices that are left, which the stack's factors index. So a layer of a
-    # stack is a number that the kernel reads, where a slice would be a copy.
+    # The indices of the matrices still in view, laid out by the stack's factors. So the kernel
+    # finds a layer of a stack by its index, where a slice would be a copy.
     choice: Any
     dtype: str = dataclasses.field(metadata=STATIC)
 
@@ -70,51 +67,49 @@ class PackedView(WeightView):
 
     def take(self, axis: int, indices: Any) -> Self:
         others = self.axes[:axis] + self.axes[axis + 1 :]
-        kept = _with_role(STACK, joined(others))
+        kept = with_role(STACK, joined(others))
         table = arranged(self.choice, [*self.axes[axis], *kept]).reshape(self.shape[axis], -1)
         if isinstance(table, np.ndarray) and isinstance(indices, np.ndarray):
             choice: Any = table[indices]
         elif isinstance(table, np.ndarray) and np.array_equal(table[:, 0], range(table.size)):
-            choice = indices  # The commonest case takes no step of its own.
+            choice = indices  # The commonest case needs no gather.
         else:
             choice = jnp.asarray(table).at[indices].get(mode="clip", wrap_negative_indices=False)
         fresh = row_major([(STACK, size) for size in (*indices.shape, *sizes(kept))])
         renamed = dict(zip(kept, fresh[indices.ndim :], strict=True))
-        axes = [tuple(renamed.get(factor, factor) for factor in own) for own in others]
-        axes[axis:axis] = [(factor,) * (factor.size != 1) for factor in fresh[: indices.ndim]]
+        axes = [tuple(renamed.get(factor, factor) for factor in factors) for factors in others]
+        axes[axis:axis] = [() if new.size == 1 else (new,) for new in fresh[: indices.ndim]]
         return dataclasses.replace(self, axes=tuple(axes), choice=choice.ravel())
 
     def look_up(self, axis: int, indices: jax.Array) -> jax.Array | None:
         others = joined(self.axes[:axis] + self.axes[axis + 1 :])
-        is_in_order = as_axes(self.axes[axis], self.shape[axis : axis + 1]) == (
-            (Factor(COLUMN, self.matrices.columns, 1),),
-        )
+        all_columns = (Factor(COLUMN, self.matrices.columns, 1),)
+        is_in_order = as_axes(self.axes[axis], self.shape[axis : axis + 1]) == (all_columns,)
         if not is_in_order or any(factor.role != DEPTH for factor in others):
             return None
-        rows = arranged(
-            self.matrices.decode_columns(self.choice[0], indices.ravel()), others, indices.shape
-        )
+        columns = self.matrices.decode_columns(self.choice[0], indices.ravel())
+        rows = arranged(columns, others, indices.shape)
         shape = (*indices.shape, *self.shape[:axis], *self.shape[axis + 1 :])
         return self.cast(rows.reshape(shape).astype(self.dtype))
 
     def kernel_form(self, product: Product) -> Hashable | None:
         batch, free, contracted = product.factors
-        rows, result = product.eqn.inputs[1 - product.side], product.eqn.output
+        rows, result = product.eqn.inputs[1 - product.position], product.eqn.output
         fits = (
-            batch == _with_role(STACK, batch)
-            and contracted == _with_role(DEPTH, contracted)
-            and not _with_role(DEPTH, free)
+            batch == with_role(STACK, batch)
+            and contracted == with_role(DEPTH, contracted)
+            and not with_role(DEPTH, free)
             and {rows.dtype, result.dtype} <= set(FLOAT_DTYPES)
         )
-        row_axes, stack = product.axes_of(1 - product.side), sizes(_free_stack(product))
+        row_axes, stack = product.axes_of(1 - product.position), sizes(_free_stack(product))
         form = self.matrices.form, tuple(contracted), row_axes, stack, result.dtype
         return form if fits else None
 
 
 def multiply(x: jax.Array, products: Sequence[Product]) -> list[jax.Array]:
-    """Serves products of packed views that have one `kernel_form`."""
+    """Computes in one kernel call the products of `x` with views that share a `kernel_form`."""
     first = products[0]
-    (batch, free, contracted), depth = first.axes_of(1 - first.side), first.factors[2]
+    (batch, free, contracted), depth = first.axes_of(1 - first.position), first.factors[2]
     stack = sizes(_free_stack(first))
     lead = tuple(x.shape[axis] for axis in (*batch, *free))
     rows = x.transpose((*batch, *free, *contracted)).reshape((*lead, *sizes(depth)))
@@ -124,14 +119,14 @@ def multiply(x: jax.Array, products: Sequence[Product]) -> list[jax.Array]:
     multipliers = [_multiplier(product, choice_shape) for product in products]
     results = block_products(rows, multipliers, first.eqn.output.dtype)
     return [
-        _as_dot_gives(product, result, len(batch), len(lead))
+        _as_dot_result(product, result, len(batch), len(lead))
         for product, result in zip(products, results, strict=True)
     ]
 
 
 def _free_stack(product: Product) -> list[Factor]:
-    """The factors that count matrices which all take the same rows, in their stored order."""
-    stack = _with_role(STACK, product.factors[1])
+    """Returns, in memory order, the stack factors whose matrices all multiply the same rows."""
+    stack = with_role(STACK, product.factors[1])
     return [stack[i] for i in stored_order(stack)]
 
 
@@ -142,9 +137,10 @@ def _multiplier(product: Product, choice_shape: tuple[int, ...]) -> Multiplier:
     return Multiplier(view.matrices, choice.reshape(choice_shape))
 
 
-def _as_dot_gives(product: Product, result: jax.Array, batch_rank: int, rank: int) -> jax.Array:
+def _as_dot_result(product: Product, result: jax.Array, batch_rank: int, rank: int) -> jax.Array:
+    """Transposes, reshapes and shards a kernel's result to match that of the `dot_general`."""
     result = arranged(result, product.factors[1], result.shape[:rank])
-    if product.side == 0:
+    if product.position == 0:
         rows = range(batch_rank, rank)
         result = result.transpose((*range(batch_rank), *range(rank, result.ndim), *rows))
     result = result.reshape(product.eqn.output.shape)

@@ -1,4 +1,4 @@
-"""`quantize_weights`: packs the matrices of a function, along the axes that it contracts."""
+"""`quantize_weights`, which packs a function's matrices along the axes that it contracts."""
 
 import functools
 import math
@@ -26,13 +26,13 @@ from jaxquant.ops.formats.packed import STACK, Arrangement, PackedWeights, sizes
 def quantize_weights(
     fn: Callable[..., Any], weights: Any, *args: Any, recipe: Recipe | None = None
 ) -> Any:
-    """Gives `weights` with PackedWeights in place of its matrices and tables, for `dynamic(fn)`.
+    """Returns `weights` with PackedWeights in place of its matrices and tables, for `dynamic(fn)`.
 
     Args:
         fn: A function of `(weights, *args)`. It is only traced.
-        weights: Any pytree. What `fn` neither multiplies by nor looks rows up in stays as it is.
-        *args: Examples of the other arguments. Only the shapes and dtypes of arrays count.
-        recipe: Its `weights`, `block_size`, `per_channel`, `weight_method` and `percentile` count.
+        weights: Any pytree. Leaves that `fn` uses in no product or look-up stay as they are.
+        *args: Examples of the other arguments. Only the shapes and dtypes of arrays matter.
+        recipe: Its `weights`, `block_size`, `per_channel`, `weight_method` and `percentile` apply.
             The default is 8 bits per channel. Its overrides name paths, such as "layers/0/up".
 
     Example:
@@ -62,29 +62,28 @@ def quantize_weights(
 
 
 def _survey(fn: Callable[..., Any], weights: Any, args: tuple[Any, ...]) -> dict[int, Uses]:
-    """The uses of each array of floats, by its index among the leaves."""
+    """Traces `fn` and returns the uses of each float weight, by its index among the leaves."""
     leaves, structure = jax.tree.flatten((weights, *args), is_leaf=is_stored)
     count = len(jax.tree.leaves(weights, is_leaf=is_stored))
-    described, uses = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}, {}
+    placeholders, uses = {i: leaf for i, leaf in enumerate(leaves) if is_traced(leaf)}, {}
+
+    def call(flat: list[Any]) -> Any:
+        return fn(*jax.tree.unflatten(structure, flat))
 
     def survey(*arrays: jax.Array) -> None:
-        given = dict[int, Any](zip(described, arrays, strict=True))
-        for index, array in given.items():
+        arguments = dict[int, Any](zip(placeholders, arrays, strict=True))
+        for index, array in arguments.items():
             if index < count and jnp.issubdtype(array.dtype, jnp.floating) and array.size > 0:
                 uses[index] = Uses(array.shape, array.dtype)
-                given[index] = uses[index].view()
-        interpret(
-            lambda own: fn(*jax.tree.unflatten(structure, own)),
-            leaves,
-            described,
-            [*given.values()],
-        )
+                arguments[index] = uses[index].view()
+        interpret(call, leaves, placeholders, [*arguments.values()])
 
-    jax.eval_shape(survey, *described.values())
+    jax.eval_shape(survey, *placeholders.values())
     return uses
 
 
 def _pack(name: str, w: Any, arrangement: Arrangement, recipe: Recipe, dtype: str) -> PackedWeights:
+    """Quantizes each matrix that `arrangement` finds in `w`, and packs them in block panels."""
     if isinstance(w, jax.ShapeDtypeStruct):
         raise TypeError(f"weights must hold numbers, got a ShapeDtypeStruct at {name!r}")
     _, depth, columns = sizes_of(arrangement)
@@ -104,12 +103,12 @@ def _pack(name: str, w: Any, arrangement: Arrangement, recipe: Recipe, dtype: st
             raise ValueError(f"weights must be finite in float32, got NaN or infinity at {name!r}")
         parts.append(leaves)
 
-    # Leading axes of whole matrices also lead the leaves, so that `scan` and `vmap` can take them.
+    # Leading stack axes stay the leading axes of the leaves, so `scan` and `vmap` can slice them.
     stack = 0
     while stack < w.ndim - 2 and (w.shape[stack] == 1 or arrangement[0] == (STACK, w.shape[stack])):
-        arrangement, stack = arrangement[w.shape[stack] != 1 :], stack + 1
+        arrangement, stack = (arrangement if w.shape[stack] == 1 else arrangement[1:]), stack + 1
     lead = *w.shape[:stack], len(parts) // math.prod(w.shape[:stack])
-    leaves = jax.tree.map(lambda *own: _stacked(own, lead), *parts)
+    leaves = jax.tree.map(lambda *arrays: _stacked(arrays, lead), *parts)
     static = {"groups": lead[-1], "block_size": block_size, "float_dtype": dtype}
     return PackedWeights._of(
         BLOCK_PANELS, leaves, qtype, w.shape[stack:], arrangement=arrangement, **static
@@ -118,7 +117,7 @@ def _pack(name: str, w: Any, arrangement: Arrangement, recipe: Recipe, dtype: st
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _pack_matrix(w: jax.Array, recipe: Recipe, block_size: int | None) -> tuple[Any, jax.Array]:
-    """Returns the leaves of block panels, and whether all of `w` was finite."""
+    """Returns the leaves of a matrix in block panels, and whether all of `w` is finite."""
     codes = quantize_matrix(w := w.astype(np.float32), recipe, block_size)
     return block_leaves(codes, types_of(recipe)[1]), jnp.isfinite(w).all()
 

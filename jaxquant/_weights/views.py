@@ -1,4 +1,4 @@
-"""What stands for a weight while a function runs, for as long as steps only move it about."""
+"""Views, which stand for a weight as long as a function only reshapes, casts or slices it."""
 
 import abc
 import dataclasses
@@ -17,7 +17,7 @@ STATIC = {"static": True}
 @dataclasses.dataclass(frozen=True)
 class WeightView(abc.ABC):
     axes: Axes = dataclasses.field(metadata=STATIC)
-    # The steps that changed its type, and that its floats must go through.
+    # The equations that changed its type, which are applied to its floats when it is decoded.
     casts: tuple[Equation, ...] = dataclasses.field(metadata=STATIC)
 
     @property
@@ -38,42 +38,42 @@ class WeightView(abc.ABC):
 
     @abc.abstractmethod
     def decode(self) -> jax.Array:
-        """Its floats."""
+        """Returns the floats that the view stands for."""
 
     @abc.abstractmethod
     def is_stacked(self, axis: int) -> bool:
-        """Whether each index on this axis has whole matrices."""
+        """Returns whether each index on this axis selects whole matrices."""
 
     @abc.abstractmethod
     def take(self, axis: int, indices: Any) -> Self:
-        """Puts the axes of `indices`, which are in range, in the place of a stacked axis."""
+        """Indexes a stacked axis, which the axes of `indices` replace. They must be in range."""
 
     @abc.abstractmethod
     def look_up(self, axis: int, indices: jax.Array) -> jax.Array | None:
-        """The floats at `indices`, whose axes come first. None if that would decode them all."""
+        """Returns the floats at `indices`, their axes first, or None if all must be decoded."""
 
     @abc.abstractmethod
     def kernel_form(self, product: "Product") -> Hashable | None:
-        """Equal for products of the same rows that one call can serve. None if none can."""
+        """Returns None if no kernel fits. Products of the same rows and form can share a call."""
 
 
 class Product(NamedTuple):
-    """A `dot_general` of rows and a view."""
+    """A `dot_general` of a view and a tensor of activations, which are called its rows."""
 
     eqn: Equation
     view: WeightView
-    side: int  # of the view, among the operands
+    position: int  # of the view among the operands: 0 or 1
 
-    def axes_of(self, side: int) -> tuple[Sequence[int], ...]:
-        """An operand's batch axes, free axes and contracted axes."""
-        contracted, batch = (tuple(pair[side]) for pair in self.eqn.params["dimension_numbers"])
-        axes = range(len(self.eqn.inputs[side].shape))
+    def axes_of(self, position: int) -> tuple[Sequence[int], ...]:
+        """Returns the batch axes, the free axes and the contracted axes of one operand."""
+        contracted, batch = (tuple(pair[position]) for pair in self.eqn.params["dimension_numbers"])
+        axes = range(len(self.eqn.inputs[position].shape))
         return batch, tuple(axis for axis in axes if axis not in batch + contracted), contracted
 
     @property
     def factors(self) -> tuple[list[Factor], ...]:
-        """Those of the view's batch axes, free axes and contracted axes."""
-        return tuple(joined(self.view.axes[i] for i in axes) for axes in self.axes_of(self.side))
+        """Returns the factors of the view's batch axes, free axes and contracted axes."""
+        return tuple(joined(self.view.axes[i] for i in xs) for xs in self.axes_of(self.position))
 
 
 def decoded(value: Any) -> Any:

@@ -23,10 +23,10 @@ from jaxquant.ops.formats.block_panels import (
 
 
 def types_of(recipe: Recipe) -> tuple[QType, ScaleType]:
-    """Returns the type of the codes and that of the scales.
+    """Returns the type of the codes and the type of the scales.
 
-    Blocks use the lowest code too, which is one in sixteen at 4 bits. There a small zero point also
-    fits in a scale's 16 bits, and takes a sixth off a model's loss.
+    Blocks also use the lowest code, which at 4 bits is one code in sixteen. At that width a small
+    zero point fits in a scale's 16 bits too, and takes a sixth off a model's loss.
     """
     if recipe.block_size is None:
         return recipe.weights, FLOAT32_SCALES
@@ -36,13 +36,12 @@ def types_of(recipe: Recipe) -> tuple[QType, ScaleType]:
 
 
 def quantize_matrix(w: jax.Array, recipe: Recipe, block_size: int | None) -> QArray:
-    """Quantizes a float32 matrix. For a recipe with blocks, zeros pad its depth to whole ones."""
+    """Quantizes a float32 matrix. With blocks, its depth is padded with zeros to whole blocks."""
     options: dict[str, Any] = {"method": recipe.weight_method, "percentile": recipe.percentile}
     qtype, scale_type = types_of(recipe)
     if recipe.block_size is None:
-        return quantize(
-            w, choose_params(w, qtype, axis=1 if recipe.per_channel else None, **options)
-        )
+        axis = 1 if recipe.per_channel else None
+        return quantize(w, choose_params(w, qtype, axis=axis, **options))
     padded = jnp.pad(w, [(0, stored_depth(len(w), block_size) - len(w)), (0, 0)])
     start = choose_params(padded, qtype, axis=0, block_size=block_size or len(padded), **options)
     return quantize_blocks(padded, start, scale_type)

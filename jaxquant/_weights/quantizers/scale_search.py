@@ -11,16 +11,16 @@ from jaxquant._types.qparams import MAX_SCALE, MIN_SCALE, QParams
 from jaxquant._types.qtype import QType
 from jaxquant.ops.formats.block_panels import ScaleType
 
-# A block tries the scales that take its extreme weight so many codes past the last one.
-_REACHES = np.linspace(-1, 1, 9)
+# A block tries the scales that put its extreme weight this many codes past the last code.
+_OVERSHOOTS = np.linspace(-1, 1, 9)
 
 
 def quantize_blocks(w: jax.Array, start: QParams, scale_type: ScaleType) -> QArray:
-    """Quantizes a matrix of whole blocks, with scales of that type near those of `start`."""
+    """Quantizes a matrix of whole blocks, with scales of `scale_type` near those of `start`."""
     scale, zero_point = start.scale, jnp.broadcast_to(start.zero_point, start.scale.shape)
     if scale_type.zero_points:
-        small = jnp.clip(zero_point, *scale_type.zero_points)
-        scale, zero_point = scale * _widening(zero_point, small, start.qtype), small
+        clipped = jnp.clip(zero_point, *scale_type.zero_points)
+        scale, zero_point = scale * _widening(zero_point, clipped, start.qtype), clipped
     codes, scale = jax.lax.map(
         lambda block: _quantize_block(start.qtype, scale_type.fraction_bits, *block),
         (w.reshape(len(scale), -1, w.shape[1]), scale, zero_point),
@@ -29,17 +29,17 @@ def quantize_blocks(w: jax.Array, start: QParams, scale_type: ScaleType) -> QArr
     return QArray._unchecked(values=values, scale=scale, zero_point=zero_point, qtype=start.qtype)
 
 
-def _widening(zero_point: jax.Array, small: jax.Array, qtype: QType) -> jax.Array:
-    """Returns the factor that makes a scale cover its range with another zero point."""
-    above = (qtype.qmax - zero_point) / (qtype.qmax - small + 0.5)
-    below = (zero_point - qtype.qmin) / (small - qtype.qmin + 0.5)
+def _widening(zero_point: jax.Array, clipped: jax.Array, qtype: QType) -> jax.Array:
+    """Returns the factor that lets a scale cover its range with a new zero point."""
+    above = (qtype.qmax - zero_point) / (qtype.qmax - clipped + 0.5)
+    below = (zero_point - qtype.qmin) / (clipped - qtype.qmin + 0.5)
     return jnp.maximum(jnp.maximum(above, below), 1)
 
 
 def _quantize_block(
     qtype: QType, fraction_bits: int, w: jax.Array, start: jax.Array, zero_point: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Gives the codes of some depths of every column, and each column's scale."""
+    """Returns the codes of one block of every column, and the best scale for each column."""
 
     def rounded(scale: jax.Array) -> jax.Array:
         return jax.lax.reduce_precision(jnp.clip(scale, MIN_SCALE, MAX_SCALE), 8, fraction_bits)
@@ -47,20 +47,20 @@ def _quantize_block(
     low, high = qtype.qmin - zero_point[None], qtype.qmax - zero_point[None]
     steps = w / start[None]
 
-    # An error costs more in a large weight, and at a depth whose weights are large. Language
-    # models lose by the plain squared error.
-    typical = (jnp.abs(w) / w.shape[1]).sum(1, keepdims=True)
-    cost = (steps**2 + (steps**2).mean(0, keepdims=True)) * (typical / typical.max())
+    # An error costs more in a large weight, and at a depth whose weights are large. The plain
+    # squared error gives worse language models.
+    magnitude = (jnp.abs(w) / w.shape[1]).sum(1, keepdims=True)
+    cost = (steps**2 + (steps**2).mean(0, keepdims=True)) * (magnitude / magnitude.max())
 
     def try_stretch(best: tuple[jax.Array, jax.Array], stretch: jax.Array) -> Any:
         codes = jnp.clip(jnp.round(steps * stretch), low, high)
-        along, square = (cost * codes * steps).sum(0), (cost * codes * codes).sum(0)
-        scale = rounded(start * (along / square))  # by least squares
-        error = (fit := scale / start) * (fit * square - 2 * along)  # less a constant
+        cross, square = (cost * codes * steps).sum(0), (cost * codes * codes).sum(0)
+        scale = rounded(start * (cross / square))  # by least squares
+        error = (fit := scale / start) * (fit * square - 2 * cross)  # up to a constant
         is_better = error < best[0]
         return (jnp.where(is_better, error, best[0]), jnp.where(is_better, scale, best[1])), None
 
-    stretches = jnp.asarray(1 + _REACHES / 2 ** (qtype.bits - 1), np.float32)
+    stretches = jnp.asarray(1 + _OVERSHOOTS / 2 ** (qtype.bits - 1), np.float32)
     first = jnp.full_like(start, np.inf), rounded(start)
     (_, scale), _ = jax.lax.scan(try_stretch, first, stretches)
     codes = jnp.clip(jnp.round(w / scale[None]), low, high) + zero_point[None]
