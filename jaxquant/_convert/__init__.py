@@ -1,1 +1,1 @@
-"""From a float function to a Model: calibrate, simulate, convert and report."""
+"""Turns a float function into a Model: calibrate, simulate, convert and report."""

@@ -1,4 +1,4 @@
-"""How near the tensors of a model are to the function's own values."""
+"""Measures how near the tensors of a model are to the float function's own values."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from jaxquant._types.qarray import QArray
 # A channel is judged if it varies, and if this share of its values, and this many, are not zero.
 # The few that a ReLU lets through can all be small by chance.
 _MIN_SHARE, _MIN_COUNT = 1 / 4, 4
-_ENOUGH = 512  # values of a channel, to tell that
+_SAMPLE_SIZE = 512  # So many values of a channel suffice to decide that.
 
 
 class Channel(NamedTuple):
@@ -25,16 +25,16 @@ class Channel(NamedTuple):
 
 
 class Accuracy(NamedTuple):
-    """Each ratio is in decibels, of the power of the function's values to that of the error."""
+    """A tensor's signal-to-noise ratios: the power of the float values over the error's, in dB."""
 
     snr: float
     snr_around_mean: float
-    channels: list[Channel]  # those that are judged, the worst first
-    extremes: tuple[float, float]  # of the function's values
+    channels: list[Channel]  # the channels that are judged, the worst first
+    extremes: tuple[float, float]  # the least and the greatest float value
 
 
 def compare(tensor: Any, expected: np.ndarray, axes: Sequence[int]) -> Accuracy:
-    """Channels lie along each of `axes`. The fill values of masks do not count."""
+    """Returns a tensor's accuracy, also by channel along `axes`, ignoring masks' fill values."""
     found = np.asarray(tensor.dequantize() if isinstance(tensor, QArray) else tensor, np.float32)
     extremes = float(expected.min()), float(expected.max())
     found, expected = without_fills(found, expected)
@@ -54,8 +54,11 @@ def compare(tensor: Any, expected: np.ndarray, axes: Sequence[int]) -> Accuracy:
 
 
 def _power(y: np.ndarray, axis: int) -> np.ndarray:
-    places = list(range(y.ndim))
-    return np.einsum(y, places, y, places, [axis]).astype(np.float64) / (y.size // y.shape[axis])
+    """Returns the mean square of each channel along `axis`."""
+    all_axes = list(range(y.ndim))
+    return np.einsum(y, all_axes, y, all_axes, [axis]).astype(np.float64) / (
+        y.size // y.shape[axis]
+    )
 
 
 def _decibels(power: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -63,15 +66,15 @@ def _decibels(power: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 
 def _is_judged(signal: np.ndarray, axis: int) -> np.ndarray:
-    """A few examples tell, if they are large."""
-    rows = signal[: max(_ENOUGH * signal.shape[axis] * len(signal) // signal.size, _MIN_COUNT)]
+    """Returns whether each channel varies and is often nonzero, from the first few examples."""
+    rows = signal[: max(_SAMPLE_SIZE * signal.shape[axis] * len(signal) // signal.size, _MIN_COUNT)]
     others = tuple(other for other in range(rows.ndim) if other != axis)
     least = max(_MIN_SHARE * rows.size / rows.shape[axis], _MIN_COUNT)
     return (np.count_nonzero(rows, others) >= least) & (np.ptp(rows, others) > 0)
 
 
 def channel_axes(graph: NodeGraph, node: Node) -> Sequence[int]:
-    """A result may have its channels on any axis, and a concatenation has them where it joins."""
+    """Returns the axes of channels: the last, one that is concatenated, or any of an output."""
     axes = range(1, len(node.shape))
     if any(node.name == output.name for output in graph.outputs):
         return axes
@@ -82,7 +85,7 @@ def channel_axes(graph: NodeGraph, node: Node) -> Sequence[int]:
 def values_of_fn(
     graph: NodeGraph, arrays: Sequence[Any], inputs: Tensors
 ) -> Iterator[tuple[Node, Any]]:
-    """Each node's tensor from the function's own steps, and so from nothing that a pattern says."""
+    """Yields each node's tensor from the function's own equations, trusting no matched pattern."""
     written, own = as_written(graph, graph.nodes), {node.name: node for node in graph.nodes}
     run = written.run_in_float(written.constants(arrays), inputs)
     return ((own[node.name], tensor) for node, tensor in run)

@@ -14,10 +14,11 @@ from jaxquant._convert.typed import Holds, TensorType, TypedNode
 from jaxquant._graph.loops import carries_of
 
 _SOURCES = ("input", "constant")
-_PLACES = ("argmax", "argmin")  # These take floats as well as codes.
+_ARG_MAX_MIN = ("argmax", "argmin")  # These take floats as well as codes.
 
 
 def assign_types(graph: NodeGraph, choices: Choices) -> NodeGraph:
+    """Returns the graph with a TypedNode for each node. It does not have its casts yet."""
     in_float, as_floats = _float_needs(graph, choices)
     typed: dict[Node, TypedNode] = {}
     collects = collections.defaultdict[Node, list[Node]](list)
@@ -29,17 +30,17 @@ def assign_types(graph: NodeGraph, choices: Choices) -> NodeGraph:
         return node.keeps_params and node in as_floats and not typed[node.inputs[0]].gives_codes
 
     def works_on_floats(node: Node) -> bool:
-        """Whether it stays a layer of its own kind, but one that reads and gives floats."""
+        """Returns whether the node keeps its own kind of layer, but reads and gives floats."""
         if node.record.keeps_params:
             return node in in_float or passes_floats(node)
         return node.is_plain or (node.kind == "carry" and node in in_float)
 
     def inputs_of(node: Node) -> list[tuple[Node, Holds | None]]:
-        """Returns each input with what it must hold."""
+        """Returns each input of the node with what it must hold, or None if anything will do."""
         if node.kind == "loop":
             pairs = (((x, None), (after, typed[x].type.holds)) for x, after in carries_of(node))
             return [*itertools.chain(*pairs), *(inputs_of(x)[0] for x in collects[node])]
-        takes_any = node in in_float or node.kind in _PLACES or passes_floats(node)
+        takes_any = node in in_float or node.kind in _ARG_MAX_MIN or passes_floats(node)
         holds: Holds | None = "floats" if works_on_floats(node) else None if takes_any else "codes"
         others = node.inputs[len(node.operands) :]
         return [
@@ -84,7 +85,7 @@ def last_nodes(graph: NodeGraph) -> set[Node]:
 def _float_needs(graph: NodeGraph, choices: Choices) -> tuple[set[Node], dict[Node, bool]]:
     """Returns the nodes that compute in float, and those whose floats a later node reads.
 
-    Each of the latter says whether it must give floats, or need only do so if it has them anyway.
+    Each of the latter maps to True if it must give floats, and to False if only when it has them.
     """
     unrounded = last_nodes(graph) if graph.options.float_outputs else set()
     in_float, as_floats = set(), dict[Node, bool]()
@@ -98,7 +99,9 @@ def _float_needs(graph: NodeGraph, choices: Choices) -> tuple[set[Node], dict[No
         if node.kind in ("float", "result") or choices[node.name].in_float:
             in_float.add(node)
         reads_floats = node in (as_floats if node.keeps_params and not node.holds_ids else in_float)
-        read = [*node.operands] if reads_floats or node.is_plain or node.kind in _PLACES else []
+        read = (
+            [*node.operands] if reads_floats or node.is_plain or node.kind in _ARG_MAX_MIN else []
+        )
         if node.kind == "loop":
             read = [after for carry, after in carries_of(node) if choices[carry.name].in_float]
         for source in filter(None, [*read, node.mask]):

@@ -1,4 +1,4 @@
-"""A float function and its scales to a Model."""
+"""Converts a float function and its scales to a Model."""
 
 from typing import Any
 
@@ -25,15 +25,15 @@ def convert(
     strict: bool = False,
     target: str = DEFAULT_TARGET,
 ) -> Model:
-    """The integer model of `fn`, whose dequantized result is exactly that of `simulate`.
+    """Returns the integer model of `fn`, whose dequantized result is exactly that of `simulate`.
 
     Args:
-        fn: As `calibrate` took it.
+        fn: The function that `calibrate` took.
         scales: What `calibrate` gave, perhaps trained since.
         weights: The float weights, perhaps trained since.
         example_x: An input, of which only shapes and dtypes count. The model takes any batch size,
             and a saved file starts out with this one.
-        strict: Whether a step that has no integer layer is an error, or runs in float.
+        strict: Whether an operator that has no integer layer is an error, or runs in float.
         target: The runtime whose integers it computes: "reference" for LiteRT's reference kernels,
             "xnnpack" for its default interpreter, or "micro" for TensorFlow Lite Micro.
     """
@@ -44,9 +44,8 @@ def convert(
         )
     call, target = Call(fn, weights, x), as_target(target).name
     matched = matched_to_scales(trace_example(call), x, scales, as_flag("strict", strict))
-    layers = lower(
-        graph := typed_graph(matched.graph, matched.choices, target), call.arrays, x, target
-    )
+    graph = typed_graph(matched.graph, matched.choices, target)
+    layers = lower(graph, call.arrays, x, target)
     inputs = [node.name for node in graph.nodes if node.kind == "input"]
     signature = Signature.of(graph.structure, inputs, matched.options)
     return Model._of(layers, [layers.layers[node.name] for node in graph.outputs], signature)

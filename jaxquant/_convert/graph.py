@@ -26,34 +26,34 @@ class NodeGraph(NamedTuple):
     outputs: list[Any]
     options: Options
     weights: list[Var]
-    structure: Any  # of the function's result
-    is_batched: bool  # if not, all of x is one example
+    structure: Any  # the tree structure of the function's result
+    is_batched: bool  # If False, all of x is one example.
 
     def with_nodes(self, nodes: Iterable[Node], replaced: Mapping[Any, Node]) -> Self:
-        """Returns a graph of these nodes, whose outputs are what replaces those of this one."""
+        """Returns a graph of these nodes, with each output mapped through `replaced`."""
         return self._replace(nodes=list(nodes), outputs=[replaced[y] for y in self.outputs])
 
     def reader(self, arrays: Sequence[Any]) -> Read:
-        """Gives any constant of the function, with gradients, from the arrays among the weights."""
+        """Returns a function that computes any constant, with gradients, from these weights."""
         return _reader(dict(zip(self.weights, map(jnp.asarray, arrays), strict=True)))
 
     def constants(self, arrays: Sequence[Any]) -> dict[str, dict[str, Any]]:
         """Computes each node's float arrays, without gradients.
 
-        One program for all of them would take XLA quadratic time, and one for each step would take
-        it long for every new shape. So each node has its own, which nodes of one form share.
+        XLA would take quadratic time to compile one program for all, and long to compile each
+        equation for every new shape. So each node has a program, which nodes of one form share.
         """
         weights = dict(zip(self.weights, map(jnp.asarray, arrays), strict=True))
 
-        def of(node: Node) -> dict[str, Any]:
+        def constants_of(node: Node) -> dict[str, Any]:
             if (constants := node.constants) is None:
                 return {}
             return call_compiled(lambda: constants(_reader(ChainMap({}, weights))))
 
-        return {node.name: of(node) for node in self.nodes}
+        return {node.name: constants_of(node) for node in self.nodes}
 
     def tensors(self, x: Any) -> Tensors:
-        """Those of the inputs."""
+        """Returns each input node's tensor from `x`, with a batch axis and pixels dequantized."""
         found = {}
         for node, leaf in zip(self.nodes, jax.tree.leaves(x), strict=False):
             reals = leaf if node.pixels is None else QArray(leaf, node.pixels).dequantize()
@@ -61,6 +61,8 @@ class NodeGraph(NamedTuple):
         return found
 
     def run_in_float(self, constants: dict[str, Any], inputs: Tensors) -> Iterator[tuple[Any, Any]]:
+        """Runs the graph in float, and yields each node with its tensor."""
+
         def compute(node: Node, xs: list[jax.Array]) -> Any:
             if node.kind == "input":
                 return [inputs[node.name]]
@@ -69,7 +71,7 @@ class NodeGraph(NamedTuple):
         return ((node, results[0]) for node, results in walk(self.nodes, compute))
 
     def result(self, tensors: Tensors) -> Any:
-        """The outputs among `tensors`, in the structure that the function gives."""
+        """Returns the outputs among `tensors`, in the structure of the function's result."""
         leaves = [tensors[node.name] for node in self.outputs]
         return self.structure.unflatten(leaves if self.is_batched else [y[0] for y in leaves])
 
@@ -84,7 +86,7 @@ def _in_float(constants: Any, xs: Any, *, form: Any) -> list[jax.Array]:
 
 
 def _bind_constant(eqn: Equation, *operands: Any) -> Any:
-    """A stored variance is not trained, since a step below zero would make all weights NaN."""
+    """Evaluates an equation, but freezes a stored variance: below zero it would make NaN."""
     return bind_reproducibly(
         eqn, *(jax.lax.stop_gradient(operands) if inverts_variance(eqn) else operands)
     )

@@ -11,6 +11,7 @@ from jaxquant._graph.kind import Width
 
 
 def insert_casts(graph: NodeGraph) -> NodeGraph:
+    """Returns the graph with the quantize, dequantize and requantize nodes that its types need."""
     names = {node.name for node in graph.nodes}
     nodes: dict[str, TypedNode] = {}
 
@@ -18,13 +19,13 @@ def insert_casts(graph: NodeGraph) -> NodeGraph:
         made = TypedNode(kind, [x], x.shape, {}, name=name, has_scale=False, type=to, **fields)
         return nodes.setdefault(name, made)
 
-    def holding(x: TypedNode, holds: Holds | None) -> TypedNode:
+    def cast_to_hold(x: TypedNode, holds: Holds | None) -> TypedNode:
         if holds is None or {holds, x.type.holds} != {"codes", "floats"}:
             return x
         kind = "quantize" if holds == "codes" else "dequantize"
         return cast(kind, x, derived_name(x, holds, names), x.type._replace(holds=holds))
 
-    def in_width(x: TypedNode, rule: Width, bits: int) -> TypedNode:
+    def cast_to_width(x: TypedNode, rule: Width, bits: int) -> TypedNode:
         if not x.gives_codes or rule == "any" or x.type.bits == bits:
             return x
         if bits == 8:
@@ -38,19 +39,16 @@ def insert_casts(graph: NodeGraph) -> NodeGraph:
         inputs: list[TypedNode] = []
         carries = 2 * node.options["carries"] if node.kind == "loop" else 0
         for index, (source, holds) in enumerate(zip(node.inputs, node.takes, strict=True)):
-            x = holding(nodes[source.name], holds)
-            if index < carries and holds == "codes":  # It replaces the carry that comes before it.
+            x = cast_to_hold(nodes[source.name], holds)
+            if index < carries and holds == "codes":  # It is the next value of the carry before it.
                 name, to = derived_name(inputs[-1], "next", names), inputs[-1].type
                 x = cast("requantize", x, name, to, shares_params_with=inputs[-1].name)
             inputs.append(x)
         if node.gives_codes and not node.in_float:
-            rules = itertools.chain(
-                node.record.input_widths, itertools.repeat(node.record.input_widths[-1])
-            )
-            inputs = [
-                in_width(x, rule, node.type.bits) for x, rule in zip(inputs, rules, strict=False)
-            ]
+            widths = node.record.input_widths
+            pairs = zip(inputs, itertools.chain(widths, itertools.repeat(widths[-1])), strict=False)
+            inputs = [cast_to_width(x, rule, node.type.bits) for x, rule in pairs]
         nodes[node.name] = dataclasses.replace(node, inputs=inputs)
-    of_results: Holds | None = None if graph.options.float_outputs else "codes"
-    outputs = {y: holding(nodes[y.name], of_results) for y in graph.outputs}
+    outputs_hold: Holds | None = None if graph.options.float_outputs else "codes"
+    outputs = {y: cast_to_hold(nodes[y.name], outputs_hold) for y in graph.outputs}
     return graph.with_nodes(nodes.values(), outputs)

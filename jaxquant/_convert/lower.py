@@ -23,6 +23,7 @@ from jaxquant.ops.formats.quad_panels import QUAD_PANELS
 
 
 def kind_and_options(form: Form) -> tuple[str, dict[str, Any]]:
+    """Returns the kind and the options of the layer that a node of this form becomes."""
     if form.in_float:
         return "float", {"function": form}
     options = {name: value for name, value in form.options if name != "function"}
@@ -31,7 +32,7 @@ def kind_and_options(form: Form) -> tuple[str, dict[str, Any]]:
 
 
 def integer_arrays(form: Form, constants: dict[str, Any], params: Quantization) -> dict[str, Any]:
-    """The arrays of a node's layer, from its float `constants` and its settled parameters."""
+    """Returns the arrays of a node's layer, from its float constants and settled parameters."""
     kind, to = KINDS[kind_and_options(form)[0]], params.result if form.gives_codes else None
     arrays = kind.integer_arrays(constants, dict(form.options), params._replace(result=to))
     return arrays if to is None else {"to": to, **arrays}
@@ -50,7 +51,7 @@ def quantize_layer(
 def run_layer(
     form: Form, arrays: dict[str, Any], params: Quantization, xs: Sequence[jax.Array], target: str
 ) -> tuple[jax.Array, ...]:
-    """An input takes its own floats."""
+    """Returns the results of a node's layer on `xs`. For an input, `xs` holds its floats."""
     if form.kind == "input":
         return (quantize(xs[0], arrays["to"]).values if form.gives_codes else xs[0],)
     kind, options = kind_and_options(form)
@@ -61,7 +62,7 @@ def run_layer(
 def run_in_integers(
     graph: NodeGraph, arrays: Sequence[Any], inputs: Tensors
 ) -> Iterator[tuple[Node, Any]]:
-    """Gives what each layer of the converted model would, one layer at a time."""
+    """Yields each node with the tensor that its layer in the converted model would give."""
     params, constants = quantizations(graph), graph.constants(arrays)
 
     def run(node: Node, xs: list[jax.Array]) -> Any:
@@ -85,7 +86,7 @@ def lower(graph: NodeGraph, arrays: Sequence[Any], x: Any, target: str) -> Graph
     layers, tensors = Graph(target), jax.eval_shape(graph.tensors, x)
     for node in graph.nodes:
         if node.kind == "input":
-            # With parameters, a call takes integers for codes. That would be wrong for ids.
+            # An input with parameters reads integers as codes, which would be wrong for ids.
             to: Any = None if node.holds_ids else params[node.name].result
             dtype = to.qtype.dtype if node.gives_codes else node.dtype
             options = {"takes_floats": False} if node.pixels else {}
@@ -105,7 +106,7 @@ def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
         graph.add_result(node.name, inputs[0], node.options["index"], None)
         return
     kind, options = kind_and_options(node.form)
-    if "w" in arrays and kind != "conv_transpose":  # which arranges its own
+    if "w" in arrays and kind != "conv_transpose":  # which lays out its weights itself
         arrays["w"] = pack(arrays["w"], options.get("groups", 1), format=QUAD_PANELS)
     if kind == "float":
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]
@@ -117,7 +118,10 @@ def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
 
 
 def check_finite_weights(graph: NodeGraph, constants: dict[str, Any]) -> None:
-    """A bias or a constant may be infinite, as a mask is, unless its layer takes codes."""
+    """Checks that no array has NaN, and that weights and integer layers' biases are finite.
+
+    Any other bias or constant may be infinite, as an attention mask is.
+    """
     for node in graph.nodes:
         for key, array in constants[node.name].items():
             if key != "constants":

@@ -17,7 +17,7 @@ from jaxquant._tracing.program import Equation, Var
 from jaxquant._types.qparams import QParams, Shape
 
 Read = Callable[[Var], jax.Array]
-GIVEN = ("input", *HEADS)  # the kinds whose values no step of the function computes
+GIVEN = ("input", *HEADS)  # the kinds whose values no equation of the function computes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Form:
         return KINDS[self.kind].has_weights and not self.in_float
 
     def before_clamp(self, constants: dict[str, Any], xs: Sequence[jax.Array]) -> Any:
+        """Computes the node in float, without its fused activation."""
         options = {name: value for name, value in self.options if name != "activation"}
         in_float = KINDS[self.kind].in_float
         assert in_float is not None
@@ -45,7 +46,7 @@ class Form:
         return clamp(x, dict(self.options).get("activation"))
 
     def __call__(self, constants: dict[str, Any], xs: Sequence[jax.Array]) -> Any:
-        """Computes in float. Several results come as a tuple."""
+        """Computes the node in float. Several results come as a tuple."""
         return self.clamp(self.before_clamp(constants, xs))
 
 
@@ -55,17 +56,17 @@ class Node:
 
     Attributes:
         constants: Computes its float arrays from the constants of the function.
-        name: Until the graph is named, this is a wish, in which "#" stands for a number.
+        name: Its name. Until the graph is named, a "#" in it stands for a number.
         numbered_as: The name with which it takes part in the numbering of layers, if that is not
             its own. With None it takes no number from any other layer.
         value: The value of the function that it holds, and the order of that value's axes.
-        slack: By how much the kind that it was taken for may differ from that value.
+        slack: How far the result of the kind that it was matched to may be from that value.
         dropout: The dropout that it ends in, whose gain widens its range.
         pixels: The parameters of an input of bytes, which are its codes.
         has_scale: False if only float layers read it, or if it takes the parameters of its input.
-        holds_ids: It holds numbers that the function takes as integers, so it is never rounded.
-        is_plain: It computes on ids and masks as they are.
-        precedes_dropout: The dropout after it has the rest of its epilogue, and rounds for it.
+        holds_ids: Whether the function takes its numbers as integers, so they must not be rounded.
+        is_plain: Whether it computes on ids and masks as they are, without quantization.
+        precedes_dropout: Whether a dropout after it has the rest of its epilogue and its rounding.
     """
 
     kind: str
@@ -118,14 +119,14 @@ class Node:
 
     @property
     def operands(self) -> Sequence[Self]:
-        """The inputs that it computes with, but for a mask. The others only frame a loop."""
+        """Returns its inputs, without an attention mask and those that only tie it to a loop."""
         if self.kind in ("carry", "collect", "softmax"):
             return self.inputs[:1]
         return () if self.kind == "loop" else self.inputs
 
     @property
     def origin(self) -> Self:
-        """The node whose parameters it has."""
+        """Returns the node that its quantization parameters come from, which may be itself."""
         is_kept = (self.keeps_params and not self.holds_ids) or self.kind == "quantize"
         return self.inputs[0].origin if is_kept else self
 
@@ -139,9 +140,9 @@ def walk(
     compute: Callable[[Any, list[Any]], Sequence[Any]],
     is_eager: bool = True,
 ) -> Iterator[tuple[Any, Sequence[Any]]]:
-    """Gives each node's results, which are `compute(node, inputs)`, and keeps none for too long.
+    """Yields each node with `compute(node, inputs)`, and frees results after their last use.
 
-    Those of a node in a loop have all its steps along axis 1.
+    The results of a node in a loop have all time steps along axis 1.
     """
 
     def advance(run: Sequence[Node], found: LayerResults) -> LayerResults:
@@ -168,7 +169,7 @@ def walk(
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:
-    """They include `nodes`."""
+    """Returns these nodes and all the nodes that they depend on."""
     found, pending = set(), list(nodes)
     while pending:
         if (node := pending.pop()) not in found:
@@ -178,7 +179,7 @@ def ancestors(nodes: Iterable[Node]) -> set[Node]:
 
 
 def before_products(nodes: Sequence[Node]) -> set[Node]:
-    """Those that only prepare the inputs, since no product leads to them."""
+    """Returns the nodes that only prepare the inputs: no product is among their ancestors."""
     found: set[Node] = set()
     for node in nodes:
         if not node.is_product and found.issuperset(node.inputs):

@@ -23,7 +23,7 @@ def typed_graph(graph: NodeGraph, choices: Choices, target: str = DEFAULT_TARGET
 
 
 def _with_signed_pixels(graph: NodeGraph) -> NodeGraph:
-    """Turns each input of uint8 to int8 at once."""
+    """Returns the graph with a cast to int8 right after each uint8 input."""
     nodes, read, names = [], dict[Node, TypedNode](), {node.name for node in graph.nodes}
     for node in graph.nodes:
         nodes.append(x := dataclasses.replace(node, inputs=[read[y] for y in node.inputs]))

@@ -1,4 +1,4 @@
-"""What quantization does to each layer."""
+"""Reports what quantization does to the accuracy of each layer."""
 
 import html
 import importlib
@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 class Report(tuple[Row, ...], Stored):
-    """A row per layer. It prints as a table, in a terminal and in a notebook.
+    """A tuple with a row for each layer. It prints as a table, in a terminal and in a notebook.
 
     A row has the layer's `name` and `kind`; `snr`, the ratio in decibels of the power of the
     function's own value to that of the error so far; `channel_snr`, the least such ratio of a
@@ -54,10 +54,7 @@ class Report(tuple[Row, ...], Stored):
         return [
             (
                 *row[:2],
-                *(
-                    "" if np.isnan(ratio) else f"{ratio:.1f}"
-                    for ratio in (row.snr, row.channel_snr)
-                ),
+                *("" if np.isnan(snr) else f"{snr:.1f}" for snr in (row.snr, row.channel_snr)),
                 f"{row.saturated:.2%}",
                 f"{row.nbytes:,}",
                 "yes" if row.in_float else "",
@@ -76,17 +73,17 @@ class Report(tuple[Row, ...], Stored):
         return f"<table><thead>{line('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
 
     def plot(self) -> Any:
-        """A matplotlib Figure of the ratios and the saturation. Float layers are orange."""
+        """Returns a matplotlib Figure of the ratios and saturation, with float layers in orange."""
         figure, panels = importlib.import_module("matplotlib.pyplot").subplots(
             ncols=2, sharey=True, figsize=(9, 1 + 0.22 * len(self)), layout="constrained"
         )
-        places, colours = range(len(self)), ["C1" if row.in_float else "C0" for row in self]
-        panels[0].barh(places, np.clip([row.snr for row in self], -100, 100), color=colours)
+        positions, colours = range(len(self)), ["C1" if row.in_float else "C0" for row in self]
+        panels[0].barh(positions, np.clip([row.snr for row in self], -100, 100), color=colours)
         worst = np.clip([row.channel_snr for row in self], -100, 100)
-        panels[0].plot(worst, places, "k|", label="worst channel")
+        panels[0].plot(worst, positions, "k|", label="worst channel")
         panels[0].legend()
-        panels[1].barh(places, [100 * row.saturated for row in self], color=colours)
-        panels[0].set_yticks(places, [row.name for row in self], parse_math=False)
+        panels[1].barh(positions, [100 * row.saturated for row in self], color=colours)
+        panels[0].set_yticks(positions, [row.name for row in self], parse_math=False)
         panels[0].set(xlabel="signal-to-noise ratio, dB", ylim=(len(self) - 0.5, -0.5))
         panels[1].set(xlabel="saturated values, %", xlim=(0, None))
         return figure
@@ -111,10 +108,10 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
     graph, layers = _graph_of(model, call), {layer.name: layer for layer in model.layers}
     inputs = graph.tensors(x)
     tensors = evaluate(model.layers, list(map(as_tensor, model.inputs, inputs.values())))
-    rounders = {layer.inputs[0]: layer for layer in model.layers if layer.kind == "quantize"}
+    quantizers = {layer.inputs[0]: layer for layer in model.layers if layer.kind == "quantize"}
     rows = {}
     for node, expected in values_of_fn(graph, call.arrays, inputs):
-        for layer in filter(None, (layers[node.name], rounders.get(node.name))):
+        for layer in filter(None, (layers[node.name], quantizers.get(node.name))):
             in_float = layer.kind in ("float", "result", "plain")
             is_shown = node.is_real or (in_float and not node.is_plain)
             if node.kind != "constant" and is_shown and (node.has_scale or not node.is_plain):
@@ -128,6 +125,7 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
 
 
 def _graph_of(model: Model, call: Call) -> NodeGraph:
+    """Returns the graph of nodes that the model was converted from, or raises ValueError."""
     example, options = trace_example(call), model._signature.options
     graphs = [match(example, call.x, options)] if options else possible_graphs(example, call.x)
     differences = []
@@ -144,12 +142,10 @@ def _differences(graph: NodeGraph, model: Model) -> set[str]:
     layers, found = {layer.name: layer for layer in model.layers}, set()
     for node in graph.nodes:
         layer = layers.get(node.name)
-        has_clamp = layer and dict(layer.options).get("activation") == node.options.get(
-            "activation"
-        )
-        if not (
-            layer and layer.shape[1:] == node.shape[1:] and (has_clamp or layer.kind == "float")
-        ):
+        activation = node.options.get("activation")
+        has_clamp = layer and dict(layer.options).get("activation") == activation
+        has_shape = layer and layer.shape[1:] == node.shape[1:]
+        if not (layer and has_shape and (has_clamp or layer.kind == "float")):
             found.add(node.name)
     outputs = {node.name for node in graph.outputs}
     for layer in (layers[name] for name in model.outputs):
@@ -162,6 +158,7 @@ def _differences(graph: NodeGraph, model: Model) -> set[str]:
 def _figures(
     layer: Layer, tensor: Any, expected: np.ndarray, axes: Sequence[int]
 ) -> dict[str, Any]:
+    """Returns the fields of a layer's Row that compare its tensor with the float values."""
     if expected.dtype.kind != "f":
         return {"snr": np.nan, "saturated": 0.0}
     snr, _, channels, (least, greatest) = compare(with_params(tensor, layer.params), expected, axes)
@@ -172,8 +169,5 @@ def _figures(
         low, high = (scale * float(code - centre) for code in (qtype.qmin - 0.5, qtype.qmax + 0.5))
         if least < low or greatest > high:
             saturated = np.count_nonzero((expected < low) | (expected > high)) / expected.size
-    return {
-        "snr": snr,
-        "saturated": saturated,
-        "channel_snr": channels[0].snr if channels else np.nan,
-    }
+    channel_snr = channels[0].snr if channels else np.nan
+    return {"snr": snr, "saturated": saturated, "channel_snr": channel_snr}

@@ -42,23 +42,24 @@ Choices = dict[str, Choice]  # There is one for each node, by its name.
 
 
 def is_measured(node: Node) -> bool:
-    """Whether its result has a range of its own, at least when it runs in float."""
+    """Returns whether the node's result has a range of its own, at least when it runs in float."""
     has_own = node.holds_ids or not node.keeps_params
     return node.is_real and node.has_scale and has_own and node.pixels is None
 
 
 def is_in_float(node: Node, is_asked: bool) -> bool:
-    """Whether its choice says that it runs in float, given whether a recipe or a mask asks that."""
+    """Returns a node's `Choice.in_float`, given whether a recipe or a mask asks for float."""
     has_one_form = node.kind in ("input", "constant") or node.is_plain or not is_measured(node)
     return not has_one_form and (is_asked or node.kind in ("float", "result") or node.holds_ids)
 
 
 def needs_result(node: Node, in_float: bool) -> bool:
+    """Returns whether the scales must hold parameters for the node's result."""
     return is_measured(node) and (in_float or node.record.result_params == "own")
 
 
 def derived_name(node: Node, suffix: str, names: Container[str]) -> str:
-    """Names an entry or a layer that belongs to the node. No other node has that name."""
+    """Returns a name for an entry or a layer that belongs to the node, unused by `names`."""
     return unused_name(f"{node.name}/{suffix}", names)
 
 

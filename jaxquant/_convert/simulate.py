@@ -1,4 +1,4 @@
-"""The converted model's very numbers, with gradients."""
+"""Computes exactly the numbers of the converted model, with gradients for training."""
 
 import dataclasses
 import functools
@@ -41,7 +41,7 @@ from jaxquant._types.qarray import QArray
 def simulate(
     fn: Function, scales: Scales, *, strict: bool = False, target: str = DEFAULT_TARGET
 ) -> Callable[..., Any]:
-    """A function like `fn` for quantization-aware training. It runs the integer layers themselves.
+    """Returns a function like `fn` for quantization-aware training, which runs integer layers.
 
     Its float32 result is exactly the dequantized result of `convert` on the same weights. Its
     gradients are straight-through in the weights and the input, and LSQ in `scales`. NaN in the
@@ -51,10 +51,10 @@ def simulate(
     them are traced, and anything else is static.
 
     Args:
-        fn: As `calibrate` took it, or the same with dropout.
+        fn: The function that `calibrate` took, or the same with dropout.
         scales: What `calibrate` gave. To train them, call `simulate` inside the loss.
-        strict: Whether a step that has no integer layer is an error, or runs in float.
-        target: As for `convert`.
+        strict: Whether an operator that has no integer layer is an error, or runs in float.
+        target: The runtime whose integers it computes, as for `convert`.
     """
     check_function(fn)
     checked, options = check_scales(scales), (as_flag("strict", strict), as_target(target).name)
@@ -77,7 +77,7 @@ _ARRAY = np.zeros(())  # stands for each array, so that the cache of `jit` holds
 
 @dataclasses.dataclass(frozen=True)
 class _Static:
-    """What `jit` must compile anew for. It keeps alive the objects whose ids are in its key."""
+    """The static argument of `_simulate`. It keeps alive the objects whose ids are in its key."""
 
     key: Hashable
     fn: Function = dataclasses.field(compare=False)
@@ -85,6 +85,7 @@ class _Static:
 
 
 def _identity(value: Any) -> Any:
+    """Returns a cache key that compares numbers and strings by value, and others by identity."""
     if isinstance(value, int | float | str):
         return type(value), value
     is_method = hasattr(value, "__func__")  # made anew by each look-up
@@ -92,12 +93,12 @@ def _identity(value: Any) -> Any:
 
 
 class _Tensor(NamedTuple):
-    held: jax.Array  # by the converted model: codes, floats or plain integers
+    held: jax.Array  # what the converted model holds: codes, floats or plain integers
     floats: jax.Array  # the same numbers, with gradients
 
 
 class _Checks(NamedTuple):
-    """Each is zero, or NaN where a code hides NaN."""
+    """Flags that are NaN where quantization hid a NaN in the weights or in a row, and else zero."""
 
     of_weights: list[jax.Array]
     of_rows: list[jax.Array]
@@ -147,7 +148,7 @@ def _simulate(
 def _layer(
     constants: Any, params: Quantization, inputs: list[_Tensor], form: Form, target: str
 ) -> list[Any]:
-    """Gives its tensors, and last its checks."""
+    """Returns a layer's exact results with the gradients of its float form, and last its checks."""
     checks: list[Any] = []
     of_rows = []
     if form.has_integer_weights:
@@ -156,7 +157,7 @@ def _layer(
         checks = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
     frozen, held = stop_gradient(params), stop_gradient([x.held for x in inputs])
     arrays = integer_arrays(form, stop_gradient(constants), frozen)
-    # On a GPU, a second product takes longer than a finish of its own for the first.
+    # On a GPU, a separate output stage on shared sums is faster than computing the product twice.
     shares_sums = form.has_integer_weights and jax.default_backend() == "gpu"
     exact_form = _with_options(form, shares_sums=True) if shares_sums else form
     results = run_layer(exact_form, arrays, frozen, held, target)

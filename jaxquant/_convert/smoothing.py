@@ -1,7 +1,7 @@
-"""SmoothQuant: moves the outliers of a tensor's channels into the dense layers that read it.
+"""SmoothQuant, which shifts the outliers of channels into the dense layers that read them.
 
-These read a copy of it in 8 bits, whose channels are divided by what their rows of weights are
-multiplied with. Other readers keep the original. A normalization does that division for nothing.
+Those layers read an 8-bit copy of the tensor with each channel divided by a factor, and multiply
+their weights by it. Other readers keep the original. A normalization divides at no extra cost.
 """
 
 import dataclasses
@@ -19,24 +19,22 @@ from jaxquant._tracing.reproducible import combine
 
 
 def dense_readers(graph: NodeGraph, recipes: Mapping[str, Recipe]) -> dict[Node, list[Node]]:
-    """Those of each node that is to be smoothed: a normalization, or one of 16 bits."""
+    """Returns the dense layers that read each node to smooth: a normalization or 16-bit tensor."""
     found: dict[Node, list[Node]] = {}
     for node in graph.nodes:
-        if (
-            node.kind != "dense"
-            or (recipe := recipes.get((x := node.inputs[0]).origin.name)) is None
-        ):
+        if node.kind != "dense" or (recipe := recipes.get(node.inputs[0].origin.name)) is None:
             continue
+        x = node.inputs[0]
         if recipe.smoothing is not None and (x.is_norm or recipe.activations.bits > 8):
             found.setdefault(x, []).append(node)
     return found
 
 
 def factors_of(extremes: np.ndarray, matrices: list[Any], strength: float) -> np.ndarray:
-    """From each channel's least and greatest value, and the weights that read it."""
+    """Returns each channel's smoothing factor, from its extremes and the weights that read it."""
     sizes = abs(extremes).max(0)
     weights = np.max([abs(np.asarray(w)).max(1) for w in matrices], 0)
-    # A channel that was silent, or that no weight reads, says nothing of its size.
+    # A channel that was always zero, or that no weight reads, says nothing of its size.
     sizes, weights = (np.maximum(a / max(a.max(), 1e-30), 2.0**-10) for a in (sizes, weights))
     factors = sizes**strength / weights ** (1 - strength)
     return (factors / np.median(factors)).astype(np.float32)
@@ -58,9 +56,8 @@ def _smoothed_copy(node: Node, factors: Any, names: Container[str]) -> list[Node
         constants = functools.partial(_divided, node.constants, factors)
         return [dataclasses.replace(node, name=name, constants=constants)]
     shape = (*[1] * (len(node.shape) - 1), node.shape[-1])
-    gains = Node(
-        "constant", [], shape, {}, name=derived_name(node, "smoothing", names), has_scale=False
-    )
+    gains_name = derived_name(node, "smoothing", names)
+    gains = Node("constant", [], shape, {}, name=gains_name, has_scale=False)
     gains.constants = lambda _: {"values": combine("div", np.ones(shape), factors)}
     options = {"operation": "multiply"}
     return [gains, Node("plain", [node, gains], node.shape, options, name=name, is_plain=True)]

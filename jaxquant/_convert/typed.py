@@ -18,10 +18,10 @@ Holds = Literal["codes", "floats", "indices"]
 
 
 class TensorType(NamedTuple):
-    """What a tensor holds. Indices are ids, masks and places, which are never quantized."""
+    """What a tensor holds. Indices are ids, masks and positions, which are not quantized."""
 
     holds: Holds
-    bits: int = 0  # Codes have 8 or 16. Floats have those that they get where they are quantized.
+    bits: int = 0  # Codes have 8 or 16. For floats, it is the width that a cast would give them.
 
 
 @dataclasses.dataclass(eq=False, repr=False, kw_only=True)
@@ -29,10 +29,10 @@ class TypedNode(Node):
     """A node from the second pass on.
 
     Attributes:
-        type: That of its tensor.
+        type: The type of its tensor.
         in_float: Whether it takes the float form of its kind, or else the integer form.
         takes: What each input must hold, or None where anything will do.
-        shares_params_with: The name of the carry that it replaces, if it is such a cast.
+        shares_params_with: For the cast of a carry's next value, the name of that carry.
     """
 
     type: TensorType
@@ -54,10 +54,8 @@ class TypedNode(Node):
 
 def quantization_of(node: TypedNode, earlier: Mapping[str, Quantization]) -> Quantization:
     """Returns the parameters of a node, given those of the nodes before it."""
-    inputs, result = (
-        [earlier[x.name].result for x in node.inputs],
-        node.pixels or node.choice.result,
-    )
+    inputs = [earlier[x.name].result for x in node.inputs]
+    result = node.pixels or node.choice.result
     if node.record.fixed_range and not node.choice.in_float:
         result = spanning((result or inputs[0]).qtype, *node.record.fixed_range)
     elif node.shares_params_with is not None:
@@ -74,13 +72,12 @@ def quantization_of(node: TypedNode, earlier: Mapping[str, Quantization]) -> Qua
 def quantizations(
     graph: NodeGraph, gains: Mapping[str, jax.Array] | None = None
 ) -> dict[str, Quantization]:
-    """Returns the parameters of each node. `gains` widen the ranges of some."""
+    """Returns the parameters of each node. `gains` multiply the scales of the named results."""
     found: dict[str, Quantization] = {}
     for node in graph.nodes:
         own = quantization_of(node, found)
         if own.result is not None and gains and node.name in gains:
-            own = own._replace(
-                result=own.result._replace(scale=own.result.scale * gains[node.name])
-            )
+            scale = own.result.scale * gains[node.name]
+            own = own._replace(result=own.result._replace(scale=scale))
         found[node.name] = own
     return found

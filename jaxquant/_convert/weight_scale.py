@@ -1,4 +1,4 @@
-"""The scale with which a layer quantizes its weights, and its bias in steps of that scale.
+"""Settles the scale with which a layer quantizes its weights, and quantizes its bias to match.
 
 The scale is mostly the one that the layer was given. But weights that are all zero say nothing of a
 scale, and a coarse one would lose the bias. Theirs is at most the one with which the last code
@@ -6,7 +6,7 @@ takes the input's range to about that of the result, which also suits a channel 
 in training. Then any scale is raised that would make the bias overflow int32, alone or together
 with the greatest sum that the layer can have.
 
-It is a kernel because XLA makes ten of these steps for each layer, and takes long to compile them.
+It is a kernel because XLA would make ten computations of it per layer, and be slow to compile them.
 """
 
 import math
@@ -24,13 +24,16 @@ from jaxquant._types.qtype import reach_of
 from jaxquant.ops._products.preparation import define_bias_steps
 
 _MAX_STEPS = 2.0**31 - 128  # the greatest float32 in an int32
-# This leaves a margin for the roundings of float32 in a scale and in the steps of a bias.
+# This leaves a margin for the roundings of float32 in a scale and in a quantized bias.
 _MAX_TOTAL = 2**31 - 2**12
-_MAX_BIAS = 2**30  # The kernel keeps every bias within so many steps.
+_MAX_BIAS = 2**30  # The kernel keeps every bias within so many quantization steps.
 
 
 def settle(w: jax.Array, bias: jax.Array, params: Quantization) -> tuple[Quantization, jax.Array]:
-    """Also gives a scalar that is NaN if a weight or a bias is not finite, and else zero."""
+    """Returns `params` with the final scale of the weights and the int32 bias, and a check.
+
+    The check is a scalar that is NaN if a weight or a bias is not finite, and else zero.
+    """
     assert params.weights is not None
     given = params.weights.scale
     rows = (x.reshape(1, -1) for x in (bias, params.inputs[0].scale, given, params.result.scale))
@@ -63,10 +66,10 @@ def _define_room(
     gain = jnp.float32(w.shape[-2] * reaches[0])
     scaled_bias = divide(greatest_bias, input_scale)  # This over the scale is the bias in steps.
 
-    # One way out is a bias that is small enough for any codes.
+    # One remedy is a scale that makes the bias small enough for any codes.
     room = max(_MAX_TOTAL - w.shape[-2] * reaches[0] * reaches[1], 1)
     for_any_codes = divide(scaled_bias, jnp.float32(room))
-    # The other lets the codes shrink too. The greatest weight then falls exactly on a code.
+    # The other counts on the codes shrinking too. It puts the greatest weight exactly on a code.
     for_both = divide(multiply(greatest, gain) + scaled_bias, jnp.float32(_MAX_TOTAL))
     greatest_code = jnp.floor(divide(greatest, for_both))
     for_both = jnp.where(
@@ -88,6 +91,7 @@ def _definition(
     *,
     axes: tuple[int, ...],
 ) -> tuple[jax.Array, ...]:
+    """Returns the settled scale, the int32 bias, and a check that is NaN unless all is finite."""
     shared = (-2,) if scale.shape[-1] == w.shape[-1] else (-2, -1)
     greatest, greatest_bias = (abs(x).max(shared, keepdims=True) for x in (w, bias))
     fitting = divide(result_scale, opaque(128 * input_scale))
@@ -101,7 +105,7 @@ def _definition(
     return scale, codes, jnp.broadcast_to(check, (*scale.shape[:-1], 1))
 
 
-# `axes` are those of the rows. Under `vmap` they move, and the definition serves.
+# `axes` are the axes of the rows. `vmap` shifts them, and then the definition replaces the kernel.
 _operation = Operation(
     "weight_scale",
     _definition,

@@ -14,27 +14,25 @@ _CHUNK_BYTES = 6 * 2**20
 
 
 def _has_only_one_cpu() -> bool:
-    """Otherwise a batch may be sharded, or on a device that wants all of it at once."""
+    """Returns whether one CPU is the only device. Others may shard a batch, or want it whole."""
     return jax.device_count() == 1 and jax.default_backend() == "cpu"
 
 
 def in_chunks(
     run: Callable[[list[jax.Array]], list[jax.Array]], layers: Sequence[Layer], xs: list[jax.Array]
 ) -> list[jax.Array]:
-    """Gives `run(xs)` for a resizable graph, a few examples at a time if that is faster."""
-    batch, largest = (
-        xs[0].shape[0],
-        max(math.prod(x.shape) for x in varying_layers(layers).values()),
-    )
-    most = max(_CHUNK_BYTES * layers[0].shape[0] // largest, 1)
-    if not isinstance(batch, int) or batch < 2 * most or not _has_only_one_cpu():
+    """Returns `run(xs)` for a resizable graph, a few examples at a time if that is faster."""
+    batch = xs[0].shape[0]
+    largest = max(math.prod(x.shape) for x in varying_layers(layers).values())
+    max_examples = max(_CHUNK_BYTES * layers[0].shape[0] // largest, 1)
+    if not isinstance(batch, int) or batch < 2 * max_examples or not _has_only_one_cpu():
         return run(xs)
-    count = -(-batch // most)
+    count = -(-batch // max_examples)
     size = -(-batch // count)
 
-    def cut(x: jax.Array) -> jax.Array:
+    def split(x: jax.Array) -> jax.Array:
         padded = jnp.pad(x, [(0, count * size - batch)] + [(0, 0)] * (x.ndim - 1))
         return padded.reshape(count, size, *x.shape[1:])
 
-    results = jax.lax.map(run, list(map(cut, xs)))
+    results = jax.lax.map(run, list(map(split, xs)))
     return [y.reshape(-1, *y.shape[2:])[: y.shape[1] // size * batch] for y in results]

@@ -1,4 +1,4 @@
-"""A tree as JSON that names its types, beside named arrays. docs/storage.md gives the format."""
+"""Converts a tree to and from JSON and named arrays, in the format of docs/storage.md."""
 
 import collections
 import math
@@ -20,7 +20,7 @@ _CONTAINER_NAMES: dict[type, str] = {kind: name for name, kind in (_SEQUENCES | 
 
 
 def describe(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
-    """Adds the arrays in `value` to `arrays`, each under its path."""
+    """Returns `value` as JSON data, and adds its arrays to `arrays`, each under its path."""
 
     def inner(key: Any, item: Any) -> Any:
         return describe(item, f"{path}/{key}", arrays)
@@ -59,25 +59,18 @@ def _describe_array(array: Any, path: str, arrays: dict[str, np.ndarray]) -> dic
             f"{path} must be an array of numbers, got {type(array).__name__} of {array.dtype}"
         )
     dtype = jnp.dtype(array.dtype.name)  # in this machine's byte order
-    values, name = (
-        np.asarray(array, dtype, order="C"),
-        unused_name(path.encode(errors="replace").decode(), arrays),
-    )
-    # The reader of safetensors lacks bfloat16, int4 and their kin, so those are stored as bytes.
+    values = np.asarray(array, dtype, order="C")
+    name = unused_name(path.encode(errors="replace").decode(), arrays)
+    # The reader of safetensors lacks bfloat16, int4 and the like, so those are stored as bytes.
     is_plain = dtype.kind in "biuf" and dtype.isbuiltin == 1 and dtype.itemsize <= 8
     arrays[name] = values if is_plain else values.reshape(-1).view(np.uint8)
-    kind = (
-        "array"
-        if isinstance(array, jax.Array)
-        else "numpy"
-        if isinstance(array, np.ndarray)
-        else "numpy scalar"
-    )
+    numpy_kind = "numpy" if isinstance(array, np.ndarray) else "numpy scalar"
+    kind = "array" if isinstance(array, jax.Array) else numpy_kind
     return {"type": kind, "tensor": name, "dtype": dtype.name, "shape": list(values.shape)}
 
 
 def restore(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
-    """The inverse of `describe`."""
+    """Rebuilds the value that `describe` turned into this JSON data and these arrays."""
     if not isinstance(described, dict):
         return described
 

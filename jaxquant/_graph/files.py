@@ -16,7 +16,7 @@ def as_path(path: Any) -> Path:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Writes `data` beside `path`, and then renames it.
+    """Writes `data` to a temporary file beside `path`, and then renames that file to `path`.
 
     An existing file keeps its permissions, and a link stays a link. Every OSError names `path`.
     """
@@ -29,7 +29,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def _check_replaceable(target: Path, given: Path) -> None:
-    """Refuses what renaming would replace, although opening it for writing would not."""
+    """Refuses a folder, a special file or a read-only file, which a rename could replace."""
     try:
         mode = target.stat().st_mode
     except FileNotFoundError:
@@ -38,7 +38,7 @@ def _check_replaceable(target: Path, given: Path) -> None:
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     if not target.is_file():
         raise ValueError(f"path must name a regular file, got {str(given)!r}")
-    # The superuser has access to every file, so the mode is asked too.
+    # The superuser has access to every file, so the mode is checked too.
     if not (mode & 0o222 and os.access(target, os.W_OK)):
         raise PermissionError(
             errno.EACCES, "The file is read-only; make it writable, or choose another path"

@@ -6,26 +6,26 @@ from typing import Any, Literal, NamedTuple
 
 from jaxquant._types.qparams import QParams, Shape
 
-# How the width of an input's codes must stand to that of the result's.
+# How wide an input's codes may be, compared with the result's codes.
 Width = Literal["same", "at most", "any"]
 
 
 class Usage(NamedTuple):
-    """How a graph uses a layer."""
+    """The options and shapes with which a graph uses a layer."""
 
     options: dict[str, Any]
     shape: Shape
     input_shapes: Sequence[Shape]
-    inputs_vary: Sequence[bool]  # with the model's inputs
+    inputs_vary: Sequence[bool]  # whether each input depends on the model's inputs
 
 
 class Quantization(NamedTuple):
-    """The parameters that are chosen for a layer."""
+    """The quantization parameters of a layer's inputs, result and weights."""
 
     inputs: Sequence[Any]
     result: Any
     weights: QParams | None
-    bias: Any = None  # as int32, in steps that follow from these
+    bias: Any = None  # as int32, in quantization steps of input scale times weight scale
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,8 +39,8 @@ class Kind:
         in_integers: Its integer form, unless the target has its own. It takes the target, the
             inputs, and by keyword the layer's arrays and options. The array `to` holds the
             parameters of the result. Several results come as a tuple.
-        keeps_examples_apart: Whether, so used, it treats each index along axis 0 on its own.
-        input_widths: The widths that it takes, for each input. The last serves any further ones.
+        keeps_examples_apart: Says whether a layer with this Usage treats each example on its own.
+        input_widths: The allowed width of each input. The last entry covers any further inputs.
         in_float: Its float form, if conversion makes this kind. It takes floats, and by keyword the
             float constants and all options but `activation`.
         integer_arrays: Makes its arrays other than `to`, from the float constants, the options and
@@ -74,11 +74,12 @@ def on_any_target(operator: Callable[..., Any], **fixed: Any) -> Callable[..., A
 
 
 def always(usage: Usage) -> bool:
+    """Returns True, for a kind that keeps examples apart however it is used."""
     return True
 
 
 def unless_broadcast(usage: Usage) -> bool:
-    """Each varying input must have the result's axis 0, and each constant must lack it."""
+    """Returns whether each varying input has the result's axis 0, and each constant lacks it."""
     rank = len(usage.shape)
     return rank > 0 and all(
         len(shape) == rank and shape[0] == usage.shape[0]

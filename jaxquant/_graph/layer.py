@@ -22,10 +22,10 @@ LayerOptions = tuple[tuple[str, Any], ...]
 
 
 class Layer(Pytree):
-    """An input or an operation, and the tensor that it gives, which has the layer's name.
+    """An input or an operator, and the tensor that it gives, which has the layer's name.
 
     A tensor holds codes if it has integers and parameters, and otherwise floats or plain integers.
-    Each further result of an operation is a layer of the kind "result", whose input is that layer.
+    If an operator has several results, each but the first is a layer of the kind "result".
     """
 
     _leaves = ("arrays",)
@@ -42,12 +42,12 @@ class Layer(Pytree):
 
     @property
     def params(self) -> QParams | None:
-        """The parameters of its codes. A float input has those with which it is quantized."""
+        """Returns the parameters of its codes, or those with which a float input is quantized."""
         return self.arrays.get("to")
 
     @property
     def nbytes(self) -> int:
-        """The bytes of its weights and parameters."""
+        """Returns the size of its weights and parameters in bytes."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.arrays))
 
     @property
@@ -55,7 +55,7 @@ class Layer(Pytree):
         return self.params is not None and "int" in self.dtype
 
     def has_params_of(self, other: "Layer") -> bool:
-        """Whether equal codes of the two layers mean equal numbers."""
+        """Returns whether equal codes of the two layers stand for equal real numbers."""
         a, b = (QArray(np.zeros((), x.dtype), x.arrays["to"]) for x in (self, other))
         return all(map(np.array_equal, jax.tree.leaves(a), jax.tree.leaves(b)))
 
@@ -72,7 +72,7 @@ class Layer(Pytree):
 
 
 def with_params(tensor: jax.Array, params: QParams | None) -> Any:
-    """A QArray if `tensor` holds codes, and otherwise `tensor`."""
+    """Returns `tensor` as a QArray if it holds codes, and otherwise unchanged."""
     if params is None or jnp.issubdtype(tensor.dtype, jnp.floating):
         return tensor
     return QArray(tensor, params)
@@ -87,7 +87,7 @@ def compute(
     options: LayerOptions,
     target: str,
 ) -> tuple[jax.Array, ...]:
-    """From each input's tensor and parameters, to the layer's results."""
+    """Returns the results of one layer. Each input is a pair of a tensor and its parameters."""
     operands = itertools.starmap(with_params, inputs)
     results = TARGETS[target].compute(kind, *operands, **arrays, **dict(options))
     listed = results if isinstance(results, tuple) else (results,)
@@ -97,7 +97,7 @@ def compute(
 def advance(
     layers: Sequence[Layer], by_name: Mapping[str, Layer], results: dict[str, tuple[jax.Array, ...]]
 ) -> dict[str, tuple[jax.Array, ...]]:
-    """Adds the results of these layers to `results`, which has those of their inputs."""
+    """Runs these layers on their inputs in `results`, adds their own results, and returns it."""
     for layer in with_loops(layers):
         if isinstance(layer, Loop):
             start_loop(layer, by_name, results)
@@ -118,6 +118,7 @@ def advance_outside_loops(
 
 
 def start_loop(loop: Loop, by_name: Mapping[str, Layer], results: dict[str, Any]) -> None:
+    """Adds the initial value of each of the loop's carries to `results`."""
     results.update((head.name, _results_of(head, by_name, results)) for head in loop.heads("carry"))
 
 
@@ -129,7 +130,7 @@ def _results_of(layer: Layer, by_name: Mapping[str, Layer], results: dict[str, A
 
 
 def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.Array]:
-    """Every layer's tensor, from those of the inputs."""
+    """Runs the layers on the input tensors `xs`, and returns every layer's tensor by name."""
     inputs = [layer.name for layer in layers if layer.kind == "input"]
     given: dict[str, Any] = {name: (x,) for name, x in zip(inputs, xs, strict=True)}
     results = advance(layers, {layer.name: layer for layer in layers}, given)
@@ -137,7 +138,7 @@ def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.
 
 
 class Graph:
-    """Layers by name, each after its inputs."""
+    """A graph under construction. It holds layers by name, each after its inputs."""
 
     def __init__(self, target: str = DEFAULT_TARGET) -> None:
         self.target = as_target(target)
@@ -161,7 +162,7 @@ class Graph:
         /,
         **options: Any,
     ) -> Layer:
-        """Raises what the operator raises if the layer does not fit its inputs."""
+        """Adds a layer. If it does not fit its inputs, this raises what the operator raises."""
         arrays = {key: value for key, value in arrays.items() if value is not None}
         listed = tuple(sorted(options.items()))
         described = [(jax.ShapeDtypeStruct(x.shape, x.dtype), x.params) for x in inputs]
@@ -179,7 +180,7 @@ class Graph:
         return layer
 
     def add_result(self, name: str, source: Layer, index: int, params: QParams | None) -> Layer:
-        """Gives a name, and parameters if it holds codes, to a further result of `source`."""
+        """Adds a layer for result number `index` of `source`, with `params` if it holds codes."""
         arrays, result = {} if params is None else {"to": params}, self._results[source.name][index]
         return self._append(name, "result", (source.name,), arrays, (("index", index),), result)
 

@@ -7,13 +7,13 @@ import numpy as np
 
 from jaxquant._types.qparams import QParams
 
-# At or below this, the reference kernel of a softmax of bytes aborts the process.
+# The reference kernel of an 8-bit softmax aborts the process unless scale * beta exceeds this.
 LEAST_SOFTMAX_STEP = 2.0**-26
 
 
 class Limit(NamedTuple):
-    step: float  # of what the layer computes, before it is rounded to its result's scale
-    ratio: float  # that `step` over the result's scale must stay below
+    step: float  # the quantization step of what the layer computes, before its result is rounded
+    ratio: float  # `step` divided by the result's scale must stay below this
 
 
 def limit_of(
@@ -23,7 +23,7 @@ def limit_of(
     result: QParams,
     limits_bytes: bool = False,
 ) -> Limit | None:
-    """Returns the limit of a layer. A product of bytes has one only with `limits_bytes`."""
+    """Returns the limit on a layer's scales. An 8-bit product has one only with `limits_bytes`."""
     scales = [float(np.max(params.scale)) for params in (*inputs, weights) if params is not None]
     is_wide = result.qtype.bits > 8
     match kind:

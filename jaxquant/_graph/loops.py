@@ -1,7 +1,7 @@
 """Finds and runs loops, among layers or among the nodes that become layers.
 
 A loop's body is whatever depends on a `carry` or a `step`, up to its layer of the kind `loop`.
-Outside the loop, a tensor of the body has all its steps along axis 1.
+Outside the loop, a tensor of the body has all its time steps along axis 1.
 """
 
 from collections.abc import Callable, Container, Iterable
@@ -13,11 +13,11 @@ import numpy as np
 
 HEADS = ("carry", "step")
 FRAME = (*HEADS, "loop", "collect")
-LayerResults = dict[str, Any]  # all those of each layer, by its name
+LayerResults = dict[str, Any]  # the tuple of each layer's results, by the layer's name
 
 
 def _name_of(source: Any) -> str:
-    """A node has its sources, and a layer their names."""
+    """Returns the name of an input, which a node holds as a node, and a layer as a name."""
     return getattr(source, "name", source)
 
 
@@ -26,7 +26,7 @@ def sources_of(item: Any) -> list[str]:
 
 
 def carries_of(end: Any) -> list[tuple[Any, Any]]:
-    """Among the inputs of a loop's end, each carry and what replaces it."""
+    """Returns each carry with its next value, from the inputs of the layer that ends a loop."""
     inputs = end.inputs[: 2 * dict(end.options)["carries"]]
     return list(zip(inputs[::2], inputs[1::2], strict=True))
 
@@ -37,7 +37,7 @@ class Loop(NamedTuple):
 
     @property
     def inner(self) -> list[Any]:
-        """The body without its heads."""
+        """Returns the body without its heads, which are the `carry` and `step` layers."""
         return [item for item in self.body if item.kind not in HEADS]
 
     def heads(self, kind: str) -> list[Any]:
@@ -45,17 +45,18 @@ class Loop(NamedTuple):
 
     @property
     def successors(self) -> dict[str, str]:
-        """What replaces each carry."""
+        """Maps the name of each carry to the name of its next value."""
         return {_name_of(carry): _name_of(after) for carry, after in carries_of(self.end)}
 
     @property
     def places(self) -> range:
+        """Returns the indices of the time steps, in the order in which they run."""
         options = dict(self.end.options)
         return range(options["length"])[:: -1 if options["reverse"] else 1]
 
 
 def with_loops(items: Iterable[Any]) -> list[Any]:
-    """The items in their order, but with a Loop in place of each body, just before its end."""
+    """Returns the items in order, with each loop's body gathered in a Loop just before its end."""
     inside: dict[str, Any] = {}
     found = []
     for item in items:
@@ -68,10 +69,8 @@ def with_loops(items: Iterable[Any]) -> list[Any]:
             for name, unused in inside.items():
                 if not needed.isdisjoint(sources_of(unused)):
                     needed.add(name)
-            found += [
-                Loop(item, [inside.pop(name) for name in list(inside) if name in needed]),
-                item,
-            ]
+            body = [inside.pop(name) for name in list(inside) if name in needed]
+            found += [Loop(item, body), item]
         elif item.kind in HEADS or any(name in inside for name in sources_of(item)):
             inside[item.name] = item
         else:
@@ -86,23 +85,22 @@ def run_loop(
     wanted: Container[str] | None = None,
     is_eager: bool = False,
 ) -> LayerResults:
-    """The results of the body, or those that are `wanted`, over all steps.
+    """Runs a loop, and returns its body's results, or the `wanted` ones, over all time steps.
 
     Args:
-        results: Those before the loop, and the first value of each carry.
-        run_inner: From such results, with the heads of one step, to those of that step.
-        is_eager: Whether to go step by step, which compiles nothing anew.
+        results: The results of the layers before the loop, and the initial value of each carry.
+        run_inner: Computes the results of one time step, from `results` and that step's heads.
+        is_eager: Whether to loop in Python, which compiles nothing anew, instead of scanning.
     """
     successors = loop.successors
     names = [item.name for item in loop.body if wanted is None or item.name in wanted]
     carried = {name: results[name][0] for name in successors}
     sequences = {head.name: results[sources_of(head)[0]][0] for head in loop.heads("step")}
 
-    def step(carried: LayerResults, seen: LayerResults) -> tuple[LayerResults, LayerResults]:
-        found = run_inner(results | {name: (x,) for name, x in (carried | seen).items()})
-        return {name: found[after][0] for name, after in successors.items()}, {
-            n: found[n] for n in names
-        }
+    def step(carried: LayerResults, slices: LayerResults) -> tuple[LayerResults, LayerResults]:
+        found = run_inner(results | {name: (x,) for name, x in (carried | slices).items()})
+        next_carried = {name: found[after][0] for name, after in successors.items()}
+        return next_carried, {name: found[name] for name in names}
 
     if not is_eager:
         by_step = jax.tree.map(lambda x: jnp.moveaxis(x, 1, 0), sequences)

@@ -1,4 +1,4 @@
-"""Model: an integer graph over the operators."""
+"""Model, the graph of integer layers that users call, save and inspect."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class Model(Pytree):
     Printing it lists its layers.
 
     Attributes:
-        layers: In the order that they run, inputs first. Each has a `name`, `kind`, `shape`,
+        layers: The layers in running order, inputs first. Each has a `name`, `kind`, `shape`,
             `dtype`, `params` and `nbytes`, and the names of its `inputs`.
         outputs: The names of the layers whose tensors a call returns.
     """
@@ -48,18 +48,18 @@ class Model(Pytree):
 
     @functools.cached_property
     def inputs(self) -> tuple[Layer, ...]:
-        """The layers that stand for the arguments of a call."""
+        """Returns the layers that stand for the arguments of a call."""
         return tuple(layer for layer in self.layers if layer.kind == "input")
 
     @property
     def nbytes(self) -> int:
-        """The bytes of all weights and parameters."""
+        """Returns the size of all weights and parameters in bytes."""
         return sum(layer.nbytes for layer in self.layers)
 
     def __call__(self, *inputs: Any) -> Any:
-        """Gives a QArray, or floats where the graph ends in floats.
+        """Runs the model, and returns a QArray, or floats where the graph ends in floats.
 
-        Several results come as a tuple, which also answers to the keys that `fn` gave them.
+        Several results come as a tuple, which can also be indexed by the keys that `fn` gave them.
 
         Args:
             inputs: One in the structure of `fn`'s argument, or one for each of `self.inputs`. Each
@@ -69,15 +69,15 @@ class Model(Pytree):
         return self._structured(self._from_first_state(inputs, self.outputs))
 
     def step(self, x: Any, state: Any = None) -> tuple[Any, dict[str, jax.Array]]:
-        """The result of a streaming model for one frame, and its next state.
+        """Runs a streaming model on one frame, and returns the result and the next state.
 
         Args:
             x: The input, or all inputs in one structure.
-            state: What the step before gave: a dict of arrays, with the batch axes of `x`. None is
-                the first state, from which a plain call starts too.
+            state: What the previous step returned: a dict of arrays, with the batch axes of `x`.
+                None is the initial state, from which a plain call starts too.
         """
         model, first, successors = self._streaming
-        given, count = self._checked((x,)), len(self.outputs)
+        given, count = self._checked_inputs((x,)), len(self.outputs)
         if state is not None:
             if not isinstance(state, Mapping) or state.keys() != first.keys():
                 came = list(state) if isinstance(state, Mapping) else type(state).__name__
@@ -89,28 +89,29 @@ class Model(Pytree):
 
     @property
     def target(self) -> str:
-        """The runtime whose integers it computes."""
+        """Returns the name of the runtime whose integers the model computes."""
         return self.layers[0].target
 
     @functools.cached_property
     def _streaming(self) -> tuple["Model", dict[str, jax.Array], tuple[str, ...]]:
+        """Returns the model with state as inputs, the initial state, and the next state's names."""
         with jax.ensure_compile_time_eval():
             graph, first, successors = with_state_as_inputs(self.layers)
         return self._replace(layers=tuple(graph.layers.values())), first, successors
 
     @functools.cached_property
-    def _has_variables(self) -> bool:
+    def _has_state_layers(self) -> bool:
         return any(layer.kind == "state" for layer in self.layers)
 
     def _with_state(self, given: list[Any]) -> list[Any]:
-        """Adds the first state, if it is missing."""
+        """Appends the initial state to the inputs, unless they include a state already."""
         missing = list(self._streaming[1].values())[len(given) - len(self.inputs) :]
         return given + [at_batch_of(x, given[0].shape, self.inputs[0].shape) for x in missing]
 
     def _from_first_state(self, inputs: Sequence[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
-        if self._has_variables:
-            return self._streaming[0]._run(self._with_state(self._checked(inputs)), names)
-        return self._run(self._checked(inputs), names)
+        if self._has_state_layers:
+            return self._streaming[0]._run(self._with_state(self._checked_inputs(inputs)), names)
+        return self._run(self._checked_inputs(inputs), names)
 
     def _structured(self, results: tuple[Any, ...]) -> Any:
         if paths := self._signature.paths:
@@ -118,9 +119,9 @@ class Model(Pytree):
         return results[0] if len(results) == 1 else results
 
     def intermediates(self, *inputs: Any) -> dict[str, Any]:
-        """The tensor of each layer that depends on the inputs, by name.
+        """Returns the tensor of each layer that depends on the inputs, by name.
 
-        A layer in a loop has those of all steps, along axis 1.
+        The tensor of a layer in a loop has all time steps along axis 1.
         """
         names = tuple(varying_layers(self.layers))
         return dict(zip(names, self._from_first_state(inputs, names), strict=True))
@@ -129,14 +130,10 @@ class Model(Pytree):
     def _run(self) -> Runner:
         return runner_of(self.layers)
 
-    def _checked(self, arguments: Sequence[Any]) -> list[Any]:
+    def _checked_inputs(self, arguments: Sequence[Any]) -> list[Any]:
         keys = self._signature.file_keys
-        if (
-            keys
-            and len(arguments) == 1
-            and isinstance(x := arguments[0], Mapping)
-            and x.keys() == {*keys[1]}
-        ):
+        x = arguments[0] if len(arguments) == 1 else None
+        if keys and isinstance(x, Mapping) and x.keys() == {*keys[1]}:
             arguments = [x[key] for key in keys[1]]
         given = match_inputs([layer.name for layer in self.inputs], arguments)
         return list(map(_as_input, self.inputs, given))
@@ -162,14 +159,15 @@ def _has_arrays(layer: Layer) -> bool:
 
 
 def _as_input(layer: Layer, x: Any) -> Any:
+    """Checks an argument for an input layer, and returns it as a QArray or an array."""
     name = f"the input {layer.name!r}"
-    if layer.params is None and "float" not in layer.dtype:  # tokens or a mask, and no codes
+    if layer.params is None and "float" not in layer.dtype:  # token ids or a mask, not codes
         is_mask = layer.dtype == "bool" or getattr(x, "dtype", None) == np.bool_
         return jnp.asarray(x, layer.dtype) if is_mask else as_integers(name, x, layer.dtype)
     if isinstance(x, QArray):
         check_qarray(name, x)
         return x
-    if ("takes_floats", False) in layer.options:  # fn takes these very integers, such as pixels
+    if ("takes_floats", False) in layer.options:  # fn itself takes integers, such as pixels
         return as_integers(name, x, layer.dtype)
     if layer.params is not None and is_integer(as_numbers(name, x)):
         return as_integers(f"{name}, unless it is floats,", x, layer.params.qtype.dtype)

@@ -1,4 +1,4 @@
-"""Names for layers."""
+"""Makes the names of layers unique."""
 
 import collections
 import itertools
@@ -10,12 +10,12 @@ def unused_name(name: str, taken: Container[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def unique_names(wishes: Iterable[str]) -> list[str]:
-    """A wish that ends in "#" gets a number. No name is also a key of another layer's scales."""
+def unique_names(stems: Iterable[str]) -> list[str]:
+    """Makes names unique, also among the keys of the scales. A final "#" becomes a number."""
     counts, taken, names = collections.Counter[str](), set[str](), []
-    for wish in wishes:
-        name = unused_name(wish[:-1] + str(counts[wish]) if wish.endswith("#") else wish, taken)
-        counts[wish] += 1
+    for stem in stems:
+        name = unused_name(stem[:-1] + str(counts[stem]) if stem.endswith("#") else stem, taken)
+        counts[stem] += 1
         taken |= {name, f"{name}/weights", f"{name}/float"}
         names.append(name)
     return names

@@ -1,4 +1,4 @@
-"""Questions about a graph, and rewritings of it, that do not depend on where it came from."""
+"""Analyses and rewrites of a graph that do not depend on where it came from."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -17,7 +17,7 @@ Item = TypeVar("Item")
 def without_unused(
     layers: Sequence[Item], outputs: Iterable[Hashable], key: Callable[[Any], Hashable]
 ) -> list[Item]:
-    """The inputs, and the layers that `outputs` need. `key(layer)` is what `.inputs` hold."""
+    """Returns the inputs and the layers that `outputs` need. `.inputs` hold each `key(layer)`."""
     needed, kept = set(outputs), list[Any]()
     for layer in reversed(list[Any](layers)):
         if key(layer) in needed or layer.kind == "input":
@@ -27,7 +27,7 @@ def without_unused(
 
 
 def varying_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
-    """The layers that depend on an input."""
+    """Returns the layers that depend on an input or on the state, by name."""
     found: dict[str, Layer] = {}
     for layer in layers:
         if layer.kind in ("input", "state") or any(name in found for name in layer.inputs):
@@ -36,7 +36,7 @@ def varying_layers(layers: Iterable[Layer]) -> dict[str, Layer]:
 
 
 def is_resizable(layers: Sequence[Layer]) -> bool:
-    """True if examples lie one after another on axis 0 of each tensor, and never meet."""
+    """Returns whether examples lie one after another on axis 0 of each tensor, and do not mix."""
     varying, shapes = varying_layers(layers), {layer.name: layer.shape for layer in layers}
     batches = {layer.shape[:1] for layer in layers if layer.kind == "input"}
     if len(batches) != 1 or not all(layer.shape for layer in varying.values()):
@@ -56,7 +56,7 @@ def is_resizable(layers: Sequence[Layer]) -> bool:
 def fold_padding(
     graph: Graph, x: Layer, window: Shape, options: dict[str, Any]
 ) -> tuple[Layer, dict[str, Any]]:
-    """The input and options of a convolution of `x`, which takes over the padding that made `x`.
+    """Returns the input and options of a convolution of `x`, with a pad that made `x` folded in.
 
     A convolution pads as it reads, so the padded tensor is then made only when it is asked for.
     """

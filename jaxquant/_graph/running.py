@@ -23,13 +23,13 @@ from jaxquant._types.qparams import Shape
 
 Runner = Callable[[list[Any], tuple[str, ...]], tuple[Any, ...]]
 
-# Passing a small array takes about as long as using it. So the smallest are compiled in, up to this
-# many bytes or this share of the model in all.
+# Passing a small array takes about as long as using it. So the smallest arrays become constants of
+# the program, up to a total of this many bytes or this share of the model, whichever is more.
 _MAX_COMPILED_BYTES, _MAX_COMPILED_SHARE = 2**18, 1 / 32
 
 
 def runner_of(layers: tuple[Layer, ...]) -> Runner:
-    """Returns a function from the inputs, and the names of some layers, to their tensors."""
+    """Returns a function that takes the inputs and names of layers, and returns their tensors."""
     if all(map(_is_on_one_device, jax.tree.leaves(layers))):
         return _FixedWeights(layers)
     return functools.partial(_run_with_arguments, layers)
@@ -51,16 +51,14 @@ class _FixedWeights:
         owners = [layer for layer in layers for _ in jax.tree.leaves(layer)]
         sizes = [getattr(leaf, "nbytes", 0) for leaf in leaves]
         order = np.argsort(sizes, kind="stable")
-        room = max(_MAX_COMPILED_BYTES, _MAX_COMPILED_SHARE * sum(sizes))
-        large = order[np.cumsum(np.take(sizes, order)) > room].tolist()
+        budget = max(_MAX_COMPILED_BYTES, _MAX_COMPILED_SHARE * sum(sizes))
+        large = order[np.cumsum(np.take(sizes, order)) > budget].tolist()
         self._large = {index: (owners[index], leaves[index]) for index in large}
         self._arguments: dict[tuple[Any, bool], dict[int, jax.Array]] = {}
 
         def model(arguments: dict[int, jax.Array], inputs: list[Any], names: Any) -> Any:
-            given = jax.tree.unflatten(
-                structure, [arguments.get(*pair) for pair in enumerate(leaves)]
-            )
-            return _run(given, inputs, names, native)
+            given = [arguments.get(index, leaf) for index, leaf in enumerate(leaves)]
+            return _run(jax.tree.unflatten(structure, given), inputs, names, native)
 
         self._compiled = jax.jit(model, static_argnums=2)
 
@@ -80,20 +78,20 @@ class _FixedWeights:
         device, *others = sharding.device_set
         if others and not isinstance(sharding, jax.NamedSharding):
             return {}
-        place = jax.NamedSharding(sharding.mesh, jax.P()) if others else device
+        placement = jax.NamedSharding(sharding.mesh, jax.P()) if others else device
         has_plans = not others and device.platform == "cpu" and backends.requested() != backends.JNP
-        if (place, has_plans) not in self._arguments:
+        if (placement, has_plans) not in self._arguments:
             with jax.ensure_compile_time_eval():
-                self._arguments[place, has_plans] = {
-                    index: jax.device_put(leaf, place) if others else _on_device(leaf, device)
+                self._arguments[placement, has_plans] = {
+                    index: jax.device_put(leaf, placement) if others else _on_device(leaf, device)
                     for index, (owner, leaf) in self._large.items()
                     if not (has_plans and self._native.form_of(owner))
                 }
-        return self._arguments[place, has_plans]
+        return self._arguments[placement, has_plans]
 
 
 def _on_device(array: Any, device: Any) -> jax.Array:
-    """Returns the array on that device, but not committed to it, so that it binds no program."""
+    """Returns the array on that device but uncommitted, so that it ties no program to it."""
     if isinstance(array, jax.Array) and array.devices() == {device} and not array.committed:
         return array
     with jax.default_device(device), jax.set_mesh(None):
@@ -101,7 +99,7 @@ def _on_device(array: Any, device: Any) -> jax.Array:
 
 
 def as_tensor(layer: Layer, x: Any) -> jax.Array:
-    """Brings a checked input into the form that its layer holds: codes, floats or integers."""
+    """Converts a checked input to what its layer holds: codes, floats or plain integers."""
     if layer.params is None or "float" in layer.dtype:
         x = x if isinstance(x, QArray) else with_params(x, layer.params)
         return (dequantize(x) if isinstance(x, QArray) else x).astype(layer.dtype)
@@ -116,6 +114,7 @@ def _run(
     names: tuple[str, ...],
     native: NativeLayers | None = None,
 ) -> tuple[Any, ...]:
+    """Returns the tensors of the named layers, computed by native plans where that is possible."""
     resizable = is_resizable(layers)
 
     def one_by_one(xs: list[jax.Array]) -> list[jax.Array]:
@@ -163,6 +162,7 @@ def _over_batches(
 
 
 def _hint_on_length(shapes: Sequence[Shape], xs: Sequence[jax.Array]) -> str:
+    """Returns advice for the error message if an input seems a sequence of another length."""
     for shape, x in zip(shapes, xs, strict=True):
         has_other_length = 1 < x.ndim == len(shape) <= 3 and x.shape[1] != shape[1]
         is_sequence = x.ndim > 2 or not jnp.issubdtype(x.dtype, jnp.floating)

@@ -1,4 +1,4 @@
-"""`save` and `load`: any tree of arrays and our types, in one safetensors file."""
+"""Saves and loads any tree of arrays and jaxquant's types, as one safetensors file."""
 
 import hashlib
 import json

@@ -14,12 +14,13 @@ from jaxquant._types.qtype import QSYMM16
 
 
 class Streaming(NamedTuple):
-    graph: Graph  # whose inputs end in those of the state
-    first: dict[str, jax.Array]  # by the name of each such input
-    successors: tuple[str, ...]  # the layers that replace them
+    graph: Graph  # Its last inputs are the state.
+    first: dict[str, jax.Array]  # the initial state, by the name of its input
+    successors: tuple[str, ...]  # the names of the layers that give the next state
 
 
 def with_state_as_inputs(layers: Sequence[Layer]) -> Streaming:
+    """Returns the graph with an input for each state layer, and two for each LSTM's state."""
     graph, first, successors = Graph(layers[0].target), {}, []
     # All names are taken first, so that the new layers get others.
     graph.layers = {layer.name: layer for layer in layers}
@@ -43,7 +44,7 @@ def with_state_as_inputs(layers: Sequence[Layer]) -> Streaming:
                 "output": (layer.shape[-1], cell.output),
                 "cell": (cell.bias.shape[-1], QParams(cell.cell_scale, 0, QSYMM16)),
             }
-            batch = layer.shape[options["time_major"]]
+            batch = layer.shape[1 if options["time_major"] else 0]
             state = [
                 add_state(f"{layer.name}/{part}", quantize(np.zeros((batch, size)), to).values, to)
                 for part, (size, to) in parts.items()
@@ -52,12 +53,12 @@ def with_state_as_inputs(layers: Sequence[Layer]) -> Streaming:
             whole = graph.add(
                 layer.name, "lstm", [graph.layers[layer.inputs[0]], *state], layer.arrays, **options
             )
-            nexts = [
+            next_names = [
                 graph.add_result(f"{x.name}/next", whole, i, x.params).name
                 for i, x in enumerate(state, 1)
             ]
-            rest += [layer.name, *nexts]
-            successors += nexts
+            rest += [layer.name, *next_names]
+            successors += next_names
         elif layer.kind != "input":
             rest.append(layer.name)
     graph.layers = {name: graph.layers[name] for name in order + rest}
@@ -65,7 +66,7 @@ def with_state_as_inputs(layers: Sequence[Layer]) -> Streaming:
 
 
 def at_batch_of(values: jax.Array, given: Shape, expected: Shape) -> Any:
-    """A first state, for an input of the shape `given` where the model's own is `expected`."""
+    """Broadcasts an initial state to the batch of an input of shape `given`, not `expected`."""
     if given == expected or not values.ndim:
         return values
     return jnp.broadcast_to(values[0], given[: len(given) - len(expected) + 1] + values.shape[1:])

@@ -1,4 +1,4 @@
-"""The record that describes a runtime. The files of `jaxquant/_targets` have one each."""
+"""The record that describes a runtime. Each file of `jaxquant/_targets` defines one."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -21,17 +21,17 @@ class Target:
         operators: Its own integer forms, by the name of the kind.
         options_of: Returns further options that those forms need of a new layer. It takes the kind,
             the input layers, and by keyword `is_from_file` and `computes_shape`.
-        limit_of: Returns the limit on a layer's scales, which `calibrate` keeps for every target.
+        limit_of: Returns the limit on a layer's scales, which `calibrate` obeys for every target.
         check_layer: Raises ValueError if it cannot run a layer on these input layers.
         splits_silu: Whether conversion makes SiLU a sigmoid and a product, and not a table.
-        takes_uint8: If not, conversion turns an input of uint8 to int8 at once.
+        takes_uint8: Whether it computes on uint8. If not, conversion casts such inputs to int8.
         lacks_operator: Whether it lacks the named .tflite operator for data of the named dtype.
-        max_ranks: The most axes of those operators that take fewer than the format allows.
-        max_joined: The most inputs of a CONCATENATION.
+        max_ranks: The greatest rank of each operator that takes fewer axes than the format allows.
+        max_joined: The greatest number of inputs of a CONCATENATION.
         computes_shapes: Whether a file may compute a shape from that of its input.
-        resizes_transposed_conv: Whether a TRANSPOSE_CONV of bytes follows the batch by itself.
+        resizes_transposed_conv: Whether an 8-bit TRANSPOSE_CONV adapts to the batch size by itself.
         clamps_transposed_conv: Whether TRANSPOSE_CONV applies its fused activation.
-        requantizes_in_relu6: If not, RELU6 only clamps the codes.
+        requantizes_in_relu6: Whether RELU6 requantizes. If not, it only clamps the codes.
     """
 
     name: str
@@ -50,7 +50,7 @@ class Target:
     requantizes_in_relu6: bool = True
 
     def compute(self, kind: str, /, *inputs: Any, **arguments: Any) -> Any:
-        """Computes a layer. A kind that keeps parameters also takes a tensor that has none."""
+        """Computes a layer. A kind that keeps its input's parameters also takes plain arrays."""
         record = KINDS[kind]
         if record.keeps_params and record.in_float and not isinstance(inputs[0], QArray):
             return record.in_float(*inputs, **arguments)

@@ -1,4 +1,4 @@
-"""TensorFlow Lite Micro with its reference kernels, where they are not LiteRT's."""
+"""The target for TensorFlow Lite Micro, whose reference kernels differ in places from LiteRT's."""
 
 import functools
 from typing import Any
@@ -25,7 +25,7 @@ from jaxquant.ops._shared.formulas import as_table
 # The operators that it lacks for any data, and for data of each dtype.
 _MISSING = {"GELU", "REDUCE_ANY", "RELU_N1_TO_1", "RELU_0_TO_1"}
 _REDUCTIONS = {"SUM", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN"}
-_GATHERS, _PLACES = {"GATHER", "GATHER_ND"}, {"ARG_MAX", "ARG_MIN"}
+_GATHERS, _ARG_MAX_MIN = {"GATHER", "GATHER_ND"}, {"ARG_MAX", "ARG_MIN"}
 _MISSING_FOR = {
     "int16": {
         *_GATHERS,
@@ -38,7 +38,7 @@ _MISSING_FOR = {
     },
     "int32": {
         *_GATHERS,
-        *_PLACES,
+        *_ARG_MAX_MIN,
         *_REDUCTIONS,
         "ABS",
         "NEG",
@@ -57,15 +57,13 @@ def _lacks_operator(name: str, dtype: str) -> bool:
 
 
 def _define_gate(*operands: jax.Array, qtype: QType, is_tanh: bool) -> jax.Array:
-    """Sigmoid or tanh of bytes, from an argument with 27 bits after the point."""
+    """Computes an 8-bit sigmoid or tanh in fixed point, from an input with 27 fraction bits."""
     codes, input_scale, input_zero_point, _, zero_point = operands
-    x, real = (
-        centre(codes, input_zero_point).astype(np.int64),
-        input_scale.astype(np.float64) * 2**27,
-    )
-    radius = 15 << 32 >> (jnp.frexp(real)[1].astype(np.int64) + 5).clip(0, 63)
-    a = rescale(jnp.where(abs(x) < radius, x, 0), *split_multiplier(real), "double")
-    doubled = two_over_one_plus(exp_of_negative(-abs(a), 4 + is_tanh))
+    x = centre(codes, input_zero_point).astype(np.int64)
+    multiplier = input_scale.astype(np.float64) * 2**27
+    radius = 15 << 32 >> (jnp.frexp(multiplier)[1].astype(np.int64) + 5).clip(0, 63)
+    a = rescale(jnp.where(abs(x) < radius, x, 0), *split_multiplier(multiplier), "double")
+    doubled = two_over_one_plus(exp_of_negative(-abs(a), 5 if is_tanh else 4))
     if is_tanh:
         steps, ends = shift_right(jnp.sign(a) * saturate(4 * (doubled - 2**29)), 24), (-128, 128)
     else:

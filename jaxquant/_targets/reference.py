@@ -1,4 +1,4 @@
-"""LiteRT's reference kernels. The kinds of layer define their arithmetic."""
+"""The target for LiteRT's reference kernels, whose arithmetic the kinds of layer define."""
 
 import warnings
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ _LONGEST_SOFTMAX = 511
 
 
 def check_softmax(layer: Layer, inputs: Sequence[Layer]) -> None:
-    """Refuses, or warns of, a softmax of bytes on which the reference kernel aborts the process."""
+    """Refuses, or warns of, an 8-bit softmax on which the reference kernel aborts the process."""
     if layer.kind != "softmax" or len(inputs) > 1 or layer.dtype == "int16":
         return
     step = float(inputs[0].arrays["to"].scale) * dict(layer.options)["beta"]

@@ -1,6 +1,6 @@
-"""LiteRT's default interpreter on x86-64: XNNPACK, and optimized kernels for what that leaves.
+"""The target for LiteRT's default interpreter on x86-64: XNNPACK, or else optimized kernels.
 
-The formulas take the operands that `on_codes` gives, and every float step in them is float32.
+The formulas take the operands that `on_codes` gives, and all their float arithmetic is float32.
 """
 
 import functools
@@ -43,22 +43,21 @@ def _inverse(x: jax.Array) -> jax.Array:
     return divide(jnp.float32(1), x)
 
 
-def _rounded_with(steps: jax.Array, zero_point: jax.Array, qtype: QType) -> jax.Array:
-    """Adds the zero point first, and then rounds."""
+def _round_to_codes(steps: jax.Array, zero_point: jax.Array, qtype: QType) -> jax.Array:
+    """Returns codes for a number of quantization steps, adding the zero point before rounding."""
     return to_codes(jnp.round(steps + zero_point.astype(np.float32)), jnp.int32(0), qtype)
 
 
 def _define_clamp(*operands: jax.Array, qtype: QType, bounds: tuple[float, float]) -> jax.Array:
-    """A fused activation."""
+    """Clamps codes to the bounds of a fused activation, rounded as XNNPACK rounds them."""
     codes, _, _, scale, zero_point = operands
-    return jnp.clip(
-        codes, *(_rounded_with(divide(jnp.float32(b), scale), zero_point, qtype) for b in bounds)
-    )
+    ends = (_round_to_codes(divide(jnp.float32(b), scale), zero_point, qtype) for b in bounds)
+    return jnp.clip(codes, *ends)
 
 
 def _define_function(*operands: jax.Array, qtype: QType, name: str) -> jax.Array:
     reals = narrow(_IN_FLOAT64[name](define_dequantize(*operands[:3]).astype(np.float64)))
-    return _rounded_with(multiply(reals, _inverse(operands[3])), operands[4], qtype)
+    return _round_to_codes(multiply(reals, _inverse(operands[3])), operands[4], qtype)
 
 
 def _define_quantize(
@@ -68,7 +67,7 @@ def _define_quantize(
 
 
 def _define_leaky_relu(*operands: jax.Array, qtype: QType, slope: float) -> jax.Array:
-    """With the slope 1, it requantizes. Its multipliers have 8 bits after the point."""
+    """Computes leaky ReLU with multipliers of 8 fraction bits. With slope 1, it requantizes."""
     codes, input_scale, input_zero_point, scale, zero_point = operands
     x, above = centre(codes, input_zero_point), divide(input_scale, scale)
     below = multiply(above, jnp.float32(slope))
@@ -85,27 +84,24 @@ def _define_leaky_relu(*operands: jax.Array, qtype: QType, slope: float) -> jax.
 
 
 def _define_round_sums(*operands: jax.Array, qtype: QType, count: int, is_mean: bool) -> jax.Array:
-    """From the int32 sums of raw codes."""
+    """Computes the codes of a sum or a mean from the int32 sums of `count` raw codes."""
     sums, input_scale, input_zero_point, scale, zero_point = operands
     factor = divide(input_scale, scale)
     if qtype.bits > 8:
-        return to_codes(
-            round_float(multiply(sums.astype(np.float32), factor), "half_away"), zero_point, qtype
-        )
+        steps = round_float(multiply(sums.astype(np.float32), factor), "half_away")
+        return to_codes(steps, zero_point, qtype)
     factor = multiply(factor, jnp.float32(np.float32(1) / np.float32(count if is_mean else 1)))
     offsets = multiply(jnp.float32(-count), input_zero_point.astype(np.float32))
     offset = multiply(offsets, factor) + zero_point.astype(np.float32)
-    return to_codes(
-        jnp.round(multiply(sums.astype(np.float32), factor) + offset), jnp.int32(0), qtype
-    )
+    codes = jnp.round(multiply(sums.astype(np.float32), factor) + offset)
+    return to_codes(codes, jnp.int32(0), qtype)
 
 
 def _exponentials(codes: jax.Array, scale: jax.Array, beta: float) -> tuple[jax.Array, jax.Array]:
-    """Also gives their sum, which is taken from left to right."""
+    """Returns exp(beta * (x - max(x))) for each row, and its sum, taken from left to right."""
     distances: Any = np.arange(256, dtype=np.float32).reshape((1,) * (scale.ndim - 1) + (-1,))
-    table = narrow(
-        jnp.exp(multiply(multiply(-scale, jnp.float32(beta)), distances).astype(np.float64))
-    )
+    exponents = multiply(multiply(-scale, jnp.float32(beta)), distances)
+    table = narrow(jnp.exp(exponents.astype(np.float64)))
     below = codes.max(-1, keepdims=True).astype(np.int32) - codes.astype(np.int32)
     entries = jnp.take_along_axis(table, below, -1, mode="promise_in_bounds")
     columns = jnp.moveaxis(entries, -1, 0)
@@ -126,24 +122,23 @@ def _define_log_softmax(*operands: jax.Array, qtype: QType) -> jax.Array:
     logarithm = narrow(jnp.log(_exponentials(codes, input_scale, 1)[1].astype(np.float64)))
     reals = codes.astype(np.float32)
     offset = divide(multiply(reals.max(-1, keepdims=True), input_scale) + logarithm, scale)
-    return to_codes(
-        jnp.round(multiply(reals, divide(input_scale, scale)) - offset), zero_point, qtype
-    )
+    steps = jnp.round(multiply(reals, divide(input_scale, scale)) - offset)
+    return to_codes(steps, zero_point, qtype)
 
 
 def _blends(sampling: Sampling) -> np.ndarray:
+    """Returns, for each output pixel of an axis, its two input pixels and the second's weight."""
     above, below = map(np.float32, sampling.step())
-    step, half = above / below, np.float32(0.5 * sampling.half_pixel_centers)
-    places = (np.arange(sampling.pixels, dtype=np.float32) * step + (step * half - half)).clip(
-        0, sampling.size - 1
-    )
-    first = np.floor(places)
-    parts = first, np.minimum(first + 1, sampling.size - 1), np.rint((places - first) * WHOLE)
+    step, half = above / below, np.float32(0.5 if sampling.half_pixel_centers else 0)
+    positions = np.arange(sampling.pixels, dtype=np.float32) * step + (step * half - half)
+    positions = positions.clip(0, sampling.size - 1)
+    first = np.floor(positions)
+    parts = first, np.minimum(first + 1, sampling.size - 1), np.rint((positions - first) * WHOLE)
     return np.stack(parts, -1).astype(np.int32)
 
 
 def _resize(target: Target, x: QArray, *, to: QParams, size: Any, method: str, **flags: Any) -> Any:
-    """It rounds ties up, which is away from zero once the codes are unsigned."""
+    """Resizes bilinearly and rounds ties up, which is away from zero once codes are unsigned."""
     blends = [_blends(Sampling(*pair, **flags)) for pair in zip(x.shape[1:3], size, strict=True)]
     if x.values.dtype == np.uint8:
         return blend(x.values, blends, "half_away")
@@ -175,7 +170,10 @@ def _product(
 
 
 def _matmul(target: Target, a: QArray, b: QArray, *, to: QParams, is_delegated: Any = None) -> Any:
-    """XNNPACK takes it only if `b` has the zero point 0. The option spares it to compute both."""
+    """Multiplies activations, by XNNPACK only if `b` has the zero point 0.
+
+    Without `is_delegated`, which says so in advance, both forms are computed and one is selected.
+    """
 
     def compute(run: Any) -> jax.Array:
         return run(ops.matmul, "double", a, w=b, to=to).values
@@ -202,7 +200,9 @@ def _arithmetic(
     return _clamped(compute, *xs, **options)
 
 
-def _total(kind: str, target: Target, x: QArray, *, to: QParams, axis: Any, keepdims: bool) -> Any:
+def _mean_or_sum(
+    kind: str, target: Target, x: QArray, *, to: QParams, axis: Any, keepdims: bool
+) -> Any:
     sums = sum_codes(x.values, axis).sum(axis, np.int32, keepdims=keepdims)
     parameters = x.scale, x.zero_point, to.scale, nearest_zero_point(to.zero_point, to.qtype)
     options = {"count": math.prod(x.shape[i] for i in axis), "is_mean": kind == "mean"}
@@ -221,12 +221,12 @@ def _requantize(target: Target, x: QArray, *, to: QParams) -> QArray:
     return requantize(x, to, rounding="double_up")
 
 
-def _is_of_bytes(x: QArray, *others: Any, to: QParams, **options: Any) -> bool:
+def _has_8_bit_input(x: QArray, *others: Any, to: QParams, **options: Any) -> bool:
     return x.qtype.bits <= 8
 
 
-def _only_if(kind: str, operator: Any, applies: Any = _is_of_bytes) -> dict[str, Any]:
-    """Lists an operator that leaves the layers to which it does not apply to their kind."""
+def _only_if(kind: str, operator: Any, applies: Any = _has_8_bit_input) -> dict[str, Any]:
+    """Returns an entry that runs `operator` where it `applies`, and else the kind's own form."""
 
     def compute(target: Target, *inputs: Any, **options: Any) -> Any:
         chosen = operator if applies(*inputs, **options) else KINDS[kind].in_integers
@@ -238,15 +238,13 @@ def _only_if(kind: str, operator: Any, applies: Any = _is_of_bytes) -> dict[str,
 def _options_of(
     kind: str, inputs: Sequence[Layer], is_from_file: bool = False, computes_shape: bool = False
 ) -> dict[str, Any]:
+    """Returns the options that record which kernel the interpreter picks for a new layer."""
     if kind == "matmul" and is_concrete(zero_point := inputs[1].arrays["to"].zero_point):
         return {"is_delegated": bool(np.round(np.asarray(zero_point)) == 0)}
     if kind == "conv_transpose" and computes_shape and inputs[0].dtype != "int16":
         return {"is_delegated": False}
-    return (
-        {"is_square": True}
-        if is_from_file and kind == "multiply" and inputs[0] is inputs[1]
-        else {}
-    )
+    is_square = is_from_file and kind == "multiply" and inputs[0] is inputs[1]
+    return {"is_square": True} if is_square else {}
 
 
 def _check_layer(layer: Layer, inputs: Sequence[Layer]) -> None:
@@ -267,11 +265,11 @@ TARGETS["xnnpack"] = Target(
             "conv": on_any_target(functools.partial(_product, ops.conv, "double")),
             "conv_transpose": _conv_transpose,
             "matmul": _matmul,
-            "sum": functools.partial(_total, "sum"),
+            "sum": functools.partial(_mean_or_sum, "sum"),
             "max_pool": functools.partial(_clamped, KINDS["max_pool"].in_integers),
         }
     )
-    | _only_if("mean", functools.partial(_total, "mean"))
+    | _only_if("mean", functools.partial(_mean_or_sum, "mean"))
     | _only_if("add", functools.partial(_arithmetic, "add"))
     | _only_if("subtract", functools.partial(_arithmetic, "subtract"))
     | _only_if("multiply", functools.partial(_arithmetic, "multiply"))

@@ -87,7 +87,7 @@ def _to_model(file: File, size: int, target: str) -> Model:
         sources = (
             quantized.get((index,), ())
             if tensor.type == "float32"
-            else (index,) * has_codes(tensor)
+            else ((index,) if has_codes(tensor) else ())
         )
         params = params_of(file.tensors[sources[0]]) if sources else None
         made[index] = graph.add_input(tensor.name or "input", tensor.shape, tensor.type, params)

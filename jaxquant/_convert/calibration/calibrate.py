@@ -1,4 +1,4 @@
-"""Parameters for a whole function, from batches of its input."""
+"""Chooses the quantization parameters of a whole function, from batches of its input."""
 
 import dataclasses
 import warnings
@@ -34,7 +34,7 @@ from jaxquant._tracing.functions import Call, Function, as_input, check_function
 from jaxquant._types.arguments import as_flag, require_instance
 from jaxquant._types.qparams import QParams
 
-# A function may differ from the activation that it is taken for by this share of its range.
+# A function may differ from the activation that it is matched to by this share of its range.
 _MAX_SLACK = 1e-4
 
 
@@ -55,7 +55,7 @@ def calibrate(
         batches: Values of `x`, from any iterable. Their sizes may differ. Only a copy of the
             first few examples is kept.
         recipe: The types and methods; by default those that LiteRT deploys.
-        strict: Whether a step that has no integer layer is an error, or runs in float.
+        strict: Whether an operator that has no integer layer is an error, or runs in float.
         progress: Whether to show a progress bar on standard error, if that is a terminal.
 
     Returns:
@@ -70,24 +70,24 @@ def calibrate(
     require_instance("recipe", recipe, Recipe)
     if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
         raise TypeError(f"batches must be an iterable of inputs, got {type(batches).__name__}")
-    watch = None
+    calibration = None
     # With None, tqdm shows its bar only on a terminal, and so fills no log.
     is_hidden = None if as_flag("progress", progress) else True
     for index, batch in enumerate(tqdm(batches, "calibrating", unit="batch", disable=is_hidden)):
         x = as_input(f"batch {index}", batch)
         if all(leaf.size for leaf in jax.tree.leaves(x)):
-            watch = watch or _Watch(Call(fn, weights, x), recipe, strict)
-            watch.observe(x, index)
-    if watch is None:
+            calibration = calibration or _Calibration(Call(fn, weights, x), recipe, strict)
+            calibration.observe(x, index)
+    if calibration is None:
         raise ValueError("batches must hold at least one batch with an example in it, got none")
-    choices = watch.choices()
-    for complaint in watch.complaints(choices):
+    choices = calibration.choices()
+    for complaint in calibration.complaints(choices):
         warnings.warn(f"quantized with these scales, {complaint}", stacklevel=2)
-    return write_scales(watch.graph, choices)
+    return write_scales(calibration.graph, choices)
 
 
-class _Watch:
-    """The ranges of one calibration."""
+class _Calibration:
+    """The state of one calibration: the graph, the ranges seen so far, and a sample of examples."""
 
     def __init__(self, call: Call, recipe: Recipe, strict: bool) -> None:
         self._call, self._recipe, self._strict = call._replace(x=None), recipe, strict
@@ -101,9 +101,10 @@ class _Watch:
             refuse_floats(unmatched(self.graph))
 
     def _start(self, x: Any, options: Options) -> None:
-        self._adopt(x, options)
+        """Matches the graph with these options, and starts all its statistics afresh."""
+        self._make_graph(x, options)
         if scans := _overridden_scans(self._recipe, self.graph, self._traced):
-            self._adopt(x, dataclasses.replace(options, float_scans=scans))
+            self._make_graph(x, dataclasses.replace(options, float_scans=scans))
         self._recipes, self._in_float = _by_layer(self._recipe, self.graph)
         self._ranges = {
             node.name: Range(self._recipes[node.name], node.kind in ("constant", "embedding"))
@@ -116,24 +117,25 @@ class _Watch:
             if node.kind == "embedding":
                 self._ranges[node.name].update(self._constants[node.name]["table"])
             elif "value" in node.options and node.inputs[0].kind == "requantize":
-                self._ranges[node.inputs[0].name].update(
-                    np.array([node.options["value"]], np.float32)
-                )
+                pad_value = np.array([node.options["value"]], np.float32)
+                self._ranges[node.inputs[0].name].update(pad_value)
         self._smoothed = {node.name for node in dense_readers(self.graph, self._recipes)}
         self._channels: dict[str, np.ndarray] = {}
         self._sample = Sample(self.graph)
 
-    def _adopt(self, x: Any, options: Options) -> None:
-        """Makes the graph for the shape of `x`."""
+    def _make_graph(self, x: Any, options: Options) -> None:
+        """Traces and matches the function for the shape of `x`."""
         self._traced = trace_example(self._call._replace(x=x))
         self.graph = match(self._traced, x, options)
         self._constants = self.graph.constants(self._arrays)
         self._example = self._example_of(x)
 
     def _example_of(self, x: Any) -> Any:
-        return jax.tree.map(lambda leaf: (leaf.shape[self.graph.is_batched :], leaf.dtype), x)
+        batch_axes = 1 if self.graph.is_batched else 0
+        return jax.tree.map(lambda leaf: (leaf.shape[batch_axes:], leaf.dtype), x)
 
     def observe(self, x: Any, index: int) -> None:
+        """Measures a batch. On the first, it also verifies the graph against the function."""
         if self._example_of(x) != self._example:
             self._follow_new_shape(x, index)
         kept = self._measure(x, index)
@@ -148,7 +150,7 @@ class _Watch:
         self._is_verified = True
 
     def _measure(self, x: Any, index: int) -> Tensors:
-        """Gives the tensors of the results and of the sample."""
+        """Updates the ranges from a batch, and returns the tensors of the outputs and sample."""
         kept, first_infinite = {}, None
         for node, tensor in self.graph.run_in_float(self._constants, self.graph.tensors(x)):
             if node in self._sample.nodes or node in self.graph.outputs:
@@ -177,7 +179,7 @@ class _Watch:
         return any(node.slack > _MAX_SLACK * self._ranges[node.name].width for node in loose)
 
     def _follow_new_shape(self, x: Any, index: int) -> None:
-        self._adopt(x, self.graph.options)
+        self._make_graph(x, self.graph.options)
         names = {node.name for node in filter(is_measured, self.graph.nodes)}
         if differing := self._ranges.keys() ^ names:
             raise ValueError(
@@ -186,7 +188,7 @@ class _Watch:
             )
 
     def _verify(self, x: Any, found: Tensors) -> None:
-        """Catches what no axis shows: a result that depends on the size or order of its batch."""
+        """Checks that no result depends on the size or order of its batch, which no axis shows."""
         graph = self.graph
         if len(jax.tree.leaves(x)[0]) == 1:
             x = jax.tree.map(lambda a: jnp.concatenate([a, jnp.flip(a)]), x)
@@ -205,6 +207,7 @@ class _Watch:
         return chooser.choose(self._in_float | {node.name for node in masked})
 
     def _carriers_of_fills(self) -> set[Node]:
+        """Returns the nodes whose tensors may hold a mask's fill values, such as -1e9."""
         holders = {name for name, seen in self._ranges.items() if seen.least_fill}
         widths = {name: seen.width for name, seen in self._ranges.items()}
         hidden = hidden_masks(self.graph, self._constants, widths)
@@ -226,7 +229,7 @@ def _overridable(graph: NodeGraph) -> list[str]:
 
 
 def _overridden_scans(recipe: Recipe, graph: NodeGraph, example: Example) -> tuple[int, ...]:
-    """Returns the numbers of the scans that an override names, where it names no layer."""
+    """Returns the indices of the scans that are named by an override which matches no layer."""
     scans, layers = list(scans_of(example.program)), _overridable(graph)
     others = (pattern for pattern in recipe.overrides if not matching(pattern, layers))
     return tuple(sorted({scans.index(name) for x in others for name in matching(x, scans)}))

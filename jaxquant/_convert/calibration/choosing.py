@@ -33,10 +33,10 @@ class Chooser:
     arrays: Sequence[Any]
     recipes: Mapping[str, Recipe]
     ranges: Mapping[str, Range]
-    channels: Mapping[str, np.ndarray]  # The extremes of each channel of what is to be smoothed.
+    channels: Mapping[str, np.ndarray]  # the extremes of each channel of each tensor to smooth
 
     def choose(self, in_float: Container[str]) -> Choices:
-        """Returns the choice for each node. Those with these names are to run in float."""
+        """Returns the choice for each node. The nodes named in `in_float` are to run in float."""
         is_wide = any(recipe.activations.bits > 8 for recipe in self.recipes.values())
         self._choices = {
             x.name: self._for_result(x, x.name in in_float, is_wide) for x in self.graph.nodes
@@ -53,9 +53,8 @@ class Chooser:
         choice = Choice(in_float=is_in_float(node, is_asked_in_float))
         if needs_result(node, choice.in_float):
             qtype = self.recipes[node.name].activations
-            qtype = (
-                _at_most_bytes(qtype) if node.kind == "embedding" and not choice.in_float else qtype
-            )
+            if node.kind == "embedding" and not choice.in_float:
+                qtype = _at_most_bytes(qtype)
             choice.result = self.ranges[node.name].choose_params(qtype, node.kind != "input")
         elif states_width and is_measured(node) and node.record.fixed_range:
             choice.result = spanning(self.recipes[node.name].activations, *node.record.fixed_range)
@@ -88,15 +87,10 @@ class Chooser:
                 )
 
     def _choose_narrow_ranges(self) -> None:
+        """Chooses 8-bit parameters for each 16-bit tensor that some layer reads in 8 bits."""
         for node in typed_graph(self.graph, self._choices).nodes:
-            is_width_cast = node.kind == "requantize" and not (
-                node.has_scale or node.shares_params_with
-            )
-            if (
-                is_width_cast
-                and node.type.bits == 8
-                and (x := node.inputs[0]).name in self._choices
-            ):
+            is_cast = node.kind == "requantize" and not (node.has_scale or node.shares_params_with)
+            if is_cast and node.type.bits == 8 and (x := node.inputs[0]).name in self._choices:
                 if x.origin.record.fixed_range and not x.origin.in_float:
                     params = spanning(QASYMM8_SIGNED, *x.origin.record.fixed_range)
                 else:
@@ -104,17 +98,12 @@ class Chooser:
                 x.choice.narrow = Choice(params)
 
     def _choose_ranges_of_carries(self) -> None:
-        """Lets a carry that comes from a tanh, say, take its codes as they are if they suffice."""
+        """Gives a carry the fixed range of its next value, such as a tanh's, if that covers it."""
         for carry, after in successors(self.graph):
             fixed, (low, high) = after.record.fixed_range, self.ranges[carry.name].bounds
             choice = self._choices[carry.name]
-            if (
-                fixed
-                and choice.result
-                and not choice.in_float
-                and fixed[0] <= low
-                and high <= fixed[1]
-            ):
+            is_covered = fixed and fixed[0] <= low and high <= fixed[1]
+            if fixed and is_covered and choice.result and not choice.in_float:
                 choice.result = spanning(choice.result.qtype, *fixed)
 
     def _keep_within_limits(self) -> None:
@@ -122,18 +111,18 @@ class Chooser:
         nodes, found = typed_graph(self.graph, self._choices).nodes, dict[str, Quantization]()
         for node in nodes:
             if node.kind == "softmax":
-                _raise(node.inputs[0].origin.choice, 2 * LEAST_SOFTMAX_STEP / node.options["beta"])
+                least = 2 * LEAST_SOFTMAX_STEP / node.options["beta"]
+                _raise_scale(node.inputs[0].origin.choice, least)
         for node in nodes:
             inputs, result, weights, _ = params = quantization_of(node, found)
             if weights is not None:
-                weights = node.choice.weights = _fit_for_zeros(
-                    self._constants[node.name]["w"], params
-                )
+                w = self._constants[node.name]["w"]
+                weights = node.choice.weights = _fit_for_zeros(w, params)
             if _is_adjustable(node.choice) and node.gives_codes and not node.in_float:
                 for target in TARGETS.values():
                     limit = target.limit_of(node.kind, inputs, weights, result)
                     if limit and limit.step >= limit.ratio * float(result.scale):
-                        _raise(node.choice, limit.step / min(0.99 * limit.ratio, 64))
+                        _raise_scale(node.choice, limit.step / min(0.99 * limit.ratio, 64))
             found[node.name] = quantization_of(node, found)
 
 
@@ -141,13 +130,13 @@ def _is_adjustable(choice: Choice) -> bool:
     return choice.result is not None and not choice.in_float
 
 
-def _raise(choice: Choice, least: float) -> None:
+def _raise_scale(choice: Choice, least: float) -> None:
     if choice.result and not choice.in_float and float(choice.result.scale) < least:
         choice.result = choice.result._replace(scale=jnp.float32(least))
 
 
 def successors(graph: NodeGraph) -> list[tuple[Node, Node]]:
-    """Each carry of real numbers, and the node whose parameters its next value has."""
+    """Returns each carry of real numbers, with the node whose parameters its next value has."""
     found = (pair for node in graph.nodes if node.kind == "loop" for pair in carries_of(node))
     return [(carry, after.origin) for carry, after in found if carry.is_real]
 
@@ -158,4 +147,5 @@ def _at_most_bytes(qtype: QType) -> QType:
 
 @jax.jit
 def _fit_for_zeros(w: jax.Array, params: Quantization) -> Any:
+    """Returns the parameters of the weights, with a fitting scale for channels of only zeros."""
     return settle(w, jnp.zeros(w.shape[-1], np.float32), params)[0].weights

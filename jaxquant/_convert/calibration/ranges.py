@@ -1,4 +1,4 @@
-"""What calibration learns of one tensor, batch by batch."""
+"""Tracks the range of one tensor during calibration, batch by batch."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from jaxquant._recipe.recipe import Recipe
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QType
 
-# A layer that gave only zeros gets this range on both sides. With the scale 1 that zeros have, the
+# A layer that gave only zeros gets plus and minus this range. With the scale 1 that zeros have, the
 # next layer's bias would be rounded coarsely, and training could not bring the layer to life.
 _RANGE_OF_ZEROS = 2.0**-4
 
@@ -22,61 +22,62 @@ def _extremes(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x).any(), np.nan, jnp.stack([x.min(), x.max()]))
 
 
-class _Seen(NamedTuple):
+class _Statistics(NamedTuple):
     low: float
     high: float
     histogram: HistogramObserver | None
 
-    def update(self, x: Any, low: float, high: float) -> "_Seen":
+    def update(self, x: Any, low: float, high: float) -> "_Statistics":
         histogram = self.histogram and self.histogram.update(x)
-        return _Seen(min(self.low, low), max(self.high, high), histogram)
+        return _Statistics(min(self.low, low), max(self.high, high), histogram)
 
-    def update_below(self, x: np.ndarray, limit: float) -> "_Seen":
+    def update_below(self, x: np.ndarray, limit: float) -> "_Statistics":
         kept = np.where(abs(x) < limit, x, 0)
         return self.update(kept, float(kept.min()), float(kept.max()))
 
 
 class Range:
-    """It leaves out the fill values of masks, if they stay apart in all batches."""
+    """A tensor's range, without masks' fill values if these stay far off in all batches."""
 
     def __init__(self, recipe: Recipe, is_constant: bool) -> None:
         histogram = None if recipe.method == "minmax" or is_constant else HistogramObserver()
-        self._finite = self._ordinary = _Seen(0, 0, histogram)
-        self._recipe, self._floors = recipe, set[float]()
+        self._finite = self._ordinary = _Statistics(0, 0, histogram)
+        self._recipe, self._least_fills = recipe, set[float]()
 
     def update(self, x: Any) -> tuple[float, float]:
-        """Gives the least and the greatest of all values of `x`, which are NaN if one is."""
+        """Observes `x`, and returns its least and greatest value, which are NaN if it has a NaN."""
         low, high = np.asarray(_extremes(x)).tolist()
         if max(-low, high) >= LEAST_FILL and (floor := least_fill(np.asarray(x))):
-            self._floors |= {floor, np.inf} if np.isinf(high - low) else {floor}
-        if self._floors:
+            self._least_fills |= {floor, np.inf} if np.isinf(high - low) else {floor}
+        if self._least_fills:
             self._finite = self._finite.update_below(np.asarray(x), np.inf)
-            self._ordinary = self._ordinary.update_below(np.asarray(x), min(self._floors))
+            self._ordinary = self._ordinary.update_below(np.asarray(x), min(self._least_fills))
         else:
             self._finite = self._ordinary = self._finite.update(x, low, high)
         return low, high
 
     @property
     def least_fill(self) -> float | None:
+        """Returns the least magnitude of a mask's fill values, or None if there were none."""
         reach = GAP * max(-self._ordinary.low, self._ordinary.high)
-        if self._floors and min(self._floors) >= reach:
-            return min(self._floors)
-        return np.inf if np.inf in self._floors else None
+        if self._least_fills and min(self._least_fills) >= reach:
+            return min(self._least_fills)
+        return np.inf if np.inf in self._least_fills else None
 
     @property
-    def _seen(self) -> _Seen:
+    def _statistics(self) -> _Statistics:
         return self._finite if self.least_fill in (None, np.inf) else self._ordinary
 
     @property
     def width(self) -> float:
-        return self._seen.high - self._seen.low
+        return self._statistics.high - self._statistics.low
 
     @property
     def bounds(self) -> tuple[float, float]:
-        return self._seen.low, self._seen.high
+        return self._statistics.low, self._statistics.high
 
     def choose_params(self, qtype: QType, widens_zeros: bool = True) -> QParams:
-        recipe, (low, high, histogram) = self._recipe, self._seen
+        recipe, (low, high, histogram) = self._recipe, self._statistics
         if widens_zeros and not self.width:
             low, high = -_RANGE_OF_ZEROS, _RANGE_OF_ZEROS
         elif histogram is not None:

@@ -44,12 +44,11 @@ class Sample:
         if count:
             self._room -= count
             rows = {node.name: count * node.shape[0] for node in self.nodes}
-            self._parts.append(
-                {name: np.asarray(tensors[name])[: rows[name]].copy() for name in rows}
-            )
+            part = {name: np.asarray(tensors[name])[: rows[name]].copy() for name in rows}
+            self._parts.append(part)
 
     def complaints(self, choices: Choices, arrays: Sequence[Any]) -> list[str]:
-        """A sentence for each result that is poor."""
+        """Returns a warning for each inaccurate result, with the layer at fault and a remedy."""
         kept = jax.tree.map(lambda *parts: np.concatenate(parts), *self._parts)
         options = dataclasses.replace(self.graph.options, float_outputs=True)
         complaints, unrounded = [], self.graph._replace(options=options)
@@ -67,6 +66,7 @@ class Sample:
     def _poor_results(
         self, graph: NodeGraph, choices: Choices, arrays: Any, kept: Any
     ) -> dict[Node, Accuracy]:
+        """Runs the sample in integers, and returns the accuracy of each result that is poor."""
         rounded = typed_graph(graph, choices)
         # A result that is also read as floats has its codes in a node of their own.
         names = {y.name: rounded.outputs[i].name for i, y in enumerate(self.graph.outputs)}
@@ -84,6 +84,7 @@ class Sample:
     def _culprit(
         self, result: Node, choices: Choices, arrays: Any, kept: Any, by_channel: bool
     ) -> Node:
+        """Returns the first layer on the way to `result` at which the accuracy becomes poor."""
         found = run_in_integers(typed_graph(self.graph, choices), arrays, kept)
         tensors = {node.name: tensor for node, tensor in found}
         accuracies, upstream = {}, ancestors([result])
@@ -92,8 +93,8 @@ class Sample:
                 tensor = tensors.get(f"{node.name}/codes", tensors[node.name])
                 accuracy = compare(tensor, np.asarray(expected), channel_axes(self.graph, node))
                 accuracies[node.name] = accuracy
-                # A few great channels, or an offset, can hide that the others are lost.
-                ratios = [c.snr for c in _judged(node, accuracy)] or [np.inf]
+                # A few large channels, or an offset, can hide that the others are lost.
+                ratios = [c.snr for c in _judged_channels(node, accuracy)] or [np.inf]
                 if min(np.median(ratios), accuracy.snr_around_mean) < POOR:
                     return node.origin
 
@@ -106,11 +107,12 @@ class Sample:
 
 
 def _real_results(nodes: Sequence[Node]) -> list[Node]:
-    """Integers, such as the place of a maximum, are as good as the tensors that they come from."""
+    """Returns the nodes, with the real tensors behind any integer result, such as an argmax."""
     return [real for n in nodes for real in ([n] if n.is_real else _real_results(n.operands))]
 
 
-def _judged(node: Node, accuracy: Accuracy) -> list[Channel]:
+def _judged_channels(node: Node, accuracy: Accuracy) -> list[Channel]:
+    """Returns the channels that count, which leaves out those of very small probabilities."""
     source = node.origin
     is_softmax = source.kind == "float" and source.name.startswith("softmax")
     least = _UNLIKELY if is_softmax or source.kind in ("softmax", "sigmoid") else 0
@@ -118,9 +120,10 @@ def _judged(node: Node, accuracy: Accuracy) -> list[Channel]:
 
 
 def _fault(node: Node, accuracy: Accuracy) -> str | None:
+    """Returns a sentence on how the result or its worst channel is poor, or None if neither is."""
     if accuracy.snr < POOR:
         return f"the result {node.name!r} comes out at {accuracy.snr:.1f} dB"
-    if (worst := _judged(node, accuracy)[:1]) and worst[0].snr < POOR:
+    if (worst := _judged_channels(node, accuracy)[:1]) and worst[0].snr < POOR:
         snr, axis, number, _ = worst[0]
         return (
             f"channel {number} on axis {axis} of the result {node.name!r} comes out at {snr:.1f} dB"
@@ -129,6 +132,7 @@ def _fault(node: Node, accuracy: Accuracy) -> str | None:
 
 
 def _remedy(node: Node, graph: NodeGraph, choices: Choices) -> str:
+    """Returns advice on how to change the recipe so that this node loses less accuracy."""
     choice = choices[node.name]
     widths = {} if choice.in_float else {"weights": choice.weights, "activations": choice.result}
     narrow = {name: 8 for name, params in widths.items() if params and params.qtype.bits < 8}

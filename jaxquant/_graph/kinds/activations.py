@@ -1,4 +1,4 @@
-"""Functions of each element: those that devices know by name, and a table for any other."""
+"""Elementwise functions: those that runtimes have operators for, and a table for any other."""
 
 import functools
 from collections.abc import Callable
@@ -19,12 +19,12 @@ from jaxquant.ops._elementwise.wide_activations import define_wide_gate
 from jaxquant.ops._shared.formulas import as_table
 from jaxquant.ops._shared.tables import look_up, through_table
 
-# The clamps that devices fuse into a layer, as its option `activation`.
+# The clamps that runtimes fuse into a layer, as its option `activation`.
 RELU, RELU6, UNIT_CLAMP = FUSED_BOUNDS = (0.0, np.inf), (0.0, 6.0), (-1.0, 1.0)
 
 
 def clamp(x: jax.Array, bounds: tuple[float, float] | None) -> jax.Array:
-    """With no gradient at a bound, as `jax.nn.relu` has it."""
+    """Clamps `x` to the bounds, if any. As in `jax.nn.relu`, the gradient at a bound is zero."""
     if bounds is None:
         return x
     low, high = bounds
@@ -32,6 +32,7 @@ def clamp(x: jax.Array, bounds: tuple[float, float] | None) -> jax.Array:
 
 
 def _tabulate(constants: Any, options: Any, params: Quantization) -> dict[str, Any]:
+    """Evaluates the layer's function on every input code, and returns the table of results."""
     qtype = params.inputs[0].qtype
     bits = 8 * qtype.dtype.itemsize
     codes = np.arange(2**bits, dtype=f"uint{bits}").view(qtype.dtype).clip(qtype.qmin, qtype.qmax)
@@ -40,20 +41,22 @@ def _tabulate(constants: Any, options: Any, params: Quantization) -> dict[str, A
     return {"table": quantize(results, params.result).values}
 
 
-def _tabled(operator: Any, mode: str, x: QArray, *, to: QParams, **options: Any) -> QArray:
-    """A prepared plan takes a table of 16-bit codes, which the operator may do without."""
+def _with_wide_table(operator: Any, mode: str, x: QArray, *, to: QParams, **options: Any) -> QArray:
+    """Runs an elementwise operator, as a table if codes have 16 bits, since plans need that."""
     run = functools.partial(operator, rounding=mode, **options)
     return run(x, to=to) if x.qtype.bits <= 8 else through_table(lambda q, to: run(q, to=to), x, to)
 
 
-def _gate(name: str, target: Any, x: QArray, *, to: QParams) -> QArray:
+def _sigmoid_or_tanh(name: str, target: Any, x: QArray, *, to: QParams) -> QArray:
     if x.qtype.bits > 8:
         return as_table(define_wide_gate, x, to=to, is_tanh=name == "tanh")
     return getattr(ops, name)(x, to=to, rounding="half_away")
 
 
 def _hard_swish(x: QArray, *, to: QParams) -> QArray:
-    return _tabled(ops.hard_swish, "double" if x.qtype.bits <= 8 else "half_away", x, to=to)
+    return _with_wide_table(
+        ops.hard_swish, "double" if x.qtype.bits <= 8 else "half_away", x, to=to
+    )
 
 
 def _silu(target: Any, x: QArray, *, to: QParams) -> QArray:
@@ -72,7 +75,7 @@ def _pointwise(name: str, in_integers: Any, in_float: Any = None, **fields: Any)
 
 
 def _as_operator(operator: Any, rounding: str) -> Callable[..., Any]:
-    return on_any_target(functools.partial(_tabled, operator, rounding))
+    return on_any_target(functools.partial(_with_wide_table, operator, rounding))
 
 
 KINDS = [
@@ -81,9 +84,14 @@ KINDS = [
     _pointwise("hard_swish", on_any_target(_hard_swish), jax.nn.hard_swish),
     _pointwise("gelu", _as_operator(ops.gelu, "half_away"), jax.nn.gelu),
     _pointwise(
-        "sigmoid", functools.partial(_gate, "sigmoid"), jax.nn.sigmoid, result_params=(0, 1)
+        "sigmoid",
+        functools.partial(_sigmoid_or_tanh, "sigmoid"),
+        jax.nn.sigmoid,
+        result_params=(0, 1),
     ),
-    _pointwise("tanh", functools.partial(_gate, "tanh"), jnp.tanh, result_params=(-1, 1)),
+    _pointwise(
+        "tanh", functools.partial(_sigmoid_or_tanh, "tanh"), jnp.tanh, result_params=(-1, 1)
+    ),
     _pointwise("silu", _silu, jax.nn.silu),
     _pointwise("rsqrt", on_any_target(functools.partial(as_table, define_rsqrt))),
     _pointwise(

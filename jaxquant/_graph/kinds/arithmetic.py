@@ -1,4 +1,4 @@
-"""Functions of two tensors that broadcast."""
+"""Elementwise operators on two tensors that broadcast."""
 
 import functools
 from collections.abc import Callable
@@ -15,10 +15,10 @@ from jaxquant.ops._shared.clamp import as_bounds
 from jaxquant.ops._shared.formulas import on_codes
 
 
-def _extreme(
+def _maximum_or_minimum(
     name: str, target: Any, a: QArray, b: QArray, *, to: QParams, of_codes: bool = False
 ) -> QArray:
-    """Devices compare the codes, whatever their parameters. So they are requantized first."""
+    """Returns the maximum or minimum. Runtimes compare raw codes, so it requantizes them first."""
     pair = (
         QArray((x if of_codes else target.compute("requantize", x, to=to)).values, to)
         for x in (a, b)
@@ -46,8 +46,8 @@ KINDS = [
         _binary(name, on_any_target(getattr(ops, name), rounding="double"), getattr(jnp, name))
         for name in ("add", "subtract", "multiply")
     ),
-    _binary("maximum", functools.partial(_extreme, "maximum"), jnp.maximum),
-    _binary("minimum", functools.partial(_extreme, "minimum"), jnp.minimum),
+    _binary("maximum", functools.partial(_maximum_or_minimum, "maximum"), jnp.maximum),
+    _binary("minimum", functools.partial(_maximum_or_minimum, "minimum"), jnp.minimum),
     _binary("prelu", on_any_target(ops.prelu, rounding="double")),
     _binary("divide", on_any_target(_divide)),
     _binary(

@@ -1,4 +1,4 @@
-"""Rows of a table, by their ids."""
+"""The embedding layer, which looks up rows of a table by their ids."""
 
 from typing import Any
 
@@ -11,12 +11,11 @@ from jaxquant._runtime.sharding import explicit_mesh
 
 
 def _rows(ids: jax.Array, *, table: jax.Array, to: Any = None) -> jax.Array:
-    """An id beyond the table takes the nearest row."""
-    sharding, of_ids = None, jax.typeof(ids)
-    if explicit_mesh([of_ids]) is not None:
-        sharding = of_ids.sharding.update(
-            spec=jax.P(*of_ids.sharding.spec, *[None] * (table.ndim - 1))
-        )
+    """Returns the table's row for each id. An id out of range takes the nearest row."""
+    sharding, ids_type = None, jax.typeof(ids)
+    if explicit_mesh([ids_type]) is not None:
+        spec = jax.P(*ids_type.sharding.spec, *[None] * (table.ndim - 1))
+        sharding = ids_type.sharding.update(spec=spec)
     rows = jnp.asarray(table).at[ids]
     return rows.get(mode="clip", wrap_negative_indices=False, out_sharding=sharding)
 

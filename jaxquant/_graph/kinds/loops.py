@@ -16,7 +16,7 @@ def _values(x: Any) -> jax.Array:
 
 
 def _first_value(initial: jax.Array, like: Any) -> jax.Array:
-    """A constant serves each example of `like`."""
+    """Broadcasts the initial value of a carry to the batch size and the sharding of `like`."""
     first = jnp.broadcast_to(initial, (_values(like).shape[0], *initial.shape[1:]))
     return vary_alike([with_rows_like(first, _values(like)), _values(like)])[0]
 
@@ -38,7 +38,7 @@ def _collect(x: Any, loop: Any, *, index: int | None, **_: Any) -> jax.Array:
     return _values(x) if index is None else _values(x)[:, index]
 
 
-def _frame(name: str, in_integers: Any, in_float: Any, result_params: Any) -> Kind:
+def _loop_kind(name: str, in_integers: Any, in_float: Any, result_params: Any) -> Kind:
     return Kind(
         name=name,
         in_integers=in_integers,
@@ -50,13 +50,13 @@ def _frame(name: str, in_integers: Any, in_float: Any, result_params: Any) -> Ki
 
 
 KINDS = [
-    # It starts as its first input, and then is what the step before it gave.
-    _frame("carry", _carry, _first_value, "own"),
-    # Each step sees one place on axis 1 of its input.
-    _frame("step", on_any_target(_first_step), _first_step, "kept"),
-    # It reads each of its `carries` with what replaces it, and then what is collected. It holds
-    # its `length`, and may run in `reverse`.
-    _frame("loop", on_any_target(_count), _count, "own"),
-    # A tensor of a loop at the place `index`, or at all of them along axis 1.
-    _frame("collect", on_any_target(_collect), _collect, "kept"),
+    # A carry starts as its first input, and then holds what the previous time step gave.
+    _loop_kind("carry", _carry, _first_value, "own"),
+    # A step holds the slice of its input, along axis 1, for the current time step.
+    _loop_kind("step", on_any_target(_first_step), _first_step, "kept"),
+    # A loop's inputs are each of its `carries` with its next value, and then the tensors to
+    # collect. Its own tensor holds its `length`. It may run in `reverse`.
+    _loop_kind("loop", on_any_target(_count), _count, "own"),
+    # A collect holds a tensor of the body at the time step `index`, or at all along axis 1.
+    _loop_kind("collect", on_any_target(_collect), _collect, "kept"),
 ]

@@ -11,7 +11,7 @@ from jaxquant.ops._recurrent.lstm import run_lstm
 def lstm(
     x: QArray, *state: QArray, cell: ops.QLSTM, time_major: bool, to: Any, **arithmetic: Any
 ) -> Any:
-    """Runs a sequence. Given the output and the cell of a state, it also returns the next ones."""
+    """Runs an LSTM over a sequence. Given a state (output, cell), it also returns the next one."""
     order = (1, 0, 2) if time_major else (0, 1, 2)
     if x.shape[-1] != (inputs := cell.input_weights.shape[0]):
         raise ValueError(f"the input must have shape (..., steps, {inputs}), got {x.shape}")

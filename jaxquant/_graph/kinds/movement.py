@@ -1,4 +1,4 @@
-"""Layers that move or repeat elements."""
+"""Layers that rearrange or repeat elements: reshape, transpose, slice, gather, pad and so on."""
 
 from typing import Any
 
@@ -21,24 +21,23 @@ def _slice(x: jax.Array, *, bounds: Any, shape: Any) -> jax.Array:
 
 
 def _broadcast(x: jax.Array, *, shape: Any) -> jax.Array:
-    """A size of -1 is the tensor's own."""
+    """Broadcasts `x` to `shape`, in which a first size of -1 keeps the size of axis 0."""
     return jnp.broadcast_to(x, (x.shape[0], *shape[1:]) if shape[:1] == (-1,) else shape)
 
 
 def _pad_floats(x: jax.Array, *, widths: Any, value: Any = 0, mode: str = "constant") -> jax.Array:
-    """`jnp.pad` would make empty pieces, which a prepared plan does not take."""
+    """Pads like `jnp.pad`, but without the empty slices that a native plan does not take."""
     if mode == "constant":
         return jnp.pad(x, widths, constant_values=value)
     for axis, (before, after) in enumerate(widths):
         size, skipped, pieces = x.shape[axis], int(mode == "reflect"), [x]
-        for place, width in ((0, before), (2, after)):
+        for position, width in ((0, before), (2, after)):
             if width:
                 length = 1 if mode == "edge" else width
-                start = size - skipped - length if place else skipped
+                start = size - skipped - length if position else skipped
                 piece = lax.slice_in_dim(x, start, start + length, axis=axis)
-                pieces.insert(
-                    place, piece.repeat(width, axis) if mode == "edge" else jnp.flip(piece, axis)
-                )
+                border = piece.repeat(width, axis) if mode == "edge" else jnp.flip(piece, axis)
+                pieces.insert(position, border)
         x = jnp.concatenate(pieces, axis)
     return x
 
@@ -46,7 +45,7 @@ def _pad_floats(x: jax.Array, *, widths: Any, value: Any = 0, mode: str = "const
 def _pad(
     x: QArray, *, to: QParams, code: Any = None, value: float = 0, **options: Any
 ) -> jax.Array:
-    """It pads with the real `value`, unless a file names the `code`."""
+    """Pads codes with the real number `value`, or with `code` if a file gives one."""
     if code is None:
         code = quantize(np.float32(value), x.params).values if value else x.zero_point.reshape(())
     return _pad_floats(x.values, value=jnp.asarray(code).astype(x.values.dtype), **options)
@@ -56,8 +55,8 @@ def _resize(target: Any, x: QArray, *, to: QParams, size: Any, method: str, **fl
     return ops.resize(x, size, method, rounding="double", **flags)
 
 
-def _at_one_batch(xs: Any) -> list[Any]:
-    """A constant holds one example, which serves all."""
+def _with_common_batch(xs: Any) -> list[Any]:
+    """Broadcasts each tensor of one example, such as a constant, to the batch of the others."""
     whole: Any = next((x for x in xs if x.shape[0] != 1), None)
 
     def repeated(x: jax.Array) -> jax.Array:
@@ -67,11 +66,11 @@ def _at_one_batch(xs: Any) -> list[Any]:
 
 
 def _concatenate_floats(*xs: jax.Array, axis: int) -> jax.Array:
-    return jnp.concatenate(_at_one_batch(xs) if axis else xs, axis)
+    return jnp.concatenate(_with_common_batch(xs) if axis else xs, axis)
 
 
 def _concatenate(target: Any, *xs: Any, axis: int, to: QParams | None = None) -> jax.Array:
-    """The operator itself requantizes uint8, and an operator before it does so for the others."""
+    """Requantizes and joins tensors. As in a file, uint8 is requantized by the operator itself."""
 
     def codes_of(x: QArray) -> jax.Array:
         if x.values.dtype == np.uint8 and x.qtype == to.qtype:  # type: ignore[union-attr]
@@ -94,14 +93,16 @@ def _gather_nd(x: jax.Array, indices: jax.Array) -> jax.Array:
     return x.at[tuple(jnp.moveaxis(indices, -1, 0))].get(mode="clip", wrap_negative_indices=False)
 
 
-def _moving(name: str, move: Any, keeps_examples_apart: Any, in_integers: Any = None) -> Kind:
-    def move_codes(x: QArray, *others: Any, to: QParams, **options: Any) -> jax.Array:
-        return move(x.values, *others, **options)
+def _rearranging(
+    name: str, operator: Any, keeps_examples_apart: Any, in_integers: Any = None
+) -> Kind:
+    def on_codes(x: QArray, *others: Any, to: QParams, **options: Any) -> jax.Array:
+        return operator(x.values, *others, **options)
 
     return Kind(
         name=name,
-        in_integers=in_integers or on_any_target(move_codes),
-        in_float=move,
+        in_integers=in_integers or on_any_target(on_codes),
+        in_float=operator,
         result_params="kept",
         input_widths=("any",),
         keeps_examples_apart=keeps_examples_apart,
@@ -109,19 +110,19 @@ def _moving(name: str, move: Any, keeps_examples_apart: Any, in_integers: Any = 
 
 
 KINDS = [
-    _moving("reshape", jnp.reshape, always),
-    _moving("transpose", jnp.transpose, lambda use: use.options["axes"][0] == 0),
+    _rearranging("reshape", jnp.reshape, always),
+    _rearranging("transpose", jnp.transpose, lambda use: use.options["axes"][0] == 0),
     *(
-        _moving(name, _slice, lambda use: use.options["bounds"][0] == (None, None, 1))
+        _rearranging(name, _slice, lambda use: use.options["bounds"][0] == (None, None, 1))
         for name in ("slice", "split")
     ),
-    _moving("broadcast", _broadcast, lambda use: use.options["shape"][0] == -1),
-    _moving("gather", _gather, lambda use: use.options["axis"] > 0 and not use.inputs_vary[1]),
-    _moving("gather_nd", _gather_nd, lambda use: False),
-    _moving(
+    _rearranging("broadcast", _broadcast, lambda use: use.options["shape"][0] == -1),
+    _rearranging("gather", _gather, lambda use: use.options["axis"] > 0 and not use.inputs_vary[1]),
+    _rearranging("gather_nd", _gather_nd, lambda use: False),
+    _rearranging(
         "pad", _pad_floats, lambda use: use.options["widths"][0] == (0, 0), on_any_target(_pad)
     ),
-    _moving("resize", resize_floats, always, _resize),
+    _rearranging("resize", resize_floats, always, _resize),
     Kind(
         name="concatenate",
         in_integers=_concatenate,

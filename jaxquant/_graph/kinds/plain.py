@@ -1,4 +1,4 @@
-"""Single steps on tensors that hold no codes: ids, masks, and the floats that are made of them."""
+"""Single operators on tensors without codes: ids, masks, and the floats computed from them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +11,7 @@ from jaxquant._graph.kind import Kind, Usage, on_any_target, unless_broadcast
 from jaxquant._primitives.arithmetic import divide, multiply, narrow, opaque
 from jaxquant.ops._shared.formulas import by_element
 
-_EXACT: dict[str, Callable[..., jax.Array]] = {
+_ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
     **{
         name: getattr(jnp, name)
         for name in (
@@ -28,8 +28,8 @@ _ALONG_AXES: dict[str, Callable[..., jax.Array]] = {
     "cumsum": lambda x, axis: x.cumsum(*axis, x.dtype),
     **{name: getattr(jnp, name) for name in ("max", "min", "any", "all")},
 }
-# These float steps are rounded as a device rounds them, which XLA's own are not.
-_GUARDED: dict[str, Callable[..., jax.Array]] = {
+# These float operators round as a device does, which XLA's own versions do not.
+_ROUNDED_AS_ON_DEVICE: dict[str, Callable[..., jax.Array]] = {
     "add": lambda a, b: opaque(a) + opaque(b),
     "subtract": lambda a, b: opaque(a) - opaque(b),
     "multiply": multiply,
@@ -40,19 +40,19 @@ _GUARDED: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def _step(*xs: jax.Array, operation: str, axis: Any = None, dtype: Any = None) -> jax.Array:
+def _apply(*xs: jax.Array, operation: str, axis: Any = None, dtype: Any = None) -> jax.Array:
     if operation == "cast":
         return getattr(xs[0], "values", xs[0]).astype(dtype)  # A file may cast codes as they are.
     if axis is not None:
         return _ALONG_AXES[operation](*xs, axis)
     rank = max(x.ndim for x in xs)
-    return _EXACT[operation](*(jax.lax.broadcast_to_rank(x, rank) for x in xs))
+    return _ELEMENTWISE[operation](*(jax.lax.broadcast_to_rank(x, rank) for x in xs))
 
 
 def _as_on_a_device(*xs: jax.Array, operation: str, **options: Any) -> jax.Array:
-    if operation in _GUARDED and xs[0].dtype == np.float32:
-        return by_element(_GUARDED[operation], *xs)
-    return _step(*xs, operation=operation, **options)
+    if operation in _ROUNDED_AS_ON_DEVICE and xs[0].dtype == np.float32:
+        return by_element(_ROUNDED_AS_ON_DEVICE[operation], *xs)
+    return _apply(*xs, operation=operation, **options)
 
 
 def _keeps_examples_apart(use: Usage) -> bool:
@@ -63,7 +63,7 @@ KINDS = [
     Kind(
         name="plain",
         in_integers=on_any_target(_as_on_a_device),
-        in_float=_step,
+        in_float=_apply,
         input_widths=("any",),
         keeps_examples_apart=_keeps_examples_apart,
     )

@@ -20,18 +20,20 @@ def _pool(
     return pooled if activation is None else ops.clip(pooled, *activation, rounding="double")
 
 
-def _slide(x: Any, start: float, combine: Any, *, window: Any, strides: Any, padding: Any) -> Any:
+def _reduce_window(
+    x: Any, start: float, combine: Any, *, window: Any, strides: Any, padding: Any
+) -> Any:
     sizes, steps = (1, *window, 1), (1, *strides, 1)
     return lax.reduce_window(x, start, combine, sizes, steps, ((0, 0), *padding, (0, 0)))
 
 
 def _average(x: jax.Array, **window: Any) -> jax.Array:
     ones = np.ones((1, *x.shape[1:3], 1), np.float32)
-    return _slide(x, 0.0, lax.add, **window) / _slide(ones, 0.0, lax.add, **window)
+    return _reduce_window(x, 0.0, lax.add, **window) / _reduce_window(ones, 0.0, lax.add, **window)
 
 
 def _maximum(x: jax.Array, **window: Any) -> jax.Array:
-    return _slide(x, -np.inf, lax.max, **window)
+    return _reduce_window(x, -np.inf, lax.max, **window)
 
 
 KINDS = [

@@ -34,7 +34,7 @@ def run_product(
     """Runs `ops.matmul` or a convolution as a layer, which rounds in the named mode.
 
     Only layers of 16-bit codes that come from a file have `bias_high` or `has_int32_sums`. With
-    `shares_sums`, layers that differ only in their output stage have one product, for XLA to merge.
+    `shares_sums`, the output stage runs apart, so XLA can merge layers that differ only in it.
     """
     to, is_fixed_point = options["to"], rounding != "float64"
     if bias_high is not None:

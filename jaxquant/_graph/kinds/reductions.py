@@ -1,4 +1,4 @@
-"""Means, sums, extremes and their places, over axes."""
+"""Reductions over axes: mean, sum, max, min, argmax and argmin."""
 
 import functools
 from typing import Any
@@ -13,16 +13,16 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 
 
-def _total(name: str, target: Any, x: QArray, **options: Any) -> QArray:
+def _mean_or_sum(name: str, target: Any, x: QArray, **options: Any) -> QArray:
     return getattr(ops, name)(x, rounding="double", **options)
 
 
-def _extreme(name: str, target: Any, x: QArray, *, to: QParams, **options: Any) -> QArray:
+def _max_or_min(name: str, target: Any, x: QArray, *, to: QParams, **options: Any) -> QArray:
     return getattr(ops, name)(x, **options)
 
 
-def _place(name: str, x: Any, *, axis: Any, stored_as: str = "int32") -> jax.Array:
-    """The first place of the extreme, as int32. A file may hold it as another type."""
+def _index(name: str, x: Any, *, axis: Any, stored_as: str = "int32") -> jax.Array:
+    """Returns the first index of the extreme as int32. A file may hold it as `stored_as`."""
     return getattr(jnp, name)(x.values if isinstance(x, QArray) else x, *axis).astype(np.int32)
 
 
@@ -38,11 +38,11 @@ def _reduction(name: str, in_integers: Any, result_params: Any, in_float: Any = 
 
 
 KINDS = [
-    *(_reduction(n, functools.partial(_total, n), "own") for n in ("mean", "sum")),
-    *(_reduction(n, functools.partial(_extreme, n), "kept") for n in ("max", "min")),
+    *(_reduction(n, functools.partial(_mean_or_sum, n), "own") for n in ("mean", "sum")),
+    *(_reduction(n, functools.partial(_max_or_min, n), "kept") for n in ("max", "min")),
     *(
         _reduction(
-            n, on_any_target(functools.partial(_place, n)), "own", functools.partial(_place, n)
+            n, on_any_target(functools.partial(_index, n)), "own", functools.partial(_index, n)
         )
         for n in ("argmax", "argmin")
     ),

@@ -1,4 +1,4 @@
-"""Softmax along the last axis, perhaps under a mask, and its logarithm."""
+"""Softmax along the last axis, with an optional attention mask, and log-softmax."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ from jaxquant.ops._shared.formulas import on_rows
 def _softmax(
     target: Any, x: QArray, *mask: jax.Array, to: QParams, beta: float, **tables: Any
 ) -> QArray:
-    """A mask is floats, which are added to `beta * x`."""
+    """Computes the softmax of `beta * x`, plus the float attention mask if there is one."""
     if mask:
         return masked_softmax(x, *mask, to=to, beta=beta)
     if x.qtype.bits > 8:
@@ -31,7 +31,7 @@ def _softmax_in_float(x: jax.Array, *mask: jax.Array, beta: float) -> jax.Array:
 
 
 def _log_softmax(target: Any, x: QArray, *, to: QParams, beta: float | None = None) -> Any:
-    """One without `beta` is a file's integer operator, whose results end at -16."""
+    """Computes log-softmax. Without `beta` it is a file's operator, whose results end at -16."""
     if beta is None:
         return on_rows(define_log_softmax, x, to=to)
     return ops.log_softmax(x, to=to, beta=beta, rounding="half_away")

@@ -20,7 +20,7 @@ def _quantized_values(constants: Any, options: Any, params: Quantization) -> dic
 
 
 def _quantize(x: Any, *, to: QParams, sums: Any = None) -> Any:
-    """`sums` are the scale and the zero point of an `x` of int32."""
+    """Quantizes floats, or requantizes int32 if `sums` gives its scale and zero point."""
     of_result = to.scale, nearest_zero_point(to.zero_point, to.qtype)
     if sums is not None:
         return by_element(define_requantize_sums, x, *sums, *of_result, qtype=to.qtype)
@@ -28,7 +28,7 @@ def _quantize(x: Any, *, to: QParams, sums: Any = None) -> Any:
 
 
 def as_signed(params: QParams) -> QParams:
-    """The parameters with which int8 holds the very numbers of this uint8."""
+    """Returns the int8 parameters that cover the same real numbers as these uint8 parameters."""
     return QParams(params.scale, params.zero_point.round() - 128, "int8")
 
 
@@ -38,23 +38,22 @@ def _tensor(name: str, operator: Any, in_float: Any = None, **fields: Any) -> Ki
 
 
 def _run_in_float(*inputs: Any, function: Any, constants: Any, to: QParams | None = None) -> Any:
+    """Runs a float function on dequantized inputs. With `to`, it quantizes the first result."""
     reals = [dequantize(x) if isinstance(x, QArray) else x for x in inputs]
     # The barriers make XLA compile it alike in every program.
     result = lax.optimization_barrier(function(*lax.optimization_barrier((constants, reals))))
     if to is None:
         return result
-    return (
-        (quantize(result[0], to), *result[1:])
-        if isinstance(result, tuple)
-        else quantize(result, to)
-    )
+    if isinstance(result, tuple):
+        return quantize(result[0], to), *result[1:]
+    return quantize(result, to)
 
 
 KINDS = [
     # The graph hands these two their tensor: an argument, or a further result of another layer.
     _tensor("input", lambda x, **_: x),
     _tensor("result", lambda x, **_: x),
-    # A streaming model makes an input of it. Its option `next` names the layer that replaces it.
+    # A streaming model makes an input of it. The layer named by `next` gives its next value.
     _tensor("state", lambda *, values, next, to=None: values),
     _tensor(
         "constant",

@@ -1,4 +1,4 @@
-"""The attributes from which native/xla/plan_handlers.cc makes a plan.
+"""Writes the attributes from which native/xla/plan_handlers.cc makes a plan.
 
 `steps` maps "0", "1" and so on to the attributes of that operator's own target, with its `name` and
 its `values`: the operands and then the result. `inputs` and `outputs` are values too. Each value
@@ -36,13 +36,12 @@ _WEIGHT_USES, _MIN_WORK, _MAX_GROUP_BYTES = 80, 2**21, 2**21
 
 
 def group_size(forms: Iterable[NativeForm], examples: int) -> int:
-    """How many examples go through each layer together. Threads share out the groups."""
+    """Returns how many examples go through each layer together. Threads share out the groups."""
     weights, work, largest = 0, 1, 1
     for call in (call for form in forms for call in form.calls):
         result = call.eqn.output
-        largest = max(
-            largest, *(var.size * var.dtype.itemsize for var in (result, *call.eqn.varying))
-        )
+        sizes = (var.size * var.dtype.itemsize for var in (result, *call.eqn.varying))
+        largest = max(largest, *sizes)
         depth = 1
         operands = dict(zip(OPERANDS.get(call.name, ()), call.operands, strict=False))
         if (matrix := operands.get("weights")) and not matrix.varies:
@@ -61,25 +60,23 @@ class Writer:
         self._native, self._inputs, self._group = native, inputs, group
         self._tensors = {name: index for index, name in enumerate(inputs)}
         self._steps: list[dict[str, Any]] = []
-        self._indices: dict[str, int] = {}  # of the constants, by their digests
+        self._indices: dict[str, int] = {}  # the index of each constant, by its digest
         self.loans: list[Loan] = []
 
     def add(self, layer: Layer, form: NativeForm, constants: dict[str, Any]) -> None:
-        """`constants` has the tensor of each input that does not vary."""
+        """Adds the steps of a layer. `constants` has the tensor of each input that is constant."""
 
         def tensor(source: Layer) -> Any:
-            return (
-                constants[source.name] if source.name in constants else self._tensors[source.name]
-            )
+            return (constants if source.name in constants else self._tensors)[source.name]
 
         leaves = jax.tree.leaves(self._native.arguments(layer, tensor))
         # A value that varies is known by the number of its tensor.
         known = dict(zip(form.arguments, leaves, strict=True))
         for call in form.calls:
-            is_free = call.name == RESHAPE
-            known[call.eqn.output] = (
-                known[call.operands[0]] if is_free else self._step(layer, call, known)
-            )
+            if call.name == RESHAPE:
+                known[call.eqn.output] = known[call.operands[0]]
+            else:
+                known[call.eqn.output] = self._add_step(layer, call, known)
         self._tensors[layer.name] = known[form.result]
 
     def attributes(self, outputs: Sequence[str]) -> dict[str, Any]:
@@ -95,7 +92,8 @@ class Writer:
             "constants": "".join(self._indices),
         }
 
-    def _step(self, layer: Layer, call: KernelCall, known: dict[Var, Any]) -> int:
+    def _add_step(self, layer: Layer, call: KernelCall, known: dict[Var, Any]) -> int:
+        """Adds the step for one kernel call, and returns the number of its result's tensor."""
         number, result = len(self._inputs) + len(self._steps), call.eqn.output
         values = [
             self._tensor(known[var], var.dtype, var.shape)
@@ -109,8 +107,8 @@ class Writer:
             attributes["name"] = "look_up"
         if call.boxes:
             numbers = [
-                (start, place, self._group, *sizes, source.size * source.varies, *strides)
-                for source, start, place, sizes, strides in call.boxes
+                (start, offset, self._group, *sizes, source.size if source.varies else 0, *strides)
+                for source, start, offset, sizes, strides in call.boxes
             ]
             attributes["numbers"] = np.ravel(numbers).astype(np.int64)
         values.append(self._tensor(number, result.dtype, result.shape))
@@ -121,6 +119,7 @@ class Writer:
         return number, 0, DTYPES.index(np.dtype(dtype).name), len(shape) + 1, self._group, *shape
 
     def _constant(self, layer: Layer, var: Var, compute: Callable[[], np.ndarray]) -> Shape:
+        """Lends a constant to the plan, computing it only once, and returns its description."""
         if (layer.name, var) not in self._native.loans:
             self._native.loans[layer.name, var] = Loan(compute())
         loan = self._native.loans[layer.name, var]
@@ -132,7 +131,7 @@ class Writer:
 
 
 def _table(call: KernelCall, known: dict[Var, Any]) -> np.ndarray:
-    """Runs an elementwise step on every byte."""
+    """Returns the table of an elementwise equation's results for all 256 input codes."""
     x, *parameters = call.eqn.inputs
     codes = np.arange(256, dtype=np.uint8).view(x.dtype)
     operands = [codes, *(value_of(var, known).reshape(1) for var in parameters)]

@@ -1,4 +1,4 @@
-"""Computes the constant steps of a layer, such as a zero point's rounding, for the plan."""
+"""Evaluates a layer's constant equations, such as the rounding of a zero point, for the plan."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ def _round(eqn: Equation, x: np.ndarray) -> Any:
     return np.round(x) if eqn.params["rounding_method"] else at_once(bind, eqn, x)
 
 
-# Nearly every layer has these, and XLA would compile each apart. Their results are exact.
+# Nearly every layer has these primitives, and XLA would compile each apart. NumPy is exact on them.
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "convert_element_type": lambda eqn, x: x.astype(eqn.output.dtype),

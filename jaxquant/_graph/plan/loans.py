@@ -9,7 +9,7 @@ from jaxquant._runtime import backend as backends
 
 
 class Loan:
-    """While it lives, a plan can be prepared from this array, which it names by `digest`.
+    """Lends an array to native plans, which name it by `digest`, for as long as this lives.
 
     It is pickled with the executable that needs it, and then lends the array in the new process.
     """

@@ -1,4 +1,4 @@
-"""Finds the layers whose every step has a kernel, by reading what their kinds compute."""
+"""Finds the layers whose equations all have native kernels, by tracing what they compute."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from jaxquant._graph.layer import Layer, compute
 from jaxquant._graph.loops import FRAME
 from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
-from jaxquant._graph.plan import moves
+from jaxquant._graph.plan.boxes import Box, along_channels, boxes_of, is_reshape
 from jaxquant._graph.plan.loans import Loan
 from jaxquant._primitives.checks import check_params
 from jaxquant._runtime.backend import extension
@@ -25,25 +25,25 @@ DTYPES = ("int8", "uint8", "int16", "uint16", "int32", "float16", "bfloat16", "f
 _MAX_SIZE, _MAX_RANK, _MAX_OPERANDS = 2**31 - 1, 31, 256
 # The names of each operator's operands, and whether each may vary.
 OPERANDS = extension.plan_operators() if extension else {}
-# These have no kernel, but work on each element alone.
+# These primitives have no kernel, but are elementwise, so a table can replace them.
 _TABULATED = ("activation", "requantize_in_float")
 
 RESHAPE, TABLE = "reshape", "table"
 
 
 class KernelCall(NamedTuple):
-    """A step as the plan takes it. A reshape costs nothing, and a table is yet to be made."""
+    """An equation as a plan runs it. A reshape costs nothing, and a table is made later."""
 
     name: str
     eqn: Equation
     operands: list[Var]
     attributes: dict[str, Any]
-    boxes: list[moves.Box] | None = None
+    boxes: list[Box] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class NativeForm:
-    """The calls of all layers that differ only in their arrays."""
+    """The kernel calls of a layer, shared by all layers that differ only in their arrays."""
 
     arguments: list[Var]  # the leaves of the arrays, and of each input's tensor and parameters
     calls: list[KernelCall]
@@ -74,28 +74,26 @@ class NativeLayers:
         self._forms_by_name: dict[str, NativeForm | None] = {}
 
     def arguments(self, layer: Layer, tensor: Any) -> tuple[Any, Any]:
-        """What `compute` takes, with `tensor(source)` for each input."""
+        """Returns the arguments of `compute` for a layer, with `tensor(source)` for each input."""
         sources = [self.layers[name] for name in layer.inputs]
         return layer.arrays, [(tensor(source), source.params) for source in sources]
 
     def constants_of(self, run: Iterable[Layer]) -> list[Layer]:
-        """Returns the layers that these need, among those that do not depend on the inputs."""
+        """Returns the constant layers that the layers of `run` need, directly or not."""
         read = {name for layer in run for name in layer.inputs}
         return without_unused(self._fixed, read, lambda layer: layer.name)
 
     def form_of(self, layer: Layer) -> NativeForm | None:
-        """Returns None unless the layer depends on the inputs and each step has a kernel."""
+        """Returns a layer's kernel calls, or None if it is constant or a kernel is missing."""
         if layer.name not in self._forms_by_name:
             own = self.layers[layer.name]
-            self._forms_by_name[own.name] = (
-                self._find_form(own) if own.name in self.shapes else None
-            )
+            form = self._find_form(own) if own.name in self.shapes else None
+            self._forms_by_name[own.name] = form
         return self._forms_by_name[layer.name]
 
     def _find_form(self, layer: Layer) -> NativeForm | None:
-        if layer.kind in ("input", "result", "float", "plain", *FRAME) or not _is_valid(
-            layer.arrays
-        ):
+        has_no_kernel = layer.kind in ("input", "result", "float", "plain", *FRAME)
+        if has_no_kernel or not _is_valid(layer.arrays):
             return None
 
         def described(x: Layer) -> Any:
@@ -113,7 +111,7 @@ class NativeLayers:
 
 
 def _is_valid(arrays: dict[str, Any]) -> bool:
-    """The layer's own steps must run on broken parameters, so that `checkify` can report them."""
+    """Returns False for broken parameters, which must stay out of plans for `checkify` to see."""
     try:
         for array in arrays.values():
             if isinstance(array, QParams):
@@ -126,6 +124,7 @@ def _is_valid(arrays: dict[str, Any]) -> bool:
 
 
 def _form(jaxpr: Any, vary: tuple[bool, ...]) -> NativeForm | None:
+    """Returns the kernel calls of a layer's jaxpr, or None if a plan cannot run all of it."""
     arguments = [
         Var(aval.shape, aval.dtype, varies=varies)
         for aval, varies in zip(jaxpr.in_avals, vary, strict=True)
@@ -145,6 +144,7 @@ def _fits(var: Var) -> bool:
 
 
 def _call(eqn: Equation) -> KernelCall | None:
+    """Returns the kernel call that computes an equation, or None if there is none."""
     if not all(map(_fits, eqn.inputs + eqn.outputs)) or len(eqn.inputs) > _MAX_OPERANDS:
         return None
     name, is_bytes = eqn.name.removeprefix("jaxquant_"), eqn.output.dtype.itemsize == 1
@@ -160,22 +160,21 @@ def _call(eqn: Equation) -> KernelCall | None:
         return KernelCall(TABLE, eqn, [x], {}) if fits else None
     if _takes_rows(eqn):
         return KernelCall("take_rows", eqn, eqn.inputs[::-1], {})
-    if (boxes := moves.boxes_of(eqn)) is None:
+    if (boxes := boxes_of(eqn)) is None:
         return None
     sources = [box.source for box in boxes]
-    if moves.is_reshape(boxes):
+    if is_reshape(boxes):
         return KernelCall(RESHAPE, eqn, sources, {})
-    if not (is_bytes and moves.along_channels(eqn, boxes)):
+    if not (is_bytes and along_channels(eqn, boxes)):
         return KernelCall("move", eqn, sources, {}, boxes)
     if name == "concatenate":
         return KernelCall("join_channels", eqn, sources, {})
-    return KernelCall(
-        "slice_channels", eqn, sources, {"numbers": np.array([boxes[0].start], np.int64)}
-    )
+    attributes = {"numbers": np.array([boxes[0].start], np.int64)}
+    return KernelCall("slice_channels", eqn, sources, attributes)
 
 
 def _takes_rows(eqn: Equation) -> bool:
-    """Whether it gathers whole rows of a constant table, with the nearest for an id beyond it."""
+    """Returns whether the equation gathers whole rows of a constant table, with clipped ids."""
     if eqn.name != "gather":
         return False
     (table, ids), rank = eqn.inputs, len(eqn.output.shape)

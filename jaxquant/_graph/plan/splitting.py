@@ -17,10 +17,11 @@ from jaxquant._runtime import backend as backends
 from jaxquant._runtime.sharding import explicit_mesh
 from jaxquant._types.arguments import is_concrete
 
-_MOVES = (RESHAPE, "move", "join_channels", "slice_channels")
+_COPIES = (RESHAPE, "move", "join_channels", "slice_channels")
 
 
 def can_plan(xs: Sequence[jax.Array]) -> bool:
+    """Returns whether the back end, and these inputs' shapes and sharding, allow native plans."""
     is_static = all(isinstance(size, int) for x in xs for size in x.shape)
     is_whole = explicit_mesh(map(jax.typeof, xs)) is None
     return backends.requested() != backends.JNP and is_static and is_whole
@@ -29,7 +30,7 @@ def can_plan(xs: Sequence[jax.Array]) -> bool:
 def evaluate_by_plans(
     layers: Sequence[Layer], native: NativeLayers, names: Sequence[str], xs: list[jax.Array]
 ) -> list[jax.Array]:
-    """Computes the tensors of these names from those of the inputs.
+    """Computes the tensors of the named layers from the input tensors `xs`, using native plans.
 
     `layers` are those of `native`, except that arrays which no plan takes may be traced.
     """
@@ -52,7 +53,7 @@ def evaluate_by_plans(
 
 
 def _masks_first(layers: Sequence[Layer]) -> list[Layer]:
-    """What no codes lead to would otherwise cut a stretch wherever it is first needed."""
+    """Puts first the layers that depend on no codes, such as masks, so they split no stretch."""
     later = {layer.name for layer in layers if layer.holds_codes or layer.kind in FRAME}
     for layer in layers:
         if not later.isdisjoint(layer.inputs):
@@ -62,7 +63,7 @@ def _masks_first(layers: Sequence[Layer]) -> list[Layer]:
 
 class _Run(NamedTuple):
     layers: list[Layer]
-    forms: list[tuple[Layer, NativeForm]]  # none unless they are worth a plan
+    forms: list[tuple[Layer, NativeForm]]  # empty unless the layers are worth a plan
 
 
 class _Planner:
@@ -70,6 +71,8 @@ class _Planner:
         self._native, self._by_name = native, by_name
 
     def runs(self, layers: Sequence[Layer]) -> list[_Run | Loop]:
+        """Groups the layers into loops, runs that a plan computes, and runs that XLA computes."""
+
         def with_form(layer: Any) -> tuple[Any, NativeForm | None]:
             is_fixed = isinstance(layer, Layer) and all(map(is_concrete, jax.tree.leaves(layer)))
             return layer, self._native.form_of(layer) if is_fixed else None
@@ -81,8 +84,8 @@ class _Planner:
         ):
             pairs = list(group)
             forms = [(self._native.layers[layer.name], form) for layer, form in pairs if form]
-            # XLA can fuse what only moves into its neighbours.
-            computes = any(call.name not in _MOVES for _, form in forms for call in form.calls)
+            # Layers that only copy elements need no plan, as XLA fuses them into their neighbours.
+            computes = any(call.name not in _COPIES for _, form in forms for call in form.calls)
             items = [layer for layer, _ in pairs]
             runs += items if is_loop else [_Run(items, forms if computes else [])]
         return runs
@@ -95,7 +98,7 @@ class _Planner:
         is_chunked: bool,
         results: LayerResults,
     ) -> LayerResults:
-        """Adds the runs' results. With `is_chunked`, a definition splits a large batch."""
+        """Adds the runs' results. With `is_chunked`, a plan's fallback splits a large batch."""
         by_name, varying = self._by_name, self._native.shapes
         last_use = {
             name: index
@@ -115,26 +118,27 @@ class _Planner:
                 advance_outside_loops(run.layers, by_name, results)
             else:
                 read = {name: None for layer in run.layers for name in layer.inputs}
-                taken = [name for name in read if name in results and name in varying]
-                given = [x.name for x in run.layers if last_use.get(x.name, 0) > index]
+                inputs = [name for name in read if name in results and name in varying]
+                outputs = [x.name for x in run.layers if last_use.get(x.name, 0) > index]
                 own = [layer for layer, _ in run.forms]
-                one_by_one = functools.partial(_one_by_one, self._native, own, taken, given)
+                one_by_one = functools.partial(_one_by_one, self._native, own, inputs, outputs)
                 if is_chunked:
                     everything = list(self._native.layers.values())
                     one_by_one = functools.partial(in_chunks, one_by_one, everything)
-                stretch = Stretch(self._native, run.forms, taken, given, examples, one_by_one)
-                ys = stretch.run([results[name][0] for name in taken])
-                results.update((name, (y,)) for name, y in zip(given, ys, strict=True))
+                stretch = Stretch(self._native, run.forms, inputs, outputs, examples, one_by_one)
+                ys = stretch.run([results[name][0] for name in inputs])
+                results.update((name, (y,)) for name, y in zip(outputs, ys, strict=True))
         return results
 
 
 def _one_by_one(
     native: NativeLayers,
     run: Sequence[Layer],
-    taken: Sequence[str],
-    given: Sequence[str],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
     xs: list[jax.Array],
 ) -> list[Any]:
-    results: LayerResults = {name: (x,) for name, x in zip(taken, xs, strict=True)}
+    """Computes a stretch layer by layer, without a plan, from its input tensors `xs`."""
+    results: LayerResults = {name: (x,) for name, x in zip(inputs, xs, strict=True)}
     advance([*native.constants_of(run), *run], native.layers, results)
-    return [results[name][0] for name in given]
+    return [results[name][0] for name in outputs]

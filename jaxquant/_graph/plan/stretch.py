@@ -23,7 +23,7 @@ from jaxquant._tracing.probing import at_once
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Stretch:
-    """Calling it runs its layers one by one, which defines what the plan must give.
+    """Consecutive native layers. A call runs them one by one, which defines the plan's result.
 
     JAX's caches hold a callable only weakly, so they do not keep the weights alive.
     """
@@ -32,11 +32,11 @@ class Stretch:
     forms: Sequence[tuple[Layer, NativeForm]]
     inputs: Sequence[str]
     outputs: Sequence[str]
-    examples: int  # which lie one after another on axis 0 of each tensor
+    examples: int  # how many examples lie one after another on axis 0 of each tensor
     definition: Callable[[list[jax.Array]], list[jax.Array]]
 
     def __call__(self, *xs: jax.Array, mapped: int, backend: str) -> list[jax.Array]:
-        """The tensors have `mapped` more axes in front."""
+        """Runs the layers one by one, on tensors that have `mapped` extra leading axes."""
         run = self.definition
         for _ in range(mapped):
             run = jax.vmap(run)
@@ -88,20 +88,19 @@ def _batch(xs: Any, axes: Any, /, *, stretch: Stretch, mapped: int, backend: str
             *vary_alike(stacks), stretch=stretch, mapped=mapped + 1, backend=backend
         )
     else:
-        results = jax.vmap(functools.partial(stretch, mapped=mapped, backend=backend), tuple(axes))(
-            *xs
-        )
+        run = functools.partial(stretch, mapped=mapped, backend=backend)
+        results = jax.vmap(run, tuple(axes))(*xs)
     return results, [0] * len(results)
 
 
 def _jvp(xs: Any, tangents: Any, **options: Any) -> Any:
-    moving = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+    active = [index for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
 
-    def of_moving(*values: jax.Array) -> list[jax.Array]:
-        given = dict(enumerate(xs)) | dict(zip(moving, values, strict=True))
+    def of_active(*values: jax.Array) -> list[jax.Array]:
+        given = dict(enumerate(xs)) | dict(zip(active, values, strict=True))
         return _define(*given.values(), **options)
 
-    return jax.jvp(of_moving, [xs[i] for i in moving], [tangents[i] for i in moving])
+    return jax.jvp(of_active, [xs[i] for i in active], [tangents[i] for i in active])
 
 
 _lower_definition = mlir.lower_fun(_define)
