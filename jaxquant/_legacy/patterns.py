@@ -1,6 +1,6 @@
-"""The patterns of release 0.1.0, which say what the keys of its scales stand for.
+"""This module holds the patterns of release 0.1.0, which say what the keys of its scales mean.
 
-They are those of today's patterns that it had, for the cases that it knew.
+They are the current patterns, limited to those that the release had and to the cases that it knew.
 """
 
 import functools
@@ -30,6 +30,7 @@ from jaxquant._tracing.regions import Region
 
 
 def _is_known(eqn: Equation) -> bool:
+    """Returns False for the forms of equation that release 0.1.0 had no pattern for."""
     match eqn.name:
         case "conv_general_dilated":
             return set(eqn.params["lhs_dilation"]) == {1}
@@ -40,37 +41,31 @@ def _is_known(eqn: Equation) -> bool:
     return eqn.name not in ("unstack", "reduce_min")
 
 
-def _softmax(nodes: Nodes, whole: Sequence[Region], goes_by_values: bool) -> bool:
-    for region in whole:
+def _softmax(nodes: Nodes, regions: Sequence[Region], by_samples: bool) -> bool:
+    for region in regions:
         if softmax(nodes, region):
             return True
-        is_free = (
-            paired_axes(region.source, region.result) is not None and not region.eqns & nodes.taken
-        )
-        if goes_by_values and is_free and proposals(region, False):
-            # It took these equations for a softmax, so its scales have no key for what they are.
+        keeps_axes = paired_axes(region.source, region.result) is not None
+        is_free = not region.eqns & nodes.taken
+        if by_samples and keeps_axes and is_free and proposals(region, False):
+            # The release mistook these equations for a softmax, and its scales name them so.
             nodes.locate(region.result).node.numbered_as = "softmax_#"
             nodes.taken |= region.eqns
             return True
     return False
 
 
-def _patterns(goes_by_values: bool) -> Patterns:
-    as_layer = functools.partial(_softmax, goes_by_values=goes_by_values)
+def _patterns(by_samples: bool) -> Patterns:
+    as_layer = functools.partial(_softmax, by_samples=by_samples)
     normalizing = functools.partial(normalization, as_layer=as_layer)
-    of_layers = products.conv, products.product, pools.pool
+    layers = products.conv, products.product, pools.pool
     every = (
-        *of_layers,
+        *layers,
         dropout.dropout,
         normalizing,
         *(movement.view, activations.activation, affine.affine, arithmetic.arithmetic),
-        *(
-            reductions.reduction,
-            movement.concatenate,
-            padding.pad,
-            movement.slices,
-            movement.stop_gradient,
-        ),
+        *(reductions.reduction, movement.concatenate, padding.pad),
+        *(movement.slices, movement.stop_gradient),
     )
 
     def candidates(nodes: Nodes, eqn: Equation, is_in_loop: bool) -> Sequence[Pattern]:
@@ -78,13 +73,13 @@ def _patterns(goes_by_values: bool) -> Patterns:
             return ()
         if not _is_known(eqn):  # It may still be the first equation of a normalization.
             return [normalizing] if all(map(nodes.is_placed, eqn.varying)) else ()
-        return every if all(map(nodes.is_placed, eqn.varying)) else of_layers
+        return every if all(map(nodes.is_placed, eqn.varying)) else layers
 
-    tolerance = np.inf if goes_by_values else activations.TOLERANCE
+    tolerance = np.inf if by_samples else activations.TOLERANCE
     return Patterns(Nodes.place_input, lambda *_: None, candidates, tolerance)
 
 
-# The release told a softmax and an activation by a few values, and so mistook some.
-FIRST_RELEASE = _patterns(goes_by_values=True)
-# Release 0.2.0 used these without the mistakes, for scales that have the key "first_kinds".
-FIRST_KINDS = _patterns(goes_by_values=False)
+# Release 0.1.0 recognized a softmax or an activation by a few samples, and so mistook some.
+FIRST_RELEASE = _patterns(by_samples=True)
+# Release 0.2.0 used these patterns without the mistakes, for scales with the key "first_kinds".
+FIRST_KINDS = _patterns(by_samples=False)

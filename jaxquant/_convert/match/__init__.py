@@ -1,1 +1,1 @@
-"""The first pass, which turns the equations of a function into the nodes of a graph."""
+"""This package is the first pass: it turns the equations of a function into nodes of a graph."""

@@ -1,4 +1,4 @@
-"""How the function's values lie in the tensors of nodes.
+"""This module builds nodes, and records how the function's values lie in their tensors.
 
 The function is traced for one example. Every node's tensor has the examples on axis 0, so the
 nodes serve any batch. Reshapes and transposes are only noted, and become nodes when a layer needs
@@ -20,17 +20,17 @@ from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.program import Equation, Var, equations_to
 from jaxquant._types.qparams import Shape
 
-# For each axis of a tensor, the axes of a value that are merged into it.
+# A layout lists, for each axis of a tensor, the axes of a value that are merged into it.
 Layout = list[tuple[int, ...]]
 
 
 class Place(NamedTuple):
     node: Node
-    order: list[int]  # the value's long axes, from the slowest in the tensor to the fastest
+    order: list[int]  # the value's long axes (of size other than 1), outermost in the tensor first
 
 
 def shape_in(layout: Layout, var: Var) -> Shape:
-    """A scalar takes any layout."""
+    """Returns the shape of the tensor that holds `var` in `layout`. A scalar fits any layout."""
     return tuple(math.prod(var.shape[a] for a in group) if var.shape else 1 for group in layout)
 
 
@@ -43,14 +43,14 @@ def plain_layout(axes: Iterable[int]) -> Layout:
 
 
 def laid_out(array: jax.Array, layout: Layout, var: Var, dtype: Any = np.float32) -> jax.Array:
-    """`array` is the value of `var`."""
+    """Returns `array`, which is the value of `var`, transposed and reshaped to `layout`."""
     named = [axis for group in layout for axis in group if var.shape]
     order = named + [axis for axis in range(len(var.shape)) if axis not in named]
     return jnp.transpose(array, order).reshape(shape_in(layout, var)).astype(dtype)
 
 
 def stand_in(shape: Sequence[int], dtype: Any = np.float32) -> Var:
-    """A value between two nodes that the function itself never has."""
+    """Returns a new value to pass between two nodes, which the function itself does not have."""
     return Var(tuple(shape), np.dtype(dtype), varies=True)
 
 
@@ -58,13 +58,13 @@ Pattern = Callable[["Nodes", Equation], bool]
 
 
 class Patterns(NamedTuple):
-    """What the matching knows.
+    """A set of patterns, with the hooks and the tolerance that matching uses them with.
 
     Attributes:
-        place_input: Places the value of an input in its node, which has that layout.
-        survey: Notes what the patterns need to know of some equations before any is taken.
-        candidates: Returns the patterns to try on an equation. It is told if that lies in a loop.
-        tolerance: By how much a function may differ from the activation that it is taken for.
+        place_input: Records that an input's node holds its value in the given layout.
+        survey: Notes what the patterns need to know of the equations before any is matched.
+        candidates: Returns the patterns to try on an equation, given whether it is in a loop.
+        tolerance: By how much a function may differ from the activation that it is matched to.
     """
 
     place_input: Callable[["Nodes", Var, Node, Layout], None]
@@ -74,19 +74,19 @@ class Patterns(NamedTuple):
 
 
 class Nodes:
-    """What the patterns build.
+    """The graph that the patterns are building, and what they know of the function's values.
 
     A varying value that no pattern has placed is left in float, unless `place_plain` takes it.
 
     Attributes:
-        from_inputs: The values that simple equations make of the inputs alone. Each says whether
-            integers or booleans lead to it.
-        compacts: Such values without the axes that only repeat them.
-        as_integers: The nodes whose floats the function takes as integers.
+        from_inputs: The values that simple equations compute from the inputs alone, each with
+            whether it depends on integers or booleans.
+        compacts: The same values with size 1 on each axis along which they are only broadcast.
+        as_integers: The nodes whose floats the function uses as integers.
         in_float: The float nodes, whose equations are filled in after the last pattern.
-        added_masks: The equations that add a constant mask, which belongs to the softmax after it.
+        added_masks: The equations that add a constant attention mask, which a softmax will apply.
         kept_whole: The scans that are to run in float, with the names of their layers.
-        reasons: Why an equation is in float, if no pattern knew it or one left it there.
+        reasons: Why an equation is in float, if no pattern matched it or one left it there.
     """
 
     def __init__(
@@ -110,6 +110,7 @@ class Nodes:
         return self.all[-1]
 
     def place(self, var: Var, node: Node, layout: Layout) -> None:
+        """Records that the tensor of `node` holds `var` in `layout`."""
         self._places[var] = Place(node, order := order_in(layout, var))
         if not node.value and (var.source or node.kind in GIVEN):
             node.value = var, tuple(order)
@@ -125,25 +126,26 @@ class Nodes:
     def give(
         self, var: Var, layout: Layout, kind: str, inputs: Sequence[Node], /, **options: Any
     ) -> Node:
-        """Adds the node whose tensor holds `var`."""
+        """Adds and returns a node whose tensor holds `var` in `layout`."""
         node = self.add(kind, inputs, shape_in(layout, var), **options)
         self.place(var, node, layout)
         return node
 
     def is_aside(self, var: Var) -> bool:
-        """Whether no layer of codes is needed to compute it."""
+        """Returns whether `var` is constant or comes from the inputs with no quantized layer."""
         return not var.varies or var in self.from_inputs
 
     def is_placed(self, var: Var) -> bool:
         return var in self._places
 
     def locate(self, var: Var) -> Place:
+        """Returns the place of `var`, first adding plain or float nodes if it has none."""
         if var not in self._places and not self._place_plain(self, var):
             self._add_float(var)
         return self._places[var]
 
     def layout(self, var: Var, with_axes: Iterable[int] = ()) -> Layout:
-        """Has an axis for each long axis and each of `with_axes`. It is the tensor's if it can."""
+        """Returns a layout of the long axes and `with_axes`, the tensor's own if possible."""
         node, order = self.locate(var)
         if not set(with_axes) <= set(order):
             return plain_layout(sorted({*order, *with_axes}))
@@ -153,7 +155,7 @@ class Nodes:
         return [() if size == 1 else (next(axes),) for size in node.shape]
 
     def image_layout(self, var: Var, spatial: Iterable[int]) -> Layout:
-        """NHWC, with at most two axes among H and W. It is the tensor's if it can."""
+        """Returns an NHWC layout with at most two `spatial` axes, the tensor's own if possible."""
         layout = self.layout(var, axes := set(spatial))
         if len(layout) == 4 and axes <= {*layout[1], *layout[2]}:
             return layout
@@ -161,7 +163,7 @@ class Nodes:
         return [(), *groups[-2:], tuple(a for a in self.locate(var).order if a not in axes)]
 
     def arrange(self, var: Var, layout: Layout) -> Node:
-        """A node whose tensor is `var` in that layout."""
+        """Returns a node whose tensor holds `var` in `layout`."""
         if not var.varies:
             node = self.add("constant", [], shape_in(layout, var))
             node.constants = lambda read: {"values": laid_out(read(var), layout, var)}
@@ -170,13 +172,13 @@ class Nodes:
         return self._reshaped(self.in_order(var, wanted), shape_in(layout, var))
 
     def in_order(self, var: Var, wanted: list[int]) -> Node:
-        """A node whose tensor has the long axes of `var` in that order, whatever its shape."""
+        """Returns a node of any shape whose tensor has the long axes of `var` in that order."""
         node, order = self.locate(var)
         if wanted == order:
             return node
         layout = self.layout(var)
-        node, moved = self._reshaped(node, shape_in(layout, var)), iter(wanted)
-        axes = tuple(layout.index((next(moved),)) if group else i for i, group in enumerate(layout))
+        node, queue = self._reshaped(node, shape_in(layout, var)), iter(wanted)
+        axes = tuple(layout.index((next(queue),)) if group else i for i, group in enumerate(layout))
         return self.add("transpose", [node], tuple(node.shape[i] for i in axes), axes=axes)
 
     def _reshaped(self, node: Node, shape: Shape) -> Node:

@@ -1,4 +1,4 @@
-"""Makes nodes of the steps that no pattern took, with each step and each weight in them once."""
+"""This module makes float nodes of unmatched equations, without repeating equations or weights."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -24,21 +24,15 @@ from jaxquant._tracing.routine import operands_of
 # A smaller constant is copied into each node that reads it, which keeps the list of layers short.
 _MIN_SHARED_SIZE = 64
 _REARRANGING = {*RESHAPES, CAST, "transpose"}
-_HELPERS = {
-    *_REARRANGING,
-    *ELEMENTWISE,
-    *REDUCTIONS,
-    "concatenate",
-    "slice",
-    "reduce_and",
-    "reduce_or",
-}
+_GENERIC = _REARRANGING | ELEMENTWISE | REDUCTIONS
+_GENERIC |= {"concatenate", "slice", "reduce_and", "reduce_or"}
 
 
 def fill_float_nodes(nodes: Nodes) -> None:
+    """Gives each float node its equations, inputs, constants and name."""
     groups = _groups(nodes)
     constants = {
-        last: list(dict.fromkeys(_stored(v) for v in operands_of(eqns) if not v.varies))
+        last: list(dict.fromkeys(_before_views(v) for v in operands_of(eqns) if not v.varies))
         for last, eqns in groups.items()
     }
     readers = collections.Counter(var for listed in constants.values() for var in listed)
@@ -50,25 +44,25 @@ def fill_float_nodes(nodes: Nodes) -> None:
     grouped = {eqn for eqns in groups.values() for eqn in eqns}
     for last, eqns in groups.items():
         results = [v for v in last.outputs if v in nodes.in_float or grouped.intersection(v.users)]
-        first, *further = held = [_node_of(nodes, var) for var in results]
+        first, *others = result_nodes = [_node_of(nodes, var) for var in results]
         places = {var: nodes.locate(var) for var in operands_of(eqns) if var.varies}
         sources: dict[Var, Place | Node] = {**places}
         sources |= {var: shared[var] for var in constants[last] if var in shared}
         own = [var for var in constants[last] if var not in shared]
-        arranged = [(v, long_axes(v), n.shape) for v, n in zip(results, held, strict=True)]
-        compute_in_float(first, sources, own, arranged)
-        for index, node in enumerate(further, 1):
+        layouts = [(v, long_axes(v), n.shape) for v, n in zip(results, result_nodes, strict=True)]
+        compute_in_float(first, sources, own, layouts)
+        for index, node in enumerate(others, 1):
             node.kind, node.inputs, node.options = "result", [first], {"index": index}
-        for node in held:
+        for node in result_nodes:
             node.name, node.dropout = f"{_name(eqns, nodes)}_#", _final_dropout(last, eqns)
         first.name = next(filter(None, map(nodes.kept_whole.get, eqns)), first.name)
-        for var in _taken_as_integers(eqns):
-            read = operands_of(equations_to([var], places.__contains__)) or [var]
-            nodes.as_integers |= {places[source].node for source in read if source in places}
+        for var in _used_as_integers(eqns):
+            operands = operands_of(equations_to([var], places.__contains__)) or [var]
+            nodes.as_integers |= {places[source].node for source in operands if source in places}
 
 
 def _groups(nodes: Nodes) -> dict[Equation, list[Equation]]:
-    """The steps of each node, by its last. A value that two nodes read gets a node of its own."""
+    """Groups the equations by their node's last one. A value that two nodes read gets its own."""
 
     def is_given(var: Var) -> bool:
         return not var.varies or (nodes.is_placed(var) and var not in nodes.in_float)
@@ -78,7 +72,7 @@ def _groups(nodes: Nodes) -> dict[Equation, list[Equation]]:
     for eqn in reversed(eqns):
         readers = set().union(*(owners.get(user, ()) for v in eqn.outputs for user in v.users))
         is_located = any(var in nodes.in_float for var in eqn.outputs)
-        owners[eqn] = {eqn} if is_located or (len(readers) > 1 and _is_kept(eqn)) else readers
+        owners[eqn] = {eqn} if is_located or (len(readers) > 1 and _is_costly(eqn)) else readers
     groups: dict[Equation, list[Equation]] = {eqn: [] for eqn in eqns if eqn in owners[eqn]}
     for eqn in eqns:
         for owner in owners[eqn]:
@@ -86,13 +80,13 @@ def _groups(nodes: Nodes) -> dict[Equation, list[Equation]]:
     return groups
 
 
-def _is_kept(eqn: Equation) -> bool:
-    """Whether its results can be tensors, and cost more to make again than to keep."""
+def _is_costly(eqn: Equation) -> bool:
+    """Returns whether its results can be tensors, and cost more to recompute than to keep."""
     return eqn.name not in _REARRANGING and all(var.size and not var.is_key for var in eqn.outputs)
 
 
-def _stored(constant: Var) -> Var:
-    """The constant before it is broadcast or reshaped, which a node does for itself."""
+def _before_views(constant: Var) -> Var:
+    """Returns the constant before any broadcast or reshape, which each node does for itself."""
     while (eqn := constant.source) is not None and eqn.inputs[:1]:
         is_view = eqn.name == "broadcast_in_dim" or is_reshape(eqn)
         if not is_view or len(eqn.inputs) > 1 or eqn.inputs[0].dtype != constant.dtype:
@@ -117,18 +111,19 @@ def _node_of(nodes: Nodes, var: Var) -> Node:
 
 
 def _final_dropout(last: Equation | None, eqns: Sequence[Equation]) -> Equation | None:
+    """Returns the dropout or added noise that `eqns` end in, ignoring rearrangements and casts."""
     while last in eqns and last is not None and last.name in _REARRANGING:
         last = last.inputs[0].source
     return last if last in eqns and last is not None and last.name in NOISY_STEPS else None
 
 
 def _name(eqns: Sequence[Equation], nodes: Nodes) -> str:
-    """What the steps are, by the one that says most about them."""
+    """Returns a name for a float node, from the most characteristic of its equations."""
     eqns = [eqn for eqn in eqns if eqn.name not in NOISY_STEPS and not is_reshape(eqn)]
     for eqn in eqns:
         if eqn.name in ("gather", "dynamic_slice") and not eqn.inputs[0].varies:
             return "embedding"
-        if eqn.name not in _HELPERS:
+        if eqn.name not in _GENERIC:
             return eqn.name
     names = [eqn.name for eqn in eqns]
     if "reduce_sum" in names and {"sqrt", "rsqrt"}.intersection(names):
@@ -137,20 +132,15 @@ def _name(eqns: Sequence[Equation], nodes: Nodes) -> str:
         return "log_softmax" if "log" in names else "softmax"
     if "normalization" in map(nodes.reasons.get, eqns):
         return "normalization"
-    for telling in (
-        REDUCTIONS,
-        {"select_n"},
-        _HELPERS - _REARRANGING - COMPARISONS,
-        COMPARISONS,
-        _REARRANGING,
-    ):
-        if name := next((name for name in names if name in telling), None):
+    computing = _GENERIC - _REARRANGING - COMPARISONS
+    for family in REDUCTIONS, {"select_n"}, computing, COMPARISONS, _REARRANGING:
+        if name := next((name for name in names if name in family), None):
             return {"select_n": "where", "convert_element_type": "cast"}.get(name, name)
     return "float"
 
 
-def _taken_as_integers(eqns: Iterable[Equation]) -> Iterable[Var]:
-    """The floats that are cast to integers, or compared with other numbers than 0 for equality."""
+def _used_as_integers(eqns: Iterable[Equation]) -> Iterable[Var]:
+    """Yields the floats that are cast to integers, or tested for equality to a nonzero constant."""
     for eqn in eqns:
         constants = [unbroadcast(var) for var in eqn.inputs if not var.varies]
         is_lookup = eqn.name in ("eq", "ne") and any(known_number(v) != 0 for v in constants)
@@ -160,12 +150,12 @@ def _taken_as_integers(eqns: Iterable[Equation]) -> Iterable[Var]:
 
 
 def mark_ids(nodes: Sequence[Node], as_integers: set[Node]) -> None:
-    """Keeps ids that come as floats from being rounded, on their way from the input.
+    """Marks the nodes that carry float ids from an input, so that the ids are not rounded.
 
-    Their neighbours in a tensor then get a range of their own, once a slice has parted the two.
+    The other values in such a tensor get a range of their own once a slice has separated them.
     """
     preparing = before_products(nodes)
     exact = ancestors(as_integers & preparing)
     for node in nodes:
-        is_moved = node.record.keeps_params and node.inputs[0].holds_ids
-        node.holds_ids = node.is_real and node.pixels is None and (node in exact or is_moved)
+        copies_ids = node.record.keeps_params and node.inputs[0].holds_ids
+        node.holds_ids = node.is_real and node.pixels is None and (node in exact or copies_ids)

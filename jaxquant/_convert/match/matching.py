@@ -1,4 +1,4 @@
-"""Runs the patterns on a traced function, and names and orders the nodes that they make."""
+"""This module runs the patterns on a traced function, and names and orders the nodes they make."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from jaxquant._tracing.program import Equation, Var
 
 
 def match(example: Example, x: Any, options: Options, patterns: Patterns = PATTERNS) -> NodeGraph:
-    """Returns the graph of a function. What no pattern takes becomes nodes of the kind "float"."""
+    """Returns the graph of a function. Unmatched equations become nodes of the kind "float"."""
     program, nodes = example.program, Nodes(options, patterns, place_plain)
     for var, (path, _) in zip(program.inputs, jax.tree.leaves_with_path(x), strict=True):
         layout = plain_layout(range(len(var.shape)))[example.is_batched :]
@@ -31,12 +31,8 @@ def match(example: Example, x: Any, options: Options, patterns: Patterns = PATTE
         patterns.place_input(nodes, var, node, layout)
     for var in example.noise:
         _add_noise(nodes, var)
-    scans = scans_of(program)
-    nodes.kept_whole = {
-        scan: name
-        for index, (name, scan) in enumerate(scans.items())
-        if index in options.float_scans
-    }
+    scans = enumerate(scans_of(program).items())
+    nodes.kept_whole = {scan: name for index, (name, scan) in scans if index in options.float_scans}
     apply_patterns(nodes, program.eqns)
     outputs = [
         nodes.arrange(var, plain_layout(range(len(var.shape)))[keeps_axis:])
@@ -44,9 +40,9 @@ def match(example: Example, x: Any, options: Options, patterns: Patterns = PATTE
     ]
     fill_float_nodes(nodes)
     needed = ancestors(outputs)
-    in_making = [node for node in nodes.all if node in needed or node.kind == "input"]
-    _name(in_making)
-    ordered = _after_their_inputs(in_making)
+    unordered = [node for node in nodes.all if node in needed or node.kind == "input"]
+    _name(unordered)
+    ordered = _topological_order(unordered)
     mark_ids(ordered, nodes.as_integers)
     return NodeGraph(
         ordered, outputs, options, program.weights, program.structure, example.is_batched
@@ -72,8 +68,8 @@ def _name(nodes: Sequence[Node]) -> None:
     other layers of that kind keep their numbers.
     """
     numbered = [node for node in nodes if node.numbered_as is not None]
-    wishes = (node.numbered_as or node.name or f"{node.kind}_#" for node in numbered)
-    for node, name in zip(numbered, unique_names(wishes), strict=True):
+    templates = (node.numbered_as or node.name or f"{node.kind}_#" for node in numbered)
+    for node, name in zip(numbered, unique_names(templates), strict=True):
         node.numbered_as = name
         node.name = node.name if node.kind in ("float", "result") else name
     taken = {node.name for node in nodes}
@@ -84,7 +80,7 @@ def _name(nodes: Sequence[Node]) -> None:
             taken.add(node.name)
 
 
-def _after_their_inputs(nodes: Sequence[Node]) -> list[Node]:
+def _topological_order(nodes: Sequence[Node]) -> list[Node]:
     ordered: dict[Node, None] = {}
     pending = list(reversed(nodes))
     while pending:
@@ -104,5 +100,5 @@ def refuse_floats(nodes: Sequence[Node], reason: str = "") -> None:
 
 
 def unmatched(graph: NodeGraph) -> list[Node]:
-    """The nodes that no pattern made."""
+    """Returns the float nodes that no pattern made."""
     return [node for node in graph.nodes if node.kind == "float" and not node.keeps_params]

@@ -1,7 +1,7 @@
-"""Tries the patterns on each step.
+"""This package holds the patterns, and tries them on each equation.
 
-A pattern looks at a step and the steps after it. If it knows them, it adds nodes, marks the
-later steps that it took, and returns True.
+A pattern looks at an equation and those after it. If it recognizes them, it adds nodes, marks the
+later equations as taken, and returns True.
 """
 
 import functools
@@ -33,7 +33,7 @@ from jaxquant._tracing.noise import NOISY_STEPS
 from jaxquant._tracing.primitives import is_reshape
 from jaxquant._tracing.program import Equation, Var
 
-# These bring a stretch of float steps to its end. Others are left in it, which saves a rounding.
+# These patterns end a run of float equations. Others are left in the run, which saves a rounding.
 _LAYER_PATTERNS = (resize.bilinear, products.conv, products.product, pools.pool)
 _PATTERNS = (
     *_LAYER_PATTERNS,
@@ -58,13 +58,14 @@ _PATTERNS = (
 
 
 def apply_patterns(nodes: Nodes, eqns: Sequence[Equation], is_in_loop: bool = False) -> None:
+    """Tries the candidate patterns on each equation, and notes those that none matches."""
     nodes.patterns.survey(nodes, eqns)
     for eqn in eqns:
         if eqn in nodes.taken or not eqn.varying or nodes.is_placed(eqn.output):
             continue
         candidates = nodes.patterns.candidates(nodes, eqn, is_in_loop)
-        is_known = any(pattern(nodes, eqn) for pattern in candidates)
-        if not is_known and not is_reshape(eqn) and eqn.name not in NOISY_STEPS:
+        is_matched = any(pattern(nodes, eqn) for pattern in candidates)
+        if not is_matched and not is_reshape(eqn) and eqn.name not in NOISY_STEPS:
             nodes.reasons[eqn] = eqn.name
 
 
@@ -91,15 +92,11 @@ def _candidates(nodes: Nodes, eqn: Equation, is_in_loop: bool) -> Sequence[Patte
     if eqn.name == "scan":
         return [functools.partial(loops.scan, apply_patterns=apply_patterns, is_in_loop=is_in_loop)]
     unplaced, is_real = [var for var in eqn.varying if not nodes.is_placed(var)], has_reals(eqn)
-    if nodes.from_inputs.get(eqn.output) and (unplaced or not is_real):  # It waits for a reader.
+    if nodes.from_inputs.get(eqn.output) and (unplaced or not is_real):  # A reader will place it.
         return (masked_softmax, normalization.normalization) if is_real else [masked_softmax]
-    of_reals = _PATTERNS if all(map(nodes.from_inputs.get, unplaced)) else _LAYER_PATTERNS
-    return (
-        embedding.embedding,
-        picked_place,
-        masked_softmax,
-        *(of_reals if is_real else [applied_mask]),
-    )
+    for_floats = _PATTERNS if all(map(nodes.from_inputs.get, unplaced)) else _LAYER_PATTERNS
+    others = for_floats if is_real else (applied_mask,)
+    return embedding.embedding, picked_place, masked_softmax, *others
 
 
 PATTERNS = Patterns(_place_input, _survey, _candidates, activations.TOLERANCE)

@@ -1,4 +1,4 @@
-"""Functions of each element alone."""
+"""This module matches elementwise functions, as named activations or as lookup tables."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ TOLERANCE = 1e-6
 # A few points tell which activation a function may be.
 _MAGNITUDES = np.concatenate([np.arange(0, 16, 1 / 64), np.geomspace(1e-6, 1e12, 128)])
 _FEW_POINTS = np.concatenate([[-1], -_MAGNITUDES, _MAGNITUDES])
-# Then it must be that one over any range of codes. These are as dense as the last of those codes.
+# It must then match over any quantized range. These points are as dense as a range's last codes.
 _OCTAVES = 2.0 ** np.concatenate([np.arange(-60, -12), np.arange(-12, 20, 1 / 128), range(20, 40)])
 _MANY_POINTS = np.concatenate([-_OCTAVES[::-1], [0], _OCTAVES])
 
@@ -49,10 +49,12 @@ _NAMED: list[tuple[str, dict[str, Any], Callable[[np.ndarray], np.ndarray]]] = [
 class Named(NamedTuple):
     kind: str
     options: dict[str, Any]
-    slack: float  # by how much the function differs from it, beyond rounding
+    slack: float  # by how much the function differs from the named activation, beyond rounding
 
 
 def pointwise_regions(source: Var) -> list[Region]:
+    """Returns the elementwise regions of `source` whose constants are scalars, largest first."""
+
     def admits(eqn: Equation) -> bool:
         has_scalars = all(var.varies or unbroadcast(var).size == 1 for var in eqn.inputs)
         return eqn.name in ELEMENTWISE and has_scalars and eqn.output.shape == source.shape
@@ -61,7 +63,7 @@ def pointwise_regions(source: Var) -> list[Region]:
 
 
 def identify(region: Region, nodes: Nodes) -> Named | None:
-    """The activation, if it has a name."""
+    """Returns the named activation that the region computes, or None if there is none."""
     numbers = {var: known_number(var) for var in region.constants()}
     found = probe(region.result, numbers | {region.source: _FEW_POINTS})
     if found is None or any(eqn.name == "stop_gradient" for eqn in region.eqns):
@@ -70,7 +72,7 @@ def identify(region: Region, nodes: Nodes) -> Named | None:
     leaky = "leaky_relu", {"negative_slope": slope}, lambda x: np.where(x < 0, slope, 1) * x
     for kind, options, function in [*_NAMED, leaky] if slope > 0 else _NAMED:
         if np.allclose(found, function(_FEW_POINTS), TOLERANCE, TOLERANCE):
-            x = _telling_points(region, numbers)
+            x = _test_points(region, numbers)
             expected = function(x)
             error = abs(probe(region.result, numbers | {region.source: x}) - expected)
             excess = error - TOLERANCE * np.maximum(abs(x), abs(expected))
@@ -80,8 +82,8 @@ def identify(region: Region, nodes: Nodes) -> Named | None:
     return None
 
 
-def _telling_points(region: Region, numbers: dict[Var, Any]) -> np.ndarray:
-    """Adds where a value in the region crosses zero or meets another, and so may turn or jump."""
+def _test_points(region: Region, numbers: dict[Var, Any]) -> np.ndarray:
+    """Returns dense points plus likely kinks and jumps, where operands cross zero or each other."""
     x = _MANY_POINTS
     probe(region.result, values := numbers | {region.source: x})
     roots = []
@@ -89,8 +91,8 @@ def _telling_points(region: Region, numbers: dict[Var, Any]) -> np.ndarray:
         operands = [np.broadcast_to(np.float64(values[var]), x.shape) for var in eqn.inputs]
         with np.errstate(all="ignore"):
             for y in [*operands, *np.diff(operands, axis=0)]:
-                at = np.flatnonzero(np.sign(y[:-1]) * np.sign(y[1:]) < 0)
-                roots.append(x[at] + (x[at + 1] - x[at]) * y[at] / (y[at] - y[at + 1]))
+                i = np.flatnonzero(np.sign(y[:-1]) * np.sign(y[1:]) < 0)
+                roots.append(x[i] + (x[i + 1] - x[i]) * y[i] / (y[i] - y[i + 1]))
     found = np.unique(np.nan_to_num(np.concatenate(roots)))
     return np.concatenate([x, found, (found[1:] + found[:-1]) / 2])
 
@@ -100,7 +102,7 @@ def activation(nodes: Nodes, eqn: Equation) -> bool:
     region = next((r for r in pointwise_regions(source) if eqn in r.eqns), None)
     if region is None or region.eqns & nodes.taken:
         return False
-    if all(is_affine(s) or is_reshape(s) or s.name == "stop_gradient" for s in region.eqns):
+    if all(is_affine(e) or is_reshape(e) or e.name == "stop_gradient" for e in region.eqns):
         return False
     function = _Pointwise(Routine([source, *region.constants()], [region.result]))
     named, table = identify(region, nodes), Named("table", {"function": function}, 0)
@@ -118,7 +120,7 @@ def activation(nodes: Nodes, eqn: Equation) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Pointwise:
-    """The function of a table, for an array of any shape."""
+    """The function that a lookup table is made from. It takes an array of any shape."""
 
     routine: Routine
 

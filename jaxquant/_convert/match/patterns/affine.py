@@ -1,4 +1,4 @@
-"""Gains and offsets that no other layer takes in."""
+"""This module matches gains and offsets that cannot be folded into another layer."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from jaxquant._tracing.program import Equation
 
 
 def affine(nodes: Nodes, eqn: Equation) -> bool:
-    """They become a depthwise layer, which holds them exactly."""
+    """Matches gains and offsets per channel as a depthwise layer, which holds them exactly."""
     if not is_affine(eqn):
         return False
     (x,) = eqn.varying

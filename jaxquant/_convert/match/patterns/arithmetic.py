@@ -1,4 +1,4 @@
-"""Sums, differences, products and extremes of elements."""
+"""This module matches elementwise add, subtract, multiply, maximum and minimum."""
 
 from jaxquant._convert.match.builder import Layout, Nodes, plain_layout
 from jaxquant._convert.match.patterns.epilogue import Epilogue
@@ -11,8 +11,8 @@ _EXTREMES = {"max": "maximum", "min": "minimum"}
 
 
 def _operands(nodes: Nodes, eqn: Equation) -> tuple[Layout, list[Node]]:
-    whole = [var for var in eqn.varying if var.shape == eqn.output.shape]
-    layout = nodes.layout(whole[0]) if whole else plain_layout(long_axes(eqn.output))
+    full_size = [var for var in eqn.varying if var.shape == eqn.output.shape]
+    layout = nodes.layout(full_size[0]) if full_size else plain_layout(long_axes(eqn.output))
     return layout, [nodes.arrange(var, layout) for var in eqn.inputs]
 
 

@@ -1,4 +1,4 @@
-"""Dropout and added noise, which only `simulate` meets.
+"""This module matches dropout and added noise, which only `simulate` meets.
 
 The scales were chosen without them. So such a node takes the parameters of its input, widened by
 its gain, and every element that is kept has the code that it has in the converted model.
@@ -39,7 +39,7 @@ class _AroundOffset:
 def add_dropout(
     nodes: Nodes, eqn: Equation, x: Place, offset: Callable[[Read], Any] = lambda _: 0.0
 ) -> Node:
-    """`offset` is what `x` holds already, although `fn` adds it only after the dropout."""
+    """Adds a dropout node. `x` already includes `offset`, which `fn` adds after the dropout."""
     noise = {var: nodes.locate(var) for var in eqn.inputs[1:] if var.varies}
     constants = [var for var in eqn.inputs if not var.varies]
     node = nodes.add("float", [], x.node.shape)

@@ -1,4 +1,4 @@
-"""What a layer takes in from the steps after it: gains and offsets, and then a clamp."""
+"""This module folds the equations after a layer into it: gains and offsets, and then a clamp."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,20 +19,20 @@ from jaxquant._tracing.reproducible import combine
 
 
 class Epilogue:
-    """Follows a layer's result for as long as nothing else uses it."""
+    """The equations folded into a layer. It follows the result while nothing else uses it."""
 
     def __init__(self, nodes: Nodes, result: Var, layout: Layout) -> None:
         self._nodes, self._shape = nodes, shape_in(layout, result)
         self.result, self._layout = result, layout
         self._affine: list[tuple[Equation, tuple[int, ...]]] = []
         self._slack = 0.0
-        # The step, the order of its axes in the tensor, and how many affine steps come before it.
+        # The equation, its axis order in the tensor, and how many affine equations precede it.
         self._dropout: tuple[Equation, list[int], int] | None = None
 
     def next_equation(self) -> Equation | None:
-        """Takes the steps that only move axes, and gives the one after them."""
-        while (eqn := self.result.sole_user) and (moved := moved_axes(eqn)) is not None:
-            self._layout = [tuple(moved[a] for a in group if a in moved) for group in self._layout]
+        """Takes the equations that only rearrange axes, and returns the one after them."""
+        while (eqn := self.result.sole_user) and (new := moved_axes(eqn)) is not None:
+            self._layout = [tuple(new[a] for a in group if a in new) for group in self._layout]
             self.take(eqn)
         return eqn
 
@@ -41,7 +41,7 @@ class Epilogue:
         self.result = eqn.output
 
     def _take_dropout(self, eqn: Equation | None, names: Sequence[str]) -> Equation | None:
-        """Calibration did not see it, so the steps after it must still be taken in."""
+        """Takes a dropout and returns the next equation, which calibration saw without it."""
         if eqn is None or eqn.name not in names or self._dropout:
             return eqn
         self._dropout = eqn, order_in(self._layout, self.result), len(self._affine)
@@ -49,7 +49,7 @@ class Epilogue:
         return self.next_equation()
 
     def take_affine(self, eqn: Equation | None) -> None:
-        """Takes steps from this one on, while their constants vary only by output channel."""
+        """Takes gains and offsets from `eqn` on, while they vary only by output channel."""
         while (eqn := self._take_dropout(eqn, [DROPOUT])) is not None and is_affine(eqn):
             channels = self._layout[-1]
             if any(not var.varies and varying_axes(var) - set(channels) for var in eqn.inputs):
@@ -61,6 +61,7 @@ class Epilogue:
             eqn = self.next_equation()
 
     def take_clamp(self) -> tuple[float, float] | None:
+        """Takes the next activation if it is a clamp that can be fused, and returns its bounds."""
         self._take_dropout(self.next_equation(), NOISY_STEPS)
         for region in pointwise_regions(self.result):
             if not region.eqns.issuperset(self.result.users):
@@ -75,18 +76,15 @@ class Epilogue:
         return None
 
     def give(self, kind: str, inputs: Sequence[Node], /, **options: Any) -> Node:
+        """Adds and returns the layer's node, and adds a dropout node after it if one was taken."""
         last = node = self._nodes.add(kind, inputs, self._shape, **options)
         node.slack = self._slack
         if self._dropout:
             eqn, order, start = self._dropout
-            channels = jnp.ones(self._shape[-1], np.float32)
-            last = add_dropout(
-                self._nodes,
-                eqn,
-                Place(node, order),
-                lambda read: self.folded(channels, read, start)["bias"],
-            )
-            # A mask gives the same before a ReLU as after it. Other steps must wait for it.
+            ones = jnp.ones(self._shape[-1], np.float32)
+            x = Place(node, order)
+            last = add_dropout(self._nodes, eqn, x, lambda r: self.folded(ones, r, start)["bias"])
+            # A dropout mask commutes with a ReLU. Any other clamp must come after the dropout.
             bounds = options.get("activation")
             if start < len(self._affine) or eqn.name != DROPOUT or bounds != RELU:
                 node.precedes_dropout = start < len(self._affine) or bounds is not None
@@ -96,16 +94,17 @@ class Epilogue:
         return node
 
     def folded(self, w: jax.Array, read: Read, start: int = 0) -> dict[str, jax.Array]:
-        """The weights and bias, with the gains and offsets from `start` on. Channels are last."""
-        gain: Any = None  # None stands for 1, and as a bias for 0, which saves steps to compile.
+        """Returns `w` (channels last) and a bias, with gains and offsets from `start` folded in."""
+        gain: Any = None  # None is a gain of 1 or a bias of 0, with no equation to compile.
         bias: Any = None
         for eqn, channels in self._affine[start:]:
-            if eqn.name == "neg" or (eqn.name == "sub" and not eqn.inputs[0].varies):
+            negates = eqn.name == "neg" or (eqn.name == "sub" and not eqn.inputs[0].varies)
+            if negates:
                 gain = np.float32(-1) if gain is None else -gain
                 bias = None if bias is None else -bias
             for var in (var for var in eqn.inputs if not var.varies):
                 vector = by_channel(read(var), var, eqn.output, channels).astype(np.float32)
-                name = eqn.name if eqn.inputs[0].varies else _SWAPPED[eqn.name]
+                name = "add" if negates else eqn.name
                 if bias is not None:
                     bias = combine(name, bias, vector)
                 elif name in ("add", "sub"):
@@ -121,10 +120,8 @@ class Epilogue:
         return combine("add", *self.folded(table, read).values())
 
 
-_SWAPPED = {"add": "add", "sub": "add", "mul": "mul"}
-
-
 def by_channel(array: jax.Array, var: Var, result: Var, channels: tuple[int, ...]) -> jax.Array:
+    """Returns `array`, the value of `var`, as one number per channel of `result`, or a scalar."""
     if not var.shape:
         return array
     sizes = tuple(size if axis in channels else 1 for axis, size in enumerate(result.shape))

@@ -1,6 +1,6 @@
-"""Layer and RMS normalization, however they are written.
+"""This module matches layer and RMS normalization, however they are written.
 
-Their steps must be algebraic, with one root. Such functions are equal if they are at a few points.
+The equations must be algebraic, with one root. Such functions are equal if a few points agree.
 """
 
 import math
@@ -20,13 +20,13 @@ from jaxquant._tracing.regions import Region
 from jaxquant._tracing.reproducible import combine
 
 _ALGEBRAIC = {"add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow", "sqrt", "rsqrt"}
-_OTHERS = {"broadcast_in_dim", "reduce_sum", "stop_gradient"}
-_NEGLIGIBLE_FLOOR = 1e-10  # under a variance or a length
+_STRUCTURAL = {"broadcast_in_dim", "reduce_sum", "stop_gradient"}
+_NEGLIGIBLE_FLOOR = 1e-10  # A lower bound this small on a variance or a length is ignored.
 _SPREADS = 1e-4, 1.0, 300.0
 
 
 class _Norm(NamedTuple):
-    """`centred / (sqrt(variance + inner_epsilon) + outer_epsilon)`."""
+    """The function `centred / (sqrt(variance + inner_epsilon) + outer_epsilon)`."""
 
     axes: tuple[int, ...]
     centres: bool
@@ -40,9 +40,8 @@ class _Norm(NamedTuple):
         return np.square(self.centred(x)).mean(self.axes, keepdims=True)
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        return self.centred(x) / (
-            np.sqrt(self.variance(x) + self.inner_epsilon) + self.outer_epsilon
-        )
+        deviation = np.sqrt(self.variance(x) + self.inner_epsilon)
+        return self.centred(x) / (deviation + self.outer_epsilon)
 
 
 def _is_root(eqn: Equation) -> bool:
@@ -52,21 +51,20 @@ def _is_root(eqn: Equation) -> bool:
 
 def _is_allowed(eqn: Equation) -> bool:
     if eqn.name == "max":
-        return any(
-            n is not None and 0 <= n <= _NEGLIGIBLE_FLOOR for n in map(known_number, eqn.inputs)
-        )
+        floors = map(known_number, eqn.inputs)
+        return any(n is not None and 0 <= n <= _NEGLIGIBLE_FLOOR for n in floors)
     if eqn.name == "select_n":
         return known_number(eqn.inputs[0]) is not None
-    return eqn.name in _ALGEBRAIC | _OTHERS or is_reshape(eqn)
+    return eqn.name in _ALGEBRAIC | _STRUCTURAL or is_reshape(eqn)
 
 
-def _axes(region: Region) -> tuple[int, ...] | None:
-    """Those of the source that all sums run over."""
+def _reduced_axes(region: Region) -> tuple[int, ...] | None:
+    """Returns the axes of the source that every sum reduces, or None if there is no such set."""
     found = set()
     for eqn in (eqn for eqn in region.eqns if eqn.name == "reduce_sum"):
-        if (moved := paired_axes(eqn.inputs[0], region.source)) is None:
+        if (axis_map := paired_axes(eqn.inputs[0], region.source)) is None:
             return None
-        found.add(tuple(sorted(moved[axis] for axis in eqn.params["axes"] if axis in moved)))
+        found.add(tuple(sorted(axis_map[axis] for axis in eqn.params["axes"] if axis in axis_map)))
     return found.pop() or None if len(found) == 1 else None
 
 
@@ -80,51 +78,50 @@ def _outer_epsilon(root: Equation) -> float:
 
 
 def layer_norm(nodes: Nodes, region: Region) -> bool:
+    """Matches a region as a layer or RMS norm, and finds its epsilons by probing it."""
     source, result = region.source, region.result
-    roots, moved = list(filter(_is_root, region.eqns)), paired_axes(source, result)
-    if len(roots) != 1 or moved is None or region.eqns & nodes.taken:
+    roots, axis_map = list(filter(_is_root, region.eqns)), paired_axes(source, result)
+    if len(roots) != 1 or axis_map is None or region.eqns & nodes.taken:
         return False
-    if not all(map(_is_allowed, region.eqns)) or (axes := _axes(region)) is None:
+    if not all(map(_is_allowed, region.eqns)) or (axes := _reduced_axes(region)) is None:
         return False
     (root,), rng = roots, np.random.default_rng(0)
     x = rng.uniform(1, 2, source.shape) * rng.choice([-1, 1, 1], source.shape)
     radicands = [probe(root.inputs[0], {source: given}) for given in (0 * x, 0 * x + 1, x)]
     if any(radicand is None for radicand in radicands):
         return False
-    of_zeros, of_ones, of_x = (float(np.ravel(radicand)[0]) for radicand in radicands)  # type: ignore[arg-type]
-    norm = _Norm(axes, centres=abs(of_ones - of_zeros) < 1e-9)
-    # The root may be that of a sum, or of a variance that divides by one less.
-    factor, outer = (of_x - of_zeros) / norm.variance(x).flat[0], _outer_epsilon(root)
-    if not (factor > 0 and of_zeros >= 0 and outer >= 0):
+    at_zeros, at_ones, at_x = (float(np.ravel(radicand)[0]) for radicand in radicands)  # type: ignore[arg-type]
+    norm = _Norm(axes, centres=abs(at_ones - at_zeros) < 1e-9)
+    # The root may be that of a sum, or of a variance that divides by n - 1.
+    factor, outer = (at_x - at_zeros) / norm.variance(x).flat[0], _outer_epsilon(root)
+    if not (factor > 0 and at_zeros >= 0 and outer >= 0):
         return False
-    epsilons = np.array([of_zeros / factor, outer / math.sqrt(factor)], np.float32).tolist()
+    epsilons = np.array([at_zeros / factor, outer / math.sqrt(factor)], np.float32).tolist()
     norm = norm._replace(inner_epsilon=epsilons[0], outer_epsilon=epsilons[1])
-    # With these in place of the statistics, the steps leave only the gain and the offset.
-    statistics = {s.output: 0.0 for s in region.eqns if s.name == "reduce_sum"} | {root.output: 1.0}
+    # With these in place of the statistics, the equations leave only the gain and the offset.
+    statistics = {e.output: 0.0 for e in region.eqns if e.name == "reduce_sum"} | {root.output: 1.0}
     correction = (1 + outer) / math.sqrt(factor)
     if not _is_norm(region, norm, x, statistics, correction):
         return False
 
     layout = [group for group in nodes.layout(source) if not set(group) & set(axes)] + [axes]
-    of_result = [tuple(moved[axis] for axis in group) for group in layout]
+    result_layout = [tuple(axis_map[axis] for axis in group) for group in layout]
     kind, options = "layer_norm" if norm.centres else "rms_norm", norm._asdict()
     del options["axes"], options["centres"]
-    node = nodes.give(result, of_result, kind, [nodes.arrange(source, layout)], **options)
+    node = nodes.give(result, result_layout, kind, [nodes.arrange(source, layout)], **options)
 
-    def at(number: float) -> Var:
+    def result_at(number: float) -> Var:
         given = {var: filled(var, n) for var, n in (statistics | {source: number}).items()}
         return replayed(equations_to([result], lambda v: v in given or not v.varies), given)[result]
 
     def constants(read: Read) -> dict[str, jax.Array]:
-        offset, of_one = (
-            by_channel(read(var), var, result, of_result[-1]).astype(np.float32) for var in ends
+        offset, at_one = (
+            by_channel(read(var), var, result, result_layout[-1]).astype(np.float32) for var in ends
         )
-        return {
-            "gain": combine("mul", combine("sub", of_one, offset), correction),
-            "offset": offset,
-        }
+        gain = combine("mul", combine("sub", at_one, offset), correction)
+        return {"gain": gain, "offset": offset}
 
-    ends, node.constants = (at(0), at(1)), constants
+    ends, node.constants = (result_at(0), result_at(1)), constants
     nodes.taken |= region.eqns
     return True
 
@@ -132,8 +129,8 @@ def layer_norm(nodes: Nodes, region: Region) -> bool:
 def _is_norm(
     region: Region, norm: _Norm, x: np.ndarray, statistics: dict[Var, float], correction: float
 ) -> bool:
-    """With random numbers for the weights, which may vary only along the axes of the norm."""
-    rng, weights = np.random.default_rng(1), dict[Var, Any]()
+    """Checks that the region is `norm` with a gain and offset that vary only along its axes."""
+    rng, weights = np.random.default_rng(1), dict[Var, Any]()  # Weights get random values.
     for var in (var for var in region.constants() if probe(var, {}) is None):
         sizes = [size if axis in varying_axes(var) else 1 for axis, size in enumerate(var.shape)]
         weights[var] = np.broadcast_to(rng.uniform(0.5, 1.5, sizes), var.shape)
@@ -145,7 +142,7 @@ def _is_norm(
 
     offset = run(0 * x, statistics)
     gain = (run(0 * x + 1, statistics) - offset) * correction
-    rows = tuple(axis for axis in long_axes(region.source) if axis not in norm.axes)
-    if any(np.ptp(vector, rows).any() for vector in (gain, offset)):
+    other_axes = tuple(axis for axis in long_axes(region.source) if axis not in norm.axes)
+    if any(np.ptp(vector, other_axes).any() for vector in (gain, offset)):
         return False
     return all(np.allclose(run(n * x), norm(n * x) * gain + offset, 1e-4, 1e-6) for n in _SPREADS)

@@ -1,4 +1,4 @@
-"""`lax.scan`: a loop of layers if its steps are alike, and otherwise each step on its own."""
+"""This module matches `lax.scan`, as a loop of layers if its steps are alike, or else unrolled."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,50 +20,50 @@ ApplyPatterns = Callable[[Nodes, Sequence[Equation], bool], None]
 
 class _Scan(NamedTuple):
     eqn: Equation
-    fixed: int  # how many of its inputs each step sees whole
-    carries: int  # and how many follow them, before the sequences
+    fixed: int  # the number of operands that are the same at every time step
+    carries: int  # the number of carries, which come after those and before the sequences
 
     @property
     def body(self) -> Any:
         return self.eqn.params["jaxpr"]
 
     def heads(self, vary: Sequence[bool]) -> list[Var]:
+        """Returns new values for the body's carries and sequence elements, varying as stated."""
         avals = self.body.in_avals[self.fixed :]
         return [Var(a.shape, a.dtype, varies=varies) for a, varies in zip(avals, vary, strict=True)]
 
     def varying_heads(self) -> list[bool]:
+        """Returns which carries and sequences depend on the function's input at any step."""
         fixed = self.eqn.inputs[: self.fixed]
         vary = [var.varies for var in self.eqn.inputs[self.fixed :]]
         for _ in range(self.carries):
-            results = inline(self.body, fixed + self.heads(vary))[1]
-            vary[: self.carries] = [
-                a or y.varies for a, y in zip(vary, results[: self.carries], strict=False)
-            ]
+            carried = inline(self.body, fixed + self.heads(vary))[1][: self.carries]
+            vary[: self.carries] = [a or y.varies for a, y in zip(vary, carried, strict=False)]
         return vary
 
     def unrolled(self, *operands: Any) -> list[Any]:
-        whole = self.fixed + self.carries
-        carried, ys = list(operands[self.fixed : whole]), {}
-        for place in self.places:
-            seen = [x[place] for x in operands[whole:]]
-            results = jaxpr_as_fun(self.body)(*operands[: self.fixed], *carried, *seen)
-            carried, ys[place] = results[: self.carries], results[self.carries :]
-        return [*carried, *map(jnp.stack, zip(*(ys[place] for place in sorted(ys)), strict=True))]
+        start = self.fixed + self.carries
+        carried, ys = list(operands[self.fixed : start]), {}
+        for step in self.steps:
+            elements = [x[step] for x in operands[start:]]
+            results = jaxpr_as_fun(self.body)(*operands[: self.fixed], *carried, *elements)
+            carried, ys[step] = results[: self.carries], results[self.carries :]
+        return [*carried, *map(jnp.stack, zip(*(ys[step] for step in sorted(ys)), strict=True))]
 
     @property
-    def places(self) -> range:
+    def steps(self) -> range:
         return range(self.eqn.params["length"])[:: -1 if self.eqn.params["reverse"] else 1]
 
 
 def scan(nodes: Nodes, eqn: Equation, apply_patterns: ApplyPatterns, is_in_loop: bool) -> bool:
     found, length = _Scan(eqn, *scan_counts(eqn)), eqn.params["length"]
-    if not length or not all(var.size for var in eqn.varying + eqn.outputs):
+    if not length:
         return False
     if length > 1 and not is_in_loop and _as_loop(nodes, found, apply_patterns):
         return True
     if length > _MAX_UNROLLED:
         return False
-    eqns, results = flatten(jaxpr_of(found.unrolled, eqn.inputs), _handed_in(nodes, eqn.inputs))
+    eqns, results = flatten(jaxpr_of(found.unrolled, eqn.inputs), _body_operands(nodes, eqn.inputs))
     apply_patterns(nodes, eqns, is_in_loop)
     for output, result in zip(eqn.outputs, results, strict=True):
         if output.users and result.varies:
@@ -71,7 +71,8 @@ def scan(nodes: Nodes, eqn: Equation, apply_patterns: ApplyPatterns, is_in_loop:
     return True
 
 
-def _handed_in(nodes: Nodes, values: Sequence[Var]) -> list[Var]:
+def _body_operands(nodes: Nodes, values: Sequence[Var]) -> list[Var]:
+    """Returns copies of a scan's operands for its body, which share the originals' tensors."""
     copies = list(map(copy_of, values))
     for copy, var in zip(copies, values, strict=True):
         if var in nodes.from_inputs:
@@ -82,16 +83,17 @@ def _handed_in(nodes: Nodes, values: Sequence[Var]) -> list[Var]:
 
 
 def _as_loop(nodes: Nodes, scan: _Scan, apply_patterns: ApplyPatterns) -> bool:
+    """Adds a loop, unless a result reads no carry or sequence, or reads a constant one."""
     eqn, heads = scan.eqn, scan.heads(scan.varying_heads())
     carried = [index for index in range(scan.carries) if heads[index].varies]
     wanted = [index for index, var in enumerate(eqn.outputs) if var.users]
     trial = inline(scan.body, eqn.inputs[: scan.fixed] + heads)[1]
     for result in (trial[index] for index in {*carried, *wanted}):
-        read = [var for var in operands_of(equations_to([result])) or [result] if var in heads]
-        if not read or not all(var.varies for var in read):
+        used = [var for var in operands_of(equations_to([result])) or [result] if var in heads]
+        if not used or not all(var.varies for var in used):
             return False
 
-    eqns, results = flatten(scan.body, _handed_in(nodes, eqn.inputs[: scan.fixed]) + heads)
+    eqns, results = flatten(scan.body, _body_operands(nodes, eqn.inputs[: scan.fixed]) + heads)
     starts: dict[int, tuple[Node, Layout]] = {}
     for index, (head, given) in enumerate(zip(heads, eqn.inputs[scan.fixed :], strict=True)):
         if not head.varies:
@@ -104,32 +106,28 @@ def _as_loop(nodes: Nodes, scan: _Scan, apply_patterns: ApplyPatterns) -> bool:
                 node.dtype = node.inputs[0].dtype = head.dtype
         else:
             order = [axis - 1 for axis in nodes.locate(given).order if axis]
-            nodes.give(
-                head, plain_layout(order), "step", [nodes.arrange(given, _with_steps(order))]
-            )
+            sequence = nodes.arrange(given, _with_steps(order))
+            nodes.give(head, plain_layout(order), "step", [sequence])
         if not head.is_float:
             nodes.from_inputs[head] = True
     apply_patterns(nodes, eqns, True)
 
-    pairs = [
-        x
-        for i, (carry, layout) in starts.items()
-        for x in (carry, nodes.arrange(results[i], layout))
-    ]
+    pairs: list[Node] = []
+    for index, (carry, layout) in starts.items():
+        pairs += carry, nodes.arrange(results[index], layout)
     orders = {index: nodes.locate(results[index]).order for index in wanted}
     collected = {i: nodes.arrange(results[i], plain_layout(order)) for i, order in orders.items()}
     options = {"length": eqn.params["length"], "reverse": eqn.params["reverse"]}
     loop = nodes.add("loop", [*pairs, *collected.values()], (1,), carries=len(starts), **options)
     loop.dtype = jnp.int32
     for index, order in orders.items():
-        is_last = index < scan.carries
-        layout, place = (
-            (plain_layout(order), scan.places[-1]) if is_last else (_with_steps(order), None)
-        )
-        nodes.give(eqn.outputs[index], layout, "collect", [collected[index], loop], index=place)
+        is_carry = index < scan.carries
+        layout = plain_layout(order) if is_carry else _with_steps(order)
+        step = scan.steps[-1] if is_carry else None
+        nodes.give(eqn.outputs[index], layout, "collect", [collected[index], loop], index=step)
     return True
 
 
 def _with_steps(order: Sequence[int]) -> Layout:
-    """The layout of a sequence, from the order of the axes of one step's value."""
+    """Returns the layout of a sequence, given the axis order of one time step's value."""
     return plain_layout([0, *(axis + 1 for axis in order)])

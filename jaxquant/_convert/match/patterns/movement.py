@@ -1,4 +1,4 @@
-"""Steps that move data."""
+"""This module matches reshapes, transposes, concatenations, broadcasts and slices."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,19 +11,19 @@ from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import Equation, Var
 
 
-def place_moved(nodes: Nodes, x: Var, result: Var, moved: Mapping[int, int] | None) -> None:
-    """`moved` says where each long axis goes. Without it, `result` is `x` reshaped."""
-    if moved is None:
+def place_view(nodes: Nodes, x: Var, result: Var, axis_map: Mapping[int, int] | None) -> None:
+    """Places `result` as `x` with each long axis sent to `axis_map[axis]`, or else reshaped."""
+    if axis_map is None:
         nodes.place(result, nodes.in_order(x, long_axes(x)), plain_layout(long_axes(result)))
     else:
         node, order = nodes.locate(x)
-        nodes.place(result, node, plain_layout(moved[axis] for axis in order))
+        nodes.place(result, node, plain_layout(axis_map[axis] for axis in order))
 
 
 def view(nodes: Nodes, eqn: Equation) -> bool:
     if eqn.name != "transpose" and not is_reshape(eqn):
         return False
-    place_moved(nodes, eqn.inputs[0], eqn.output, moved_axes(eqn))
+    place_view(nodes, eqn.inputs[0], eqn.output, moved_axes(eqn))
     return True
 
 
@@ -51,40 +51,41 @@ def stack(nodes: Nodes, eqn: Equation) -> bool:
     if eqn.name != "stack":
         return False
     axis, order = eqn.params["axis"], nodes.locate(eqn.varying[0]).order
-    place = 1 + sum(other < axis for other in order)
-    parts, whole = plain_layout(order), plain_layout(other + (other >= axis) for other in order)
-    parts.insert(place, ())
-    whole.insert(place, (axis,))
-    inputs = [nodes.arrange(var, parts) for var in eqn.inputs]
-    nodes.give(eqn.output, whole, "concatenate", inputs, axis=place)
+    position = 1 + sum(other < axis for other in order)
+    part_layout = plain_layout(order)
+    layout = plain_layout(a + 1 if a >= axis else a for a in order)
+    part_layout.insert(position, ())
+    layout.insert(position, (axis,))
+    inputs = [nodes.arrange(var, part_layout) for var in eqn.inputs]
+    nodes.give(eqn.output, layout, "concatenate", inputs, axis=position)
     return True
 
 
 def give_broadcast(nodes: Nodes, x: Var, result: Var) -> None:
-    """The two have one rank."""
+    """Adds a node that broadcasts `x` to `result`, which has the same rank."""
     layout = nodes.layout(x, long_axes(result))
     shape = (-1, *shape_in(layout, result)[1:])
     nodes.give(result, layout, "broadcast", [nodes.arrange(x, layout)], shape=shape)
 
 
-def with_new_axes(nodes: Nodes, x: Var, eqn: Equation) -> Var:
-    """`x` at the rank that this step broadcasts it to."""
-    places = dict(enumerate(eqn.params["broadcast_dimensions"]))
-    sizes = {places[axis]: size for axis, size in enumerate(x.shape)}
-    result = stand_in([sizes.get(axis, 1) for axis in range(len(eqn.output.shape))], x.dtype)
-    place_moved(nodes, x, result, places)
+def with_new_axes(nodes: Nodes, x: Var, eqn: Equation, axis_map: dict[int, int], dtype: Any) -> Var:
+    """Returns a view of `x` at the rank of `eqn`'s result, with its axes sent by `axis_map`."""
+    sizes = {axis_map[axis]: x.shape[axis] for axis in long_axes(x)}
+    result = stand_in([sizes.get(axis, 1) for axis in range(len(eqn.output.shape))], dtype)
+    place_view(nodes, x, result, axis_map)
     return result
 
 
 def broadcast(nodes: Nodes, eqn: Equation) -> bool:
     if eqn.name != "broadcast_in_dim":
         return False
-    give_broadcast(nodes, with_new_axes(nodes, eqn.inputs[0], eqn), eqn.output)
+    x, axis_map = eqn.inputs[0], dict(enumerate(eqn.params["broadcast_dimensions"]))
+    give_broadcast(nodes, with_new_axes(nodes, x, eqn, axis_map, x.dtype), eqn.output)
     return True
 
 
 def widths_of(eqn: Equation) -> dict[int, tuple[int, int]] | None:
-    """By axis, if it only pads the ends with a known number."""
+    """Returns a pad's widths by axis, or None unless it only pads ends with a known number."""
     triples = [tuple(map(int, triple)) for triple in eqn.params["padding_config"]]
     if known_number(eqn.inputs[1]) is None or any(min(t) < 0 or t[2] for t in triples):
         return None
@@ -100,26 +101,26 @@ def give_pad(nodes: Nodes, x: Var, result: Var, widths: Mapping[int, Any], **opt
 def give_slice(
     nodes: Nodes, x: Var, result: Var, kept: Mapping[int, range], kind: str = "slice"
 ) -> None:
-    """`result` has the rank of `x`."""
+    """Adds a node that keeps the `kept` indices of `x`. `result` has the rank of `x`."""
     layout = nodes.layout(x)
     bounds: list[Any] = [(None, None, 1)] * len(layout)
-    for place, group in enumerate(layout):
-        for places in (kept[axis] for axis in group if axis in kept):
-            stop = places[-1] + int(math.copysign(1, places.step))
-            bounds[place] = (places.start, stop if stop >= 0 else None, places.step)
+    for position, group in enumerate(layout):
+        for indices in (kept[axis] for axis in group if axis in kept):
+            stop = indices[-1] + int(math.copysign(1, indices.step))
+            bounds[position] = (indices.start, stop if stop >= 0 else None, indices.step)
     node = nodes.give(result, layout, kind, [nodes.arrange(x, layout)], bounds=tuple(bounds))
     node.name, node.options["shape"] = "slice_#", (-1, *node.shape[1:])
 
 
 def kept_by(eqn: Equation) -> list[dict[int, range]] | None:
-    """What each result of a slicing step keeps of each axis."""
+    """Returns the indices that each result of a static slice keeps on each axis, or else None."""
     shape, params = eqn.inputs[0].shape, eqn.params
     starts: Sequence[Sequence[Any]]
     if eqn.name == "slice":
         starts = [params["start_indices"]]
     elif eqn.name == "split":
-        ends = [sum(params["sizes"][:index]) for index in range(len(eqn.outputs))]
-        starts = [[end * (axis == params["axis"]) for axis in range(len(shape))] for end in ends]
+        offsets = [sum(params["sizes"][:index]) for index in range(len(eqn.outputs))]
+        starts = [[n if a == params["axis"] else 0 for a in range(len(shape))] for n in offsets]
     elif eqn.name == "dynamic_slice":
         known = [known_number(var) for var in eqn.inputs[1:]]
         if None in known:
@@ -145,10 +146,10 @@ def slices(nodes: Nodes, eqn: Equation) -> bool:
         for index, result in enumerate(eqn.outputs):
             part = stand_in([*x.shape[:axis], 1, *x.shape[axis + 1 :]])
             give_slice(nodes, x, part, {axis: range(index, index + 1)}, "split")
-            place_moved(nodes, part, result, {a: a - (a > axis) for a in long_axes(part)})
+            place_view(nodes, part, result, {a: a - 1 if a > axis else a for a in long_axes(part)})
         return True
     if (kept := kept_by(eqn)) is None:
         return False
-    for result, places in zip(eqn.outputs, kept, strict=True):
-        give_slice(nodes, x, result, places, "split" if eqn.name == "split" else "slice")
+    for result, indices in zip(eqn.outputs, kept, strict=True):
+        give_slice(nodes, x, result, indices, "split" if eqn.name == "split" else "slice")
     return True

@@ -1,4 +1,4 @@
-"""Padding with a number."""
+"""This module matches padding with a constant."""
 
 from jaxquant._convert.match.builder import Nodes
 from jaxquant._convert.match.patterns.masks.fill_values import LEAST_FILL, LEAST_POSITIVE_FILL
@@ -19,10 +19,10 @@ def pad(nodes: Nodes, eqn: Equation) -> bool:
         return True
     after = last_moved(eqn.output)[0].sole_user
     # The lowest code serves a maximum as well as any huge negative number does.
-    is_lost = value <= -LEAST_FILL and after is not None and after.name in _MAXIMA
-    if not (is_lost or -LEAST_FILL < value < LEAST_POSITIVE_FILL):
+    is_ignored = value <= -LEAST_FILL and after is not None and after.name in _MAXIMA
+    if not (is_ignored or -LEAST_FILL < value < LEAST_POSITIVE_FILL):
         return False
     node = give_pad(nodes, x, eqn.output, widths, value=max(value, -(2.0**100)))
-    if not is_lost:  # The input's range may lack the value.
+    if not is_ignored:  # The input's range may not include the padding value.
         node.inputs = [nodes.add("requantize", node.inputs, node.inputs[0].shape)]
     return True

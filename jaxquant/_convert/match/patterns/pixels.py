@@ -1,4 +1,4 @@
-"""An input of bytes that the function casts and scales: its bytes are codes as they come."""
+"""This module finds inputs of bytes that the function casts and scales, which are already codes."""
 
 from typing import NamedTuple
 
@@ -11,21 +11,21 @@ from jaxquant._types.qparams import MIN_SCALE, QParams
 
 
 class Pixels(NamedTuple):
-    value: Var  # that the bytes stand for
-    order: list[int]  # of its long axes in the input
+    value: Var  # the float value that the bytes stand for
+    order: list[int]  # the order of that value's long axes in the input
     params: QParams
     eqns: list[Equation]
 
 
 def _rearrangements(var: Var) -> tuple[list[Equation], list[int]]:
-    """The steps that move the bytes before their cast, and the order of the axes after them."""
+    """Returns the reshapes and transposes before the bytes' cast, and the axis order after them."""
     eqns, order = list[Equation](), long_axes(var)
     while (eqn := var.sole_user) is not None and eqn.output.size == var.size:
         is_reshape = eqn.name in RESHAPES and not transposes_too(eqn)
         if eqn.name == "transpose":
             order = [eqn.params["permutation"].index(axis) for axis in order]
-        elif is_reshape and (moved := paired_axes(var, eqn.output)) is not None:
-            order = [moved[axis] for axis in order]
+        elif is_reshape and (axis_map := paired_axes(var, eqn.output)) is not None:
+            order = [axis_map[axis] for axis in order]
         elif is_reshape and order == sorted(order):
             order = long_axes(eqn.output)
         else:
@@ -35,6 +35,7 @@ def _rearrangements(var: Var) -> tuple[list[Equation], list[int]]:
 
 
 def find_pixels(var: Var) -> Pixels | None:
+    """Returns the last value in an input's cast and scaling for which its bytes are valid codes."""
     if var.dtype not in (np.uint8, np.int8):
         return None
     eqns, order = _rearrangements(var)
@@ -42,8 +43,8 @@ def find_pixels(var: Var) -> Pixels | None:
     if eqn is None or eqn.name != "convert_element_type" or not eqn.output.is_float:
         return None
     values: dict[Var, object] = {eqn.output: np.array([0.0, 1.0])}
-    while (ends := probe(eqn.output, values)) is not None:
-        offset, scale, eqns = ends[0], ends[1] - ends[0], [*eqns, eqn]
+    while (probed := probe(eqn.output, values)) is not None:
+        offset, scale, eqns = probed[0], probed[1] - probed[0], [*eqns, eqn]
         if MIN_SCALE < scale < 2**64 and limits.min <= -offset / scale <= limits.max:
             # A zero point of 127.5 is rounded, as any layer's would be.
             params = QParams(scale, round(-offset / scale), var.dtype)

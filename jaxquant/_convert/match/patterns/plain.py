@@ -1,6 +1,6 @@
-"""Ids and masks, and the simple steps on them, as layers that hold no codes.
+"""This module makes plain layers, which compute on ids and masks without quantizing them.
 
-They are made only when a layer reads them, and never for an axis that only repeats them.
+They are made only when a layer reads them, and leave out axes that are only broadcast.
 """
 
 from collections.abc import Container, Iterable, Sequence
@@ -32,7 +32,7 @@ from jaxquant._tracing.primitives import (
 from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import Equation, Var, equations_to
 
-# The operation of the kind "plain" for each primitive, and the kinds of dtype that it takes.
+# For each primitive, the operation of a "plain" layer and the NumPy dtype kinds that it takes.
 _OPERATIONS = {
     **{name: (name, "f") for name in ("floor", "round", "sqrt", "rsqrt", "log")},
     **{"add": ("add", "if"), "sub": ("subtract", "if"), "mul": ("multiply", "if")},
@@ -47,55 +47,49 @@ _OPERATIONS = {
 _VIEWS = {*RESHAPES, *COPIES, "stop_gradient", "transpose"}
 
 
-def _held(var: Var) -> np.dtype:
+def _plain_dtype(var: Var) -> np.dtype:
     return np.dtype(np.float32 if var.is_float else bool if var.dtype == bool else np.int32)
 
 
 def _wraps_index(eqn: Equation) -> bool:
-    """Whether it is the sum in `where(x < 0, x + size, x)`, which cannot overflow."""
-    after, x = eqn.output.sole_user, eqn.inputs[0]
-    test = after.inputs[0].source if after is not None and after.name == "select_n" else None
+    """Returns whether `eqn` is the sum in `where(x < 0, x + size, x)`, which cannot overflow."""
+    select, x = eqn.output.sole_user, eqn.inputs[0]
+    test = select.inputs[0].source if select is not None and select.name == "select_n" else None
     if eqn.name != "add" or test is None or test.name != "lt" or test.inputs[0] is not x:
         return False
-    is_taken_if_negative = after is not None and after.inputs[-1] is eqn.output
-    return is_taken_if_negative and known_number(test.inputs[1]) == 0 < (
-        known_number(eqn.inputs[1]) or 0
-    )
+    selects_sum = select is not None and select.inputs[-1] is eqn.output
+    return selects_sum and known_number(test.inputs[1]) == 0 < (known_number(eqn.inputs[1]) or 0)
 
 
 def is_simple(eqn: Equation) -> bool:
-    """Whether a plain layer computes it, in bool, int32 or float32."""
-    values, name = eqn.inputs + eqn.outputs, eqn.name
-    if not all(
-        var.size and (var.is_float or (not var.is_key and var.dtype.kind in "biu"))
-        for var in values
-    ):
-        return False
-    if any(not var.is_float and var.dtype.itemsize > 4 for var in values):
-        return False
+    """Returns whether a plain layer can compute the equation, in bool, int32 or float32."""
+    name = eqn.name
+    for var in eqn.inputs + eqn.outputs:
+        is_integral = not var.is_float and not var.is_key and var.dtype.kind in "biu"
+        if not var.size or not (var.is_float or (is_integral and var.dtype.itemsize <= 4)):
+            return False
     if name in (*_VIEWS, "concatenate", "rev"):
         return not transposes_too(eqn)
     if name in ("slice", "dynamic_slice", "pad"):
         return (movement.widths_of if name == "pad" else movement.kept_by)(eqn) is not None
     x, result = eqn.inputs[-1], eqn.output
-    # Narrower integers would wrap around, and the greatest of uint32 do so in int32.
-    is_narrow = not result.is_float and result.dtype != _held(result)
+    # Narrower integers would wrap around, and so would the greatest uint32 values in int32.
+    is_narrow = not result.is_float and result.dtype != _plain_dtype(result)
     if is_narrow and name != "select_n" and not _wraps_index(eqn):
         return False
     if x.dtype == np.uint32 and (name in COMPARISONS or result.is_float):
         return False
     if name == "select_n" and (len(eqn.inputs) != 3 or eqn.inputs[0].dtype != bool):
         return False
-    if (
-        eqn.params.get("reverse")
-        or eqn.params.get("rounding_method") == RoundingMethod.AWAY_FROM_ZERO
-    ):
+    rounds_away = eqn.params.get("rounding_method") == RoundingMethod.AWAY_FROM_ZERO
+    if eqn.params.get("reverse") or rounds_away:
         return False
-    return name == "convert_element_type" or _held(x).kind in _OPERATIONS.get(name, ("", ""))[1]
+    _, dtype_kinds = _OPERATIONS.get(name, ("", ""))
+    return name == "convert_element_type" or _plain_dtype(x).kind in dtype_kinds
 
 
 def find_input_values(nodes: Nodes, eqns: Iterable[Equation]) -> None:
-    """Adds to `nodes.from_inputs`. The place of an extreme counts as an input."""
+    """Fills `nodes.from_inputs`. The result of an argmax or argmin counts as an input."""
     from_inputs = nodes.from_inputs
     for eqn in eqns:
         if not eqn.varying or eqn in nodes.taken:
@@ -103,19 +97,18 @@ def find_input_values(nodes: Nodes, eqns: Iterable[Equation]) -> None:
         if eqn.name in ("argmax", "argmin"):
             from_inputs[eqn.output] = True
         elif all(var in from_inputs for var in eqn.varying) and is_simple(eqn):
-            from_inputs[eqn.output] = not eqn.output.is_float or any(
-                from_inputs[x] for x in eqn.varying
-            )
+            reads_integers = any(from_inputs[x] for x in eqn.varying)
+            from_inputs[eqn.output] = not eqn.output.is_float or reads_integers
 
 
 def place_plain(nodes: Nodes, var: Var, through: Container[Equation] = ()) -> bool:
-    """Places what is made of ids or masks, or else by the steps `through`."""
+    """Adds plain layers for `var` if it is made of ids or masks, or by equations in `through`."""
     eqn = var.source
     if eqn is None or not (eqn in through or (nodes.from_inputs.get(var) and is_simple(eqn))):
         return False
-    if not var.is_float and var.dtype != _held(var):
+    if not var.is_float and var.dtype != _plain_dtype(var):
         return False
-    nodes.place_alike(var, _widened(nodes, _compact(nodes, var, through), var.shape))
+    nodes.place_alike(var, _broadcast(nodes, _compact(nodes, var, through), var.shape))
     nodes.locate(var).node.origin.has_scale = True
     return True
 
@@ -125,16 +118,17 @@ def derived_equations(var: Var, sources: Sequence[Var]) -> set[Equation]:
 
 
 def whole(nodes: Nodes, var: Var, derived_from: Var) -> Var:
-    """A placed stand-in for `var`, which is never rounded."""
-    return _widened(nodes, _compact(nodes, var, derived_equations(var, [derived_from])), var.shape)
+    """Returns a placed stand-in for `var` that has its full shape and is not rounded."""
+    compact = _compact(nodes, var, derived_equations(var, [derived_from]))
+    return _broadcast(nodes, compact, var.shape)
 
 
 def unrounded(nodes: Nodes, var: Var, layout: Layout, derived_from: Sequence[Var]) -> Node:
-    """A node that broadcasts to `var` in this layout."""
+    """Returns a node that is not rounded and broadcasts to `var` in `layout`."""
     return _arranged(nodes, _compact(nodes, var, derived_equations(var, derived_from)), layout)
 
 
-def _moved_axes(eqn: Equation) -> dict[int, int] | None:
+def _axis_map(eqn: Equation) -> dict[int, int] | None:
     if eqn.name == "transpose":
         return {axis: place for place, axis in enumerate(eqn.params["permutation"])}
     if eqn.name == "broadcast_in_dim":
@@ -142,40 +136,41 @@ def _moved_axes(eqn: Equation) -> dict[int, int] | None:
     return paired_axes(eqn.inputs[0], eqn.output) if eqn.name in _VIEWS else None
 
 
-def _spread(constant: Var) -> set[int]:
-    """The axes along which it may hold different numbers."""
+def _distinct_axes(constant: Var) -> set[int]:
+    """Returns the axes along which a constant may hold different numbers."""
     if (eqn := constant.source) is not None and eqn.name in ELEMENTWISE:
-        return set().union(*map(_spread, eqn.inputs))
-    if eqn is not None and (moved := _moved_axes(eqn)) is not None:
-        return {moved[axis] for axis in _spread(eqn.inputs[0])}
+        return set().union(*map(_distinct_axes, eqn.inputs))
+    if eqn is not None and (axis_map := _axis_map(eqn)) is not None:
+        return {axis_map[axis] for axis in _distinct_axes(eqn.inputs[0])}
     return set(long_axes(constant))
 
 
-def _sizes(var: Var) -> tuple[int, ...]:
-    axes = long_axes(var) if var.varies else _spread(var)
+def _compact_shape(var: Var) -> tuple[int, ...]:
+    axes = long_axes(var) if var.varies else _distinct_axes(var)
     return tuple(size if axis in axes else 1 for axis, size in enumerate(var.shape))
 
 
 def _arranged(nodes: Nodes, var: Var, layout: Layout, is_whole: bool = False) -> Node:
+    """Returns a node for `var`. A constant drops its broadcast axes, unless `is_whole` is set."""
     if var.varies:
         return nodes.arrange(var, layout)
-    part = Var(var.shape if is_whole else _sizes(var), var.dtype)
+    part = Var(var.shape if is_whole else _compact_shape(var), var.dtype)
     node = nodes.add("constant", [], shape_in(layout, part))
-    node.name, node.has_scale, node.dtype = "plain_#", False, _held(var)
+    node.name, node.has_scale, node.dtype = "plain_#", False, _plain_dtype(var)
     node.constants = lambda read: {
         "values": laid_out(read(var)[tuple(map(slice, part.shape))], layout, part, node.dtype)
     }
     return node
 
 
-def _widened(nodes: Nodes, x: Var, shape: Sequence[int]) -> Var:
+def _broadcast(nodes: Nodes, x: Var, shape: Sequence[int]) -> Var:
     if x.shape == tuple(shape) or not x.varies:
         return x
     movement.give_broadcast(nodes, x, result := stand_in(shape, x.dtype))
     return result
 
 
-def _give(
+def _add_plain(
     nodes: Nodes, result: Var, inputs: Sequence[Node], kind: str = "plain", **options: Any
 ) -> Var:
     node = nodes.give(result, plain_layout(long_axes(result)), kind, inputs, **options)
@@ -185,27 +180,24 @@ def _give(
 
 def _cast(nodes: Nodes, x: Var, dtype: np.dtype) -> Var:
     inputs = [nodes.arrange(x, plain_layout(long_axes(x)))]
-    return _give(nodes, stand_in(x.shape, dtype), inputs, operation="cast", dtype=dtype.name)
+    return _add_plain(nodes, stand_in(x.shape, dtype), inputs, operation="cast", dtype=dtype.name)
 
 
 def _compact(nodes: Nodes, var: Var, through: Container[Equation]) -> Var:
-    """A constant, or a placed value with the size 1 on each axis that only repeats `var`."""
+    """Returns a constant, or `var` placed with size 1 on each axis that is only broadcast."""
 
     def is_given(x: Var) -> bool:
         if not x.varies or x in nodes.compacts or x.source is None:
             return True
-        is_from_inputs = x in nodes.from_inputs and all(
-            v in nodes.from_inputs for v in x.source.varying
-        )
+        is_from_inputs = all(v in nodes.from_inputs for v in (x, *x.source.varying))
         return not (x.source in through or (is_from_inputs and is_simple(x.source)))
 
     def read(x: Var) -> Var:
         if x.varies and x not in nodes.compacts:
             node = nodes.locate(x).node
             nodes.as_integers |= {node} if node.kind == "input" else set()
-            nodes.compacts[x] = (
-                x if x.is_float or x.dtype == _held(x) else _cast(nodes, x, _held(x))
-            )
+            needs_cast = not x.is_float and x.dtype != _plain_dtype(x)
+            nodes.compacts[x] = _cast(nodes, x, _plain_dtype(x)) if needs_cast else x
         return nodes.compacts.get(x, x)
 
     for eqn in equations_to([var], is_given):
@@ -214,30 +206,30 @@ def _compact(nodes: Nodes, var: Var, through: Container[Equation]) -> Var:
 
 
 def _lowered(nodes: Nodes, eqn: Equation, operands: list[Var]) -> Var:
-    x, dtype = operands[0], _held(eqn.output)
+    """Adds the plain layers for an equation on compact operands, and returns its result."""
+    x, dtype = operands[0], _plain_dtype(eqn.output)
     if eqn.name == "convert_element_type":
-        return x if _held(x) == dtype else _cast(nodes, x, dtype)
-    if (moved := _moved_axes(eqn)) is not None:
-        sizes = {moved[axis]: x.shape[axis] for axis in long_axes(x)}
-        result = stand_in([sizes.get(axis, 1) for axis in range(len(eqn.output.shape))], dtype)
-        movement.place_moved(nodes, x, result, moved)
-        return result
+        return x if _plain_dtype(x) == dtype else _cast(nodes, x, dtype)
+    if (axis_map := _axis_map(eqn)) is not None:
+        return movement.with_new_axes(nodes, x, eqn, axis_map, dtype)
     if eqn.name not in ELEMENTWISE:
         given = zip(operands, eqn.inputs, strict=True)
-        return _along_axes(nodes, eqn, [_widened(nodes, x, var.shape) for x, var in given])
-    result = stand_in(jnp.broadcast_shapes(*map(_sizes, operands)), dtype)
+        return _along_axes(nodes, eqn, [_broadcast(nodes, x, var.shape) for x, var in given])
+    result = stand_in(jnp.broadcast_shapes(*map(_compact_shape, operands)), dtype)
     inputs = [_arranged(nodes, x, plain_layout(long_axes(result))) for x in operands]
     if eqn.name == "select_n":
         inputs[1:] = inputs[:0:-1]
-    return _give(nodes, result, inputs, operation=_OPERATIONS[eqn.name][0])
+    return _add_plain(nodes, result, inputs, operation=_OPERATIONS[eqn.name][0])
 
 
 def _along_axes(nodes: Nodes, eqn: Equation, operands: list[Var]) -> Var:
-    x, result, params = operands[0], stand_in(eqn.output.shape, _held(eqn.output)), eqn.params
+    """Adds the plain layer for a concatenation, pad, flip, slice, reduction or cumulative sum."""
+    x, params = operands[0], eqn.params
+    result = stand_in(eqn.output.shape, _plain_dtype(eqn.output))
     if eqn.name == "concatenate":
         layout, axis = plain_layout(long_axes(result)), params["dimension"]
         inputs = [_arranged(nodes, x, layout, is_whole=True) for x in operands]
-        return _give(nodes, result, inputs, "concatenate", axis=layout.index((axis,)))
+        return _add_plain(nodes, result, inputs, "concatenate", axis=layout.index((axis,)))
     if eqn.name == "pad":
         widths, value = movement.widths_of(eqn) or {}, known_number(eqn.inputs[1])
         movement.give_pad(nodes, x, result, widths, value=value)
@@ -250,6 +242,6 @@ def _along_axes(nodes: Nodes, eqn: Equation, operands: list[Var]) -> Var:
         reduced = params.get("axes", [params.get("axis")])
         if axes := tuple(i for i, axis in enumerate(long_axes(x), 1) if axis in reduced):
             inputs = [nodes.arrange(x, plain_layout(long_axes(x)))]
-            return _give(nodes, result, inputs, operation=_OPERATIONS[eqn.name][0], axis=axes)
-        movement.place_moved(nodes, x, result, None)
+            return _add_plain(nodes, result, inputs, operation=_OPERATIONS[eqn.name][0], axis=axes)
+        movement.place_view(nodes, x, result, None)
     return result

@@ -1,4 +1,4 @@
-"""Max and average pooling."""
+"""This module matches max pooling and average pooling."""
 
 import math
 from typing import Any
@@ -11,18 +11,18 @@ from jaxquant._tracing.program import Equation
 
 
 def _window(eqn: Equation) -> dict[int, Any]:
-    """The size, stride, padding and extent along each axis that the window acts on."""
+    """Returns the size, stride, padding and input extent on each axis that the window acts on."""
     names = ("window_dimensions", "window_strides", "padding")
-    triples = zip(*(eqn.params[name] for name in names), eqn.inputs[0].shape, strict=True)
+    per_axis = zip(*(eqn.params[name] for name in names), eqn.inputs[0].shape, strict=True)
     return {
         axis: (int(size), int(stride), tuple(map(int, padding)), extent)
-        for axis, (size, stride, padding, extent) in enumerate(triples)
+        for axis, (size, stride, padding, extent) in enumerate(per_axis)
         if (size, stride, *padding) != (1, 1, 0, 0)
     }
 
 
 def _counts_pixels(eqn: Equation | None, pooling: Equation) -> bool:
-    """Whether it divides by the same pooling of ones."""
+    """Returns whether `eqn` divides by the same pooling of ones, which counts unpadded pixels."""
     source = eqn.inputs[1].source if eqn is not None and eqn.name == "div" else None
     while source is not None and source.name == "broadcast_in_dim":
         source = source.inputs[0].source

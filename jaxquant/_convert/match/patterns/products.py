@@ -1,4 +1,4 @@
-"""Dense layers, convolutions, and products of two activations."""
+"""This module matches dense layers, convolutions, and products of two activations."""
 
 import re
 from collections.abc import Sequence
@@ -11,9 +11,10 @@ from jaxquant._tracing.program import Equation, Var
 _GENERIC_ENDING = re.compile(r"([/.](kernel|weights?|w|value))+$")
 
 
-def _finish(
+def _add_layer(
     epilogue: Epilogue, kind: str, x: Node, w: Var, w_layout: Layout, /, **options: object
 ) -> bool:
+    """Adds a layer with weights, folds its epilogue into it, and names it after the weights."""
     epilogue.take_affine(epilogue.next_equation())
     node = epilogue.give(kind, [x], activation=epilogue.take_clamp(), **options)
     node.constants = lambda read: epilogue.folded(laid_out(read(w), w_layout, w), read)
@@ -40,15 +41,15 @@ def conv(nodes: Nodes, eqn: Equation) -> bool:
         groups: Layout = [()] * missing
         return [*((a,) for a in first), *groups, *((a,) for a in (*spatial, *last))]
 
-    of_x, of_w, of_result = params["dimension_numbers"]
-    return _finish(
-        Epilogue(nodes, eqn.output, layout(of_result[:1], of_result[2:], of_result[1:2])),
+    x_spec, w_spec, y_spec = params["dimension_numbers"]
+    strides = params["lhs_dilation" if is_transposed else "window_strides"]
+    return _add_layer(
+        Epilogue(nodes, eqn.output, layout(y_spec[:1], y_spec[2:], y_spec[1:2])),
         "conv_transpose" if is_transposed else "conv",
-        nodes.arrange(x, layout(of_x[:1], of_x[2:], of_x[1:2])),
+        nodes.arrange(x, layout(x_spec[:1], x_spec[2:], x_spec[1:2])),
         w,
-        layout((), of_w[2:], of_w[1::-1]),
-        strides=(1,) * missing
-        + tuple(map(int, params["lhs_dilation" if is_transposed else "window_strides"])),
+        layout((), w_spec[2:], w_spec[1::-1]),
+        strides=(1,) * missing + tuple(map(int, strides)),
         dilation=(1,) * missing + tuple(map(int, params["rhs_dilation"])),
         padding=((0, 0),) * missing + padding,
         groups=int(params["feature_group_count"]),
@@ -56,6 +57,7 @@ def conv(nodes: Nodes, eqn: Equation) -> bool:
 
 
 def product(nodes: Nodes, eqn: Equation) -> bool:
+    """Matches a `dot_general`, as a matmul if both operands vary, or else as a dense layer."""
     if eqn.name != "dot_general":
         return False
     contracted, batch = (list(map(tuple, pair)) for pair in eqn.params["dimension_numbers"])
@@ -63,30 +65,26 @@ def product(nodes: Nodes, eqn: Equation) -> bool:
         tuple(a for a in range(len(var.shape)) if a not in contracted[i] + batch[i])
         for i, var in enumerate(eqn.inputs)
     ]
-    places = iter(range(len(batch[0]), len(eqn.output.shape)))
-    in_result = [{axis: next(places) for axis in axes} for axes in free]
+    result_axes = iter(range(len(batch[0]), len(eqn.output.shape)))
+    in_result = [{axis: next(result_axes) for axis in axes} for axes in free]
 
     if all(var.varies for var in eqn.inputs):
         layouts = [(), batch[0], free[0], contracted[0]], [(), batch[1], contracted[1], free[1]]
         inputs = list(map(nodes.arrange, eqn.inputs, layouts))
-        layout = [(), tuple(range(len(batch[0]))), *(tuple(side.values()) for side in in_result)]
+        layout = [(), tuple(range(len(batch[0]))), *(tuple(axes.values()) for axes in in_result)]
         nodes.give(eqn.output, layout, "matmul", inputs)
         return True
 
-    side = int(eqn.inputs[1].varies)
-    x, w = eqn.inputs[side], eqn.inputs[1 - side]
-    if any(x.shape[axis] != 1 for axis in batch[side]):
+    x_index, w_index = (1, 0) if eqn.inputs[1].varies else (0, 1)
+    x, w = eqn.inputs[x_index], eqn.inputs[w_index]
+    if any(x.shape[axis] != 1 for axis in batch[x_index]):
         return False
     order = nodes.locate(x).order
-    rows = [axis for axis in order if axis in free[side]]
-    depth = tuple(axis for axis in order if axis in contracted[side])
-    w_depth = tuple(contracted[1 - side][contracted[side].index(axis)] for axis in depth)
-    columns = tuple(in_result[1 - side].values())
-    return _finish(
-        Epilogue(nodes, eqn.output, [(), *((in_result[side][axis],) for axis in rows), columns]),
-        "dense",
-        nodes.arrange(x, [(), *((axis,) for axis in rows), depth]),
-        w,
-        [w_depth, free[1 - side]],
-        flattens=False,
-    )
+    rows = [axis for axis in order if axis in free[x_index]]
+    depth = tuple(axis for axis in order if axis in contracted[x_index])
+    w_depth = tuple(contracted[w_index][contracted[x_index].index(axis)] for axis in depth)
+    columns = tuple(in_result[w_index].values())
+    layout = [(), *((in_result[x_index][axis],) for axis in rows), columns]
+    epilogue = Epilogue(nodes, eqn.output, layout)
+    tensor = nodes.arrange(x, [(), *((axis,) for axis in rows), depth])
+    return _add_layer(epilogue, "dense", tensor, w, [w_depth, free[w_index]], flattens=False)

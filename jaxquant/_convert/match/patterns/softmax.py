@@ -1,7 +1,7 @@
-"""Softmax along one axis, or its logarithm, however it is written.
+"""This module matches a softmax or log-softmax along one axis, however it is written.
 
-Values can only propose one: a clamp, a prior or a tanh before it may fit any sample. Its structure
-must then show that each result is `exp(beta * x)` times a factor that the whole row shares.
+Sampled values can only suggest one, since a clamp, a prior or a tanh before it may fit any sample.
+The equations must then show that each result is `exp(beta * x)` times a factor that its row shares.
 """
 
 import math
@@ -23,7 +23,7 @@ from jaxquant._tracing.probing import probe
 from jaxquant._tracing.program import Equation, Var
 from jaxquant._tracing.regions import Region, regions
 
-# The middles and half widths of the exponents for which the rows must add up to 1.
+# The rows must add up to 1 for exponents in these ranges, each given by its middle and half width.
 _EXPONENTS = (0, 1e-3), (0, 300), (-300, 8), (300, 8)
 
 
@@ -36,32 +36,27 @@ class Softmax(NamedTuple):
 
 
 def whole_regions(source: Var) -> list[Region]:
-    """Those that reduce `source` and give a value of its size again, smallest first."""
+    """Returns the regions that reduce `source` and end in a value of its size, smallest first."""
     return [
         region
         for region in regions(source, works_along_rows)[::-1]
-        if region.result.size == source.size and any(s.name in REDUCTIONS for s in region.eqns)
+        if region.result.size == source.size and any(e.name in REDUCTIONS for e in region.eqns)
     ]
 
 
 def find_softmax(nodes: Nodes, source: Var) -> Softmax | None:
-    return next(
-        filter(None, (_as_softmax(nodes, r, "softmax") for r in whole_regions(source))), None
-    )
+    found = (_as_softmax(nodes, region, "softmax") for region in whole_regions(source))
+    return next(filter(None, found), None)
 
 
 def _as_softmax(nodes: Nodes, region: Region, kind: str) -> Softmax | None:
-    moved, is_log = paired_axes(region.source, region.result), kind == "log_softmax"
-    names = {eqn.name for eqn in region.eqns}
-    if (
-        moved is None
-        or region.eqns & nodes.taken
-        or not {"exp", "log" if is_log else "exp"} <= names
-    ):
+    axis_map, is_log = paired_axes(region.source, region.result), kind == "log_softmax"
+    names, needed = {eqn.name for eqn in region.eqns}, {"exp", "log"} if is_log else {"exp"}
+    if axis_map is None or region.eqns & nodes.taken or not needed <= names:
         return None
     for axis, beta in proposals(region, is_log).items():
         term = _term_of_result(region, axis)
-        if term is None or (term.axis, term.is_exponential) != (moved[axis], not is_log):
+        if term is None or (term.axis, term.is_exponential) != (axis_map[axis], not is_log):
             continue
         if _adds_up(region, axis, beta, is_log):
             return Softmax(region, axis, beta, term.stops_gradient, kind)
@@ -69,15 +64,13 @@ def _as_softmax(nodes: Nodes, region: Region, kind: str) -> Softmax | None:
 
 
 def give_softmax(nodes: Nodes, softmax: Softmax, logits: Var) -> tuple[Node, Layout]:
-    """Also gives the layout of `logits`, which stand for the source of its region."""
+    """Adds a softmax of `logits` in place of the region's source. Returns it and their layout."""
     region, axis, beta, stops_gradient, kind = softmax
-    moved = paired_axes(region.source, region.result) or {}
+    axis_map = paired_axes(region.source, region.result) or {}
     layout = [group for group in nodes.layout(logits) if group != (axis,)] + [(axis,)]
-    inputs, of_result = (
-        [nodes.arrange(logits, layout)],
-        [tuple(moved[a] for a in g) for g in layout],
-    )
-    node = nodes.give(region.result, of_result, kind, inputs, beta=beta)
+    result_layout = [tuple(axis_map[a] for a in group) for group in layout]
+    inputs = [nodes.arrange(logits, layout)]
+    node = nodes.give(region.result, result_layout, kind, inputs, beta=beta)
     node.stops_gradient = stops_gradient
     nodes.taken |= region.eqns
     return node, layout
@@ -96,22 +89,22 @@ def _probabilities(region: Region, x: np.ndarray, is_log: bool) -> np.ndarray | 
 
 
 def proposals(region: Region, is_log: bool) -> dict[int, float]:
-    """The axes along which a sample looks like a softmax, each with its beta."""
+    """Returns the axes along which a random sample looks like a softmax, each with its beta."""
     x = np.random.default_rng(0).uniform(-8, 8, region.source.shape)
     y, found = _probabilities(region, x, is_log), {}
     if y is None or not (y > 0).all():
         return {}
     for axis in long_axes(region.source):
         if np.allclose((y := y.reshape(x.shape)).sum(axis), 1):
-            reals, logarithms = (a - a.mean(axis, keepdims=True) for a in (x, np.log(y)))
-            beta = float(np.float32((reals * logarithms).sum() / (reals**2).sum()))
-            if beta > 1e-4 and np.allclose(logarithms, beta * reals, atol=1e-4):
+            logits, logarithms = (a - a.mean(axis, keepdims=True) for a in (x, np.log(y)))
+            beta = float(np.float32((logits * logarithms).sum() / (logits**2).sum()))
+            if beta > 1e-4 and np.allclose(logarithms, beta * logits, atol=1e-4):
                 found[axis] = beta
     return found
 
 
 def _adds_up(region: Region, axis: int, beta: float, is_log: bool) -> bool:
-    """Whether the factor of each row is the one that normalizes it."""
+    """Checks that each row adds up to 1, and so that its shared factor normalizes it."""
     unit = np.random.default_rng(1).uniform(-1, 1, region.source.shape)
     for middle, width in _EXPONENTS:
         y = _probabilities(region, (middle + width * unit) / beta, is_log)
@@ -123,26 +116,27 @@ def _adds_up(region: Region, axis: int, beta: float, is_log: bool) -> bool:
 class _Term(NamedTuple):
     """A value that is `beta * x + c`, or the exponential of that, where a row shares its `c`."""
 
-    axis: int  # along which its rows lie
+    axis: int  # the axis along which its rows lie
     is_exponential: bool | None  # None if it is neither, and so of use only to a reduction
     stops_gradient: bool = False
 
 
 def _term_of_result(region: Region, axis: int) -> _Term | None:
-    terms = {region.source: _Term(axis, False)}  # a value without one is shared by each row
+    """Returns the form of the region's result, by following rows along `axis` through it."""
+    terms = {region.source: _Term(axis, False)}  # A value without a term is constant in a row.
     for eqn in sorted(region.eqns, key=lambda eqn: eqn.index):
         given = [terms[var] for var in eqn.inputs if var in terms]
         if not given or (eqn.name in REDUCTIONS and given[0].axis in eqn.params["axes"]):
             continue
-        moved = _moved_axis(eqn, given[0].axis)
-        if moved is None or len({term.axis for term in given}) > 1:
+        new_axis = _axis_after(eqn, given[0].axis)
+        if new_axis is None or len({term.axis for term in given}) > 1:
             return None
         stops = eqn.name == "stop_gradient" or all(term.stops_gradient for term in given)
-        terms[eqn.output] = _Term(moved, _is_exponential(eqn, terms, given[0].axis), stops)
+        terms[eqn.output] = _Term(new_axis, _is_exponential(eqn, terms, given[0].axis), stops)
     return terms.get(region.result)
 
 
-def _moved_axis(eqn: Equation, axis: int) -> int | None:
+def _axis_after(eqn: Equation, axis: int) -> int | None:
     before, after = eqn.inputs[0].shape, eqn.output.shape
     if eqn.name == "transpose":
         return eqn.params["permutation"].index(axis)
@@ -157,6 +151,7 @@ def _moved_axis(eqn: Equation, axis: int) -> int | None:
 
 
 def _is_exponential(eqn: Equation, terms: dict[Var, _Term], axis: int) -> bool | None:
+    """Returns whether the result of `eqn` is exponential (True), linear (False) or neither."""
     forms = {terms[var].is_exponential for var in eqn.inputs if var in terms}
     others = [var for var in eqn.inputs if var not in terms]
     if len(forms) > 1 or None in forms or not all(_is_shared(var, axis) for var in others):

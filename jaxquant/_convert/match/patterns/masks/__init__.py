@@ -1,1 +1,1 @@
-"""All that conversion knows of masks: before a softmax, applied to a tensor, and their values."""
+"""This package handles masks: attention masks, masks applied to a tensor, and fill values."""

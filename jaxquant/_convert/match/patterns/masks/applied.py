@@ -1,4 +1,4 @@
-"""A mask that is applied to a tensor, as in a mean over the tokens, or the pick of one."""
+"""This module matches masks applied to a tensor, as in a mean over tokens or the choice of one."""
 
 from typing import Any
 
@@ -15,12 +15,11 @@ from jaxquant._tracing.program import Equation
 
 
 def applied_mask(nodes: Nodes, eqn: Equation) -> bool:
-    """It stays in float to the end of a masked mean, since 8 bits could not hold the count."""
+    """Matches masking, in float to the end of a masked mean, as 8 bits cannot hold the count."""
     if eqn.name not in ("mul", "div", "select_n") or not eqn.output.is_float:
         return False
-    if not plain.is_simple(eqn) or not all(
-        nodes.is_placed(x) or x in nodes.from_inputs for x in eqn.varying
-    ):
+    is_available = (nodes.is_placed(x) or x in nodes.from_inputs for x in eqn.varying)
+    if not plain.is_simple(eqn) or not all(is_available):
         return False
     if eqn.name == "select_n":
         applies = nodes.is_aside(eqn.inputs[0])
@@ -44,13 +43,13 @@ def applied_mask(nodes: Nodes, eqn: Equation) -> bool:
 
 
 def picked_place(nodes: Nodes, eqn: Equation) -> bool:
-    """One place that an input picks, such as a text's last token, is a mask of that place."""
+    """Matches a gather at one position that an input gives, such as the last token, as a mask."""
     if eqn.name != "gather" or len(eqn.varying) != 2 or not eqn.output.is_float:
         return False
     (x, index), axes = eqn.inputs, eqn.params["dimension_numbers"].start_index_map
     picked = [axis for axis in long_axes(x) if eqn.params["slice_sizes"][axis] != x.shape[axis]]
-    is_one_place = len(picked) == 1 and picked[0] in axes and index.size == len(axes)
-    if not is_one_place or eqn.output.size * x.shape[picked[0]] != x.size:
+    is_one_position = len(picked) == 1 and picked[0] in axes and index.size == len(axes)
+    if not is_one_position or eqn.output.size * x.shape[picked[0]] != x.size:
         return False
     if not nodes.is_placed(x) or not nodes.from_inputs.get(index):
         return False
@@ -59,10 +58,9 @@ def picked_place(nodes: Nodes, eqn: Equation) -> bool:
         return False
 
     def by_mask(x: Any, index: Any) -> Any:
-        place = lax.slice_in_dim(index.ravel().astype(np.int32), column, column + 1)
-        mask = (place if fills else place.clip(0, x.shape[axis] - 1)) == np.arange(
-            x.shape[axis], dtype=np.int32
-        )
+        position = lax.slice_in_dim(index.ravel().astype(np.int32), column, column + 1)
+        position = position if fills else position.clip(0, x.shape[axis] - 1)
+        mask = position == np.arange(x.shape[axis], dtype=np.int32)
         mask = lax.broadcast_in_dim(mask, x.shape, [axis])
         return jnp.where(mask, x, 0).sum(axis).reshape(eqn.output.shape)
 

@@ -1,4 +1,4 @@
-"""Finds the fill values of masks, such as -1e9, which are so huge that they must set no range."""
+"""This module finds the fill values of masks, such as -1e9, which are too huge to set a range."""
 
 from collections.abc import Container
 from typing import Any
@@ -12,28 +12,29 @@ from jaxquant._convert.nodes import Node, ancestors, before_products
 # A constant of this size may be a fill value, as -1e4 is. Masks are mostly negative, so a positive
 # value must be greater to count as one.
 LEAST_FILL, LEAST_POSITIVE_FILL = 2**9, 2**13
-# Such values lie within this factor of each other, since only a few masks add up.
+# Fill values lie within this factor of each other, since only a few masks add up.
 _SPREAD = 8
-# And they are constants. To within the size of the rest, there are at most this many.
+# Fill values are constants: at most this many differ by more than the size of the other values.
 _MAX_CONSTANTS = 8
-# With the rest this much smaller, 8 bits would leave it at most 3.
+# If the other values are this many times smaller, a shared range leaves them at most 3 of 8 bits.
 GAP = 32
-# Fewer small values than this lie below such a gap by chance.
+# Fewer small values than this may lie below such a gap by chance.
 _MIN_OTHERS = 3
-_PASS_IT_ON = ("add", "subtract", "multiply", "concatenate", "requantize")
+_PROPAGATING_KINDS = ("add", "subtract", "multiply", "concatenate", "requantize")
 
 
 def least_fill(values: np.ndarray) -> float | None:
-    """The least magnitude among such values. None if there are none, or only zeros beside them."""
+    """Returns the least fill magnitude, or None if there is no fill or only zeros beside it."""
     least = np.inf if np.isinf(values).any() else None
-    sizes = abs(values[np.isfinite(values) & (values != 0)])
-    while sizes.size and (greatest := sizes.max()) >= LEAST_FILL:
-        huge, sizes = sizes[sizes >= greatest / _SPREAD], sizes[sizes < greatest / _SPREAD]
+    magnitudes = abs(values[np.isfinite(values) & (values != 0)])
+    while magnitudes.size and (greatest := magnitudes.max()) >= LEAST_FILL:
+        is_top = magnitudes >= greatest / _SPREAD
+        huge, magnitudes = magnitudes[is_top], magnitudes[~is_top]
         floor = float(huge.min())
-        is_great = floor >= (LEAST_FILL if values.min() <= -floor else LEAST_POSITIVE_FILL)
-        if not is_great or sizes.size < _MIN_OTHERS or sizes.max() > floor / GAP:
+        is_huge = floor >= (LEAST_FILL if values.min() <= -floor else LEAST_POSITIVE_FILL)
+        if not is_huge or magnitudes.size < _MIN_OTHERS or magnitudes.max() > floor / GAP:
             break
-        if np.unique(huge // max(sizes.max(), greatest / 1000)).size > _MAX_CONSTANTS:
+        if np.unique(huge // max(magnitudes.max(), greatest / 1000)).size > _MAX_CONSTANTS:
             break
         least = floor
     return least
@@ -42,17 +43,16 @@ def least_fill(values: np.ndarray) -> float | None:
 def without_fills(found: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Puts zeros in both arrays wherever the second has a fill value."""
     if max(-expected.min(), expected.max()) >= LEAST_FILL and (least := least_fill(expected)):
-        return np.where(abs(expected) < least, found, 0), np.where(
-            abs(expected) < least, expected, 0
-        )
+        is_ordinary = abs(expected) < least
+        return np.where(is_ordinary, found, 0), np.where(is_ordinary, expected, 0)
     return found, expected
 
 
 def hidden_masks(graph: NodeGraph, constants: dict[str, Any], widths: dict[str, float]) -> set[str]:
-    """The nodes that hold such values, although no result showed them beside others.
+    """Returns the names of nodes with fill values that calibration did not see beside others.
 
     Calibration may have seen no padding, and so only the zeros of a mask. Or the sum with a mask is
-    clamped at once. `widths` are those of the ranges that it saw.
+    clamped at once. `widths` holds the width of each range that calibration saw.
     """
     found = set()
     for node in graph.nodes:
@@ -66,12 +66,13 @@ def hidden_masks(graph: NodeGraph, constants: dict[str, Any], widths: dict[str, 
 
 
 def carriers_of_fills(graph: NodeGraph, holders: Container[str]) -> set[Node]:
-    """The nodes whose results may have such values, from the names of those that showed them."""
+    """Returns the nodes named in `holders`, and all nodes that may pass their fill values on."""
     carriers: set[Node] = set()
     for node in graph.nodes:
-        # A maximum is right among codes too, where such values take the lowest.
-        moves = node.keeps_params and node.kind not in ("max", "min", "max_pool")
-        passes = (moves or node.is_affine or node.kind in _PASS_IT_ON) and not node.is_clamped
+        # A maximum is also right on codes, where fill values take the lowest code.
+        copies = node.keeps_params and node.kind not in ("max", "min", "max_pool")
+        passes = copies or node.is_affine or node.kind in _PROPAGATING_KINDS
+        passes = passes and not node.is_clamped
         if node.name in holders or (passes and carriers.intersection(node.inputs)):
             carriers.add(node)
     return carriers
@@ -80,7 +81,7 @@ def carriers_of_fills(graph: NodeGraph, holders: Container[str]) -> set[Node]:
 def touched_by(carriers: set[Node], graph: NodeGraph) -> list[Node]:
     """Returns the nodes that make or read fill values, and so must run in float."""
     touched = {node for node in graph.nodes if carriers.intersection([node, *node.operands])}
-    # A mask that is a step off would be far from zero once it is multiplied.
+    # A mask that is one quantization step off would be far from zero once it is multiplied.
     preparing = before_products(graph.nodes)
     computed = [node for node in carriers if not node.is_plain]
     touched |= ancestors(x for node in computed for x in (node, *node.inputs) if x in preparing)

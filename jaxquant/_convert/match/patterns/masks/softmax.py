@@ -1,4 +1,4 @@
-"""A softmax under a mask, which is selected by or added."""
+"""This module matches a softmax whose attention mask selects the logits or is added to them."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from jaxquant._convert.match.builder import Nodes, stand_in
 from jaxquant._convert.match.patterns import plain
 from jaxquant._convert.match.patterns.masks.fill_values import LEAST_FILL
-from jaxquant._convert.match.patterns.movement import place_moved
+from jaxquant._convert.match.patterns.movement import place_view
 from jaxquant._convert.match.patterns.softmax import Softmax, find_softmax, give_softmax
 from jaxquant._tracing.deriving import derive, replayed
 from jaxquant._tracing.primitives import is_affine, is_reshape, long_axes, moved_axes
@@ -23,15 +23,16 @@ from jaxquant.ops._rows.by_floats import MASKED
 
 
 class _Link(NamedTuple):
-    """A step on the way from the logits to their softmax."""
+    """An equation on the path from the logits to their softmax."""
 
     eqn: Equation
     role: str  # "view", "gain", "add" or "select"
-    other: Any = None  # the gain, what is added, or what selects
+    other: Any = None  # the gain, the addend, or the condition of a select
     is_inverse: bool = False  # it subtracts, or it keeps the logits where `other` is false
 
 
 def _link(nodes: Nodes, eqn: Equation | None, x: Var) -> _Link | None:
+    """Returns `eqn` as a link if it rearranges, scales, adds to or masks the logits `x`."""
     if eqn is None or eqn.inputs.count(x) != 1 or eqn.output.size != x.size:
         return None
     if eqn.name == "transpose" or is_reshape(eqn):
@@ -60,18 +61,16 @@ def _is_mask(nodes: Nodes, link: _Link) -> bool:
     if not link.other.varies:
         return _has_fill(link.other)
     eqns = equations_to([link.other], lambda var: not var.varies)
-    if (
-        nodes.options.mask_inputs
-        or nodes.from_inputs[link.other]
-        or "log" in (s.name for s in eqns)
-    ):
+    takes_log = any(e.name == "log" for e in eqns)
+    if nodes.options.mask_inputs or nodes.from_inputs[link.other] or takes_log:
         return True
     return any(_has_fill(var) for var in operands_of(eqns) if not var.varies)
 
 
-def _way_to_softmax(nodes: Nodes, eqn: Equation, x: Var) -> tuple[list[_Link], Softmax] | None:
-    if way := _with_where(nodes, eqn, x):
-        return [way[0]], way[1]
+def _path_to_softmax(nodes: Nodes, eqn: Equation, x: Var) -> tuple[list[_Link], Softmax] | None:
+    """Returns the links from `x` through `eqn` to a masked softmax, and that softmax."""
+    if path := _where_softmax(nodes, eqn, x):
+        return [path[0]], path[1]
     links: list[_Link] = []
     after: Equation | None = eqn
     while link := _link(nodes, after, x):
@@ -79,27 +78,24 @@ def _way_to_softmax(nodes: Nodes, eqn: Equation, x: Var) -> tuple[list[_Link], S
         x, after = link.eqn.output, link.eqn.output.sole_user
     users = list(filter(None, x.users)) if links else []
     may_end = any(user.name in ("reduce_max", "exp") for user in users)
-    if (
-        may_end
-        and any(_is_mask(nodes, link) for link in links)
-        and (found := find_softmax(nodes, x))
-    ):
+    is_masked = may_end and any(_is_mask(nodes, link) for link in links)
+    if is_masked and (found := find_softmax(nodes, x)):
         return links, found
-    way = next(filter(None, (_with_where(nodes, user, x) for user in users)), None)
-    return way and ([*links, way[0]], way[1])
+    path = next(filter(None, (_where_softmax(nodes, user, x) for user in users)), None)
+    return path and ([*links, path[0]], path[1])
 
 
 def find_added_masks(nodes: Nodes, eqns: Sequence[Equation]) -> None:
-    """Notes the constant masks that a softmax takes, which no layer may then fold into its bias."""
+    """Notes the constant attention masks, so that no layer folds them into its bias."""
     for eqn in eqns:
         if eqn.name in ("add", "sub") and is_affine(eqn):
-            way = _way_to_softmax(nodes, eqn, eqn.varying[0])
-            if way and _is_mask(nodes, way[0][0]):
+            path = _path_to_softmax(nodes, eqn, eqn.varying[0])
+            if path and _is_mask(nodes, path[0][0]):
                 nodes.added_masks.add(eqn)
 
 
 def may_be_added_mask(x: jax.Array) -> bool:
-    """Whether the values of an input are those of a mask that is added: all zero, or some huge."""
+    """Returns whether an input looks like an additive mask: all zero, or some hugely negative."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return False
     return not np.asarray(x).any() or np.asarray(x).min() <= -LEAST_FILL
@@ -108,25 +104,24 @@ def may_be_added_mask(x: jax.Array) -> bool:
 def masked_softmax(nodes: Nodes, eqn: Equation) -> bool:
     if eqn.name not in ("add", "sub", "mul", "div", "select_n"):
         return False
-    at_hand = [
-        x for x in eqn.varying if x.is_float and (nodes.is_placed(x) or nodes.from_inputs.get(x))
-    ]
-    for x in at_hand:
-        if way := _way_to_softmax(nodes, eqn, x):
-            _give(nodes, x, *way)
+    for x in eqn.varying:
+        is_available = x.is_float and (nodes.is_placed(x) or nodes.from_inputs.get(x))
+        if is_available and (path := _path_to_softmax(nodes, eqn, x)):
+            _add_softmax(nodes, x, *path)
             return True
     return False
 
 
-def _give(nodes: Nodes, logits: Var, links: Sequence[_Link], softmax: Softmax) -> None:
+def _add_softmax(nodes: Nodes, logits: Var, links: Sequence[_Link], softmax: Softmax) -> None:
+    """Adds a softmax node, with the links' gains in its beta and their masks as one addend."""
     gain, addend = softmax.beta, derive(lambda: jnp.zeros(logits.shape, np.float32))
     zeros = addend
     for eqn, role, other, is_inverse in links:
         if role == "view":
-            place_moved(nodes, logits, logits := stand_in(eqn.output.shape), moved_axes(eqn))
+            place_view(nodes, logits, logits := stand_in(eqn.output.shape), moved_axes(eqn))
             if eqn.name != "convert_element_type":
-                moved = replayed([eqn], {eqn.inputs[0]: addend})[eqn.output]
-                addend, zeros = moved, moved if addend is zeros else zeros
+                viewed = replayed([eqn], {eqn.inputs[0]: addend})[eqn.output]
+                addend, zeros = viewed, viewed if addend is zeros else zeros
         elif role == "gain":
             gain *= other
             addend = addend if addend is zeros else _times(addend, other)
@@ -136,10 +131,8 @@ def _give(nodes: Nodes, logits: Var, links: Sequence[_Link], softmax: Softmax) -
     nodes.taken |= {link.eqn for link in links}
     others = [link.other for link in links if isinstance(link.other, Var)]
     node, layout = give_softmax(nodes, softmax._replace(beta=float(np.float32(gain))), logits)
-    node.inputs = [
-        *node.inputs,
-        plain.unrounded(nodes, _times(addend, softmax.beta), layout, others),
-    ]
+    addend = _times(addend, softmax.beta)
+    node.inputs = [*node.inputs, plain.unrounded(nodes, addend, layout, others)]
 
 
 def _times(addend: Var, gain: float) -> Var:
@@ -147,22 +140,25 @@ def _times(addend: Var, gain: float) -> Var:
 
 
 def _masked(role: str, is_inverse: bool, is_first: bool, addend: Any, other: Any) -> Any:
+    """Returns `addend` with one more mask applied. With `is_first`, `addend` is all zeros."""
     other = jnp.broadcast_to(other, addend.shape)
     if role == "select":
-        return jnp.where(other, *[addend, np.float32(MASKED)][:: -1 if is_inverse else 1])
+        fill = np.float32(MASKED)
+        return jnp.where(other, fill, addend) if is_inverse else jnp.where(other, addend, fill)
     term = -other.astype(np.float32) if is_inverse else other.astype(np.float32)
     return term if is_first else addend + term
 
 
-_OF_WHERE = {"broadcast_in_dim", "div", "exp", "max", "reduce_max", "reduce_sum", "select_n", "sub"}
+_WHERE_PRIMITIVES = {"broadcast_in_dim", "div", "exp", "max", "select_n", "sub"}
+_WHERE_PRIMITIVES |= {"reduce_max", "reduce_sum", "stop_gradient"}
 
 
-def _with_where(nodes: Nodes, eqn: Equation, x: Var) -> tuple[_Link, Softmax] | None:
-    """`jax.nn.softmax(x, where=mask)`, which selects before each step, up to its last selection."""
+def _where_softmax(nodes: Nodes, eqn: Equation, x: Var) -> tuple[_Link, Softmax] | None:
+    """Matches `jax.nn.softmax(x, where=mask)`, which masks at each stage, to its last select."""
 
     def admits(eqn: Equation) -> bool:
         is_clamp = eqn.name == "max" and -np.inf not in map(known_number, eqn.inputs)
-        return eqn.name in (*_OF_WHERE, "stop_gradient") and not is_clamp
+        return eqn.name in _WHERE_PRIMITIVES and not is_clamp
 
     link = _link(nodes, eqn, x)
     if link is None or link.role != "select" or link.is_inverse:
