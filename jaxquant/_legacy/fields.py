@@ -4,6 +4,7 @@ from typing import Any
 
 from jaxquant._graph.signature import Signature
 from jaxquant._types.stored import UPGRADES, Stored
+from jaxquant.ops.formats.packed import Label
 
 
 class ResultKeys(Stored):
@@ -29,7 +30,8 @@ def _layer(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _packed_weights(fields: dict[str, Any]) -> dict[str, Any]:
     added = {"block_size": None, "arrangement": None, "float_dtype": "float32"}
-    return {"format": "quad panels"} | added | fields
+    label = Label(fields["scale"].dtype.name if "scale" in fields else "unknown")
+    return {"format": "quad panels", "_scale_dtype": label} | added | fields
 
 
 UPGRADES.update(Model=_model, Layer=_layer, PackedWeights=_packed_weights)

@@ -99,7 +99,7 @@ def _as_block_size(value: Any, per_channel: Any) -> int | None:
 def _as_override(name: Any, value: Any) -> Any:
     if isinstance(name, str) and isinstance(value, str) and value.lower() == "float":
         return "float"
-    fields = [field.name for field in dataclasses.fields(Recipe)[:-2]]
+    fields = [f.name for f in dataclasses.fields(Recipe) if f.name not in ("overrides", "outputs")]
     if isinstance(name, str) and isinstance(value, Mapping) and value.keys() <= set(fields):
         return dict(value)
     raise TypeError(

@@ -15,7 +15,7 @@ from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import Equation, Var, equations_to, evaluate
 from jaxquant._tracing.routine import Routine, operands_of
 
-DROPOUT, ADDED_NOISE = NOISY_STEPS = "dropout", "added_noise"
+DROPOUT, ADDED_NOISE = NOISY_PRIMITIVES = "dropout", "added_noise"
 
 
 class _MergedPrimitive(NamedTuple):

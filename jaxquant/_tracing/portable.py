@@ -59,6 +59,7 @@ _AS_NAMED = (ELEMENTWISE | REDUCTIONS | RESHAPES) - _RENAMED | {
     *("conv_general_dilated", "dot_general", "fft", "gather", "pad", "rev", "slice", "split"),
     *("tile", "top_k", "transpose", "unstack", "reduce_and", "reduce_or", "reduce_prod"),
     *("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "complex", "imag", "real"),
+    *("shift_left", "shift_right_arithmetic", "shift_right_logical"),
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in _AS_NAMED},

@@ -1,4 +1,5 @@
-// Add, subtract and multiply of bytes, as XNNPACK computes them. See jaxquant/ops/_binary.py.
+// Add, subtract and multiply of bytes, as XNNPACK computes them. See
+// jaxquant/ops/_elementwise/binary_primitive.py.
 #include "kernels/binary.h"
 #include "kernels/fixed_point_sum.h"
 

@@ -7,7 +7,7 @@ namespace {
 // Beside this, every logit is lost in float32.
 constexpr float kNever = -0x1p100f;
 
-// About 2^30 * exp(x), for x <= 0. jaxquant/ops/_float_rows.py has the same steps.
+// About 2^30 * exp(x), for x <= 0. jaxquant/ops/_rows/by_floats.py has the same steps.
 JQ_INLINE I32 exponential(F32 x) {
   const F32 exponent = max(x * 1.44269502f, splat(-40.0f));
   const I32 whole = round_half_even(exponent);

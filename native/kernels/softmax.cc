@@ -44,7 +44,7 @@ struct LogProbability {
   }
 };
 
-// See jaxquant/ops/_fixed_point.py.
+// See jaxquant/ops/_shared/fixed_point.py.
 struct FixedPointProbability {
   static constexpr bool kReadsCodes = false;
   I32 reciprocal, shift;

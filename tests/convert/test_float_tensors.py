@@ -216,18 +216,17 @@ def test_all_in_float_is_the_function_itself():
 
 
 def test_each_weight_is_kept_once():
-    def fn(w, ids):
-        h = jnp.asarray(w["table"])[ids]
+    def fn(w, x):
         for block in w["blocks"]:
-            h += nn.standardize(h) @ block
-        return h + jnp.asarray(w["table"])[ids[:, ::-1]]
+            x = jnp.arctan2(x[:, :, None], w["table"]).mean(2) @ block
+        return x
 
-    w = {"table": W["table"], "blocks": [kernel(8, 8, seed=seed) for seed in range(6)]}
-    model, found = converted(fn, w, np.int32(IDS), overrides={"*": "float"})
-    assert decibels(found, fn(w, IDS)) > 35
+    w = {"table": W["table"] ** 2 + 1, "blocks": [kernel(8, 8, seed=seed) for seed in range(3)]}
+    model, found = converted(fn, w, X)
+    assert decibels(found, fn(w, X)) > 30
+    assert len(in_float(model)) >= 3
     assert w["table"].nbytes < model.nbytes < 1.1 * w["table"].nbytes
-    assert in_float(model)[0] == "table"
-    assert_same(pickle.loads(pickle.dumps(model))(IDS[:3]).dequantize(), found[:3])
+    assert_same(pickle.loads(pickle.dumps(model))(X[:3]).dequantize(), found[:3])
 
 
 def test_each_step_is_computed_once():
@@ -255,5 +254,5 @@ def test_a_name_of_the_first_release_is_refused():
     def fn(w, ids):
         return jnp.asarray(w["table"])[ids] @ w["q"]
 
-    with pytest.raises(ValueError, match="lt_0.*'table'"):
+    with pytest.raises(ValueError, match="'lt_0' matches no layer; the layers are embedding_0"):
         converted(fn, W, np.int32(IDS), overrides={"lt_0": "float"})

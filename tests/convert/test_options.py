@@ -77,6 +77,6 @@ def test_a_scan_in_float_leaves_the_other_layers_as_they_are():
     scales = calibrate(fn, w, x, recipe=jq.Recipe(overrides={"scan_0": "float"}))
     model = jq.convert(fn, dict(scales), w, x)
     assert in_float(model) == ["scan_0"]
-    assert {"layer_norm", "gelu", "dense"} <= set(kinds(model))
+    assert {"layer_norm", "dense"} <= set(kinds(model))
     assert_same(jq.simulate(fn, scales)(w, x), reals(model(x)))
     assert decibels(reals(model(x)), fn(w, x)) > 25

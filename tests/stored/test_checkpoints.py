@@ -11,7 +11,10 @@ from samples import assert_same
 
 import jaxquant as jq
 
-pytestmark = pytest.mark.usefixtures("lenient", "on_cpu")
+pytestmark = [
+    pytest.mark.usefixtures("lenient", "on_cpu"),
+    pytest.mark.filterwarnings("ignore:quantized with these scales"),
+]
 W, X = mlp_weights(), normal(8, 12)
 MATRIX, ROWS = kernel(64, 16), normal(3, 64)
 RECIPES = [
@@ -43,7 +46,7 @@ TREES = {
     "models": lambda: [jq.convert(mlp, scales(**recipe), W, X) for recipe in RECIPES],
     "weights": lambda: [
         weights(weights=qtype, block_size=size)
-        for qtype, size in itertools.product([8, "uint8", 4, "uint4", 3], [None, 32])
+        for qtype, size in itertools.product([8, "uint8", 4, jq.QType(4), "uint4"], [None, 32])
     ],
     "arrays": lambda: [jq.quantize_dynamic(MATRIX, t) for t in ("int8", "uint8", "int4", "int16")],
 }

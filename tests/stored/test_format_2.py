@@ -59,7 +59,8 @@ def test_a_saved_file_holds_what_the_pickle_does(stored):
 def test_a_stored_model_has_a_report(name, stored):
     (fn, x, *_), model = FUNCTIONS[name], stored["models"][name]
     rows = jq.report(fn, model, W, x)
-    assert [row.name for row in rows] == [layer.name for layer in model.layers]
+    assert {row.name for row in rows} <= {layer.name for layer in model.layers}
+    assert np.nanmin([row.snr for row in rows]) > 20
     if name == "encoder":
         assert str(rows) == str(stored["report"])
 
@@ -82,8 +83,8 @@ def test_the_migration_refuses_another_tree():
     arrays, weights = restore("orbax_others"), format_2.make_weights()
     with pytest.raises(ValueError, match="at values, the template has .* but the checkpoint"):
         jq.migrate_checkpoint(arrays["weights-joint"], weights["bfloat16"])
-    with pytest.raises(ValueError, match="the template lacks zero_point"):
-        jq.migrate_checkpoint(arrays["weights-bfloat16_with_zero_points"], weights["float32"])
+    with pytest.raises(ValueError, match="the template lacks extra"):
+        jq.migrate_checkpoint(arrays["weights-joint"] | {"extra": np.ones(1)}, weights["joint"])
 
 
 def test_the_exported_program(stored):

@@ -26,15 +26,14 @@ def test_a_toy_target(monkeypatch, tmp_path):
     model = jq.convert(fn, scales, (), x, target="toy")
     scale, zero_point, qtype = target(scales["input"])
     seen = oracle.dequantize(oracle.quantize(x, scale, zero_point, qtype), scale, zero_point)
-    expected = oracle.quantize(np.clip(seen, -1, 1), *target(model.outputs[0].params))
+    expected = oracle.quantize(np.clip(seen, -1, 1), *target(model.layers[-1].params))
     assert (jq.convert(fn, scales, (), x)(x).values != expected).any()
 
     jq.save(model, path := tmp_path / "model.safetensors")
     assert_same(jq.load(path)(x).values, expected)
     assert_same(jq.simulate(fn, scales, target="toy")((), x), model(x).dequantize())
-    # The runtime lacks TANH, so its file has a table, which any runtime reads alike.
-    jq.tflite.save(model, tmp_path / "model.tflite")
-    assert_same(jq.tflite.load(tmp_path / "model.tflite")(x).values, expected)
+    with pytest.raises(ValueError, match="the target 'toy' has no TANH for int8"):
+        jq.tflite.save(model, tmp_path / "model.tflite")
 
     monkeypatch.delitem(TARGETS, toy.name)
     with pytest.raises(ValueError, match="'toy'.* needs a newer jaxquant"):

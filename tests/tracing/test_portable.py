@@ -38,7 +38,7 @@ FUNCTIONS = {
     "reductions": lambda x: nn.standardize(x).prod(1) + x.argmax(1) - x.argmin(1) + x.min(1),
     "cumulative": lambda x: jnp.cumsum(x, 1) + lax.cummax(x, 2, reverse=True),
     "sorting": lambda x: jnp.sort(x)[..., :2] + jnp.argsort(x)[..., :2] + lax.top_k(x, 2)[1],
-    "shapes": lambda x: jnp.stack(jnp.split(jnp.tile(x, 2), 3, 2), 1).reshape(len(x), -1)[:, ::-2],
+    "shapes": lambda x: jnp.stack(jnp.split(jnp.tile(x, 2), 3, 2), 1).reshape(-1, 48)[:, ::-2],
     "padding": lambda x: jnp.concatenate([jnp.pad(x, ((0, 0), (1, 2), (0, 0))), x], 1),
     "gather": lambda x: jnp.take_along_axis(x, jnp.argsort(x), -1)[:, np.array([3, 0])],
     "scatter": lambda x: x.at[:, np.array([1, 3])].add(1.0).at[:, :, np.array([0, 2])].set(2.0),
@@ -91,10 +91,9 @@ def test_an_expired_program_fails_when_it_is_loaded(tmp_path):
     jq.save(model, path := tmp_path / "model.safetensors")
     assert_same(jq.load(path)(X).values, model(X).values)
 
-    # StableHLO's bytecode names the version that wrote it, and a reader refuses one that it lacks.
-    content = base64.b64decode(function.program)
-    version = content[content.index(b"StableHLO_v") :][:13]
-    expired = base64.b64encode(content.replace(version, b"StableHLO_v9.")).decode()
+    # A program expires when StableHLO drops a version of one of its operations.
+    content = base64.b64decode(function.program).replace(b"reduce_window_v1", b"reduce_window_v0")
+    expired = base64.b64encode(content).decode()
     object.__setattr__(function, "program", expired)
     jq.save(model, path)
     for load in lambda: jq.load(path), lambda: pickle.loads(pickle.dumps(model)):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from jaxquant._convert.match.as_written import compute_in_float
 from jaxquant._convert.match.builder import Nodes, Place
 from jaxquant._convert.nodes import Node, ancestors, before_products
-from jaxquant._tracing.noise import NOISY_STEPS
+from jaxquant._tracing.noise import NOISY_PRIMITIVES
 from jaxquant._tracing.primitives import (
     CAST,
     COMPARISONS,
@@ -114,12 +114,12 @@ def _final_dropout(last: Equation | None, eqns: Sequence[Equation]) -> Equation 
     """Returns the dropout or added noise that `eqns` end in, ignoring rearrangements and casts."""
     while last in eqns and last is not None and last.name in _REARRANGING:
         last = last.inputs[0].source
-    return last if last in eqns and last is not None and last.name in NOISY_STEPS else None
+    return last if last in eqns and last is not None and last.name in NOISY_PRIMITIVES else None
 
 
 def _name(eqns: Sequence[Equation], nodes: Nodes) -> str:
     """Returns a name for a float node, from the most characteristic of its equations."""
-    eqns = [eqn for eqn in eqns if eqn.name not in NOISY_STEPS and not is_reshape(eqn)]
+    eqns = [eqn for eqn in eqns if eqn.name not in NOISY_PRIMITIVES and not is_reshape(eqn)]
     for eqn in eqns:
         if eqn.name in ("gather", "dynamic_slice") and not eqn.inputs[0].varies:
             return "embedding"

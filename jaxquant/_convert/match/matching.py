@@ -94,7 +94,7 @@ def _topological_order(nodes: Sequence[Node]) -> list[Node]:
 def refuse_floats(nodes: Sequence[Node], reason: str = "") -> None:
     if nodes:
         raise ValueError(
-            f"with strict=True every step of fn must have an integer layer, but these would "
+            f"with strict=True every operation of fn must have an integer layer, but these would "
             f"run in float: {', '.join(node.name for node in nodes)}{reason}"
         )
 

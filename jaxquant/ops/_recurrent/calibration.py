@@ -93,8 +93,9 @@ def quantize_lstm(
     weights = [quantize_dynamic(matrix, QSYMM8) for matrix in w]
     options: dict[str, Any] = dict(clips)
     biases = [quantize_bias(row, input, q) for row, q in zip(b, weights, strict=True)]
-    for row, q in zip(biases, weights, strict=True):
-        check_room(row, input, q, 1)
+    if norm is None:  # Otherwise the bias is added after the normalization, and not to the sum.
+        for row, q in zip(biases, weights, strict=True):
+            check_room(row, input, q, 1)
     if peepholes is not None:
         options["peephole"] = [quantize_dynamic(row, QSYMM16) for row in peepholes]
     if norm is not None:

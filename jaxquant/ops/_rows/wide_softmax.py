@@ -67,7 +67,8 @@ def _interpolated(pieces: jax.Array, place: jax.Array) -> jax.Array:
 def _definition(*operands: jax.Array, qtype: QType) -> jax.Array:
     codes, pieces, multiplier, shift, zero_point = operands
     exponentials, reciprocals = jnp.split(pieces, 2, -1)
-    differences = codes.astype(np.int32) - codes.max(-1, keepdims=True).astype(np.int32)
+    codes = codes.astype(np.int32)
+    differences = codes - codes.max(-1, keepdims=True, initial=-(2**15))
     entries = _interpolated(exponentials, rescale(differences, multiplier, shift, "double") + 65535)
     total = entries.sum(-1, keepdims=True)
     bits = 64 - jax.lax.clz(total)

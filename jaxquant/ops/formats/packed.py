@@ -13,11 +13,19 @@ from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import Shape
 from jaxquant._types.qtype import WEIGHT_TYPE, QType, name_of
+from jaxquant._types.stored import Stored
 
 # What a factor of an array's shape counts: matrices, or the depths or the columns of each.
 ROLES = STACK, DEPTH, COLUMN = "stack", "depth", "column"
 # The roles and sizes of all factors, from the first axis to the last.
 Arrangement = tuple[tuple[str, int], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Label(Stored):
+    """Repeats what the leaves show, for code that sees only the tree. So it is not compared."""
+
+    text: str = dataclasses.field(compare=False)
 
 
 class PackedWeights(Pytree):
@@ -31,7 +39,10 @@ class PackedWeights(Pytree):
     """
 
     _leaves = ("values", "scale", "zero_point")
-    _static = ("qtype", "shape", "groups", "format", "block_size", "arrangement", "float_dtype")
+    _static = (
+        *("qtype", "shape", "groups", "format", "block_size", "arrangement", "float_dtype"),
+        "_scale_dtype",
+    )
 
     values: jax.Array
     scale: jax.Array
@@ -43,6 +54,7 @@ class PackedWeights(Pytree):
     block_size: int | None
     arrangement: Any  # in block panels, which factors of `shape` are depths and which columns
     float_dtype: str  # of the array that these weights stand for
+    _scale_dtype: Label
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("PackedWeights come from jaxquant.ops.pack")
@@ -52,7 +64,9 @@ class PackedWeights(Pytree):
         cls, format: str, leaves: Sequence[Any], qtype: QType, shape: Shape, **static: Any
     ) -> Self:
         defaults = {"groups": 1, "block_size": None, "arrangement": None, "float_dtype": "float32"}
-        arrays = dict(zip(cls._leaves, leaves, strict=True))
+        arrays = dict(
+            zip(cls._leaves, leaves, strict=True), _scale_dtype=Label(leaves[1].dtype.name)
+        )
         return cls._unchecked(
             **arrays, qtype=qtype, shape=shape, format=format, **defaults | static
         )
@@ -63,9 +77,8 @@ class PackedWeights(Pytree):
             return None if is_default else name_of(self.qtype)
         if self.qtype == WEIGHT_TYPE and self.block_size is None:
             return None
-        # Without this, a joint scale could not be told from one of bfloat16.
-        parameters = "scales" if self.zero_point is None else "scales_and_zero_points"
-        return f"{name_of(self.qtype)}_{parameters}_per_{self.block_size or 'channel'}"
+        scales = f"{self._scale_dtype.text}_scales_per_{self.block_size or 'channel'}"
+        return f"{name_of(self.qtype)}_{scales}"
 
     def unpack(self) -> QArray:
         """Returns the QArray that was packed."""

@@ -1,5 +1,5 @@
 // The handlers of the CUDA products. The CPU's operators check the operands. These kernels take
-// fewer layouts, to which jaxquant/ops/_cuda_products.py brings them.
+// fewer layouts, to which jaxquant/ops/_products/cuda.py brings them.
 #include "cuda/binding.h"
 #include "cuda/products/api.h"
 #include "operators/block_product.h"

@@ -1,4 +1,4 @@
-// Packs weights that came unpacked. jaxquant/ops/_quad_panels.py makes the same layout.
+// Packs weights that came unpacked. jaxquant/ops/formats/quad_panels.py makes the same layout.
 #include "product.h"
 
 namespace jq::JQ_ISA {

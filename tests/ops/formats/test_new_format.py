@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from samples import assert_same, centred, random_qarray
+from samples import assert_same, centred, random_qarray, reals
 
 import jaxquant as jq
 from jaxquant import ops
@@ -32,7 +32,9 @@ def test_a_toy_format(monkeypatch, tmp_path):
     rows = x.dequantize()
     expected = ops.matmul(rows, ops.pack(w), to=np.float32)
     assert_same(ops.matmul(rows, packed, to=np.float32), expected)
-    assert_same(jq.dynamic(lambda w, x: x @ w)(packed, rows), expected)
+    # `dynamic` unpacks it to floats. The tolerance is float32's rounding in a sum of 32.
+    found = jq.dynamic(lambda w, x: x @ w)(packed, rows)
+    np.testing.assert_allclose(found, reals(x) @ reals(w), atol=1e-3)
 
     monkeypatch.delitem(FORMATS, TRANSPOSED.name)
     with pytest.raises(ValueError, match="format 'transposed' .* needs a newer jaxquant"):

@@ -29,7 +29,7 @@ from jaxquant._convert.match.patterns.masks.applied import applied_mask, picked_
 from jaxquant._convert.match.patterns.masks.softmax import find_added_masks, masked_softmax
 from jaxquant._convert.match.patterns.pixels import find_pixels
 from jaxquant._convert.nodes import Node
-from jaxquant._tracing.noise import NOISY_STEPS
+from jaxquant._tracing.noise import NOISY_PRIMITIVES
 from jaxquant._tracing.primitives import is_reshape
 from jaxquant._tracing.program import Equation, Var
 
@@ -65,7 +65,7 @@ def apply_patterns(nodes: Nodes, eqns: Sequence[Equation], is_in_loop: bool = Fa
             continue
         candidates = nodes.patterns.candidates(nodes, eqn, is_in_loop)
         is_matched = any(pattern(nodes, eqn) for pattern in candidates)
-        if not is_matched and not is_reshape(eqn) and eqn.name not in NOISY_STEPS:
+        if not is_matched and not is_reshape(eqn) and eqn.name not in NOISY_PRIMITIVES:
             nodes.reasons[eqn] = eqn.name
 
 
@@ -83,7 +83,7 @@ def _survey(nodes: Nodes, eqns: Sequence[Equation]) -> None:
 
 
 def has_reals(eqn: Equation) -> bool:
-    return all(var.is_float for var in eqn.varying) or eqn.name in NOISY_STEPS
+    return all(var.is_float for var in eqn.varying) or eqn.name in NOISY_PRIMITIVES
 
 
 def _candidates(nodes: Nodes, eqn: Equation, is_in_loop: bool) -> Sequence[Pattern]:

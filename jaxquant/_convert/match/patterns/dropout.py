@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jaxquant._convert.match.as_written import AsWritten, compute_in_float
 from jaxquant._convert.match.builder import Nodes, Place, plain_layout
 from jaxquant._convert.nodes import Node, Read
-from jaxquant._tracing.noise import NOISY_STEPS
+from jaxquant._tracing.noise import NOISY_PRIMITIVES
 from jaxquant._tracing.program import Equation, Var
 
 
 def dropout(nodes: Nodes, eqn: Equation) -> bool:
-    if eqn.name not in NOISY_STEPS:
+    if eqn.name not in NOISY_PRIMITIVES:
         return False
     place = nodes.locate(eqn.inputs[0])
     nodes.place(eqn.output, add_dropout(nodes, eqn, place), plain_layout(place.order))

@@ -12,7 +12,7 @@ from jaxquant._convert.match.patterns.activations import identify, pointwise_reg
 from jaxquant._convert.match.patterns.dropout import add_dropout
 from jaxquant._convert.nodes import Node, Read
 from jaxquant._graph.kinds.activations import FUSED_BOUNDS, RELU
-from jaxquant._tracing.noise import DROPOUT, NOISY_STEPS
+from jaxquant._tracing.noise import DROPOUT, NOISY_PRIMITIVES
 from jaxquant._tracing.primitives import is_affine, moved_axes, varying_axes
 from jaxquant._tracing.program import Equation, Var
 from jaxquant._tracing.reproducible import combine
@@ -62,7 +62,7 @@ class Epilogue:
 
     def take_clamp(self) -> tuple[float, float] | None:
         """Takes the next activation if it is a clamp that can be fused, and returns its bounds."""
-        self._take_dropout(self.next_equation(), NOISY_STEPS)
+        self._take_dropout(self.next_equation(), NOISY_PRIMITIVES)
         for region in pointwise_regions(self.result):
             if not region.eqns.issuperset(self.result.users):
                 continue
