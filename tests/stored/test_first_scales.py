@@ -38,7 +38,10 @@ def test_they_train_under_their_own_names():
 
 def test_the_documented_way_to_open_a_checkpoint_of_them(tmp_path):
     page = (Path(__file__).parents[2] / "docs/storage.md").read_text(encoding="utf-8")
-    exec(re.search(r"```python\n(import orbax.*?)```", page, re.DOTALL)[1], names := {"jq": jq})
+    exec(
+        re.search(r"```python\n(import orbax[^`]*def restore_scales.*?)```", page, re.DOTALL)[1],
+        names := {"jq": jq},
+    )
     scales, _ = STORED["transformer"]
     with orbax.checkpoint.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "scales", scales)
