@@ -30,7 +30,7 @@ def _layer(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _packed_weights(fields: dict[str, Any]) -> dict[str, Any]:
     added = {"block_size": None, "arrangement": None, "float_dtype": "float32"}
-    label = Label(fields["scale"].dtype.name if "scale" in fields else "unknown")
+    label = Label(str(getattr(fields.get("scale"), "dtype", "unknown")))
     return {"format": "quad panels", "_scale_dtype": label} | added | fields
 
 

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._tracing.primitives import COPIES, ELEMENTWISE, REDUCTIONS, RESHAPES, scan_counts
-from jaxquant._tracing.program import Equation, Var, flatten
+from jaxquant._tracing.program import Var, flatten
 
 BATCH = "batch"  # The name of the one symbolic size that a program may have.
 _TYPES = {
@@ -50,8 +50,10 @@ def _of_list(name: str) -> Callable[..., Any]:
     return lambda *xs, **options: getattr(lax, name)(xs, **options)
 
 
-def _window(start: float, combine: Any) -> Callable[..., Any]:
-    return lambda x, **options: lax.reduce_window(x, np.array(start, x.dtype), combine, **options)
+def _window_max(x: Any, **options: Any) -> Any:
+    is_integer, is_bool = jnp.issubdtype(x.dtype, jnp.integer), x.dtype == np.bool_
+    least = jnp.iinfo(x.dtype).min if is_integer else False if is_bool else -np.inf
+    return lax.reduce_window(x, np.array(least, x.dtype), lax.max, **options)
 
 
 _RENAMED = {"add_any", "and", "copy", "not", "or", "xor"}
@@ -66,7 +68,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "not", "xor")},
     **{name: _of_list(name) for name in ("concatenate", "sort", "stack")},
     **{"scatter": lax.scatter, "scatter-add": lax.scatter_add, "add_any": lax.add},
-    **{"reduce_window_sum": _window(0, lax.add), "reduce_window_max": _window(-np.inf, lax.max)},
+    "reduce_window_max": _window_max,
+    "reduce_window_sum": lambda x, **kw: lax.reduce_window(x, np.zeros((), x.dtype), lax.add, **kw),
     **{"scan": _scan, "while": _while, "iota": lax.broadcasted_iota},
     **dict.fromkeys(COPIES, lambda x, **_: x),
     "argmax": lambda x, axes, index_dtype: lax.argmax(x, axes[0], index_dtype),
@@ -103,21 +106,16 @@ def describe_program(jaxpr: Any) -> dict[str, Any]:
         params = {k: v for k, v in eqn.params.items() if v is not None and k not in _IMPLIED}
         if eqn.name == "scan":
             params["whole"], params["carries"] = scan_counts(eqn)
-        elif eqn.name == "scatter-add" or _only_replaces(eqn):
+        elif eqn.name == "scatter-add":
             params.pop("update_jaxpr", None)
         elif eqn.name == "top_k" and params.get("is_stable"):  # Older versions of JAX always are.
             del params["is_stable"]
-        if eqn.name not in _FUNCTIONS:
+        if eqn.name not in _FUNCTIONS or "update_jaxpr" in params:  # The latter is `at[].apply`.
             raise NotImplementedError(eqn.name)
         described = {name: _describe(value) for name, value in params.items()}
         equations.append([eqn.name, list(map(number_of, eqn.inputs)), described])
         numbers.update({var: len(numbers) + index for index, var in enumerate(eqn.outputs)})
     return {"results": list(map(number_of, results)), "equations": equations}
-
-
-def _only_replaces(eqn: Equation) -> bool:
-    """Whether it is a scatter that applies no function to what it finds."""
-    return eqn.name == "scatter" and not getattr(eqn.params["update_jaxpr"], "eqns", ())
 
 
 def _describe(value: Any) -> Any:

@@ -1,12 +1,9 @@
 """Scales that the first release chose still convert, to a model that is at least as accurate."""
 
 import pickle
-import re
-from pathlib import Path
 
 import first_scales
 import jax
-import orbax.checkpoint
 import pytest
 from first_scales import CASES, W, accuracy
 from samples import assert_same
@@ -36,15 +33,8 @@ def test_they_train_under_their_own_names():
     assert gradients["lt_0/float"].scale != 0
 
 
-def test_the_documented_way_to_open_a_checkpoint_of_them(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/storage.md").read_text(encoding="utf-8")
-    exec(
-        re.search(r"```python\n(import orbax[^`]*def restore_scales.*?)```", page, re.DOTALL)[1],
-        names := {"jq": jq},
-    )
-    scales, _ = STORED["transformer"]
-    with orbax.checkpoint.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "scales", scales)
-    restored = names["restore_scales"](tmp_path / "scales")
-    assert jax.tree.structure(restored) == jax.tree.structure(scales)
-    assert accuracy("transformer", restored) == accuracy("transformer", scales)
+@pytest.mark.parametrize("name", ["transformer", "with overrides"])
+def test_a_checkpoint_of_them_opens_with_their_recipe(name):
+    scales, recipe = STORED[name][0], jq.Recipe(**CASES[name][2])
+    arrays = {key: {"scale": x.scale, "zero_point": x.zero_point} for key, x in scales.items()}
+    jax.tree.map(assert_same, jq.migrate_checkpoint(arrays, recipe), scales)

@@ -79,6 +79,13 @@ def test_checkpoints_open_with_a_new_template_or_through_the_migration(stored):
         check(*key.split("-"), tree)
 
 
+def test_a_recipe_serves_as_the_template_of_scales(stored):
+    arrays = restore("orbax_defaults") | restore("orbax_others")
+    recipes = {name: jq.Recipe(**recipe) for name, (_, _, recipe, _) in FUNCTIONS.items()}
+    restored = jq.migrate_checkpoint({name: arrays[f"scales-{name}"] for name in recipes}, recipes)
+    jax.tree.map(assert_same, restored, stored["scales"])
+
+
 def test_the_migration_refuses_another_tree():
     arrays, weights = restore("orbax_others"), format_2.make_weights()
     with pytest.raises(ValueError, match="at values, the template has .* but the checkpoint"):

@@ -18,6 +18,7 @@ from jaxquant._graph.float_function import ExportedFunction, PortableFunction, s
 pytestmark = pytest.mark.usefixtures("lenient", "on_cpu")
 X = normal(3, 4, 6)
 WINDOW = (1, 2, 2), (1, 1, 2), "SAME"
+LEAST = np.int32(-(2**31))
 
 
 def scanned(x):
@@ -50,6 +51,8 @@ FUNCTIONS = {
         lax.reduce_window(x, 0.0, lax.add, *WINDOW)
         + lax.reduce_window(x, -np.inf, lax.max, *WINDOW)
     ),
+    "dilation": lambda x: lax.reduce_window(x > 1, False, lax.max, *WINDOW),
+    "integer peaks": lambda x: lax.reduce_window(np.int32(-9) + (x > 1), LEAST, lax.max, *WINDOW),
     "fft": lambda x: abs(jnp.fft.rfft(x)) + jnp.arange(4),
     "scan": scanned,
     "while": looped,
@@ -66,6 +69,13 @@ def test_the_program_gives_the_bits_of_the_function(name):
     assert isinstance(stored, PortableFunction)
     restored = pickle.loads(pickle.dumps(stored))
     assert_same(jax.jit(lambda x: restored({}, [x]))(X), jax.jit(fn)(X))
+
+
+def test_a_scatter_that_applies_a_function_is_exported():
+    def fn(_, tensors):
+        return tensors[0].at[:, np.array([1, 3])].apply(lambda _: np.float32(3))
+
+    assert_same(stored_function("apply", fn, {}, [X[:1]], ())({}, [X]), fn({}, [jnp.asarray(X)]))
 
 
 def test_the_format():

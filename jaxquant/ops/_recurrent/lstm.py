@@ -27,6 +27,8 @@ from jaxquant.ops.formats.packed import PackedWeights
 State = tuple[QArray, QArray]
 GATE_SCALE = 2.0**-12
 
+_CELL_SCALE = 2.0**-11
+
 
 class QLSTM(Pytree):
     """An LSTM with 8-bit input and output and a 16-bit cell state, as devices compute it. A pytree.
@@ -74,6 +76,10 @@ class QLSTM(Pytree):
     cell_clip: float | None
     projection_clip: float | None
 
+    def _type_name(self) -> str | None:
+        bits = round(-np.log2(self.cell_scale))
+        return None if self.cell_scale == _CELL_SCALE else f"cell_fraction_bits_{bits}"
+
     def __init__(
         self,
         input_weights: Sequence[QArray],
@@ -82,7 +88,7 @@ class QLSTM(Pytree):
         *,
         input: QParams,
         output: QParams,
-        cell_scale: float = 2.0**-11,
+        cell_scale: float = _CELL_SCALE,
         cell_clip: float | None = None,
         peephole: Sequence[QArray] | None = None,
         norm_weights: Sequence[QArray] | None = None,

@@ -72,7 +72,7 @@ class PackedWeights(Pytree):
         )
 
     def _type_name(self) -> str | None:
-        is_default = self.qtype.dtype == np.int8 and self.qtype.bits == 8
+        is_default = self.qtype.signed and self.qtype.symmetric and self.qtype.bits == 8
         if self.arrangement is None:
             return None if is_default else name_of(self.qtype)
         if self.qtype == WEIGHT_TYPE and self.block_size is None:
