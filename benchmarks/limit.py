@@ -19,7 +19,8 @@ from benchmarks.timing import jitted
 def _register() -> None:
     here = Path(__file__).parent
     native = here.parent / "native"
-    sources = [here / "limit.cc", native / "runtime/executor.cc", native / "runtime/team.cc"]
+    runtime = [native / f"runtime/{name}.cc" for name in ("executor", "recruiting", "team")]
+    sources = [here / "limit.cc", *runtime]
     flags = f"-std=c++17 -O3 -march=native -w -shared -fPIC -I{native}".split(maxsplit=6)
     with tempfile.TemporaryDirectory() as folder:
         library = f"{folder}/limit.so"
