@@ -2,11 +2,27 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.loops import Loop
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._flatbuffer import Subgraph
 from jaxquant.tflite._writers.movement import at_batch_of
+
+
+def _unpack(file: Builder, head: Layer, x: Layer, length: int) -> list[int]:
+    """Returns a tensor for each time step. A mask that the target cannot unpack goes as floats."""
+    whole, dtype = file.index(x), head.dtype
+    if dtype == "bool" and file.target.lacks_operator("UNPACK", dtype):
+        whole = file.operator("CAST", inputs=[whole], output=file.like(x, dtype=np.float32))
+        dtype = "float32"
+    parts = [file.like(head, name=head.name, dtype=dtype) for _ in range(length)]
+    file.operator("UNPACK", "Unpack", inputs=[whole], output=parts, num=length, axis=1)
+    if dtype == head.dtype:
+        return parts
+    zero = file.constant(np.zeros(1, np.float32))
+    return [file.operator("GREATER", inputs=[y, zero], output=file.like(head)) for y in parts]
 
 
 def write_loop(
@@ -21,13 +37,7 @@ def write_loop(
             at_batch_of(file, x, like) if first.kind == "constant" else file.index(x)
         )
     for head in loop.heads("step"):
-        parts, inputs = (
-            [file.like(head, name=head.name) for _ in loop.places],
-            [file.index(layers[head.inputs[0]])],
-        )
-        seen[head.name] = file.operator(
-            "UNPACK", "Unpack", inputs=inputs, output=parts, num=length, axis=1
-        )
+        seen[head.name] = _unpack(file, head, layers[head.inputs[0]], length)
     file.steps |= {layer.name: [-1] * length for layer in loop.body}
     for place in loop.places:
         for layer in loop.inner:

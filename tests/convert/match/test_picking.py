@@ -113,7 +113,9 @@ def test_in_16_bits(name, target, tmp_path):
         check_everywhere(CASES[name][0], W, X, tmp_path, target, least_decibels=38, activations=16)
 
     if target == "micro" and name in BYTES_IN_MICRO:
-        with pytest.raises(ValueError, match="layer '.*Micro has no .* for int16; give it 8 bits"):
+        with pytest.raises(
+            ValueError, match="layer '.*'micro' has no .* for int16; give it 8 bits"
+        ):
             check()
     else:
         check()
