@@ -1,6 +1,6 @@
 """Measures how near the tensors of a model are to the float function's own values."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,13 @@ from jaxquant._types.qarray import QArray
 # The few that a ReLU lets through can all be small by chance.
 _MIN_SHARE, _MIN_COUNT = 1 / 4, 4
 _SAMPLE_SIZE = 512  # So many values of a channel suffice to decide that.
+# Among this few channels of a result, one that is mostly zero counts too: it may be a rare alarm.
+# Among more, it is a feature that seldom fires.
+_FEW_CHANNELS = 32
+# A channel that stays below this, and below this share of its tensor's peak, is switched off.
+_TINY, _TINY_SHARE = 1e-6, 1e-4
+
+ChannelAxes = Mapping[int, bool]  # for each axis, whether a channel that is mostly zero counts
 
 
 class Channel(NamedTuple):
@@ -28,12 +35,11 @@ class Accuracy(NamedTuple):
     """A tensor's signal-to-noise ratios: the power of the float values over the error's, in dB."""
 
     snr: float
-    snr_around_mean: float
     channels: list[Channel]  # the channels that are judged, the worst first
     extremes: tuple[float, float]  # the least and the greatest float value
 
 
-def compare(tensor: Any, expected: np.ndarray, axes: Sequence[int]) -> Accuracy:
+def compare(tensor: Any, expected: np.ndarray, axes: ChannelAxes) -> Accuracy:
     """Returns a tensor's accuracy, also by channel along `axes`, ignoring masks' fill values."""
     found = np.asarray(tensor.dequantize() if isinstance(tensor, QArray) else tensor, np.float32)
     extremes = float(expected.min()), float(expected.max())
@@ -43,14 +49,14 @@ def compare(tensor: Any, expected: np.ndarray, axes: Sequence[int]) -> Accuracy:
     signal: Any = expected.astype(np.float32 if 1e-9 < high - low < 1e9 else np.float64, copy=False)
     with np.errstate(all="ignore"):
         error, channels = found - signal, []
-        for axis in [axis % signal.ndim for axis in axes] or [0]:
+        for stated, counts_rare in (axes or {0: False}).items():
+            axis = stated % signal.ndim
             power, noise = _power(signal, axis), _power(error, axis)
             ratios, sizes = _decibels(power, noise).tolist(), np.sqrt(power).tolist()
-            judged = np.flatnonzero(_is_judged(signal, axis)).tolist() if axes else []
+            judged = _judged(signal, axis, counts_rare, max(-low, high)) if axes else []
             channels += [Channel(ratios[i], axis, i, sizes[i]) for i in judged]
-        powers = np.array([power.mean(), max(power.mean() - signal.mean() ** 2, 0)])
-        snr, around_mean = _decibels(powers, noise.mean()).tolist()
-    return Accuracy(snr, around_mean, sorted(channels), extremes)
+        snr = float(_decibels(power.mean(), noise.mean()))
+    return Accuracy(snr, sorted(channels), extremes)
 
 
 def _power(y: np.ndarray, axis: int) -> np.ndarray:
@@ -65,21 +71,25 @@ def _decibels(power: np.ndarray, noise: np.ndarray) -> np.ndarray:
     return np.where(noise == 0, np.inf, 10 * np.log10(power / np.nan_to_num(noise, nan=np.inf)))
 
 
-def _is_judged(signal: np.ndarray, axis: int) -> np.ndarray:
-    """Returns whether each channel varies and is often nonzero, from the first few examples."""
-    rows = signal[: max(_SAMPLE_SIZE * signal.shape[axis] * len(signal) // signal.size, _MIN_COUNT)]
+def _judged(signal: np.ndarray, axis: int, counts_rare: bool, peak: float) -> list[int]:
+    """Returns the channels that vary, are not switched off, and are nonzero often enough."""
+    count = max(_SAMPLE_SIZE * signal.shape[axis] * len(signal) // signal.size, _MIN_COUNT)
+    rows = signal if counts_rare else signal[:count]
     others = tuple(other for other in range(rows.ndim) if other != axis)
-    least = max(_MIN_SHARE * rows.size / rows.shape[axis], _MIN_COUNT)
-    return (np.count_nonzero(rows, others) >= least) & (np.ptp(rows, others) > 0)
+    least = max(0 if counts_rare else _MIN_SHARE * rows.size / rows.shape[axis], _MIN_COUNT)
+    low, high = rows.min(others), rows.max(others)
+    is_on = np.maximum(-low, high) > min(_TINY, _TINY_SHARE * peak)
+    return np.flatnonzero((np.count_nonzero(rows, others) >= least) & (low < high) & is_on).tolist()
 
 
-def channel_axes(graph: NodeGraph, node: Node) -> Sequence[int]:
+def channel_axes(graph: NodeGraph, node: Node) -> ChannelAxes:
     """Returns the axes of channels: the last, one that is concatenated, or any of an output."""
-    axes = range(1, len(node.shape))
+    axes, is_joined = range(1, len(node.shape)), node.origin.kind == "concatenate"
     if any(node.name == output.name for output in graph.outputs):
-        return axes
+        return {axis: is_joined or node.shape[axis] <= _FEW_CHANNELS for axis in axes}
     inner = {*axes[-1:], node.options["axis"]} if node.kind == "concatenate" else axes[-1:]
-    return sorted(axis - len(node.shape) for axis in inner)  # since a loop adds an axis before them
+    # They count from the end, since a loop adds an axis before them.
+    return dict.fromkeys(sorted(axis - len(node.shape) for axis in inner), False)
 
 
 def values_of_fn(

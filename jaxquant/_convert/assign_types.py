@@ -33,7 +33,8 @@ def assign_types(graph: NodeGraph, choices: Choices) -> NodeGraph:
         """Returns whether the node keeps its own kind of layer, but reads and gives floats."""
         if node.record.keeps_params:
             return node in in_float or passes_floats(node)
-        return node.is_plain or (node.kind == "carry" and node in in_float)
+        has_form = node.record.has_float_form or node.is_silu or node.kind == "carry"
+        return node.is_plain or (has_form and node in in_float)
 
     def inputs_of(node: Node) -> list[tuple[Node, Holds | None]]:
         """Returns each input of the node with what it must hold, or None if anything will do."""
@@ -67,7 +68,7 @@ def assign_types(graph: NodeGraph, choices: Choices) -> NodeGraph:
             **vars(node) | {"inputs": [typed[x] for x, _ in inputs]},
             type=type_of(node),
             choice=choices[node.name],
-            in_float=node in in_float and not works_on_floats(node),
+            in_float=node in in_float and not (node.record.keeps_params or node.kind == "carry"),
             takes=[holds for _, holds in inputs],
         )
     return graph.with_nodes(typed.values(), typed)

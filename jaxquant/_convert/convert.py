@@ -4,16 +4,16 @@ from typing import Any
 
 import jax
 
+from jaxquant._convert.adjustments import factors_of_tensors
 from jaxquant._convert.lower import lower
 from jaxquant._convert.passes import typed_graph
-from jaxquant._convert.scales import Scales, check_scales
+from jaxquant._convert.scales import Scales, check_scales, target_of
 from jaxquant._graph.model import Model
 from jaxquant._graph.signature import Signature
-from jaxquant._graph.target import DEFAULT_TARGET, as_target
 from jaxquant._legacy.scales import matched_to_scales
 from jaxquant._tracing.examples import trace_example
 from jaxquant._tracing.functions import Call, Function, as_input
-from jaxquant._types.arguments import as_flag
+from jaxquant._types.arguments import as_flag, is_concrete
 
 
 def convert(
@@ -23,9 +23,9 @@ def convert(
     example_x: Any,
     *,
     strict: bool = False,
-    target: str = DEFAULT_TARGET,
+    target: str | None = None,
 ) -> Model:
-    """Returns the integer model of `fn`, whose dequantized result is exactly that of `simulate`.
+    """Returns the quantized model of `fn`, whose dequantized result is exactly that of `simulate`.
 
     Args:
         fn: The function that `calibrate` took.
@@ -35,17 +35,21 @@ def convert(
             and a saved file starts out with this one.
         strict: Whether an operator that has no integer layer is an error, or runs in float.
         target: The runtime whose integers it computes: "reference" for LiteRT's reference kernels,
-            "xnnpack" for its default interpreter, or "micro" for TensorFlow Lite Micro.
+            "xnnpack" for its default interpreter, or "micro" for TensorFlow Lite Micro. By default
+            it is the one that `calibrate` was given.
     """
     scales, x = check_scales(scales), as_input("example_x", example_x)
     if not all(leaf.size for leaf in jax.tree.leaves(x)):
         raise ValueError(
             f"example_x must not be empty, got shape {jax.tree.map(jax.numpy.shape, x)}"
         )
-    call, target = Call(fn, weights, x), as_target(target).name
+    call, target = Call(fn, weights, x), target_of(scales, target)
     matched = matched_to_scales(trace_example(call), x, scales, as_flag("strict", strict))
     graph = typed_graph(matched.graph, matched.choices, target)
     layers = lower(graph, call.arrays, x, target)
     inputs = [node.name for node in graph.nodes if node.kind == "input"]
-    signature = Signature.of(graph.structure, inputs, matched.options)
+    is_known = all(map(is_concrete, jax.tree.leaves(scales)))
+    factors = factors_of_tensors(matched.graph, matched.choices) if is_known else {}
+    listed = tuple((name, tuple(vector.ravel().tolist())) for name, vector in factors.items())
+    signature = Signature.of(graph.structure, inputs, matched.options, listed)
     return Model._of(layers, [layers.layers[node.name] for node in graph.outputs], signature)

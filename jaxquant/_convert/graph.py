@@ -1,5 +1,7 @@
 """The graph of nodes that the passes of a conversion hand on."""
 
+import dataclasses
+import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Self
@@ -48,9 +50,19 @@ class NodeGraph(NamedTuple):
         def constants_of(node: Node) -> dict[str, Any]:
             if (constants := node.constants) is None:
                 return {}
+            if getattr(constants, "func", None) is _given:
+                return constants(_reader({}))
             return call_compiled(lambda: constants(_reader(ChainMap({}, weights))))
 
         return {node.name: constants_of(node) for node in self.nodes}
+
+    def with_constants(self, constants: Mapping[str, dict[str, Any]]) -> Self:
+        """Returns a graph whose nodes hold these constants, and so need no weights."""
+        copies: dict[Node, Node] = {}
+        for node in self.nodes:
+            copies[node] = copy = dataclasses.replace(node, inputs=[copies[x] for x in node.inputs])
+            copy.constants = node.constants and functools.partial(_given, constants[node.name])
+        return self.with_nodes(copies.values(), copies)._replace(weights=[])
 
     def tensors(self, x: Any) -> Tensors:
         """Returns each input node's tensor from `x`, with a batch axis and pixels dequantized."""
@@ -66,7 +78,7 @@ class NodeGraph(NamedTuple):
         def compute(node: Node, xs: list[jax.Array]) -> Any:
             if node.kind == "input":
                 return [inputs[node.name]]
-            return _in_float(constants[node.name], xs, form=node.form)
+            return run_form(constants[node.name], xs, form=node.form)
 
         return ((node, results[0]) for node, results in walk(self.nodes, compute))
 
@@ -76,12 +88,17 @@ class NodeGraph(NamedTuple):
         return self.structure.unflatten(leaves if self.is_batched else [y[0] for y in leaves])
 
 
+def _given(constants: dict[str, Any], read: Read) -> dict[str, Any]:
+    return constants
+
+
 def _reader(values: MutableMapping[Var, Any]) -> Read:
     return lambda var: jnp.asarray(evaluate(var, values, _bind_constant))
 
 
 @staged("form")
-def _in_float(constants: Any, xs: Any, *, form: Any) -> list[jax.Array]:
+def run_form(constants: Any, xs: Any, *, form: Any) -> list[jax.Array]:
+    """Returns the results of a node in float. Nodes of one form share the compiled code."""
     return jax.tree.leaves(form(constants, xs))
 
 

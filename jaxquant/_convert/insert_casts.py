@@ -23,7 +23,8 @@ def insert_casts(graph: NodeGraph) -> NodeGraph:
         if holds is None or {holds, x.type.holds} != {"codes", "floats"}:
             return x
         kind = "quantize" if holds == "codes" else "dequantize"
-        return cast(kind, x, derived_name(x, holds, names), x.type._replace(holds=holds))
+        name, choice = derived_name(x, holds, names), Choice(narrow=x.choice.narrow)
+        return cast(kind, x, name, x.type._replace(holds=holds), choice=choice)
 
     def cast_to_width(x: TypedNode, rule: Width, bits: int) -> TypedNode:
         if not x.gives_codes or rule == "any" or x.type.bits == bits:

@@ -1,5 +1,6 @@
 """The last pass, which lowers each node to a layer for `convert`, `simulate` and `calibrate`."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,14 +8,13 @@ import jax
 import numpy as np
 
 from jaxquant._convert.graph import NodeGraph, Tensors
-from jaxquant._convert.nodes import Form, Node, walk
+from jaxquant._convert.nodes import Form, Node, walk, weights_key
 from jaxquant._convert.typed import quantizations
 from jaxquant._convert.weight_scale import settle
 from jaxquant._graph.float_function import stored_function
 from jaxquant._graph.kind import Quantization
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.layer import Graph, compute, with_params
-from jaxquant._graph.target import DEFAULT_TARGET
 from jaxquant._primitives.checks import staged
 from jaxquant._primitives.quantize import quantize
 from jaxquant._types.arguments import is_concrete
@@ -24,7 +24,7 @@ from jaxquant.ops.formats.quad_panels import QUAD_PANELS
 
 def kind_and_options(form: Form) -> tuple[str, dict[str, Any]]:
     """Returns the kind and the options of the layer that a node of this form becomes."""
-    if form.in_float:
+    if form.in_float and not form.has_own_float_form:
         return "float", {"function": form}
     options = {name: value for name, value in form.options if name != "function"}
     gives_sums = form.has_integer_weights and not form.gives_codes
@@ -33,6 +33,11 @@ def kind_and_options(form: Form) -> tuple[str, dict[str, Any]]:
 
 def integer_arrays(form: Form, constants: dict[str, Any], params: Quantization) -> dict[str, Any]:
     """Returns the arrays of a node's layer, from its float constants and settled parameters."""
+    if form.has_own_float_form:
+        if params.weights is None:
+            return constants
+        key = weights_key(form.kind)
+        return constants | {key: quantize(constants[key], params.weights)}
     kind, to = KINDS[kind_and_options(form)[0]], params.result if form.gives_codes else None
     arrays = kind.integer_arrays(constants, dict(form.options), params._replace(result=to))
     return arrays if to is None else {"to": to, **arrays}
@@ -59,23 +64,23 @@ def run_layer(
     return compute(arrays, operands, kind=kind, options=tuple(options.items()), target=target)
 
 
-def run_in_integers(
-    graph: NodeGraph, arrays: Sequence[Any], inputs: Tensors
+def run_layers(
+    graph: NodeGraph, arrays: Sequence[Any], inputs: Tensors, target: str
 ) -> Iterator[tuple[Node, Any]]:
     """Yields each node with the tensor that its layer in the converted model would give."""
     params, constants = quantizations(graph), graph.constants(arrays)
 
     def run(node: Node, xs: list[jax.Array]) -> Any:
         given = [inputs[node.name]] if node.kind == "input" else xs
-        return _run(constants[node.name], params[node.name], given, form=node.form)
+        return _run(constants[node.name], params[node.name], given, form=node.form, target=target)
 
     for node, results in walk(graph.nodes, run):
         yield node, with_params(results[0], params[node.name].result)
 
 
-@staged("form")
-def _run(constants: Any, params: Quantization, xs: Any, *, form: Form) -> tuple[jax.Array, ...]:
-    return run_layer(form, quantize_layer(constants, params, form=form), params, xs, DEFAULT_TARGET)
+@staged("form", "target")
+def _run(constants: Any, params: Quantization, xs: Any, *, form: Form, target: str) -> Any:
+    return run_layer(form, quantize_layer(constants, params, form=form), params, xs, target)
 
 
 def lower(graph: NodeGraph, arrays: Sequence[Any], x: Any, target: str) -> Graph:
@@ -106,14 +111,14 @@ def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
         graph.add_result(node.name, inputs[0], node.options["index"], None)
         return
     kind, options = kind_and_options(node.form)
-    if "w" in arrays and kind != "conv_transpose":  # which lays out its weights itself
+    multiplies_codes = node.form.has_integer_weights or "dynamic" in options
+    if multiplies_codes and kind != "conv_transpose":  # which lays out its weights itself
         arrays["w"] = pack(arrays["w"], options.get("groups", 1), format=QUAD_PANELS)
     if kind == "float":
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]
         shared = tuple(index for index, x in enumerate(node.inputs) if x.kind == "constant")
-        options["function"] = stored_function(
-            node.name, node.form, arrays["constants"], examples, shared
-        )
+        function = stored_function(node.name, node.form, arrays["constants"], examples, shared)
+        options["function"] = dataclasses.replace(function, lines=node.lines)
     graph.add(node.name, kind, inputs, arrays, **options | graph.target.options_of(kind, inputs))
 
 

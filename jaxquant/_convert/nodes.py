@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -20,6 +21,11 @@ Read = Callable[[Var], jax.Array]
 GIVEN = ("input", *HEADS)  # the kinds whose values no equation of the function computes
 
 
+def weights_key(kind: str) -> str:
+    """Returns the name of the constant that the parameters of a node's weights are for."""
+    return "table" if kind == "embedding" else "w"
+
+
 @dataclasses.dataclass(frozen=True)
 class Form:
     """What a node computes, apart from its arrays. Nodes of one form share their compiled code."""
@@ -34,9 +40,16 @@ class Form:
     def has_integer_weights(self) -> bool:
         return KINDS[self.kind].has_weights and not self.in_float
 
+    @property
+    def has_own_float_form(self) -> bool:
+        """Returns whether it runs in float as a layer of its own kind, and not of the kind "float"."""
+        return self.in_float and KINDS[self.kind].has_float_form
+
     def before_clamp(self, constants: dict[str, Any], xs: Sequence[jax.Array]) -> Any:
         """Computes the node in float, without its fused activation."""
-        options = {name: value for name, value in self.options if name != "activation"}
+        options = {
+            name: value for name, value in self.options if name not in ("activation", "dynamic")
+        }
         in_float = KINDS[self.kind].in_float
         assert in_float is not None
         result = in_float(*xs, **constants, **options)
@@ -66,6 +79,8 @@ class Node:
         has_scale: False if only float layers read it, or if it takes the parameters of its input.
         holds_ids: Whether the function takes its numbers as integers, so they must not be rounded.
         is_plain: Whether it computes on ids and masks as they are, without quantization.
+        weights_shape: The shape of its constant `w`, if it has weights.
+        lines: For its own equations, where each primitive first stands in the user's source.
         precedes_dropout: Whether a dropout after it has the rest of its epilogue and its rounding.
     """
 
@@ -88,6 +103,8 @@ class Node:
     stops_gradient: bool = False
     is_affine: bool = False  # It is a depthwise layer that holds only gains and offsets.
     is_silu: bool = False
+    weights_shape: Shape = ()
+    lines: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def is_real(self) -> bool:
@@ -106,8 +123,20 @@ class Node:
         return self.kind == "matmul" or (self.record.has_weights and not self.is_affine)
 
     @property
+    def products(self) -> int:
+        """Returns about how many multiplications one example takes in a product, or else 0."""
+        depth = self.inputs[0].shape[-1] if self.kind == "matmul" else 0
+        return math.prod(self.shape) * (
+            math.prod(self.weights_shape[:-1]) if self.weights_shape else depth
+        )
+
+    @property
     def is_norm(self) -> bool:
-        return self.kind in ("layer_norm", "rms_norm")
+        return self.kind in ("layer_norm", "rms_norm", "group_norm")
+
+    @property
+    def weights_key(self) -> str:
+        return weights_key(self.kind)
 
     @property
     def is_clamped(self) -> bool:

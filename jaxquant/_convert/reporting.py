@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from jaxquant._convert.accuracy import channel_axes, compare, values_of_fn
+from jaxquant._convert.accuracy import ChannelAxes, channel_axes, compare, values_of_fn
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.match.matching import match
 from jaxquant._graph.layer import Layer, evaluate, with_params
@@ -109,14 +109,16 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
     inputs = graph.tensors(x)
     tensors = evaluate(model.layers, list(map(as_tensor, model.inputs, inputs.values())))
     quantizers = {layer.inputs[0]: layer for layer in model.layers if layer.kind == "quantize"}
-    rows = {}
+    rows, factors = {}, dict(model._signature.factors)
     for node, expected in values_of_fn(graph, call.arrays, inputs):
         for layer in filter(None, (layers[node.name], quantizers.get(node.name))):
-            in_float = layer.kind in ("float", "result", "plain")
+            in_float = layer.runs_in_float(layers[name] for name in layer.inputs)
             is_shown = node.is_real or (in_float and not node.is_plain)
             if node.kind != "constant" and is_shown and (node.has_scale or not node.is_plain):
-                axes = channel_axes(graph, node)
-                figures = _figures(layer, tensors[layer.name], np.asarray(expected), axes)
+                values = np.asarray(expected)
+                if node.name in factors:
+                    values = values / np.float32(factors[node.name])
+                figures = _figures(layer, tensors[layer.name], values, channel_axes(graph, node))
                 kind = node.kind if layer.name == node.name else layer.kind
                 rows[layer.name] = Row(
                     name=layer.name, kind=kind, nbytes=layer.nbytes, in_float=in_float, **figures
@@ -155,13 +157,11 @@ def _differences(graph: NodeGraph, model: Model) -> set[str]:
     return found
 
 
-def _figures(
-    layer: Layer, tensor: Any, expected: np.ndarray, axes: Sequence[int]
-) -> dict[str, Any]:
+def _figures(layer: Layer, tensor: Any, expected: np.ndarray, axes: ChannelAxes) -> dict[str, Any]:
     """Returns the fields of a layer's Row that compare its tensor with the float values."""
     if expected.dtype.kind != "f":
         return {"snr": np.nan, "saturated": 0.0}
-    snr, _, channels, (least, greatest) = compare(with_params(tensor, layer.params), expected, axes)
+    snr, channels, (least, greatest) = compare(with_params(tensor, layer.params), expected, axes)
     saturated = 0.0
     if layer.params is not None and layer.holds_codes:
         qtype, scale = layer.params.qtype, float(layer.params.scale)

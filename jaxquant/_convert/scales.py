@@ -11,8 +11,9 @@ from typing import Any
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.nodes import Node
 from jaxquant._graph.names import unused_name
+from jaxquant._graph.target import DEFAULT_TARGET, as_target
 from jaxquant._primitives.checks import check_params
-from jaxquant._recipe.options import Options, with_options
+from jaxquant._recipe.options import Options, options_of, with_options
 from jaxquant._types.qparams import QParams, Shape
 
 Scales = Mapping[str, QParams]
@@ -24,8 +25,12 @@ class Choice:
 
     Attributes:
         result: The parameters of its result. For a kind with a fixed range, only the width counts.
-        weights: The parameters of its weights.
+        weights: The parameters of its weights. In float it may have none, and keep float weights.
         in_float: Whether it runs in float. `result` then serves the integer layers after it.
+        is_dynamic: Whether, running in float, it quantizes its input for a product of integers.
+        result_factors: The numbers by which equalization divides the channels of its result.
+        input_factors: The numbers by which its weights multiply equalized channels again.
+        correction: What is added to its bias, as the scale times each channel's zero point.
         narrow: The choice for its 16-bit result in 8 bits, for the layers that read it so.
         smoothed: The choice for its smoothed copy, whose channels are divided by the `factors`.
     """
@@ -36,8 +41,19 @@ class Choice:
     narrow: "Choice | None" = None
     smoothed: "Choice | None" = None
     factors: QParams | None = None
+    is_dynamic: bool = False
+    result_factors: QParams | None = None
+    input_factors: QParams | None = None
+    correction: QParams | None = None
+
+    @property
+    def result_suffix(self) -> str | None:
+        """Returns what follows the node's name in the key of its result, which tells its form."""
+        return "dynamic" if self.is_dynamic else "float" if self.in_float else None
 
 
+# These fields of a Choice have entries under their own names.
+_ADJUSTMENTS = "result_factors", "input_factors", "correction"
 Choices = dict[str, Choice]  # There is one for each node, by its name.
 
 
@@ -67,10 +83,11 @@ def write_scales(graph: NodeGraph, choices: Choices) -> dict[str, QParams]:
     entries: dict[str, QParams | None] = {}
     for node in graph.nodes:
         choice, key = choices[node.name], functools.partial(derived_name, node, names=choices)
-        entries[key("float") if choice.in_float else node.name] = choice.result
+        entries[key(choice.result_suffix) if choice.result_suffix else node.name] = choice.result
         entries[key("weights")], entries[key("smoothing")] = choice.weights, choice.factors
         for suffix, derived in ("smoothed", choice.smoothed), ("narrow", choice.narrow):
             entries[key(suffix)] = derived.result if derived else None
+        entries |= {key(field): getattr(choice, field) for field in _ADJUSTMENTS}
     return with_options({key: x for key, x in entries.items() if x is not None}, graph.options)
 
 
@@ -90,11 +107,19 @@ def read_scales(graph: NodeGraph, scales: Scales) -> tuple[Choices, list[str]]:
 
     for node in graph.nodes:
         key = functools.partial(derived_name, node, names=names)
-        choices[node.name] = choice = Choice(in_float=is_in_float(node, key("float") in left))
+        is_dynamic = node.record.has_weights and key("dynamic") in left
+        in_float = is_in_float(node, is_dynamic or key("float") in left)
+        choices[node.name] = choice = Choice(in_float=in_float, is_dynamic=is_dynamic)
         if needs_result(node, choice.in_float) or (is_measured(node) and node.name in left):
-            choice.result = take(key("float") if choice.in_float else node.name)
-        if node.record.has_weights and not choice.in_float:
+            choice.result = take(key(choice.result_suffix) if choice.result_suffix else node.name)
+        if node.record.has_weights and (is_dynamic or not in_float or key("weights") in left):
             choice.weights = take(key("weights"), node.shape[-1:])
+        elif node.kind == "embedding" and in_float and key("weights") in left:
+            choice.weights = left.pop(key("weights"))
+        for field in _ADJUSTMENTS:
+            if node.constants and key(field) in left:
+                tensor = node.inputs[0] if field == "input_factors" and node.inputs else node
+                setattr(choice, field, take(key(field), tensor.shape[-1:]))
         if key("smoothing") in left:
             choice.factors = take(key("smoothing"), node.shape[-1:])
             choice.smoothed = Choice(take(key("smoothed")))
@@ -117,3 +142,8 @@ def check_scales(scales: Any) -> dict[str, QParams]:
         except ValueError as error:
             raise ValueError(f"scales[{name!r}]: {error}") from None
     return dict(scales)
+
+
+def target_of(scales: Scales, stated: Any) -> str:
+    """Returns the name of the target that a caller states, or else of the one that the scales have."""
+    return as_target(options_of(scales).target or DEFAULT_TARGET if stated is None else stated).name

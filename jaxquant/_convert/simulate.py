@@ -11,14 +11,13 @@ import numpy as np
 from jax.lax import stop_gradient
 
 from jaxquant._convert.lower import integer_arrays, run_layer
-from jaxquant._convert.nodes import Form, Node, walk
+from jaxquant._convert.nodes import Form, Node, walk, weights_key
 from jaxquant._convert.passes import typed_graph
-from jaxquant._convert.scales import Scales, check_scales
+from jaxquant._convert.scales import Scales, check_scales, target_of
 from jaxquant._convert.typed import quantizations
 from jaxquant._convert.weight_scale import settle
 from jaxquant._graph.kind import Quantization
 from jaxquant._graph.kinds import KINDS
-from jaxquant._graph.target import DEFAULT_TARGET, as_target
 from jaxquant._legacy.scales import matched_to_scales
 from jaxquant._primitives.fake_quantize import fake_quantize
 from jaxquant._runtime.sharding import vary_alike
@@ -39,11 +38,12 @@ from jaxquant._types.qarray import QArray
 
 
 def simulate(
-    fn: Function, scales: Scales, *, strict: bool = False, target: str = DEFAULT_TARGET
+    fn: Function, scales: Scales, *, strict: bool = False, target: str | None = None
 ) -> Callable[..., Any]:
     """Returns a function like `fn` for quantization-aware training, which runs integer layers.
 
-    Its float32 result is exactly the dequantized result of `convert` on the same weights. Its
+    Its float32 result is exactly the dequantized result of `convert` on the same weights, apart
+    from the last bits of layers that run in float. Its
     gradients are straight-through in the weights and the input, and LSQ in `scales`. NaN in the
     weights, or in an example, makes the result NaN.
 
@@ -57,7 +57,8 @@ def simulate(
         target: The runtime whose integers it computes, as for `convert`.
     """
     check_function(fn)
-    checked, options = check_scales(scales), (as_flag("strict", strict), as_target(target).name)
+    checked = check_scales(scales)
+    options = as_flag("strict", strict), target_of(checked, target)
 
     def simulated(weights: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         # A flag may come from NumPy.
@@ -153,7 +154,7 @@ def _layer(
     of_rows = []
     if form.has_integer_weights:
         params, *checks = settle(constants["w"], constants["bias"], params)
-    elif form.gives_codes and not form.in_float:
+    elif (form.gives_codes and not form.in_float) or params.weights is not None:
         checks = [_nan_in(leaf) for leaf in jax.tree.leaves(constants)]
     frozen, held = stop_gradient(params), stop_gradient([x.held for x in inputs])
     arrays = integer_arrays(form, stop_gradient(constants), frozen)
@@ -162,10 +163,12 @@ def _layer(
     exact_form = _with_options(form, shares_sums=True) if shares_sums else form
     results = run_layer(exact_form, arrays, frozen, held, target)
 
-    if form.has_integer_weights:
-        assert params.weights is not None
-        constants = constants | {"w": fake_quantize(constants["w"], params.weights)}
+    if params.weights is not None:
+        key = weights_key(form.kind)
+        constants = constants | {key: fake_quantize(constants[key], params.weights)}
     xs = [x.floats for x in inputs]
+    if "dynamic" in dict(form.options):
+        of_rows.append(_nan_in(xs[0], tuple(range(1, xs[0].ndim))))
     floats = xs[0] if form.kind in ("input", "quantize") else form.before_clamp(constants, xs)
     first, *further = jax.tree.leaves(floats)
     if form.has_integer_weights:

@@ -25,7 +25,7 @@ def dense_readers(graph: NodeGraph, recipes: Mapping[str, Recipe]) -> dict[Node,
         if node.kind != "dense" or (recipe := recipes.get(node.inputs[0].origin.name)) is None:
             continue
         x = node.inputs[0]
-        if recipe.smoothing is not None and (x.is_norm or recipe.activations.bits > 8):
+        if recipe.smoothing is not None and (x.is_norm or recipe.codes_type.bits > 8):
             found.setdefault(x, []).append(node)
     return found
 

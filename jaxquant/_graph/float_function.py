@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -36,7 +36,22 @@ _EXPORT_ERRORS = (
 
 
 @dataclasses.dataclass(frozen=True)
-class PortableFunction(Stored):
+class _WithLines:
+    """A function that knows where each of its primitives first stands in the user's source.
+
+    That serves only error messages. It is neither compared nor stored.
+    """
+
+    lines: Mapping[str, str] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False, kw_only=True
+    )
+
+    def _to_fields(self) -> dict[str, Any]:
+        return {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.compare}
+
+
+@dataclasses.dataclass(frozen=True)
+class PortableFunction(_WithLines, Stored):
     """A function in the format of `_tracing/portable.py`, which does not expire."""
 
     program: str = dataclasses.field(repr=False)
@@ -51,9 +66,13 @@ class PortableFunction(Stored):
     def __call__(self, constants: Any, tensors: Sequence[jax.Array]) -> Any:
         return _call(self._run, *_by_role(jax.tree.leaves(constants), tensors, self.shared))
 
+    def inline(self, constants: Any, tensors: Sequence[jax.Array]) -> Any:
+        """Calls the function as bare equations, without the rules for `vmap` and meshes."""
+        return self._run(*_by_role(jax.tree.leaves(constants), tensors, self.shared))
+
 
 @dataclasses.dataclass(frozen=True)
-class ExportedFunction(Stored):
+class ExportedFunction(_WithLines, Stored):
     """A function that `jax.export` serialized, which JAX promises to open for only six months."""
 
     program: str = dataclasses.field(repr=False)  # It is in base 64.
@@ -102,7 +121,7 @@ def _by_role(leaves: list[Any], tensors: Sequence[Any], shared: Sequence[int]) -
 
 
 @dataclasses.dataclass(frozen=True)
-class UnexportedFunction:
+class UnexportedFunction(_WithLines):
     """Stands in where `jax.export` refuses. Such a Model runs, but cannot be stored."""
 
     function: Callable[..., Any]
@@ -124,7 +143,7 @@ def stored_function(
     constants: Any,
     examples: Sequence[Any],
     shared: tuple[int, ...],
-) -> Callable[..., Any]:
+) -> Any:
     """Returns the function in the most lasting form. `examples` are the tensors of one example."""
     structure: Any
     leaves, structure = jax.tree.flatten(constants)

@@ -41,8 +41,11 @@ class Kind:
             parameters of the result. Several results come as a tuple.
         keeps_examples_apart: Says whether a layer with this Usage treats each example on its own.
         input_widths: The allowed width of each input. The last entry covers any further inputs.
-        in_float: Its float form, if conversion makes this kind. It takes floats, and by keyword the
-            float constants and all options but `activation`.
+        in_float: Its float form. It takes floats, and by keyword the float constants and all
+            options but `activation`.
+        float_layer: What a layer computes on floats, if that takes more than `in_float` does, such
+            as quantized weights. It takes the layer's arrays and all options but `activation`.
+        has_one_form: Whether `in_integers` also serves tensors that hold no codes.
         integer_arrays: Makes its arrays other than `to`, from the float constants, the options and
             a Quantization.
         result_params: "own" if the result needs a scale from calibration, "kept" if it has the
@@ -55,6 +58,8 @@ class Kind:
     keeps_examples_apart: Callable[[Usage], bool]
     input_widths: tuple[Width, ...]
     in_float: Callable[..., Any] | None = None
+    float_layer: Callable[..., Any] | None = None
+    has_one_form: bool = False
     integer_arrays: Callable[[dict[str, Any], dict[str, Any], Quantization], Any] = lambda *_: {}
     result_params: Literal["own", "kept"] | tuple[float, float] = "own"
     has_weights: bool = False
@@ -62,6 +67,10 @@ class Kind:
     @property
     def keeps_params(self) -> bool:
         return self.result_params == "kept"
+
+    @property
+    def has_float_form(self) -> bool:
+        return self.in_float is not None and not self.has_one_form
 
     @property
     def fixed_range(self) -> tuple[float, float] | None:

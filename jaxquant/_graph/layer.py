@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -53,6 +53,12 @@ class Layer(Pytree):
     @property
     def holds_codes(self) -> bool:
         return self.params is not None and "int" in self.dtype
+
+    def runs_in_float(self, inputs: Iterable["Layer"]) -> bool:
+        """Returns whether it computes in float, given its input layers. Moving floats is not that."""
+        record, has_codes = KINDS[self.kind], any(x.holds_codes for x in (self, *inputs))
+        has_float_form = record.has_float_form and not record.keeps_params and not has_codes
+        return has_float_form or self.kind in ("float", "result", "plain")
 
     def has_params_of(self, other: "Layer") -> bool:
         """Returns whether equal codes of the two layers stand for equal real numbers."""

@@ -14,14 +14,14 @@ from jaxquant._graph.running import Runner, runner_of
 from jaxquant._graph.signature import Results, Signature, match_inputs
 from jaxquant._graph.streaming import at_batch_of, with_state_as_inputs
 from jaxquant._graph.text import as_table
-from jaxquant._primitives.checks import check_qarray
-from jaxquant._types.arguments import as_floats, as_integers, as_numbers, is_integer
+from jaxquant._primitives.checks import check, check_qarray
+from jaxquant._types.arguments import Rule, as_floats, as_integers, as_numbers, cast, is_integer
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 
 
 class Model(Pytree):
-    """An integer graph, from `convert` or `tflite.load`. Its leaves are its weights and parameters.
+    """A graph of layers, from `convert` or `tflite.load`. Its leaves are its weights and parameters.
 
     Printing it lists its layers.
 
@@ -63,7 +63,7 @@ class Model(Pytree):
 
         Args:
             inputs: One in the structure of `fn`'s argument, or one for each of `self.inputs`. Each
-                array is floats, a QArray, or integer codes. Axis 0 is the batch, of any size.
+                array is floats, a QArray, or codes of the input's own dtype. Axis 0 is the batch, of any size.
                 There may also be several batch axes, or none.
         """
         return self._structured(self._from_first_state(inputs, self.outputs))
@@ -169,6 +169,15 @@ def _as_input(layer: Layer, x: Any) -> Any:
         return x
     if ("takes_floats", False) in layer.options:  # fn itself takes integers, such as pixels
         return as_integers(name, x, layer.dtype)
-    if layer.params is not None and is_integer(as_numbers(name, x)):
-        return as_integers(f"{name}, unless it is floats,", x, layer.params.qtype.dtype)
-    return as_floats(name, x)
+    array = as_numbers(name, x)
+    if layer.params is not None and is_integer(array):
+        if array.dtype != (dtype := layer.params.qtype.dtype):
+            came = array.dtype if hasattr(x, "dtype") else "Python integers"
+            raise TypeError(
+                f"{name} must be floats, or an array of {dtype} codes, got {came}; pass "
+                f"np.float32(x) for real numbers, or np.{dtype}(x) for codes"
+            )
+        return cast(array, dtype)
+    floats = as_floats(name, x)
+    check(Rule(name, "free of NaN", lambda values: values == values), floats)
+    return floats

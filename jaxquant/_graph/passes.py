@@ -63,7 +63,7 @@ def fold_padding(
     if x.kind != "pad" or (pad := dict(x.options)).keys() != {"widths"}:
         return x, options
     source, (batch, *spatial, channels) = graph.layers[x.inputs[0]], pad["widths"]
-    if not (batch == channels == (0, 0) and source.has_params_of(x)):
+    if not (batch == channels == (0, 0) and (not x.holds_codes or source.has_params_of(x))):
         return x, options
     sliding = (options[name] for name in ("strides", "padding", "dilation"))
     own = np.reshape(as_windows(x.shape[1:3], window, *sliding).padding, (2, 2))

@@ -76,19 +76,38 @@ class Signature(Stored):
         paths: The path of each result in what the function gave, or none if that had no keys.
         file_keys: What a .tflite file calls the function, each input and each result.
         options: Those with which the function was converted, if they are known.
+        factors: The name of each equalized tensor, with the factors that divide its channels.
     """
 
     paths: tuple[Path, ...] = ()
     file_keys: tuple[str, Keys, Keys] | None = dataclasses.field(default=None, compare=False)
     options: Options | None = dataclasses.field(default=None, compare=False)
+    factors: tuple[tuple[str, tuple[float, ...]], ...] = dataclasses.field(
+        default=(), compare=False
+    )
 
     @classmethod
-    def of(cls, structure: Any, inputs: Sequence[str], options: Options | None) -> Self:
-        flat = jax.tree.leaves_with_path(structure.unflatten(range(structure.num_leaves)))
-        has_keys = len(flat) > 1 and isinstance(flat[0][0][0], DictKey | GetAttrKey)
-        paths = tuple(tuple(map(_plain_key, path)) for path, _ in flat)
-        keys = tuple(input_key(name) for name in inputs), tuple(map(_result_key, paths))
-        return cls(paths if has_keys else (), (DEFAULT_SIGNATURE, *keys), options)
+    def of(
+        cls, structure: Any, inputs: Sequence[str], options: Options | None, factors: Any
+    ) -> Self:
+        paths = _paths(structure)
+        has_keys = len(paths) > 1 and isinstance(paths[0][0], DictKey | GetAttrKey)
+        plain = tuple(tuple(map(_plain_key, path)) for path in paths)
+        keys = tuple(input_key(name) for name in inputs), tuple(map(_result_key, plain))
+        return cls(plain if has_keys else (), (DEFAULT_SIGNATURE, *keys), options, factors)
+
+
+def _paths(structure: Any) -> list[Any]:
+    numbered = structure.unflatten(range(structure.num_leaves))
+    return [path for path, _ in jax.tree.leaves_with_path(numbered)]
+
+
+def result_names(structure: Any) -> list[str]:
+    """Returns what a message calls each result of a function, by the function's own keys."""
+    keys = ("/".join(str(_plain_key(key)) for key in path) for path in _paths(structure))
+    return [
+        f"the result {key if key.isdigit() else repr(key)}" if key else "the result" for key in keys
+    ]
 
 
 def input_key(name: str) -> str:

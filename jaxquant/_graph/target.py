@@ -4,8 +4,12 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from jax import lax
+
 from jaxquant._graph.kinds import KINDS
+from jaxquant._graph.kinds.activations import clamp
 from jaxquant._graph.limits import Limit, limit_of
+from jaxquant._graph.speeds import XNNPACK_SPEEDS, Speeds
 from jaxquant._types.arguments import as_choice
 from jaxquant._types.qarray import QArray
 
@@ -32,6 +36,12 @@ class Target:
         resizes_transposed_conv: Whether an 8-bit TRANSPOSE_CONV adapts to the batch size by itself.
         clamps_transposed_conv: Whether TRANSPOSE_CONV applies its fused activation.
         requantizes_in_relu6: Whether RELU6 requantizes. If not, it only clamps the codes.
+        has_dynamic_range: Whether products of floats take quantized weights. If not, they leave
+            their inputs unrounded, and a file holds their weights as floats.
+        chooses_dynamic_range: Whether such products are asymmetric whatever a file says, and a
+            pointwise convolution quantizes each pixel on its own.
+        tables_by_floats: Whether a few float operators run faster than a look-up in a table.
+        speeds: How fast it runs each form of a layer, which guides the search of `calibrate`.
     """
 
     name: str
@@ -48,13 +58,23 @@ class Target:
     resizes_transposed_conv: bool = False
     clamps_transposed_conv: bool = True
     requantizes_in_relu6: bool = True
+    has_dynamic_range: bool = True
+    chooses_dynamic_range: bool = False
+    tables_by_floats: bool = True
+    speeds: Speeds = XNNPACK_SPEEDS
 
     def compute(self, kind: str, /, *inputs: Any, **arguments: Any) -> Any:
-        """Computes a layer. A kind that keeps its input's parameters also takes plain arrays."""
+        """Computes a layer, in the float form of its kind if it neither reads nor gives codes."""
         record = KINDS[kind]
-        if record.keeps_params and record.in_float and not isinstance(inputs[0], QArray):
-            return record.in_float(*inputs, **arguments)
-        return self.operators.get(kind, record.in_integers)(self, *inputs, **arguments)
+        if not record.has_float_form or isinstance(inputs[0], QArray) or "to" in arguments:
+            return self.operators.get(kind, record.in_integers)(self, *inputs, **arguments)
+        bounds, run = arguments.pop("activation", None), record.float_layer or record.in_float
+        assert run is not None
+        if record.keeps_params:
+            return clamp(run(*inputs, **arguments), bounds)
+        # The barriers make XLA compile it alike in every program.
+        result = run(*lax.optimization_barrier(inputs), **arguments)
+        return lax.optimization_barrier(clamp(result, bounds))
 
 
 TARGETS: dict[str, Target] = {}

@@ -1,32 +1,34 @@
-"""This module holds the patterns of release 0.1.0, which say what the keys of its scales mean.
+"""This module holds the patterns of earlier releases, which say what the keys of their scales mean.
 
-They are the current patterns, limited to those that the release had and to the cases that it knew.
+They are the current patterns, limited to those that a release had and to the cases that it knew.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxquant._convert.match.builder import Nodes, Pattern, Patterns
 from jaxquant._convert.match.patterns import (
+    PATTERNS,
     activations,
     affine,
     arithmetic,
     dropout,
     has_reals,
     movement,
+    normalization,
     padding,
     pools,
     products,
     reductions,
+    single_elements,
 )
-from jaxquant._convert.match.patterns.normalization import normalization
 from jaxquant._convert.match.patterns.softmax import proposals, softmax
 from jaxquant._tracing.primitives import paired_axes
 from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import Equation
-from jaxquant._tracing.regions import Region
 
 
 def _is_known(eqn: Equation) -> bool:
@@ -41,8 +43,13 @@ def _is_known(eqn: Equation) -> bool:
     return eqn.name not in ("unstack", "reduce_min")
 
 
-def _softmax(nodes: Nodes, regions: Sequence[Region], by_samples: bool) -> bool:
-    for region in regions:
+def _layer_name(path: str) -> str:
+    """Names a layer as both releases did, which took every generic word off the end of the path."""
+    return re.sub(r"([/.](kernel|weights?|w|value))+$", "", path.removeprefix("params/"))
+
+
+def _softmax(nodes: Nodes, eqn: Equation, by_samples: bool) -> bool:
+    for region in normalization.regions_with(eqn):
         if softmax(nodes, region):
             return True
         keeps_axes = paired_axes(region.source, region.result) is not None
@@ -56,13 +63,13 @@ def _softmax(nodes: Nodes, regions: Sequence[Region], by_samples: bool) -> bool:
 
 
 def _patterns(by_samples: bool) -> Patterns:
-    as_layer = functools.partial(_softmax, by_samples=by_samples)
-    normalizing = functools.partial(normalization, as_layer=as_layer)
+    as_softmax = functools.partial(_softmax, by_samples=by_samples)
+    normalizing: list[Pattern] = [as_softmax, normalization.other_normalization]
     layers = products.conv, products.product, pools.pool
     every = (
         *layers,
         dropout.dropout,
-        normalizing,
+        *normalizing,
         *(movement.view, activations.activation, affine.affine, arithmetic.arithmetic),
         *(reductions.reduction, movement.concatenate, padding.pad),
         *(movement.slices, movement.stop_gradient),
@@ -72,14 +79,22 @@ def _patterns(by_samples: bool) -> Patterns:
         if not (all(var.size for var in eqn.varying + eqn.outputs) and has_reals(eqn)):
             return ()
         if not _is_known(eqn):  # It may still be the first equation of a normalization.
-            return [normalizing] if all(map(nodes.is_placed, eqn.varying)) else ()
+            return normalizing if all(map(nodes.is_placed, eqn.varying)) else ()
         return every if all(map(nodes.is_placed, eqn.varying)) else layers
 
     tolerance = np.inf if by_samples else activations.TOLERANCE
-    return Patterns(Nodes.place_input, lambda *_: None, candidates, tolerance)
+    return Patterns(Nodes.place_input, lambda *_: None, candidates, _layer_name, tolerance)
 
 
 # Release 0.1.0 recognized a softmax or an activation by a few samples, and so mistook some.
 FIRST_RELEASE = _patterns(by_samples=True)
 # Release 0.2.0 used these patterns without the mistakes, for scales with the key "first_kinds".
 FIRST_KINDS = _patterns(by_samples=False)
+
+
+def _of_second_release(nodes: Nodes, eqn: Equation, is_in_loop: bool) -> Sequence[Pattern]:
+    later = normalization.group_normalization, single_elements.softmax, single_elements.reduction
+    return [x for x in PATTERNS.candidates(nodes, eqn, is_in_loop) if x not in later]
+
+
+SECOND_RELEASE = PATTERNS._replace(candidates=_of_second_release, layer_name=_layer_name)

@@ -12,7 +12,7 @@ from jaxquant._convert.match.patterns import PATTERNS
 from jaxquant._convert.match.patterns.activations import TOLERANCE
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import Choice, Choices, Scales, is_in_float, needs_result, read_scales
-from jaxquant._legacy.patterns import FIRST_KINDS, FIRST_RELEASE
+from jaxquant._legacy.patterns import FIRST_KINDS, FIRST_RELEASE, SECOND_RELEASE
 from jaxquant._recipe.options import Options, options_of
 from jaxquant._tracing.examples import Example
 from jaxquant.ops._elementwise.activations import spanning
@@ -34,16 +34,18 @@ def matched_to_scales(example: Example, x: Any, scales: Scales, strict: bool) ->
     stated = dict.fromkeys(markers - {"first_kinds"}, True)
     options = dataclasses.replace(options_of(scales), **stated)  # type: ignore[arg-type]
     scales = {key: params for key, params in scales.items() if key not in markers}
-    is_current = "first_kinds" not in markers
-    graph = match(example, x, options, PATTERNS if is_current else FIRST_KINDS)
-    if strict:
-        refuse_floats(unmatched(graph))
-    choices, problems = read_scales(graph, scales)
-    if not problems:
-        return Matched(graph, choices, options if is_current else None)
-    if (found := _of_first_release(match(example, x, Options(), FIRST_RELEASE), scales)) is None:
+    found, first_problems = None, list[str]()
+    for patterns in [FIRST_KINDS] if "first_kinds" in markers else [PATTERNS, SECOND_RELEASE]:
+        graph = match(example, x, options, patterns)
+        choices, problems = read_scales(graph, scales)
+        first_problems = first_problems or problems
+        if not problems:
+            found = Matched(graph, choices, options if patterns is PATTERNS else None)
+            break
+    found = found or _of_first_release(match(example, x, Options(), FIRST_RELEASE), scales)
+    if found is None:
         raise ValueError(
-            f"scales must be made for this function, but they {'; and '.join(problems)}"
+            f"scales must be made for this function, but they {'; and '.join(first_problems)}"
         )
     if strict:
         refuse_floats(unmatched(found.graph))
@@ -78,7 +80,7 @@ def _of_first_release(graph: NodeGraph, scales: Scales) -> Matched | None:
 
 def possible_graphs(example: Example, x: Any) -> Iterator[NodeGraph]:
     """Yields the graphs of which a Model can be made that does not record its options."""
-    for patterns in (PATTERNS, FIRST_KINDS):
+    for patterns in (SECOND_RELEASE, FIRST_KINDS):
         for masks, exact in itertools.product([False, True], repeat=2):
             yield match(example, x, Options(exact_activations=exact, mask_inputs=masks), patterns)
     yield match(example, x, Options(), FIRST_RELEASE)

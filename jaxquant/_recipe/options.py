@@ -18,12 +18,14 @@ class Options(Stored):
             Otherwise 1e-6 will do, which no code tells apart unless the values are tiny.
         mask_inputs: An input that is added before a softmax is a mask.
         float_scans: These scans stay whole and run in float. They are numbered in their order.
+        target: The runtime that they were chosen for, unless that is the default one.
     """
 
     float_outputs: bool = False
     exact_activations: bool = False
     mask_inputs: bool = False
     float_scans: tuple[int, ...] = ()
+    target: str | None = None
 
     def stated(self) -> dict[str, Any]:
         """Returns those that are not the default."""
@@ -41,11 +43,12 @@ class CalibratedParams(QParams):
     options: Options
 
     def _type_name(self) -> str | None:
-        words = [super()._type_name(), *self.options.stated(), *map(str, self.options.float_scans)]
+        values = [*map(str, self.options.float_scans), self.options.target]
+        words = [super()._type_name(), *self.options.stated(), *values]
         return "_".join(filter(None, words))
 
     def __repr__(self) -> str:
-        stated = "".join(f", {name}={value}" for name, value in self.options.stated().items())
+        stated = "".join(f", {name}={value!r}" for name, value in self.options.stated().items())
         return f"{super().__repr__().removesuffix(')')}{stated})"
 
 

@@ -7,19 +7,23 @@ from typing import Any
 import numpy as np
 
 from jaxquant._calibration.choose import METHODS, as_method
-from jaxquant._types.arguments import as_choice, as_flag, as_int
-from jaxquant._types.qtype import QSYMM16, QType, as_qtype
+from jaxquant._types.arguments import as_choice, as_flag, as_int, as_real
+from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16, QType, as_qtype
 from jaxquant._types.stored import Stored
 from jaxquant.ops.formats.block_panels import BLOCK_MULTIPLE
+
+DYNAMIC = "dynamic"
+_OF_WHOLE_FUNCTIONS = "overrides", "outputs", "min_snr"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe(Stored):
-    """Says how `calibrate` and `quantize_weights` quantize. The default is what LiteRT deploys.
+    """Says how `calibrate` and `quantize_weights` quantize.
 
     Args:
         activations: The type of each layer's result, or a width: 8 is QASYMM8_SIGNED, and 16 is
-            QSYMM16.
+            QSYMM16. With "dynamic", tensors are floats, and a product quantizes its input in each
+            call. With None, `calibrate` starts from 8 bits and searches for what reaches `min_snr`.
         weights: The type of the weights, or the width of a symmetric one: 8 is -127 to 127.
         per_channel: Whether each output channel's weights have their own scale.
         block_size: How many weights along the contracted axis share a scale: a multiple of 32.
@@ -30,15 +34,16 @@ class Recipe(Stored):
         smoothing: For a normalization or a 16-bit layer: the share, from 0 to 1, of the differences
             between its channels that is moved into the weights of the dense layers after it.
         outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
+        min_snr: The signal-to-noise ratio, in decibels, that each result should reach.
         overrides: Maps a layer's name, a weight's path, or a pattern with `*` to "float", or to a
-            dict of the arguments above other than `outputs`. Later entries win.
+            dict of the arguments above other than `outputs` and `min_snr`. Later entries win.
 
     Example:
         >>> Recipe(weights=4, overrides={"conv_0": {"weights": 8}, "head*": "float"}).weights
         QType(4, symmetric=True, narrow=True)
     """
 
-    activations: Any = 8
+    activations: Any = None
     weights: Any = 8
     per_channel: bool = True
     block_size: int | None = None
@@ -47,13 +52,14 @@ class Recipe(Stored):
     percentile: float = 99.99
     smoothing: float | None = None
     outputs: str = "codes"
+    min_snr: float = 20.0
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.overrides, Mapping):
             raise TypeError(f"overrides must be a dict, got {type(self.overrides).__name__}")
         vars(self).update(
-            activations=_as_type("activations", self.activations, is_symmetric=False),
+            activations=_as_activations(self.activations),
             weights=_as_type("weights", self.weights, is_symmetric=True),
             per_channel=as_flag("per_channel", self.per_channel),
             block_size=_as_block_size(self.block_size, self.per_channel),
@@ -62,10 +68,46 @@ class Recipe(Stored):
             percentile=as_method(self.method, self.percentile)[1],
             smoothing=_as_smoothing(self.smoothing),
             outputs=as_choice("outputs", self.outputs, ("codes", "float")),
+            min_snr=_as_decibels(self.min_snr),
             overrides={name: _as_override(name, value) for name, value in self.overrides.items()},
         )
         for value in self.overrides.values():
             dataclasses.replace(self, overrides={}, **(value if value != "float" else {}))
+
+    @property
+    def codes_type(self) -> QType:
+        """Returns the type of a result wherever it is quantized, which is int8 unless stated."""
+        return self.activations if isinstance(self.activations, QType) else QASYMM8_SIGNED
+
+    @property
+    def gives_floats(self) -> bool:
+        return self.outputs == "float" or self.activations == DYNAMIC
+
+    def as_code(self) -> str:
+        """Returns the call that makes this recipe, without the arguments that are the default."""
+        default = Recipe()._to_fields()
+        stated = (f"{k}={v!r}" for k, v in self._to_fields().items() if v != default[k])
+        return f"Recipe({', '.join(stated)})"
+
+
+def _as_activations(value: Any) -> QType | str | None:
+    if isinstance(value, str) and value.lower() == DYNAMIC:
+        return DYNAMIC
+    try:
+        return None if value is None else _as_type("activations", value, is_symmetric=False)
+    except (TypeError, ValueError) as error:
+        if isinstance(value, int | np.integer | QType):
+            raise
+        raise type(error)(
+            f"activations must be None, a width, a type of at most 8 bits, QSYMM16 or {DYNAMIC!r}, "
+            f"got {value!r}"
+        ) from None
+
+
+def _as_decibels(value: Any) -> float:
+    if not np.isfinite(decibels := as_real("min_snr", value)):
+        raise ValueError(f"min_snr must be a finite number of decibels, got {decibels}")
+    return decibels
 
 
 def _as_type(name: str, value: Any, is_symmetric: bool) -> QType:
@@ -99,7 +141,7 @@ def _as_block_size(value: Any, per_channel: Any) -> int | None:
 def _as_override(name: Any, value: Any) -> Any:
     if isinstance(name, str) and isinstance(value, str) and value.lower() == "float":
         return "float"
-    fields = [f.name for f in dataclasses.fields(Recipe) if f.name not in ("overrides", "outputs")]
+    fields = [f.name for f in dataclasses.fields(Recipe) if f.name not in _OF_WHOLE_FUNCTIONS]
     if isinstance(name, str) and isinstance(value, Mapping) and value.keys() <= set(fields):
         return dict(value)
     raise TypeError(

@@ -1,7 +1,7 @@
 """Checks on traced values that `checkify` reports, and that cost nothing without it.
 
 `checkify.debug_check` declares a side effect, which takes `jit` off its fast dispatch path and
-which `jax.export` cannot serialize. This twin of its primitive declares none, so it is dead code.
+which `jax.export` cannot serialize. This copy of its primitive declares none, so it is dead code.
 """
 
 import functools

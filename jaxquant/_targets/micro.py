@@ -1,6 +1,7 @@
 """The target for TensorFlow Lite Micro, whose reference kernels differ in places from LiteRT's."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxquant._graph.kind import on_any_target
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.kinds.lstm import lstm
 from jaxquant._graph.kinds.products import dense
+from jaxquant._graph.speeds import Precision, Speeds
 from jaxquant._graph.target import TARGETS, Target
 from jaxquant._primitives.arithmetic import centre, rescale, saturate, to_codes
 from jaxquant._primitives.multiplier import split_multiplier
@@ -23,7 +25,8 @@ from jaxquant.ops._shared.fixed_point import exp_of_negative, shift_right, two_o
 from jaxquant.ops._shared.formulas import as_table
 
 # The operators that it lacks for any data, and for data of each dtype.
-_MISSING = {"GELU", "REDUCE_ANY", "RELU_N1_TO_1", "RELU_0_TO_1"}
+_MISSING = {"GELU", "REDUCE_ANY", "RELU_N1_TO_1", "RELU_0_TO_1", "EMBEDDING_LOOKUP"}
+_MISSING |= {"ATAN2", "POW", "REDUCE_PROD", "SIGN", "TOPK_V2"}
 _REDUCTIONS = {"SUM", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN"}
 _GATHERS, _ARG_MAX_MIN = {"GATHER", "GATHER_ND"}, {"ARG_MAX", "ARG_MIN"}
 _MISSING_FOR = {
@@ -54,6 +57,16 @@ def _lacks_operator(name: str, dtype: str) -> bool:
     if dtype == "uint8":
         return name not in ("QUANTIZE", "DEQUANTIZE", "RESHAPE")
     return dtype == "int64" or name in _MISSING or name in _MISSING_FOR.get(dtype, ())
+
+
+def _has_16_bits(kind: str, options: Mapping[str, Any]) -> bool:
+    is_mirrored = options.get("mode", "constant") != "constant"
+    is_missing = kind in ("table", "gelu", "hard_swish", "gather", "max", "min")
+    return not (is_missing or is_mirrored or options.get("method") == "bilinear")
+
+
+# These are guesses for a microcontroller, in units of one product of bytes.
+_TIMES = {Precision.INT8: 1.0, Precision.INT16: 2.0, Precision.FLOAT: 10.0}
 
 
 def _define_gate(*operands: jax.Array, qtype: QType, is_tanh: bool) -> jax.Array:
@@ -105,4 +118,7 @@ TARGETS["micro"] = Target(
     computes_shapes=False,
     clamps_transposed_conv=False,
     requantizes_in_relu6=False,
+    has_dynamic_range=False,
+    tables_by_floats=False,
+    speeds=Speeds(_TIMES, _TIMES, {}, _has_16_bits),
 )

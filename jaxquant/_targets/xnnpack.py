@@ -239,6 +239,8 @@ def _options_of(
     kind: str, inputs: Sequence[Layer], is_from_file: bool = False, computes_shape: bool = False
 ) -> dict[str, Any]:
     """Returns the options that record which kernel the interpreter picks for a new layer."""
+    if not any(x.holds_codes for x in inputs):
+        return {}
     if kind == "matmul" and is_concrete(zero_point := inputs[1].arrays["to"].zero_point):
         return {"is_delegated": bool(np.round(np.asarray(zero_point)) == 0)}
     if kind == "conv_transpose" and computes_shape and inputs[0].dtype != "int16":
@@ -298,4 +300,5 @@ TARGETS["xnnpack"] = Target(
     limit_of=functools.partial(limit_of, limits_bytes=True),
     check_layer=_check_layer,
     resizes_transposed_conv=True,
+    chooses_dynamic_range=True,
 )

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax.extend import source_info_util
 
 from jaxquant._tracing.functions import Program
 from jaxquant._tracing.primitives import works_along_rows
@@ -32,10 +31,7 @@ def mixing_equation(two: Program, three: Program) -> str | None:
     """
     arguments = (program.weights + program.inputs for program in (two, three))
     eqn = _follow(two.eqns, three.eqns, _places(*arguments))
-    if eqn is None:
-        return None
-    lines = filter(None, map(source_info_util.summarize, eqn.origins))
-    return " at ".join([eqn.name, *lines][:2])
+    return eqn and " at ".join(filter(None, [eqn.name, eqn.line]))
 
 
 def _places(tensors: Sequence[Var], larger: Sequence[Var]) -> dict[Var, _Place]:

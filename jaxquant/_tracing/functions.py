@@ -1,5 +1,6 @@
 """Traces `fn(weights, x)`, whose weights may be any pytree."""
 
+import collections
 import itertools
 import sys
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import GetAttrKey
 
 from jaxquant._tracing.program import Equation, Var, flatten
 from jaxquant._types.arguments import as_floats, as_numbers
@@ -24,6 +26,7 @@ class Program(NamedTuple):
     eqns: list[Equation]
     results: list[Var]
     structure: Any  # of the function's result
+    boxed: frozenset[str]  # the paths of the weights that are the `value` of a box, as in Flax NNX
 
 
 def is_array(leaf: Any) -> bool:
@@ -44,7 +47,8 @@ def as_input(name: str, x: Any) -> Any:
     """Converts `x` to a pytree of JAX arrays. Nested lists of numbers become one float array."""
 
     def is_leaf(node: Any) -> bool:
-        return isinstance(node, list) and not any(map(is_array, jax.tree.leaves(node)))
+        leaves = jax.tree.leaves(node) if isinstance(node, list) else None
+        return leaves is not None and not any(hasattr(leaf, "dtype") for leaf in leaves)
 
     def as_array(leaf: Any) -> jax.Array:
         if not is_array(leaf):
@@ -114,7 +118,13 @@ def trace(call: Call, batch: int | None = None, resizes_extras: bool = False) ->
     eqns, results = flatten(jaxpr, arguments)
     weights, inputs = arguments[: len(arrays)], arguments[len(arrays) :]
     structure: Any = jax.tree.structure(result)
-    return Program(weights, weights[len(paths) :], inputs, eqns, results, structure)
+    return Program(weights, weights[len(paths) :], inputs, eqns, results, structure, _boxed(leaves))
+
+
+def _boxed(leaves: Sequence[tuple[Any, Any]]) -> frozenset[str]:
+    siblings = collections.Counter(path[:-1] for path, _ in leaves)
+    alone = (path for path, _ in leaves if path and siblings[path[:-1]] == 1)
+    return frozenset(path_name(path) for path in alone if path[-1] == GetAttrKey("value"))
 
 
 def trace_if_batched(call: Call, batch: int, resizes_extras: bool) -> Program | None:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from jaxquant._runtime.sharding import vary_alike
@@ -66,6 +67,11 @@ class Equation:
     @property
     def output(self) -> Var:
         return self.outputs[0]
+
+    @property
+    def line(self) -> str:
+        """Returns its place in the user's source, or an empty string if that is unknown."""
+        return next(filter(None, map(source_info_util.summarize, self.origins)), "")
 
     @property
     def varying(self) -> list[Var]:
@@ -139,6 +145,20 @@ def equations_to(
             found.add(var.source)
             pending += var.source.inputs
     return sorted(found, key=lambda eqn: eqn.index)
+
+
+def lines_of(eqns: Iterable[Equation]) -> dict[str, str]:
+    """Returns where each primitive first stands in the user's source, also in loops and branches."""
+    found: dict[str, str] = {}
+    for eqn in eqns:
+        if eqn.name not in found:
+            found[eqn.name] = eqn.line
+        for body in (x for x in jax.tree.leaves(eqn.params) if hasattr(x, "in_avals")):
+            inner = inline(body, [Var(aval.shape, aval.dtype) for aval in body.in_avals])[0]
+            found |= {
+                name: x or eqn.line for name, x in lines_of(inner).items() if name not in found
+            }
+    return found
 
 
 def bind(eqn: Equation, *operands: Any) -> Any:

@@ -3,11 +3,13 @@
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.names import unused_name
 from jaxquant._graph.target import TARGETS
+from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant.tflite._flatbuffer import Operator, Subgraph, Tensor
 from jaxquant.tflite._schema import OPERATORS
@@ -76,6 +78,31 @@ class Builder:
         del self.tensors[index + (known == index) :]
         return known
 
+    def weights(self, w: QArray, order: tuple[int, ...]) -> int:
+        """Adds a constant of quantized weights, with their axes in that order."""
+        values, scale, zero_point = (np.transpose(np.asarray(x), order) for x in jax.tree.leaves(w))
+        if np.count_nonzero(np.array(scale.shape) > 1) <= 1 and scale.shape[-1] in (
+            1,
+            values.shape[-1],
+        ):
+            axis = int(np.argmax(np.broadcast_shapes(scale.shape, zero_point.shape)))
+            scale, zero_point = np.broadcast_arrays(scale, zero_point)
+            return self.constant(
+                values, w.params._replace(scale=scale, zero_point=zero_point, axis=axis)
+            )
+        # Only files give weights in blocks, which have 4 bits and float16 scales.
+        halves = np.pad(values.ravel(), (0, values.size % 2)).view(np.uint8) & 15
+        blocks = self.constant(scale.astype(np.float16)), values.shape[-1] // scale.shape[-1]
+        data = (halves[::2] | halves[1::2] << 4).tobytes()
+        return self.tensor(values.shape, "int4", data=data, blocks=blocks)
+
+    def dequantized(self, index: int) -> int:
+        """Returns a tensor with the floats of a constant, which runtimes compute only once."""
+        if (key := ("dequantized", index)) not in self._known:
+            output = self.tensor(self.tensors[index].shape, np.float32)
+            self._known[key] = self.operator("DEQUANTIZE", inputs=[index], output=output)
+        return self._known[key]
+
     def operator(
         self,
         name: str,
@@ -101,15 +128,19 @@ class Builder:
 
     def converted(self, x: Layer, params: QParams) -> Layer:
         """Stands for `x` with other parameters, for as long as one layer is being written."""
-        twin = x._replace(
+        other = x._replace(
             arrays={"to": params}, dtype=params.qtype.dtype.name, kind="requantize", options=()
         )
-        if twin.dtype == x.dtype and twin.has_params_of(x):
+        if other.dtype == x.dtype and other.has_params_of(x):
             return x
-        key = self.index(x), twin.dtype, quantization_of(params.scale, params.zero_point)
+        key = self.index(x), other.dtype, quantization_of(params.scale, params.zero_point)
         if key not in self._known:
-            self._known[key] = self.operator("QUANTIZE", inputs=[key[0]], output=self.like(twin))
-        return self.standing_for(self._known[key], twin)
+            self._known[key] = self.operator("QUANTIZE", inputs=[key[0]], output=self.like(other))
+        return self.standing_for(self._known[key], other)
+
+    def alike(self, x: Layer, layer: Layer) -> Layer:
+        """Stands for `x` with the parameters of `layer`, if that holds codes."""
+        return self.converted(x, layer.arrays["to"]) if layer.holds_codes else x
 
     def standing_for(self, index: int, like: Layer) -> Layer:
         """A layer whose tensor is that one."""

@@ -20,6 +20,8 @@ class Tensor(NamedTuple):
     zero_point: np.ndarray
     axis: int  # along which its scales lie
     data: np.ndarray  # bytes; none unless it is a constant
+    blocks: Any = None  # if its scales are in blocks: the tensor that holds them, and their span
+    source: "Tensor | None" = None  # the constant that it is the floats of
 
 
 class Operator(NamedTuple):
@@ -86,6 +88,12 @@ def _signature(model: Any) -> Any:
 
 def _graph(graph: Any, buffers: list[np.ndarray], codes: list[str]) -> File:
     tensors = [_tensor(tensor, buffers) for tensor in _tables(graph, "Tensors")]
+    tensors = [
+        x._replace(blocks=(_item(tensors, x.blocks.scales, "tensor"), x.blocks.blockSize))
+        if x.blocks
+        else x
+        for x in tensors
+    ]
 
     def indices(table: Any, field: str, least: int = 0) -> tuple[int, ...]:
         found = tuple(_vector(table, field, _MAX_OPERANDS).tolist())
@@ -124,7 +132,7 @@ def _vector(table: Any, field: str, limit: int = 2**31) -> np.ndarray:
 
 
 def _item(items: Sequence[Any], index: int, kind: str) -> Any:
-    if index >= len(items):
+    if not 0 <= index < len(items):
         raise _Damage(f"it has {len(items)} {kind}s, but names {kind} {index}")
     return items[index]
 
@@ -147,6 +155,12 @@ def _operator_name(code: Any) -> str:
 
 def _tensor(tensor: Any, buffers: list[np.ndarray]) -> Tensor:
     kind = names_of("TensorType").get(tensor.Type(), f"type {tensor.Type()}").lower()
+    details = (found := tensor.Quantization()) and schema().QuantizationDetailsCreator(
+        found.DetailsType(), found.Details()
+    )
+    blocks = details if hasattr(details, "blockSize") else None
+    if blocks and blocks.zeroPoints >= 0:
+        kind = f"{kind} in blocks with zero points"
     return Tensor(
         _text(tensor.Name()),
         tuple(_vector(tensor, "Shape", _MAX_RANK).tolist()),
@@ -155,6 +169,7 @@ def _tensor(tensor: Any, buffers: list[np.ndarray]) -> Tensor:
         _vector(tensor.Quantization(), "ZeroPoint"),
         0 if tensor.Quantization() is None else tensor.Quantization().QuantizedDimension(),
         _item(buffers or [np.zeros(0, np.uint8)], tensor.Buffer(), "buffer"),
+        blocks,
     )
 
 

@@ -25,6 +25,11 @@ class Tensor:
     data: bytes | None = None
     is_resizable: bool = False
     is_variable: bool = False
+    blocks: tuple[int, int] | None = None  # the index of the tensor of its scales, and their span
+
+    @property
+    def has_many_scales(self) -> bool:
+        return self.quantization is not None and len(self.quantization[0]) > 4
 
     @property
     def scale(self) -> float:
@@ -101,15 +106,24 @@ class _Packer:
         vectors = {"Scale": vector(scale, np.float32), "ZeroPoint": vector(zero_point, np.int64)}
         return self._object("QuantizationParameters", **vectors, QuantizedDimension=axis)
 
+    def _blocks(self, scales: int, size: int) -> int:
+        details = self._object(
+            "BlockwiseQuantization", Scales=scales, ZeroPoints=-1, BlockSize=size
+        )
+        kind = schema().QuantizationDetails.BlockwiseQuantization
+        return self._object("QuantizationParameters", DetailsType=kind, Details=details)
+
     def _tensor(self, tensor: Tensor) -> int:
         parameters, data = tensor.quantization, tensor.data
+        quantization = parameters and self._once(
+            parameters, lambda: self._quantization(*parameters)
+        )
         return self._object(
             "Tensor",
             Shape=self._sizes(tensor.shape),
             Buffer=self._once(data, lambda: self._buffer(data)) if data else None,
             Name=self.builder.CreateSharedString(tensor.name.encode(errors="replace")),
-            Quantization=parameters
-            and self._once(parameters, lambda: self._quantization(*parameters)),
+            Quantization=self._blocks(*tensor.blocks) if tensor.blocks else quantization,
             ShapeSignature=self._sizes((-1, *tensor.shape[1:])) if tensor.is_resizable else None,
             Type=getattr(schema().TensorType, tensor.dtype.upper()),
             IsVariable=tensor.is_variable,

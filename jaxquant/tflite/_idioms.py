@@ -1,6 +1,7 @@
 """The layers that a file holds as several operators. `save` writes these, and `load` fuses them."""
 
 import collections
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxquant.ops._rows.by_floats import MASKED
 from jaxquant.tflite._file import File, Operator
-from jaxquant.tflite._tensors import CODES, values_of
+from jaxquant.tflite._tensors import BYTES, CODES, values_of
 
 
 class Line(NamedTuple):
@@ -31,16 +32,40 @@ _SCALED = """
     standard = DIV centred divisor
     scaled = MUL standard gain
     shifted = ADD scaled offset
-    y = QUANTIZE shifted
 """
+_CENTRED = "mean = MEAN reals axis \n centred = SUB reals mean" + _SCALED
 _LOGITS = """
     reals = DEQUANTIZE x
     logits = MUL reals beta"""
+_SOFTPLUS = """size = ABS a
+    lower = NEG size
+    small = EXP lower
+    above = ADD small 1
+    rest = LOG above
+    positive = RELU a"""
+# Tables that a few float operators can compute. Each formula gives `f` from `a`.
+FORMULAS = {
+    "silu table": "gate = LOGISTIC a \n f = MUL a gate",
+    "quick gelu table": "steep = MUL a 1.702 \n gate = LOGISTIC steep \n f = MUL a gate",
+    "elu table": "f = ELU a",
+    "softplus table": f"{_SOFTPLUS} \n f = ADD positive rest",
+    "mish table": f"{_SOFTPLUS} \n soft = ADD positive rest \n gate = TANH soft \n f = MUL a gate",
+    "hard sigmoid table": "shifted = ADD a 3 \n clamped = RELU6 shifted \n f = DIV clamped 6",
+    "squared relu table": "positive = RELU a \n f = MUL positive positive",
+    "softsign table": "size = ABS a \n above = ADD size 1 \n f = DIV a above",
+    "square table": "f = MUL a a",
+    "abs table": "f = ABS a",
+    "exp table": "f = EXP a",
+}
 IDIOMS = {
-    "layer_norm": _parsed(
-        "reals = DEQUANTIZE x \n mean = MEAN reals axis \n centred = SUB reals mean" + _SCALED
+    "layer_norm": _parsed(f"reals = DEQUANTIZE x \n {_CENTRED} y = QUANTIZE shifted"),
+    "rms_norm": _parsed(f"centred = DEQUANTIZE x {_SCALED} y = QUANTIZE shifted"),
+    "group_norm": _parsed(
+        f"""whole = DEQUANTIZE x
+        reals = RESHAPE whole grouped_shape
+        {_CENTRED} merged = RESHAPE shifted shape
+        y = QUANTIZE merged"""
     ),
-    "rms_norm": _parsed("centred = DEQUANTIZE x" + _SCALED),
     "softmax": _parsed(
         _LOGITS
         + """
@@ -53,6 +78,10 @@ IDIOMS = {
         _LOGITS + "\n logarithms = LOG_SOFTMAX logits \n y = QUANTIZE logarithms"
     ),
     "table": _parsed("codes = CAST x \n places = ADD codes first \n y = GATHER table places"),
+    **{
+        name: _parsed(f"a = DEQUANTIZE x \n {text} \n nudged = ADD f nudge \n y = QUANTIZE nudged")
+        for name, text in FORMULAS.items()
+    },
 }
 # The table of each operator's options, and those that are not zero.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -60,6 +89,10 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "MEAN": ("Reducer", {"keepDims": True}),
     "SOFTMAX": ("Softmax", {"beta": 1.0}),
 }
+
+
+def is_number(operand: str) -> bool:
+    return operand[0].isdigit()
 
 
 def operands_of(kind: str) -> list[str]:
@@ -76,7 +109,7 @@ def fused(file: File) -> list[Operator]:
         joined.append(operator)
         for kind, lines in IDIOMS.items():
             tensors = _tensors(lines, joined[-len(lines) :], uses)
-            if tensors and _has_its_constants(file, tensors):
+            if tensors and _has_its_constants(file, kind, tensors):
                 inputs = tuple(tensors[name] for name in operands_of(kind))
                 joined[-len(lines) :] = [operator._replace(name=kind, inputs=inputs, options={})]
     return joined
@@ -109,35 +142,39 @@ def _tensors(
     )
 
 
-def _has_its_constants(file: File, indices: dict[str, int]) -> bool:
+def _has_its_constants(file: File, kind: str, indices: dict[str, int]) -> bool:
     tensors = {name: file.tensors[index] for name, index in indices.items()}
     x = tensors["x"]
-    if x.type not in CODES:
+    if x.type not in (BYTES if kind in FORMULAS else CODES):
         return False
 
-    def holds(name: str, dtype: str, number: float) -> bool:
+    def holds(name: str, dtype: str, *numbers: float) -> bool:
         if (tensor := tensors.get(name)) is None:
             return True
         return (
             tensor.type == dtype
             and tensor.data.size > 0
-            and values_of(tensor, dtype).ravel().tolist() == [number]
+            and values_of(tensor, dtype).ravel().tolist() == np.array(numbers, dtype).tolist()
         )
 
-    sizes = {
-        "table": 256 ** np.dtype(x.type).itemsize,
-        "beta": 1,
-        "inner_epsilon": 1,
-        "outer_epsilon": 1,
-    }
-    sizes |= dict.fromkeys(("gain", "offset"), (*x.shape, 1)[len(x.shape) - 1])
+    shapes: dict[str, Any] = dict.fromkeys(
+        ("beta", "inner_epsilon", "outer_epsilon", "nudge"), (1,)
+    )
+    shapes["table"] = (256 ** np.dtype(x.type).itemsize,)
+    channels, is_grouped = x.shape[-1:] or (1,), kind == "group_norm"
+    if is_grouped:
+        channels = tensors["gain"].shape
+        if len(channels) != 2 or not x.shape or math.prod(channels) != x.shape[-1]:
+            return False
+    shapes |= dict.fromkeys(("gain", "offset"), channels)
     return (
-        holds("axis", "int32", -1)
+        holds("axis", "int32", *((1, 3) if is_grouped else (-1,)))
+        and holds("grouped_shape", "int32", -1, math.prod(x.shape[1:-1]), *channels)
+        and holds("shape", "int32", -1, *x.shape[1:])
         and holds("first", "int32", -np.iinfo(x.type).min)
         and holds("fill", "float32", MASKED)
+        and all(holds(name, "float32", float(name)) for name in tensors if is_number(name))
         and all(
-            t.shape == (sizes[name],) and t.data.size
-            for name, t in tensors.items()
-            if name in sizes
+            t.shape == shapes[name] and t.data.size for name, t in tensors.items() if name in shapes
         )
     )

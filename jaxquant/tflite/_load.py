@@ -12,21 +12,21 @@ from jaxquant._graph.target import DEFAULT_TARGET, as_target
 from jaxquant.tflite._file import File, parse
 from jaxquant.tflite._idioms import fused
 from jaxquant.tflite._operator import OperatorReader, check_shape
-from jaxquant.tflite._readers import SUPPORTED, TAKE_FLOATS, reader_of
+from jaxquant.tflite._readers import SUPPORTED, reader_of
 from jaxquant.tflite._readers.variables import name_successors
 from jaxquant.tflite._schema import MAX_BYTES, schema
 from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_of, require_type
 
 
 def load(path: str | os.PathLike[str] | bytes, *, target: str = DEFAULT_TARGET) -> Model:
-    """Reads an integer model with int8, uint8 or int16 activations.
+    """Reads a model whose activations are int8, uint8, int16 or float32, in any mixture.
 
     Args:
         path: The file, or its bytes.
         target: The runtime whose integers it computes, as for `jaxquant.convert`.
 
     Raises:
-        ValueError: If it is damaged, is not full-integer, or has operators that are not supported.
+        ValueError: If it is damaged, or has operators that are not supported.
     """
     schema()
     target = as_target(target).name
@@ -36,7 +36,8 @@ def load(path: str | os.PathLike[str] | bytes, *, target: str = DEFAULT_TARGET) 
     try:
         data = _read(Path(path)) if isinstance(path, str | os.PathLike) else bytes(path)
         file = parse(data)
-        return _to_model(file._replace(operators=fused(file)), len(data), target)
+        file = _with_float_constants(file._replace(operators=fused(file)))
+        return _to_model(file, len(data), target)
     except ValueError as error:
         source = repr(os.fspath(path)) if is_path else "these bytes"
         raise ValueError(f"cannot load {source}: {error}") from None
@@ -49,18 +50,31 @@ def _read(path: Path) -> bytes:
         return stream.read(size)
 
 
+def _with_float_constants(file: File) -> File:
+    """Drops each DEQUANTIZE of a constant, whose result then stands as a constant itself."""
+    tensors, operators = list(file.tensors), []
+    for operator in file.operators:
+        name, inputs, outputs, *_ = operator
+        if name == "DEQUANTIZE" and len(inputs) == len(outputs) == 1:
+            source, result = tensors[inputs[0]], tensors[outputs[0]]
+            if source.data.size and source.source is None and result.type == "float32":
+                tensors[outputs[0]] = result._replace(
+                    shape=source.shape, data=source.data, source=source
+                )
+                continue
+        operators.append(operator)
+    return file._replace(tensors=tensors, operators=operators)
+
+
 def _check_support(file: File, size: int) -> None:
-    unsupported, in_float, types, referenced = set(), set(), set(), 0
+    unsupported, types, referenced = set(), set(), 0
     for operator in file.operators:
         tensors = [file.tensors[i] for i in operator.inputs + operator.outputs if i >= 0]
         referenced += sum(tensor.data.size for tensor in tensors)
-        types |= {tensor.type for tensor in tensors} - {*CODES, *PLAIN, "int64", "resource"}
+        types |= {tensor.type for tensor in tensors} - {*CODES, *PLAIN, "int4", "int64", "resource"}
         if operator.name not in SUPPORTED:
             unsupported.add(operator.name)
-        elif operator.name not in TAKE_FLOATS and any("float" in tensor.type for tensor in tensors):
-            in_float.add(operator.name)
     problems = {
-        "it is a float or hybrid model, not a full-integer one: it has floats in": in_float,
         "it has unsupported types:": types,
         "it has unsupported operators:": unsupported,
     }

@@ -22,7 +22,7 @@ _TANH = 4
 
 def read_lstm(op: OperatorReader) -> None:
     params_of(op.output, "int8")
-    x, first = op.codes(0), int(not op.has(_INPUT[0]))
+    x, first = op.reals(0), int(not op.has(_INPUT[0]))
     intermediates = [op.file.tensors[index] for index in op.operator.intermediates]
     if (
         len(intermediates) != 5

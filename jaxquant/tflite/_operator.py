@@ -100,8 +100,10 @@ class OperatorReader:
             params_of(self.output if x.holds_codes else self.tensor(place))
         return x
 
-    def codes(self, place: int) -> Layer:
-        params_of(self.output)
+    def reals(self, place: int) -> Layer:
+        """Returns an input that holds floats if the output does, and otherwise codes like it."""
+        if self.output.type != "float32":
+            params_of(self.output)
         return self.alike(place)
 
     def is_known(self, *places: int) -> bool:
@@ -135,7 +137,7 @@ class OperatorReader:
         return self.choice("fusedActivationFunction", FUSED_ACTIVATIONS, 0)
 
     def images(self, place: int = 0) -> Layer:
-        if len((x := self.codes(place)).shape) != 4:
+        if len((x := self.reals(place)).shape) != 4:
             raise ValueError(f"its input must be NHWC, got shape {x.shape}")
         return x
 

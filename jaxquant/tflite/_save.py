@@ -13,9 +13,11 @@ from jaxquant._graph.loops import HEADS, Loop, with_loops
 from jaxquant._graph.model import Model
 from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
 from jaxquant._graph.signature import DEFAULT_SIGNATURE, input_key
+from jaxquant._graph.target import TARGETS
 from jaxquant._types.arguments import is_concrete, require_instance
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._flatbuffer import pack
+from jaxquant.tflite._float_layers import with_simple_floats
 from jaxquant.tflite._support import check_layer
 from jaxquant.tflite._writers import WRITERS, state
 from jaxquant.tflite._writers.movement import write_split
@@ -31,12 +33,13 @@ _CHANGING_TYPE = (
     "requantize",
     "layer_norm",
     "rms_norm",
+    "group_norm",
     "log_softmax",
 )
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Writes a file on which the model's target gives its very integers.
+    """Writes a file on which the model's target gives its very integers, and floats near its own.
 
     The file appears whole or not at all, and an existing one keeps its permissions.
 
@@ -57,9 +60,11 @@ def _serialize(model: Model) -> bytes:
     successors = [dict(layer.options)["next"] for layer in states]
     needed = [*model.outputs, *successors, *(layer.name for layer in states)]
     layers = _with_constants_folded(without_unused(model.layers, needed, lambda layer: layer.name))
+    simple = with_simple_floats(list(layers.values()), TARGETS[model.target])
+    layers = _with_constants_folded(simple)
     has_state = bool(states) or any(layer.kind == "lstm" for layer in model.layers)
     takes_any_batch = is_resizable(model.layers) and not has_state
-    file = Builder(model.target, layers, varying_layers(model.layers) if takes_any_batch else ())
+    file = Builder(model.target, layers, varying_layers(simple) if takes_any_batch else ())
     write, handles = functools.partial(_write, file, layers), state.read_variables(file, states)
     for item in with_loops(layers.values()):
         if isinstance(item, Loop):

@@ -63,9 +63,14 @@ PLAIN_OPERATORS = {
         for name in (
             *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "cast"),
             *("logical_and", "logical_or", "logical_not", "abs", "floor", "round", "sqrt", "log"),
+            *("ceil", "cos", "elu", "exp", "sign", "sin", "square"),
         )
     },
     "floor_divide": ("FLOOR_DIV", None),
+    "mod": ("FLOOR_MOD", None),
+    "power": ("POW", None),
+    "arctan2": ("ATAN2", None),
+    "prod": ("REDUCE_PROD", "Reducer"),
     "negative": ("NEG", None),
     "where": ("SELECT_V2", None),
     "any": ("REDUCE_ANY", "Reducer"),

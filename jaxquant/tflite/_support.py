@@ -14,8 +14,12 @@ _MAX_RANKS |= {"MAXIMUM": 5, "MINIMUM": 5, "DIV": 5, "PRELU": 4, "FLOOR_DIV": 4}
 _MAX_RANKS |= dict.fromkeys(
     ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"), 4
 )
-_MAX_RANKS |= {"LOGICAL_AND": 4, "LOGICAL_OR": 4}
-_PLACE_OF_DATA = {"TRANSPOSE_CONV": 2, "SELECT_V2": 1}  # Of other operators, it is the first input.
+_MAX_RANKS |= {"POW": 4, "LOGICAL_AND": 4, "LOGICAL_OR": 4}
+_PLACE_OF_DATA = {
+    "TRANSPOSE_CONV": 2,
+    "SELECT_V2": 1,
+    "EMBEDDING_LOOKUP": 1,
+}  # Of other operators, it is the first input.
 _REMEDIES = {"int16": "give it 8 bits by an override", "uint8": "use int8"}
 
 
@@ -36,13 +40,6 @@ def check_operator(target: Target, name: str, tensors: Sequence[Tensor]) -> None
 
 
 def check_layer(target: Target, layer: Layer, inputs: Sequence[Layer]) -> None:
-    options = dict(layer.options)
-    if layer.kind == "float":
-        raise ValueError("it runs in float; docs/layers.md lists the steps that have a layer")
-    if "to" in options:
-        raise ValueError(
-            'it gives floats, where the format\'s operator gives codes; use Recipe(outputs="codes")'
-        )
     if (params := layer.params) is None or not layer.holds_codes:
         return
     check_params("its parameters", params)

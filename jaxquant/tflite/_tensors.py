@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import MIN_SCALE, QParams
-from jaxquant._types.qtype import QSYMM8, QSYMM16
+from jaxquant._types.qtype import QSYMM8, QSYMM16, QType
 from jaxquant.tflite._file import Tensor
 
 BYTES = ("int8", "uint8")
@@ -20,13 +20,19 @@ def require_type(tensor: Tensor, *types: str) -> None:
 
 def values_of(tensor: Tensor, *types: str) -> np.ndarray:
     require_type(tensor, *types)
-    size = math.prod(tensor.shape) * np.dtype(tensor.type).itemsize
+    if tensor.source is not None:
+        return _reals_of(tensor.source)
+    count = math.prod(tensor.shape)
+    size = (count + 1) // 2 if tensor.type == "int4" else count * np.dtype(tensor.type).itemsize
     if min(tensor.shape, default=0) < 0 or not size <= tensor.data.size < size + 16:
         raise ValueError(
             f"tensor {tensor.name!r} must be a constant with the bytes of shape {tensor.shape}, "
             f"got {tensor.data.size} bytes"
         )
     data = tensor.data[:size]
+    if tensor.type == "int4":  # The low half of a byte comes first.
+        halves = np.stack([data << 4, data], -1).view(np.int8) >> 4
+        return halves.ravel()[:count].reshape(tensor.shape)
     return (data != 0 if tensor.type == "bool" else data.view(tensor.type)).reshape(tensor.shape)
 
 
@@ -64,3 +70,31 @@ def weights_of(tensor: Tensor, order: tuple[int, ...], *types: str) -> QArray:
         qtype = QSYMM8 if tensor.type == "int8" else QSYMM16
         return QArray(values, QParams(scale, 0, qtype, axis=-1))
     return QArray(values, params_of(tensor, tensor.type))
+
+
+def quantized_constant(tensor: Tensor) -> QArray:
+    """Returns a constant's codes, with parameters per tensor, along any axis, or in blocks."""
+    values = values_of(tensor, *CODES, "int4")
+    scale, zero_point, axis, size = tensor.scale, tensor.zero_point, tensor.axis, None
+    if tensor.blocks:
+        require_type(tensor, "int4")
+        scale, size, axis = values_of(tensor.blocks[0], "float16"), tensor.blocks[1], -1
+        scale = scale.astype(np.float32).reshape(*values.shape[:-1], -1)
+    if not scale.size or not values.size:
+        raise ValueError(f"tensor {tensor.name!r} must have elements and a scale")
+    # Converters give a channel of zeros the scale 0.
+    scale = np.where(scale >= 0, np.maximum(scale, MIN_SCALE), scale)
+    is_symmetric = not zero_point.any() and tensor.type != "uint8"
+    bits = 4 if tensor.type == "int4" else 8 * values.itemsize
+    qtype = QType(bits, tensor.type != "uint8", is_symmetric)
+    granularity = {
+        "axis": axis if max(scale.size, zero_point.size) > 1 or size else None,
+        "block_size": size,
+    }
+    return QArray(values, QParams(scale, 0 if is_symmetric else zero_point, qtype, **granularity))
+
+
+def _reals_of(tensor: Tensor) -> np.ndarray:
+    if tensor.type == "float16":
+        return values_of(tensor, "float16").astype(np.float32)
+    return np.asarray(quantized_constant(tensor).dequantize())

@@ -27,6 +27,8 @@ _WITH_BOOLEANS = {
     "PAD": 5,
     "PADV2": 5,
 }
+# For a product of floats with quantized weights.
+_DYNAMIC_RANGE = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "DEPTHWISE_CONV_2D": 6, "TRANSPOSE_CONV": 5}
 # For more than four axes.
 _BY_RANK = {"PAD": 4, "PADV2": 4, "TRANSPOSE": 4, "STRIDED_SLICE": 4, "SUB": 3, "DIV": 2}
 _BY_RANK |= {"MAXIMUM": 3, "MINIMUM": 3}
@@ -41,7 +43,15 @@ def version_of(name: str, inputs: Sequence[Any], output: Any, options: Mapping[s
         least.append(_WITH_BOOLEANS.get(name, 1))
     if len(x.shape) > 4:
         least.append(_BY_RANK.get(name, 1))
+    if x.dtype == "float32" and any(each.dtype in ("int8", "int4") for each in inputs):
+        least.append(_DYNAMIC_RANGE.get(name, 1))
     match name:
+        case "DEQUANTIZE" if x.has_many_scales:
+            least.append(5)
+        case "EMBEDDING_LOOKUP":
+            least.append(3)
+        case "GATHER" if options.get("batchDims"):
+            least.append(5)
         case "CONV_2D" if x.shape[-1] != inputs[1].shape[-1]:
             least.append(6)
         case "DEPTHWISE_CONV_2D":

@@ -1,14 +1,16 @@
 """Chooses the parameters of each layer from the ranges that calibration saw."""
 
+import collections
 import dataclasses
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._calibration.choose import choose_params
+from jaxquant._convert.adjustments import factors_of_tensors, with_adjustments
 from jaxquant._convert.calibration.ranges import Range
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.nodes import Node
@@ -20,77 +22,203 @@ from jaxquant._convert.weight_scale import settle
 from jaxquant._graph.kind import Quantization
 from jaxquant._graph.limits import LEAST_SOFTMAX_STEP
 from jaxquant._graph.loops import carries_of
+from jaxquant._graph.speeds import Precision
 from jaxquant._graph.target import TARGETS
-from jaxquant._recipe.recipe import Recipe
+from jaxquant._recipe.overrides import by_name
+from jaxquant._recipe.recipe import DYNAMIC, Recipe
 from jaxquant._types.qparams import QParams
-from jaxquant._types.qtype import QASYMM8_SIGNED, QType
+from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16, QType
 from jaxquant.ops._elementwise.activations import spanning
 
+# The search gives a 16-bit tensor this much room for values that calibration did not see.
+_HEADROOM = 2
 
-@dataclasses.dataclass
-class Chooser:
-    graph: NodeGraph
-    arrays: Sequence[Any]
-    recipes: Mapping[str, Recipe]
+
+class Observations(NamedTuple):
+    """What the batches showed of a function. Nodes are known by their names."""
+
+    graph: NodeGraph  # Its nodes hold their constants.
     ranges: Mapping[str, Range]
-    channels: Mapping[str, np.ndarray]  # the extremes of each channel of each tensor to smooth
+    channels: Mapping[str, np.ndarray]  # the least and the greatest value of each channel
+    masked: Set[str]  # the nodes that meet the fill values of a mask, and so must run in float
+    fills: Set[str]  # the nodes whose tensors may hold such values
 
-    def choose(self, in_float: Container[str]) -> Choices:
-        """Returns the choice for each node. The nodes named in `in_float` are to run in float."""
-        is_wide = any(recipe.activations.bits > 8 for recipe in self.recipes.values())
+
+@dataclasses.dataclass(frozen=True)
+class Changes:
+    """What the search changes beyond the recipe, by the name of the node.
+
+    Attributes:
+        precisions: The finer forms. For a node that has only one, 16 bits are those of its result.
+        wide_results: The nodes in float whose results get 16 bits where they are quantized.
+        limits: The magnitudes at which 8-bit ranges are clipped.
+        adjustments: The factors of equalization and the corrections of biases.
+        smoothed: The normalizations that dense layers read through a smoothed copy.
+        float_outputs: Whether the results stay floats.
+    """
+
+    precisions: Mapping[str, Precision] = dataclasses.field(default_factory=dict)
+    wide_results: Set[str] = frozenset()
+    limits: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    adjustments: Mapping[str, Choice] = dataclasses.field(default_factory=dict)
+    smoothed: Set[str] = frozenset()
+    float_outputs: bool = False
+
+
+def overridable(graph: NodeGraph) -> list[str]:
+    return [x.name for x in graph.nodes if x.is_real and (x.holds_ids or not x.keeps_params)]
+
+
+def by_layer(recipe: Recipe, graph: NodeGraph) -> tuple[dict[str, Recipe], set[str]]:
+    """Returns each layer's own recipe, and the layers to leave in float."""
+    recipes, in_float = by_name(recipe, overridable(graph), "layer")
+    for own in (recipe, *recipes.values()):
+        if own.block_size is not None:
+            raise ValueError(
+                f"for calibrate, block_size must be None, got {own.block_size}: an integer model "
+                "has one scale per channel at most. jaxquant.quantize_weights takes blocks."
+            )
+    return recipes, in_float
+
+
+def may_be_dynamic(node: Node, recipe: Recipe) -> bool:
+    """Returns whether runtimes have a fast product that quantizes the node's input.
+
+    They have none for a depthwise layer, and treat a convolution with one scale in different ways.
+    """
+    is_depthwise = node.options.get("groups", 1) > 1 and node.weights_shape[-2] == 1
+    has_many_scales = recipe.per_channel and node.shape[-1] > 1
+    return (
+        node.is_product
+        and node.record.has_weights
+        and not is_depthwise
+        and (node.kind == "dense" or has_many_scales)
+    )
+
+
+class Chooser:
+    """Chooses the parameters that a recipe gives, with any changes that the search makes.
+
+    Attributes:
+        recipes: The recipe of each layer.
+        stated: The form of each layer that the recipe or a mask decides, and the search must keep.
+    """
+
+    def __init__(self, seen: Observations, recipe: Recipe) -> None:
+        self.seen, self.recipe = seen, recipe
+        self.recipes, in_float = by_layer(recipe, seen.graph)
+        self.stated = {
+            name: Precision.DYNAMIC if own.activations == DYNAMIC else Precision.INT8
+            for name, own in self.recipes.items()
+            if own.activations is not None
+        } | dict.fromkeys({*in_float, *seen.masked}, Precision.FLOAT_WEIGHTS)
+
+    def choose(self, changes: Changes) -> tuple[NodeGraph, Choices]:
+        """Returns the graph with the options that it then has, and the choice for each node."""
+        graph, self._changes = self.seen.graph, changes
+        has_floats = self.recipe.gives_floats or changes.float_outputs
+        self.graph = graph._replace(
+            options=dataclasses.replace(graph.options, float_outputs=has_floats)
+        )
+        self._precisions = collections.defaultdict(lambda: Precision.INT8, changes.precisions)
+        self._precisions.update(self.stated)
         self._choices = {
-            x.name: self._for_result(x, x.name in in_float, is_wide) for x in self.graph.nodes
+            x.name: dataclasses.replace(changes.adjustments.get(x.name, Choice()))
+            for x in graph.nodes
         }
-        self._choose_smoothing()
-        self._constants = with_smoothing(self.graph, self._choices)[0].constants(self.arrays)
+        self._choose_ranges()
+        is_wide = any(self._type_of(name).bits > 8 for name in self.recipes)
+        for node in graph.nodes:
+            self._choose_result(node, is_wide)
+        adjusted = with_adjustments(graph, self._choices)
+        self._choose_smoothing(adjusted)
+        self._constants = with_smoothing(adjusted, self._choices)[0].constants(())
         self._choose_weights()
         self._choose_narrow_ranges()
         self._choose_ranges_of_carries()
         self._keep_within_limits()
-        return self._choices
+        return self.graph, self._choices
 
-    def _for_result(self, node: Node, is_asked_in_float: bool, states_width: bool) -> Choice:
-        choice = Choice(in_float=is_in_float(node, is_asked_in_float))
+    def _is_widened(self, name: str) -> bool:
+        return self._precisions[name] == Precision.INT16 or name in self._changes.wide_results
+
+    def _type_of(self, name: str) -> QType:
+        return QSYMM16 if self._is_widened(name) else self.recipes[name].codes_type
+
+    def _choose_ranges(self) -> None:
+        """Derives the ranges of the tensors that the search equalizes or clips."""
+        self.ranges = dict(self.seen.ranges)
+        for name, factors in factors_of_tensors(self.graph, self._choices).items():
+            if name in self.ranges:
+                extremes = self.seen.channels[name] / factors
+                self.ranges[name] = self.ranges[name].with_bounds(extremes.min(), extremes.max())
+        for name, limit in self._changes.limits.items():
+            if self._precisions[name] == Precision.INT8 and not self._is_widened(name):
+                bounds = np.clip(self.ranges[name].bounds, -limit, limit)
+                self.ranges[name] = self.ranges[name].with_bounds(*bounds)
+
+    def _choose_result(self, node: Node, states_width: bool) -> None:
+        choice, precision = self._choices[node.name], self._precisions[node.name]
+        choice.in_float = is_in_float(node, precision >= Precision.DYNAMIC)
+        if precision == Precision.FLOAT_WEIGHTS:
+            choice.correction = None
+        if precision == Precision.DYNAMIC:
+            choice.is_dynamic = may_be_dynamic(node, self.recipes[node.name])
         if needs_result(node, choice.in_float):
-            qtype = self.recipes[node.name].activations
+            qtype, seen = self._type_of(node.name), self.ranges[node.name]
             if node.kind == "embedding" and not choice.in_float:
                 qtype = _at_most_bytes(qtype)
-            choice.result = self.ranges[node.name].choose_params(qtype, node.kind != "input")
+            elif self._is_widened(node.name):
+                seen = seen.with_bounds(*(_HEADROOM * bound for bound in seen.bounds))
+            choice.result = seen.choose_params(qtype, node.kind != "input")
         elif states_width and is_measured(node) and node.record.fixed_range:
-            choice.result = spanning(self.recipes[node.name].activations, *node.record.fixed_range)
-        return choice
+            choice.result = spanning(self._type_of(node.name), *node.record.fixed_range)
 
-    def _choose_smoothing(self) -> None:
-        smoothed = dense_readers(self.graph, self.recipes)
-        constants = self.graph.constants(self.arrays) if smoothed else {}
+    def _choose_smoothing(self, graph: NodeGraph) -> None:
+        recipes = self.recipes | {
+            name: dataclasses.replace(self.recipes[name], smoothing=0.5)
+            for name in self._changes.smoothed
+        }
+        smoothed = dense_readers(graph, recipes)
+        constants = graph.constants(()) if smoothed else {}
         for node, readers in smoothed.items():
             matrices = [
                 constants[x.name]["w"] for x in readers if not self._choices[x.name].in_float
             ]
-            recipe, extremes = self.recipes[node.origin.name], self.channels[node.name]
+            recipe, extremes = recipes[node.origin.name], self.seen.channels[node.name]
             if matrices and _is_adjustable(self._choices[node.origin.name]):
                 factors = factors_of(extremes, matrices, recipe.smoothing or 0)
-                params = choose_params(extremes / factors, _at_most_bytes(recipe.activations))
+                params = choose_params(extremes / factors, _at_most_bytes(recipe.codes_type))
                 choice = self._choices[node.name]
                 choice.factors, choice.smoothed = QParams(factors, axis=-1), Choice(params)
 
     def _choose_weights(self) -> None:
         for node in self.graph.nodes:
-            if node.record.has_weights and not (choice := self._choices[node.name]).in_float:
+            choice, is_table = self._choices[node.name], node.kind == "embedding"
+            if choice.in_float:  # Gains are too few to be worth rounding.
+                is_wanted = self._precisions[node.name] != Precision.FLOAT_WEIGHTS
+                is_quantized = is_wanted and (is_table or (node.is_product and node.weights_shape))
+            else:
+                is_quantized = node.record.has_weights
+            if is_quantized:
                 recipe = self.recipes[node.name]
                 choice.weights = choose_params(
-                    self._constants[node.name]["w"],
+                    self._constants[node.name][node.weights_key],
                     recipe.weights,
                     method=recipe.weight_method,
                     percentile=recipe.percentile,
-                    axis=-1 if recipe.per_channel else None,
+                    axis=(0 if is_table else -1) if recipe.per_channel else None,
                 )
 
     def _choose_narrow_ranges(self) -> None:
         """Chooses 8-bit parameters for each 16-bit tensor that some layer reads in 8 bits."""
         for node in typed_graph(self.graph, self._choices).nodes:
             is_cast = node.kind == "requantize" and not (node.has_scale or node.shares_params_with)
-            if is_cast and node.type.bits == 8 and (x := node.inputs[0]).name in self._choices:
+            if not is_cast or node.type.bits != 8:
+                continue
+            if (x := node.inputs[0]).kind == "quantize":
+                x = x.inputs[0]
+            if x.name in self._choices:
                 if x.origin.record.fixed_range and not x.origin.in_float:
                     params = spanning(QASYMM8_SIGNED, *x.origin.record.fixed_range)
                 else:
@@ -115,7 +243,7 @@ class Chooser:
                 _raise_scale(node.inputs[0].origin.choice, least)
         for node in nodes:
             inputs, result, weights, _ = params = quantization_of(node, found)
-            if weights is not None:
+            if weights is not None and not node.in_float:
                 w = self._constants[node.name]["w"]
                 weights = node.choice.weights = _fit_for_zeros(w, params)
             if _is_adjustable(node.choice) and node.gives_codes and not node.in_float:

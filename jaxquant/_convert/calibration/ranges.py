@@ -19,7 +19,13 @@ _RANGE_OF_ZEROS = 2.0**-4
 
 @jax.jit
 def _extremes(x: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(x).any(), np.nan, jnp.stack([x.min(), x.max()]))
+    rows = x.reshape(-1, *x.shape[-1:] or [1])
+    return jnp.where(jnp.isnan(x).any(), np.nan, jnp.stack([rows.min(0), rows.max(0)]))
+
+
+def channel_extremes(x: Any) -> np.ndarray:
+    """Returns the least and the greatest value of each channel, which are NaN if `x` has a NaN."""
+    return np.asarray(_extremes(x))
 
 
 class _Statistics(NamedTuple):
@@ -44,9 +50,9 @@ class Range:
         self._finite = self._ordinary = _Statistics(0, 0, histogram)
         self._recipe, self._least_fills = recipe, set[float]()
 
-    def update(self, x: Any) -> tuple[float, float]:
-        """Observes `x`, and returns its least and greatest value, which are NaN if it has a NaN."""
-        low, high = np.asarray(_extremes(x)).tolist()
+    def update(self, x: Any, extremes: np.ndarray) -> tuple[float, float]:
+        """Observes `x`, given its `channel_extremes`, and returns its least and greatest value."""
+        low, high = float(extremes.min()), float(extremes.max())
         if max(-low, high) >= LEAST_FILL and (floor := least_fill(np.asarray(x))):
             self._least_fills |= {floor, np.inf} if np.isinf(high - low) else {floor}
         if self._least_fills:
@@ -75,6 +81,12 @@ class Range:
     @property
     def bounds(self) -> tuple[float, float]:
         return self._statistics.low, self._statistics.high
+
+    def with_bounds(self, low: float, high: float) -> "Range":
+        """Returns a range that has seen just these two values."""
+        other = Range(self._recipe, is_constant=True)
+        other._finite = other._ordinary = _Statistics(min(low, 0), max(high, 0), None)
+        return other
 
     def choose_params(self, qtype: QType, widens_zeros: bool = True) -> QParams:
         recipe, (low, high, histogram) = self._recipe, self._statistics

@@ -64,12 +64,14 @@ class Patterns(NamedTuple):
         place_input: Records that an input's node holds its value in the given layout.
         survey: Notes what the patterns need to know of the equations before any is matched.
         candidates: Returns the patterns to try on an equation, given whether it is in a loop.
+        layer_name: Returns the name for a layer, from the path of its weights without any box.
         tolerance: By how much a function may differ from the activation that it is matched to.
     """
 
     place_input: Callable[["Nodes", Var, Node, Layout], None]
     survey: Callable[["Nodes", Sequence[Equation]], None]
     candidates: Callable[["Nodes", Equation, bool], Sequence[Pattern]]
+    layer_name: Callable[[str], str]
     tolerance: float
 
 
@@ -85,6 +87,7 @@ class Nodes:
         as_integers: The nodes whose floats the function uses as integers.
         in_float: The float nodes, whose equations are filled in after the last pattern.
         added_masks: The equations that add a constant attention mask, which a softmax will apply.
+        boxed: The paths of the weights that end in the attribute of a box around them.
         kept_whole: The scans that are to run in float, with the names of their layers.
         reasons: Why an equation is in float, if no pattern matched it or one left it there.
     """
@@ -101,6 +104,7 @@ class Nodes:
         self.taken: set[Equation] = set()
         self.added_masks: set[Equation] = set()
         self.kept_whole: dict[Equation, str] = {}
+        self.boxed: frozenset[str] = frozenset()
         self.reasons: dict[Equation, str] = {}
         self._places: dict[Var, Place] = {}
 

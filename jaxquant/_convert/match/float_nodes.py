@@ -18,7 +18,7 @@ from jaxquant._tracing.primitives import (
     unbroadcast,
 )
 from jaxquant._tracing.probing import known_number
-from jaxquant._tracing.program import Equation, Var, equations_to
+from jaxquant._tracing.program import Equation, Var, equations_to, lines_of
 from jaxquant._tracing.routine import operands_of
 
 # A smaller constant is copied into each node that reads it, which keeps the list of layers short.
@@ -55,6 +55,7 @@ def fill_float_nodes(nodes: Nodes) -> None:
             node.kind, node.inputs, node.options = "result", [first], {"index": index}
         for node in result_nodes:
             node.name, node.dropout = f"{_name(eqns, nodes)}_#", _final_dropout(last, eqns)
+        first.lines = lines_of(eqns)
         first.name = next(filter(None, map(nodes.kept_whole.get, eqns)), first.name)
         for var in _used_as_integers(eqns):
             operands = operands_of(equations_to([var], places.__contains__)) or [var]

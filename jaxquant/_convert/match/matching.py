@@ -33,6 +33,7 @@ def match(example: Example, x: Any, options: Options, patterns: Patterns = PATTE
         _add_noise(nodes, var)
     scans = enumerate(scans_of(program).items())
     nodes.kept_whole = {scan: name for index, (name, scan) in scans if index in options.float_scans}
+    nodes.boxed = program.boxed
     apply_patterns(nodes, program.eqns)
     outputs = [
         nodes.arrange(var, plain_layout(range(len(var.shape)))[keeps_axis:])

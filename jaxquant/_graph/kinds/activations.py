@@ -99,5 +99,6 @@ KINDS = [
         lambda target, x, *, table, to: look_up(x.values, table),
         lambda x, *, function, constants: function(constants, [x]),
         integer_arrays=_tabulate,
+        has_one_form=True,
     ),
 ]

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxquant import ops
@@ -13,6 +14,7 @@ from jaxquant._types.qparams import QParams
 from jaxquant.ops._elementwise.file_operators import define_divide, define_squared_difference
 from jaxquant.ops._shared.clamp import as_bounds
 from jaxquant.ops._shared.formulas import on_codes
+from jaxquant.ops._shared.operands import to_rank
 
 
 def _maximum_or_minimum(
@@ -31,11 +33,14 @@ def _divide(a: QArray, b: QArray, *, to: QParams, activation: Any) -> QArray:
     return ops.clip(quotient, *as_bounds(activation), rounding="double")
 
 
-def _binary(name: str, in_integers: Callable[..., QArray], in_float: Any = None) -> Kind:
+def _binary(name: str, in_integers: Callable[..., QArray], in_float: Any) -> Kind:
+    def at_one_rank(*xs: jax.Array) -> jax.Array:
+        return in_float(*(to_rank(x, max(x.ndim for x in xs)) for x in xs))
+
     return Kind(
         name=name,
         in_integers=in_integers,
-        in_float=in_float,
+        in_float=at_one_rank,
         input_widths=("same",),
         keeps_examples_apart=unless_broadcast,
     )
@@ -48,9 +53,15 @@ KINDS = [
     ),
     _binary("maximum", functools.partial(_maximum_or_minimum, "maximum"), jnp.maximum),
     _binary("minimum", functools.partial(_maximum_or_minimum, "minimum"), jnp.minimum),
-    _binary("prelu", on_any_target(ops.prelu, rounding="double")),
-    _binary("divide", on_any_target(_divide)),
     _binary(
-        "squared_difference", on_any_target(functools.partial(on_codes, define_squared_difference))
+        "prelu",
+        on_any_target(ops.prelu, rounding="double"),
+        lambda x, slope: jnp.where(x < 0, x * slope, x),
+    ),
+    _binary("divide", on_any_target(_divide), jnp.divide),
+    _binary(
+        "squared_difference",
+        on_any_target(functools.partial(on_codes, define_squared_difference)),
+        lambda a, b: jnp.square(a - b),
     ),
 ]

@@ -44,6 +44,7 @@ def _loop_kind(name: str, in_integers: Any, in_float: Any, result_params: Any) -
         in_integers=in_integers,
         in_float=in_float,
         result_params=result_params,
+        has_one_form=True,
         input_widths=("any",),
         keeps_examples_apart=always,
     )

@@ -18,15 +18,18 @@ _ELEMENTWISE: dict[str, Callable[..., jax.Array]] = {
             *("add", "subtract", "multiply", "divide", "floor_divide", "maximum", "minimum"),
             *("equal", "not_equal", "less", "less_equal", "greater", "greater_equal"),
             *("logical_and", "logical_or", "logical_not", "where", "negative", "abs"),
-            *("floor", "round", "sqrt", "log"),
+            *("floor", "round", "sqrt", "log", "ceil", "exp", "sin", "cos", "sign", "square"),
+            *("power", "arctan2", "mod"),
         )
     },
     "rsqrt": jax.lax.rsqrt,
+    "elu": jax.nn.elu,
+    "take": lambda x, places: jnp.take_along_axis(x, places, -1, mode="clip"),
 }
 _ALONG_AXES: dict[str, Callable[..., jax.Array]] = {
     "sum": lambda x, axis: x.sum(axis, x.dtype),
     "cumsum": lambda x, axis: x.cumsum(*axis, x.dtype),
-    **{name: getattr(jnp, name) for name in ("max", "min", "any", "all")},
+    **{name: getattr(jnp, name) for name in ("max", "min", "any", "all", "prod")},
 }
 # These float operators round as a device does, which XLA's own versions do not.
 _ROUNDED_AS_ON_DEVICE: dict[str, Callable[..., jax.Array]] = {
@@ -40,7 +43,11 @@ _ROUNDED_AS_ON_DEVICE: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def _apply(*xs: jax.Array, operation: str, axis: Any = None, dtype: Any = None) -> jax.Array:
+def _apply(
+    *xs: jax.Array, operation: str, axis: Any = None, dtype: Any = None, count: int = 0
+) -> jax.Array:
+    if operation == "top_k":  # It gives the places of the greatest elements of each row.
+        return jax.lax.top_k(xs[0], count)[1]
     if operation == "cast":
         return getattr(xs[0], "values", xs[0]).astype(dtype)  # A file may cast codes as they are.
     if axis is not None:
@@ -64,6 +71,7 @@ KINDS = [
         name="plain",
         in_integers=on_any_target(_as_on_a_device),
         in_float=_apply,
+        has_one_form=True,
         input_widths=("any",),
         keeps_examples_apart=_keeps_examples_apart,
     )

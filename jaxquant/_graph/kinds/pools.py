@@ -24,7 +24,8 @@ def _reduce_window(
     x: Any, start: float, combine: Any, *, window: Any, strides: Any, padding: Any
 ) -> Any:
     sizes, steps = (1, *window, 1), (1, *strides, 1)
-    return lax.reduce_window(x, start, combine, sizes, steps, ((0, 0), *padding, (0, 0)))
+    widths = padding if isinstance(padding, str) else ((0, 0), *padding, (0, 0))
+    return lax.reduce_window(x, start, combine, sizes, steps, widths)
 
 
 def _average(x: jax.Array, **window: Any) -> jax.Array:

@@ -1,23 +1,28 @@
 """Dense layers, convolutions, and the product of two activations."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxquant import ops
+from jaxquant._calibration.dynamic import quantize_dynamic
 from jaxquant._graph.kind import Kind, always, on_any_target, unless_broadcast
 from jaxquant._primitives.quantize import quantize
 from jaxquant._primitives.requantize import requantize
 from jaxquant._types.qarray import QArray
-from jaxquant._types.qparams import QParams
-from jaxquant._types.qtype import QSYMM16
+from jaxquant._types.qparams import QParams, Shape
+from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16, WEIGHT_TYPE
 from jaxquant.ops._products.finish import finish_apart
 from jaxquant.ops._products.wide_primitive import WideBias
 from jaxquant.ops._shared.operands import to_rank
+
+# The type to which a product of floats quantizes its input, by its option `dynamic`.
+DYNAMIC_TYPES = {"asymmetric": QASYMM8_SIGNED, "symmetric": WEIGHT_TYPE}
 
 
 def run_product(
@@ -61,15 +66,9 @@ def dense(
 
 
 def _conv_in_float(
-    x: jax.Array,
-    *,
-    w: Any,
-    bias: Any,
-    groups: int,
-    strides: Any,
-    is_transposed: bool,
-    **window: Any,
+    kind: str, x: jax.Array, *, w: Any, bias: Any, groups: int, strides: Any, **window: Any
 ) -> jax.Array:
+    is_transposed = kind == "conv_transpose"
     sums = lax.conv_general_dilated(
         x,
         w,
@@ -83,6 +82,52 @@ def _conv_in_float(
     return sums + to_rank(bias, x.ndim)
 
 
+def _dense_in_float(x: jax.Array, *, w: Any, bias: Any, flattens: bool) -> jax.Array:
+    rows = x.reshape(-1, w.shape[0]) if flattens else x
+    return rows @ w + to_rank(bias, rows.ndim)
+
+
+def real_weights(w: Any) -> jax.Array:
+    """Returns the floats that a layer's weights stand for, whether they are packed, codes or floats."""
+    w = w.unpack() if isinstance(w, ops.PackedWeights) else w
+    return w.dequantize() if isinstance(w, QArray) else w
+
+
+def quantize_examples(x: jax.Array, dynamic: str) -> QArray:
+    """Quantizes each index of axis 0 over its own range, as a dynamic-range product does."""
+    return quantize_dynamic(x, DYNAMIC_TYPES[dynamic], axis=0)
+
+
+def _dense_on_floats(
+    x: jax.Array, *, w: Any, bias: Any, flattens: bool, dynamic: str | None = None
+) -> jax.Array:
+    """Computes a dense layer on floats. With `dynamic`, it first quantizes each row in that way."""
+    if dynamic is None:
+        return _dense_in_float(x, w=real_weights(w), bias=bias, flattens=flattens)
+    rows = quantize_examples(x.reshape(-1, w.shape[0]), dynamic)
+    if isinstance(w, QArray) and w.scale.shape[0] > 1:  # An integer product takes no blocks.
+        sums = rows.dequantize() @ w.dequantize()
+    else:
+        sums = ops.matmul(rows, w, to=np.float32)
+    return (sums + bias[None]).reshape(-1, *(() if flattens else x.shape[1:-1]), w.shape[1])
+
+
+def _conv_on_floats(
+    kind: str, x: jax.Array, *, w: Any, bias: Any, dynamic: str | None = None, **window: Any
+) -> jax.Array:
+    """Computes a convolution on floats. With `dynamic`, it first quantizes each image."""
+    if dynamic is None:
+        return _conv_in_float(kind, x, w=real_weights(w), bias=bias, **window)
+    sums = getattr(ops, kind)(quantize_examples(x, dynamic), w, to=np.float32, **window)
+    return sums + to_rank(bias, x.ndim)
+
+
+def is_pointwise(weights_shape: Shape, options: Mapping[str, Any]) -> bool:
+    """Returns whether a convolution is a dense layer on each pixel."""
+    is_padded = not isinstance(options["padding"], str) and np.any(options["padding"])
+    return {*weights_shape[:2], *options["strides"], options["groups"]} == {1} and not is_padded
+
+
 def _weights_and_bias(constants: Any, options: Any, params: Any) -> dict[str, Any]:
     return {"w": quantize(constants["w"], params.weights), "bias": params.bias}
 
@@ -91,7 +136,8 @@ KINDS = [
     Kind(
         name="dense",
         in_integers=on_any_target(dense),
-        in_float=lambda x, *, w, bias, flattens: x @ w + to_rank(bias, x.ndim),
+        in_float=_dense_in_float,
+        float_layer=_dense_on_floats,
         integer_arrays=_weights_and_bias,
         has_weights=True,
         input_widths=("at most",),
@@ -101,7 +147,8 @@ KINDS = [
         Kind(
             name=name,
             in_integers=on_any_target(functools.partial(run_product, getattr(ops, name), "double")),
-            in_float=functools.partial(_conv_in_float, is_transposed=name != "conv"),
+            in_float=functools.partial(_conv_in_float, name),
+            float_layer=functools.partial(_conv_on_floats, name),
             integer_arrays=_weights_and_bias,
             has_weights=True,
             input_widths=("same",),

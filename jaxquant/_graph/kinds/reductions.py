@@ -32,6 +32,7 @@ def _reduction(name: str, in_integers: Any, result_params: Any, in_float: Any = 
         in_integers=in_integers,
         in_float=in_float or getattr(jnp, name),
         result_params=result_params,
+        has_one_form=in_float is not None,
         input_widths=("same",) if name in ("mean", "sum") else ("any",),
         keeps_examples_apart=lambda use: 0 not in use.options["axis"],
     )

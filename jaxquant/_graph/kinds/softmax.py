@@ -49,7 +49,7 @@ KINDS = [
     Kind(
         name="log_softmax",
         in_integers=_log_softmax,
-        in_float=lambda x, beta: jax.nn.log_softmax(beta * x),
+        in_float=lambda x, beta=1.0: jax.nn.log_softmax(beta * x),
         input_widths=("any",),
         keeps_examples_apart=lambda use: len(use.shape) > 1,
     ),

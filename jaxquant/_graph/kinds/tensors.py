@@ -33,7 +33,7 @@ def as_signed(params: QParams) -> QParams:
 
 
 def _tensor(name: str, operator: Any, in_float: Any = None, **fields: Any) -> Kind:
-    fields |= {"input_widths": ("any",), "keeps_examples_apart": always}
+    fields |= {"input_widths": ("any",), "keeps_examples_apart": always, "has_one_form": True}
     return Kind(name=name, in_integers=on_any_target(operator), in_float=in_float, **fields)
 
 

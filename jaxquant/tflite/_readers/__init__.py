@@ -11,18 +11,18 @@ from jaxquant.tflite._tensors import has_codes
 
 Reader = Callable[[OperatorReader], None]
 
-_OF_CODES: dict[str, Any] = {
+_OF_REALS: dict[str, Any] = {
     **elements.READERS,
     **products.READERS,
     OPERATORS["lstm"][0]: read_lstm,
 }
 _OF_ANY_TYPE: dict[str, Any] = {**movement.READERS, **plain.CHANGES_OF_TYPE, **variables.READERS}
-SUPPORTED = {*_OF_CODES, *_OF_ANY_TYPE, *plain.READERS}
-TAKE_FLOATS = {*_OF_ANY_TYPE, *plain.READERS, *elements.FUSED}
+SUPPORTED = {*_OF_REALS, *_OF_ANY_TYPE, *plain.READERS}
 
 
 def reader_of(op: OperatorReader) -> Reader:
     name = op.operator.name
-    if name in plain.READERS and not (name in _OF_CODES and has_codes(op.output)):
+    is_clamped = op.operator.options.get("fusedActivationFunction") and op.output.type == "float32"
+    if name in plain.READERS and not (name in _OF_REALS and (is_clamped or has_codes(op.output))):
         return plain.READERS[name]
-    return _OF_CODES.get(name) or _OF_ANY_TYPE[name]
+    return _OF_REALS.get(name) or _OF_ANY_TYPE[name]

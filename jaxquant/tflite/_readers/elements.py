@@ -1,4 +1,4 @@
-"""Operators on codes that have no weights: arithmetic, activations, pools and reductions."""
+"""Operators on codes or floats that have no weights: arithmetic, activations, pools and reductions."""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +6,13 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxquant._graph.kinds.activations import RELU6
+from jaxquant._graph.layer import Layer
 from jaxquant._types.arguments import as_axis, cast
+from jaxquant.tflite._formulas import table_of
+from jaxquant.tflite._idioms import FORMULAS
 from jaxquant.tflite._operator import OperatorReader, any_batch, check_shape
 from jaxquant.tflite._schema import CLIP_BOUNDS, OPERATORS, RESIZES
-from jaxquant.tflite._tensors import params_of, require_type, values_of
+from jaxquant.tflite._tensors import BYTES, params_of, require_type, values_of
 
 
 def axes_of(op: OperatorReader, rank: int) -> tuple[int, ...]:
@@ -17,7 +20,7 @@ def axes_of(op: OperatorReader, rank: int) -> tuple[int, ...]:
 
 
 def _arithmetic(kind: str, op: OperatorReader) -> None:
-    a, b = op.codes(0), op.codes(1)
+    a, b = op.reals(0), op.reals(1)
     if op.option("potScaleInt16", False) and a.dtype == "int16":
         scales = [tensor.scale[0] for tensor in (op.tensor(0), op.tensor(1), op.output)]
         if (abs(np.log2(scales) - np.round(np.log2(scales))) < 1e-3).all():
@@ -26,19 +29,19 @@ def _arithmetic(kind: str, op: OperatorReader) -> None:
 
 
 def _binary(kind: str, op: OperatorReader, **options: bool) -> None:
-    op.gives(kind, [op.codes(0), op.codes(1)], **options)
+    op.gives(kind, [op.reals(0), op.reals(1)], **options)
 
 
 def _unary(kind: str, op: OperatorReader, **fields: str) -> None:
     if kind in ("gelu", "rsqrt", "log_softmax", "hard_swish"):
-        require_type(op.output, "int8", "uint8")
+        require_type(op.output, "int8", "uint8", "float32")
     options = {name: op.option(field, False) for name, field in fields.items()}
-    op.gives(kind, [op.codes(0)], **options)
+    op.gives(kind, [op.reals(0)], **options)
 
 
 def _clip(bounds: tuple[float, float], op: OperatorReader) -> None:
-    x, options = op.codes(0), {"min": bounds[0], "max": bounds[1]}
-    if bounds != RELU6 or op.graph.target.requantizes_in_relu6:
+    x, options = op.reals(0), {"min": bounds[0], "max": bounds[1]}
+    if bounds != RELU6 or not x.holds_codes or op.graph.target.requantizes_in_relu6:
         return op.gives("clip", [x], **options)
     # This runtime only clamps the codes, whatever the parameters of the result.
     clamped = op.graph.add(f"{op.output.name}/clamped", "clip", [x], {"to": x.params}, **options)
@@ -51,7 +54,7 @@ def _pool(kind: str, op: OperatorReader) -> None:
 
 
 def _reduce(kind: str, op: OperatorReader) -> None:
-    x = op.codes(0)
+    x = op.reals(0)
     op.gives(kind, [x], axis=axes_of(op, len(x.shape)), keepdims=op.option("keepDims", False))
 
 
@@ -71,6 +74,16 @@ def _resize(method: str, op: OperatorReader) -> None:
 def _table(op: OperatorReader) -> None:
     x, table = op.layer(0), values_of(op.tensor(2), op.output.type)
     params_of(op.output)
+    _gives_table(op, x, table)
+
+
+def _formula(name: str, op: OperatorReader) -> None:
+    nudge = _floats(op, len(op.operator.inputs) - 1).item()
+    table = table_of(name, params_of(op.tensor(0)), params_of(op.output, *BYTES), nudge)
+    _gives_table(op, op.layer(0), table)
+
+
+def _gives_table(op: OperatorReader, x: Layer, table: np.ndarray) -> None:
     by_bits = np.roll(table, np.iinfo(x.dtype).min)
     op.gives("table", [x], {"table": cast(by_bits, table.dtype)})
 
@@ -97,19 +110,40 @@ def _norm(kind: str, op: OperatorReader) -> None:
     )
 
 
+def _group_norm(op: OperatorReader) -> None:
+    inner, outer = (_floats(op, place).item() for place in (3, 4))
+    gain, offset = (values_of(op.tensor(place), "float32") for place in (5, 6))
+    arrays = {"gain": cast(gain.ravel(), np.float32), "offset": cast(offset.ravel(), np.float32)}
+    options = {"inner_epsilon": inner, "outer_epsilon": outer, "groups": len(gain)}
+    op.gives("group_norm", _codes_of_any_width(op), arrays, **options)
+
+
+def _unit_length(op: OperatorReader) -> None:
+    require_type(op.output, "float32")
+    op.choice("fusedActivationFunction", [None], 0)
+    size = (x := op.reals(0)).shape[-1]
+    arrays = {
+        "gain": cast(np.float32(size**-0.5), np.float32),
+        "offset": cast(np.float32(0), np.float32),
+    }
+    op.gives("rms_norm", [x], arrays, inner_epsilon=1e-12 / size, outer_epsilon=0.0)
+
+
 def _masked_softmax(op: OperatorReader) -> None:
     require_type(op.tensor(2), "float32")
     op.gives("softmax", [*_codes_of_any_width(op), op.layer(2)], beta=_floats(op, 1).item())
 
 
 # What `_idioms` makes of several operators.
-FUSED: dict[str, Callable[[OperatorReader], None]] = {
+_FUSED: dict[str, Callable[[OperatorReader], None]] = {
     **{kind: functools.partial(_norm, kind) for kind in ("layer_norm", "rms_norm")},
     "softmax": _masked_softmax,
     "log_softmax": lambda op: op.gives(
         "log_softmax", _codes_of_any_width(op), beta=_floats(op, 1).item()
     ),
     "table": _table,
+    "group_norm": _group_norm,
+    **{name: functools.partial(_formula, name) for name in FORMULAS},
 }
 _BY_KIND: dict[str, Callable[[OperatorReader], None]] = {
     **{
@@ -132,5 +166,6 @@ READERS = {
     **{OPERATORS[kind][0]: reader for kind, reader in _BY_KIND.items()},
     **{name: functools.partial(_clip, bounds) for name, bounds in CLIP_BOUNDS.items()},
     **{name: functools.partial(_resize, method) for method, (name, _) in RESIZES.items()},
-    **FUSED,
+    "L2_NORMALIZATION": _unit_length,
+    **_FUSED,
 }

@@ -9,9 +9,10 @@ import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant._types.arguments import as_axis, cast, in_range
+from jaxquant.tflite._file import Tensor
 from jaxquant.tflite._operator import OperatorReader, any_batch, check_shape
 from jaxquant.tflite._schema import MIRROR_MODES
-from jaxquant.tflite._tensors import params_of, require_type, values_of
+from jaxquant.tflite._tensors import params_of, quantized_constant, require_type, values_of
 
 
 def _for_one_example(op: OperatorReader, x: Layer) -> Layer:
@@ -187,17 +188,43 @@ def _indices(op: OperatorReader) -> Layer:
     return op.layer(1)
 
 
+def _gives_float_rows(op: OperatorReader, table: Tensor, ids: Layer) -> None:
+    require_type(op.output, "float32")
+    check_shape(table.name, table.shape)
+    stored = table.source or table
+    if "float" in stored.type:
+        rows: Any = cast(values_of(table, "float32"), np.float32)
+    elif math.prod((rows := quantized_constant(stored)).scale.shape[1:]) > 1:
+        rows = rows.dequantize()
+    op.gives("embedding", [ids], {"table": rows})
+
+
+def _look_up(op: OperatorReader) -> None:
+    require_type(op.tensor(0), "int32")
+    _gives_float_rows(op, op.tensor(1), op.layer(0))
+
+
 def _gather(op: OperatorReader) -> None:
-    op.choice("batchDims", [0], 0)
+    if batch_axes := op.option("batchDims", 0):
+        x, indices = op.alike(0), _indices(op)
+        if x.holds_codes or {len(x.shape) - 1, len(indices.shape) - 1, op.option("axis")} != {
+            batch_axes
+        }:
+            raise ValueError(
+                f"its batchDims must be 0, or all but the last axis of floats, got {batch_axes}"
+            )
+        return op.gives("plain", [x, indices], operation="take")
     if op.is_known(0, 1):
         return op.gives_integers(op.integers(0).take(op.integers(1), op.option("axis", 0)))
     table, indices = op.tensor(0), _indices(op)
     if (
         table.data.size
-        and table.scale.size
+        and (table.scale.size or table.type == "float32")
         and op.option("axis", 0) == 0
         and indices.kind != "constant"
     ):
+        if table.type == "float32":
+            return _gives_float_rows(op, table, indices)
         params_of(op.output, table.type)
         check_shape(table.name, table.shape)
         values = values_of(table, op.output.type)
@@ -232,6 +259,7 @@ READERS = {
     "UNPACK": _unpack,
     "TRANSPOSE": _transpose,
     "GATHER": _gather,
+    "EMBEDDING_LOOKUP": _look_up,
     "GATHER_ND": lambda op: op.gives("gather_nd", [op.alike(0), _indices(op)]),
     "BROADCAST_TO": _broadcast,
     "SHAPE": lambda op: op.gives_integers(op.layer(0).shape),

@@ -13,13 +13,14 @@ from jaxquant.tflite._tensors import CODES, PLAIN, params_of, require_type
 
 _NUMBERS, _FLOATS, _BOOLEANS = ("int32", "float32"), ("float32",), ("bool",)
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_UNARY = ("negative", "abs", "floor", "round", "sqrt", "rsqrt", "log", "logical_not")
-_ALONG_AXES = ("sum", "max", "min", "any", "all", "cumsum")
+_UNARY = ("negative", "abs", "floor", "round", "sqrt", "rsqrt", "log", "logical_not", "sign")
+_UNARY_OF_FLOATS = ("ceil", "cos", "elu", "exp", "sin", "square")
+_ALONG_AXES = ("sum", "prod", "max", "min", "any", "all", "cumsum")
 _TYPES = {
     **dict.fromkeys(("divide", "floor", "round", "sqrt", "rsqrt", "log"), _FLOATS),
     **dict.fromkeys(("logical_and", "logical_or", "logical_not", "any", "all"), _BOOLEANS),
     **dict.fromkeys(("equal", "not_equal", "where"), PLAIN),
-    "floor_divide": ("int32",),
+    **dict.fromkeys((*_UNARY_OF_FLOATS, "power", "arctan2"), _FLOATS),
 }
 
 
@@ -34,7 +35,11 @@ def _operation(name: str, op: OperatorReader) -> None:
     require_type(op.output, "bool" if name in _COMPARISONS else x.dtype)
     if name in _ALONG_AXES:
         return _along_axes(name, op, x)
-    inputs = [x] if name in _UNARY else [x, _operand(op, 1 + (name == "where"), x.dtype)]
+    inputs = (
+        [x]
+        if name in _UNARY + _UNARY_OF_FLOATS
+        else [x, _operand(op, 1 + (name == "where"), x.dtype)]
+    )
     op.gives(
         "plain", [_operand(op, 0, "bool"), *inputs] if name == "where" else inputs, operation=name
     )
@@ -68,6 +73,13 @@ def _place(kind: str, op: OperatorReader) -> None:
     op.gives(kind, [x], axis=(as_axis("axis", op.integers(1).item(), len(x.shape)),), **options)
 
 
+def _top_k(op: OperatorReader) -> None:
+    (values, places), x = op.by_output(), _operand(op, 0, *_NUMBERS)
+    require_type(places.output, "int32")
+    places.gives("plain", [x], operation="top_k", count=op.integers(1).item())
+    values.gives("plain", [x, op.made[op.operator.outputs[1]]], operation="take")
+
+
 def _quantize(op: OperatorReader) -> None:
     params_of(op.output)
     if (x := op.tensor(0)).type == "int32":
@@ -90,7 +102,7 @@ READERS = {
     operator: functools.partial(_operation, name)
     for name, (operator, _) in PLAIN_OPERATORS.items()
     if name != "cast"
-}
+} | {"TOPK_V2": _top_k}
 CHANGES_OF_TYPE = {
     "CAST": _cast,
     "ARG_MAX": functools.partial(_place, "argmax"),

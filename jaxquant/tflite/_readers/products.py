@@ -5,9 +5,12 @@ import functools
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxquant import ops
+from jaxquant._graph.kinds.products import is_pointwise
+from jaxquant._graph.layer import Layer
 from jaxquant._graph.passes import fold_padding
 from jaxquant._types.arguments import cast
 from jaxquant._types.qarray import QArray
@@ -17,7 +20,7 @@ from jaxquant.ops._products.wide_primitive import WideBias
 from jaxquant.ops.formats.quad_panels import QUAD_PANELS
 from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._schema import PADDINGS, transposed_padding
-from jaxquant.tflite._tensors import values_of, weights_of
+from jaxquant.tflite._tensors import quantized_constant, values_of, weights_of
 
 
 def _weights(op: OperatorReader, order: tuple[int, ...]) -> QArray:
@@ -32,9 +35,11 @@ def _weights(op: OperatorReader, order: tuple[int, ...]) -> QArray:
     return w
 
 
-def _packed(op: OperatorReader, w: QArray, groups: int = 1) -> ops.PackedWeights:
-    """The steps of an unrolled loop share theirs."""
-    key = op.operator.name, op.operator.inputs[1], groups
+def _packed(op: OperatorReader, w: Any, options: dict[str, Any], groups: int = 1) -> Any:
+    """Packs the weights of a product of integers. The steps of an unrolled loop share theirs."""
+    if op.output.type == "float32" and ("dynamic" not in options or op.tensor(1).blocks):
+        return w
+    key = op.operator.name, op.operator.inputs[1], groups, w.shape, op.option("adjY", False)
     if key not in op.made:
         op.made[key] = ops.pack(w, groups, format=QUAD_PANELS)
     return op.made[key]
@@ -55,19 +60,69 @@ def _bias(op: OperatorReader, place: int, is_wide: bool) -> tuple[dict[str, Any]
     return {"bias": low, "bias_high": high if np.asarray(high).any() else None}, {}
 
 
+def _float_weights(op: OperatorReader, order: tuple[int, ...]) -> tuple[Any, str | None]:
+    """Returns the weights of a product of floats, and how it quantizes its input, if it does."""
+    tensor, target = op.tensor(1), op.graph.target
+    if len(tensor.shape) != len(order) or 0 in tensor.shape:
+        raise ValueError(f"weights {tensor.name!r} must have {len(order)} axes, got {tensor.shape}")
+    if "float" in (stored := tensor.source or tensor).type:
+        return cast(values_of(tensor, "float32").transpose(order), np.float32), None
+    w = jax.tree.map(
+        lambda x: cast(np.transpose(np.asarray(x), order), x.dtype), quantized_constant(stored)
+    )
+    if tensor.source or not target.has_dynamic_range:
+        return w, None
+    if (
+        not w.qtype.symmetric
+        or w.qtype.bits > 8
+        or (w.scale.size != w.scale.shape[-1] and not tensor.blocks)
+    ):
+        raise ValueError(
+            f"its weights must be symmetric, with scales by output channel, got {w.params}"
+        )
+    if len(order) == 2:
+        is_asymmetric = op.option("asymmetricQuantizeInputs", False)
+    else:  # The reference kernel of CONV_2D decides by whether the scales differ.
+        is_asymmetric = op.operator.name != "CONV_2D" or np.ptp(np.asarray(w.scale)) > 0
+    return w, "asymmetric" if is_asymmetric or target.chooses_dynamic_range else "symmetric"
+
+
+def _constants(
+    op: OperatorReader, order: tuple[int, ...], bias_place: int = 2
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Returns the weights with their axes in `order`, the other arrays, and the options for those."""
+    if op.output.type != "float32":
+        return _weights(op, order), *_bias(op, bias_place, op.output.type == "int16")
+    w, dynamic = _float_weights(op, order)
+    bias = (
+        values_of(op.tensor(bias_place), "float32") if op.has(bias_place) else np.zeros(w.shape[-1])
+    )
+    if bias.size != w.shape[-1]:
+        raise ValueError(f"its bias must have {w.shape[-1]} elements, got shape {bias.shape}")
+    return w, {"bias": cast(bias.ravel(), np.float32)}, {"dynamic": dynamic} if dynamic else {}
+
+
 def _conv(order: tuple[int, ...], op: OperatorReader) -> None:
-    x, w = op.images(), _weights(op, order)
+    x, (w, arrays, stated) = op.images(), _constants(op, order)
     options: dict[str, Any] = op.sliding | {
         "dilation": (op.option("dilationHFactor"), op.option("dilationWFactor")),
         "groups": max(x.shape[-1] // w.shape[-2], 1),
     }
+    if (
+        stated.get("dynamic")
+        and op.graph.target.chooses_dynamic_range
+        and is_pointwise(w.shape, options)
+    ):
+        arrays["w"] = _packed(op, w[0, 0], stated)
+        return op.gives("dense", [x], arrays, flattens=False, activation=op.activation, **stated)
     x, options = fold_padding(op.graph, x, w.shape[:2], options)
-    bias, of_bias = _bias(op, 2, x.dtype == "int16")
-    op.gives("conv", [x], {"w": _packed(op, w, options["groups"]), **bias}, **options, **of_bias)
+    op.gives(
+        "conv", [x], {"w": _packed(op, w, stated, options["groups"]), **arrays}, **options, **stated
+    )
 
 
 def _conv_transpose(op: OperatorReader) -> None:
-    x, w, options = op.images(2), _weights(op, (1, 2, 3, 0)), op.sliding
+    x, (w, arrays, stated), options = op.images(2), _constants(op, (1, 2, 3, 0), 3), op.sliding
     is_given = op.operator.inputs[0] in op.file.inputs
     shape = op.output.shape if is_given else op.integers(0).ravel().tolist()
     check_shape(op.output.name, (*shape, *options["strides"]))
@@ -80,31 +135,49 @@ def _conv_transpose(op: OperatorReader) -> None:
     options["padding"] = tuple(
         transposed_padding(*axis, is_same) for axis in zip(*sizes, strict=True)
     )
-    bias, of_bias = _bias(op, 3, x.dtype == "int16")
-    arrays = {"w": w._replace(values=cast(np.asarray(w.values)[::-1, ::-1], w.qtype.dtype)), **bias}
+    flipped = jax.tree.map(lambda leaf: cast(np.asarray(leaf)[::-1, ::-1], leaf.dtype), w)
     options["computes_shape"] = not op.tensor(0).data.size
-    op.gives("conv_transpose", [x], arrays, dilation=(1, 1), groups=1, **options, **of_bias)
+    op.gives(
+        "conv_transpose",
+        [x],
+        {"w": flipped, **arrays},
+        dilation=(1, 1),
+        groups=1,
+        **options,
+        **stated,
+    )
 
 
 def _dense(op: OperatorReader) -> None:
     op.choice("weightsFormat", ["default"], 0)
-    x, w, stored = op.codes(0), _weights(op, (1, 0)), op.tensor(1)
+    x, (w, arrays, stated), stored = op.reals(0), _constants(op, (1, 0)), op.tensor(1)
     if stored.scale.size > 1 and stored.axis != 0:
         raise ValueError(f"its weights must have their scales along axis 0, got axis {stored.axis}")
     options = {"flattens": not op.option("keepNumDims", False), "activation": op.activation}
-    bias, of_bias = _bias(op, 2, x.dtype == "int16")
-    op.gives("dense", [x], {"w": _packed(op, w), **bias}, **options, **of_bias)
+    op.gives("dense", [x], {"w": _packed(op, w, stated), **arrays}, **options, **stated)
 
 
 def _matmul(op: OperatorReader) -> None:
-    operands = [op.codes(0), op.codes(1)]
+    if op.output.type == "float32" and op.tensor(1).data.size and len(op.tensor(1).shape) == 2:
+        return _matmul_by_weights(op)
+    operands = [op.reals(0), op.reals(1)]
     for place, option in enumerate(("adjX", "adjY")):
-        if op.option(option, False):
-            x, rank = operands[place], len(operands[place].shape)
-            axes = (*range(rank - 2), rank - 1, rank - 2)
-            name = f"{x.name}/transposed"
-            operands[place] = op.graph.add(name, "transpose", [x], {"to": x.params}, axes=axes)
+        operands[place] = _transposed(op, operands[place], option)
     op.gives("matmul", operands)
+
+
+def _transposed(op: OperatorReader, x: Layer, option: str) -> Layer:
+    if not op.option(option, False):
+        return x
+    axes = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
+    to = x.params if x.holds_codes else None
+    return op.graph.add(f"{x.name}/transposed", "transpose", [x], {"to": to}, axes=axes)
+
+
+def _matmul_by_weights(op: OperatorReader) -> None:
+    w, arrays, stated = _constants(op, (1, 0) if op.option("adjY", False) else (0, 1))
+    x, arrays["w"] = _transposed(op, op.reals(0), "adjX"), _packed(op, w, stated)
+    op.gives("dense", [x], arrays, flattens=False, activation=None, **stated)
 
 
 READERS = {

@@ -1,6 +1,7 @@
 """Layers without weights that compute: arithmetic, activations, reductions and normalizations."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from jaxquant import ops
 from jaxquant._graph.kinds.activations import RELU, RELU6
 from jaxquant._graph.layer import Layer, compute
 from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import Shape
 from jaxquant.ops._elementwise.activations import spanning
 from jaxquant.ops._rows.by_floats import MASKED
 from jaxquant.ops._shared.clamp import UNBOUNDED, as_bounds
 from jaxquant.tflite._builder import Builder, quantization_of
-from jaxquant.tflite._idioms import IDIOMS, OPTIONS
+from jaxquant.tflite._formulas import formula_for
+from jaxquant.tflite._idioms import IDIOMS, OPTIONS, is_number, operands_of
 from jaxquant.tflite._schema import (
     CLIP_BOUNDS,
     FUSED_ACTIVATIONS,
@@ -31,26 +34,41 @@ def fused(activation: Any) -> dict[str, Any]:
     }
 
 
+def _shape_of(file: Builder, operator: str, inputs: Sequence[int]) -> Shape:
+    """Returns the shape of the result of an operator in an idiom."""
+    x, *others = (file.tensors[index] for index in inputs)
+    if operator not in ("MEAN", "RESHAPE"):
+        return (
+            others[0].shape
+            if operator == "GATHER"
+            else np.broadcast_shapes(x.shape, *(y.shape for y in others))
+        )
+    numbers = np.frombuffer(others[0].data or b"", np.int32)
+    if operator == "RESHAPE":
+        return (x.shape[0], *numbers[1:].tolist())
+    return tuple(1 if axis in numbers % len(x.shape) else n for axis, n in enumerate(x.shape))
+
+
 def _idiom(
     file: Builder, layer: Layer, x: Layer, kind: str, dtype: Any = np.float32, **operands: Any
 ) -> None:
-    """Operands are indices or arrays."""
+    """Writes an idiom, without its casts if the layer is in float. Operands are indices or arrays."""
+    lines = IDIOMS[kind] if layer.holds_codes else IDIOMS[kind][1:-1]
+    operands |= {name: np.float32([name]) for name in operands_of(kind) if is_number(name)}
     indices = {name: a if isinstance(a, int) else file.constant(a) for name, a in operands.items()}
-    indices |= {"x": file.index(x)}
-    for result, operator, names in IDIOMS[kind]:
-        shape = np.broadcast_shapes(
-            *(file.tensors[indices[name]].shape for name in names if name != "table")
-        )
-        shape = (*shape[:-1], 1) if operator == "MEAN" else shape
-        is_resizable = any(file.tensors[indices[name]].is_resizable for name in names)
-        indices[result] = (
-            file.index(layer)
-            if result == "y"
-            else file.tensor(shape, dtype, is_resizable=is_resizable)
-        )
-        table, options = OPTIONS.get(operator, (None, {}))
-        file.operator(
-            operator, table, inputs=[indices[n] for n in names], output=indices[result], **options
+    indices["x" if layer.holds_codes else IDIOMS[kind][0].result] = file.index(x)
+    for line in lines:
+        inputs = [indices[name] for name in line.operands]
+        if line is lines[-1]:
+            output = file.index(layer)
+        else:
+            is_resizable = any(file.tensors[index].is_resizable for index in inputs)
+            output = file.tensor(
+                _shape_of(file, line.operator, inputs), dtype, is_resizable=is_resizable
+            )
+        table, options = OPTIONS.get(line.operator, (None, {}))
+        indices[line.result] = file.operator(
+            line.operator, table, inputs=inputs, output=output, **options
         )
 
 
@@ -65,19 +83,19 @@ def _arithmetic(
 
 
 def _extreme(file: Builder, layer: Layer, *inputs: Layer, of_codes: bool = False) -> None:
-    file.write(layer, *(x if of_codes else file.converted(x, layer.arrays["to"]) for x in inputs))
+    file.write(layer, *(x if of_codes else file.alike(x, layer) for x in inputs))
 
 
 def write_clamp(file: Builder, layer: Layer, x: Layer, bounds: tuple[float, float]) -> None:
     """For an `x` that has the layer's parameters."""
     if bounds in (RELU, RELU6):
         return file.write(layer, x, operator=["RELU" if bounds == RELU else "RELU6"])
-    limits = np.iinfo(layer.dtype)
-    ends = QArray(np.array([limits.min, limits.max], layer.dtype), layer.arrays["to"])
-    low, high = (
-        file.constant(code, layer.params)
-        for code in np.asarray(ops.clip(ends, *bounds, rounding="double").values)
-    )
+    values: Any = np.float32(bounds)
+    if layer.holds_codes:
+        limits = np.iinfo(layer.dtype)
+        ends = QArray(np.array([limits.min, limits.max], layer.dtype), layer.arrays["to"])
+        values = np.asarray(ops.clip(ends, *bounds, rounding="double").values)
+    low, high = (file.constant(value, layer.params) for value in values)
     raised = file.operator("MAXIMUM", inputs=[file.index(x), low], output=file.like(layer))
     file.write(layer, raised, high, operator=["MINIMUM"])
 
@@ -86,7 +104,7 @@ def _clip(file: Builder, layer: Layer, x: Layer, *, min: float, max: float) -> N
     (name,) = (name for name, bounds in CLIP_BOUNDS.items() if bounds == (min, max))
     only_clamps = name == "RELU6" and not file.target.requantizes_in_relu6
     if only_clamps or file.target.lacks_operator(name, layer.dtype):
-        write_clamp(file, layer, file.converted(x, layer.arrays["to"]), (min, max))
+        write_clamp(file, layer, file.alike(x, layer), (min, max))
     elif layer.dtype == "int16" and name not in ("RELU", "RELU6"):
         _table(file, layer, x)
     else:
@@ -103,18 +121,23 @@ def _table(file: Builder, layer: Layer, x: Layer, **_: Any) -> None:
         options=layer.options,
         target=layer.target,
     )
+    is_tabulated = layer.kind == "table" and table.dtype.itemsize == codes.itemsize == 1
+    if is_tabulated and file.target.tables_by_floats:
+        if formula := formula_for(np.asarray(table), x.arrays["to"], layer.arrays["to"]):
+            return _idiom(file, layer, x, formula[0], nudge=np.array(formula[1:]))
     first = np.array([-limits.min], np.int32)
     _idiom(file, layer, x, "table", np.int32, first=first, table=file.constant(table, layer.params))
 
 
 def _named_or_table(file: Builder, layer: Layer, x: Layer, **options: Any) -> None:
-    if layer.dtype == "int16" or file.target.lacks_operator(OPERATORS[layer.kind][0], "int8"):
+    is_missing = file.target.lacks_operator(OPERATORS[layer.kind][0], "int8")
+    if layer.dtype == "int16" or (is_missing and layer.holds_codes):
         return _table(file, layer, x)
     file.write(layer, x, **options)
 
 
 def _silu(file: Builder, layer: Layer, x: Layer) -> None:
-    gate = file.like(x, params=spanning(x.arrays["to"].qtype, 0, 1))
+    gate = file.like(x, params=spanning(x.arrays["to"].qtype, 0, 1) if x.holds_codes else None)
     file.operator(*OPERATORS["sigmoid"], inputs=[file.index(x)], output=gate)
     file.write(layer, x, gate, operator=OPERATORS["multiply"])
 
@@ -125,8 +148,12 @@ def _softmax(
     if mask:
         given = {"beta": np.array([beta], np.float32), "fill": np.array([MASKED], np.float32)}
         _idiom(file, layer, x, "softmax", mask=file.index(*mask), **given)
-    elif layer.kind == "softmax":
+    elif layer.kind == "softmax" and (layer.holds_codes or beta == 1):
         file.write(layer, x, beta=beta)
+    elif layer.kind == "softmax":  # XNNPACK takes no other beta than 1.
+        inputs = [file.index(x), file.constant(np.float32([beta]))]
+        scaled = file.operator(*OPERATORS["multiply"], inputs=inputs, output=file.like(x))
+        file.write(layer, scaled, beta=1.0)
     elif beta is None:
         file.write(layer, x)
     else:
@@ -134,21 +161,34 @@ def _softmax(
 
 
 def _norm(
-    file: Builder, layer: Layer, x: Layer, *, inner_epsilon: float, outer_epsilon: float
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    inner_epsilon: float,
+    outer_epsilon: float,
+    groups: int = 0,
 ) -> None:
-    vectors = {
+    arrays = {
         name: np.broadcast_to(layer.arrays[name], x.shape[-1:]) for name in ("gain", "offset")
     }
+    if groups:
+        arrays = {name: vector.reshape(groups, -1) for name, vector in arrays.items()}
+        grouped = -1, math.prod(x.shape[1:-1]), *arrays["gain"].shape
+        arrays |= {
+            "grouped_shape": np.array(grouped, np.int32),
+            "shape": np.array((-1, *x.shape[1:]), np.int32),
+        }
     inner, outer = np.array([[max(inner_epsilon, _LEAST_EPSILON)], [outer_epsilon]], np.float32)
     _idiom(
         file,
         layer,
         x,
         layer.kind,
-        axis=np.array([-1], np.int32),
+        axis=np.array([1, 3] if groups else [-1], np.int32),
         inner_epsilon=inner,
         outer_epsilon=outer,
-        **vectors,
+        **arrays,
     )
 
 
@@ -188,7 +228,7 @@ WRITERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(("argmax", "argmin"), _place),
     **dict.fromkeys(("quantize", "requantize"), _quantize),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
-    **dict.fromkeys(("layer_norm", "rms_norm"), _norm),
+    **dict.fromkeys(("layer_norm", "rms_norm", "group_norm"), _norm),
     **dict.fromkeys(("gelu", "hard_swish"), _named_or_table),
     "leaky_relu": lambda file, layer, x, negative_slope: file.write(layer, x, alpha=negative_slope),
     "clip": _clip,

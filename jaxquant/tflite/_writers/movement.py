@@ -1,12 +1,15 @@
 """Layers that move or repeat elements."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxquant._graph.kinds.products import real_weights
 from jaxquant._graph.layer import Layer
 from jaxquant._primitives.quantize import quantize
+from jaxquant._types.qarray import QArray
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._schema import MIRROR_MODES, OPERATORS, RESIZES
 
@@ -146,12 +149,24 @@ def _broadcast(file: Builder, layer: Layer, x: Layer, *, shape: Any) -> None:
 
 
 def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
-    index, table = file.index(ids), np.asarray(layer.arrays["table"])
-    for name, bound in ("MAXIMUM", 0), ("MINIMUM", len(table) - 1):  # GATHER fails beyond them.
+    index, table = file.index(ids), layer.arrays["table"]
+    for name, bound in ("MAXIMUM", 0), ("MINIMUM", table.shape[0] - 1):  # GATHER fails beyond them.
         dtype = file.tensors[index].dtype
         inputs = [index, file.constant(np.array([bound], dtype))]
         index = file.operator(name, inputs=inputs, output=file.like(ids, dtype=dtype))
-    file.write(layer, file.constant(table, layer.params), index, operator=OPERATORS["gather"])
+    if not (
+        isinstance(table, QArray) and file.target.has_dynamic_range and not np.any(table.zero_point)
+    ):
+        rows = file.constant(np.asarray(real_weights(table)), layer.params)
+        return file.write(layer, rows, index, operator=OPERATORS["gather"])
+    count = math.prod(ids.shape)
+    flat = file.operator(
+        "RESHAPE", inputs=[index, file.constant([-1])], output=file.like(ids, shape=(count,))
+    )
+    inputs = [flat, file.weights(table, tuple(range(table.ndim)))]
+    found = file.like(layer, shape=(count, *table.shape[1:]))
+    file.operator("EMBEDDING_LOOKUP", inputs=inputs, output=found)
+    _reshape(file, layer, found, shape=(-1, *layer.shape[1:]))
 
 
 WRITERS: dict[str, Callable[..., None]] = {

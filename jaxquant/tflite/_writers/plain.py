@@ -1,12 +1,13 @@
 """Layers on ids and masks. Where a target lacks one of their operators, others stand in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant.tflite._builder import Builder
-from jaxquant.tflite._schema import PLAIN_OPERATORS
+from jaxquant.tflite._schema import OPERATORS, PLAIN_OPERATORS
 
 
 def _select_by_arithmetic(file: Builder, layer: Layer, which: Layer, *cases: Layer) -> None:
@@ -30,9 +31,34 @@ def _select_by_arithmetic(file: Builder, layer: Layer, which: Layer, *cases: Lay
     file.write(layer, *terms, operator=plus)
 
 
+def _at_shape_of(file: Builder, x: Layer, layer: Layer, inputs: Sequence[Layer]) -> int:
+    if x.shape == layer.shape and x.kind != "constant":
+        return file.index(x)
+    sizes = file.shape_at_batch_of(next(y for y in inputs if y.kind != "constant"), layer.shape)
+    return file.operator(
+        *OPERATORS["broadcast"], inputs=[file.index(x), sizes], output=file.like(layer)
+    )
+
+
 def write_plain(
-    file: Builder, layer: Layer, *inputs: Any, operation: str, axis: Any = None, dtype: Any = None
+    file: Builder,
+    layer: Layer,
+    *inputs: Any,
+    operation: str,
+    axis: Any = None,
+    dtype: Any = None,
+    count: int = 0,
 ) -> None:
+    if operation == "take":
+        last = len(layer.shape) - 1
+        return file.write(layer, *inputs, operator=OPERATORS["gather"], axis=last, batchDims=last)
+    if operation == "top_k":
+        operands = [file.index(*inputs), file.constant(np.int32(count))]
+        outputs = [file.like(layer, dtype=inputs[0].dtype), file.index(layer)]
+        file.operator("TOPK_V2", inputs=operands, output=outputs)
+        return
+    if operation == "arctan2":  # Its operator does not broadcast.
+        inputs = tuple(_at_shape_of(file, x, layer, inputs) for x in inputs)
     is_missing = file.target.lacks_operator(PLAIN_OPERATORS[operation][0], layer.dtype)
     if is_missing and operation == "where":
         return _select_by_arithmetic(file, layer, *inputs)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._graph.kinds.products import real_weights
 from jaxquant._graph.layer import Layer
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
@@ -24,9 +25,12 @@ def _as_wide_as(file: Builder, x: Layer, layer: Layer) -> Layer:
     return file.converted(x, QParams(x.arrays["to"].scale, 0, QSYMM16)) if is_narrower else x
 
 
-def _weights(layer: Layer) -> QArray:
+def _weights(file: Builder, layer: Layer, dynamic: str | None) -> Any:
+    """Returns the layer's weights as codes, or as floats if the file is to hold those."""
     w = layer.arrays["w"]
     w = w.unpack() if isinstance(w, PackedWeights) else w
+    if not layer.holds_codes and not dynamic:
+        return w if file.target.has_dynamic_range else real_weights(w)
     is_per_tensor = w.scale.size == w.zero_point.size == 1
     is_symmetric = not np.asarray(w.zero_point).any()
     if layer.dtype == "uint8":
@@ -35,27 +39,31 @@ def _weights(layer: Layer) -> QArray:
         fits = is_symmetric or (is_per_tensor and (layer.kind, layer.dtype) == ("dense", "int8"))
     if w.qtype.dtype != ("uint8" if layer.dtype == "uint8" else "int8") or not fits:
         raise ValueError(
-            "int8 and int16 layers need symmetric int8 weights, and uint8 layers uint8 weights per "
+            "int8, int16 and dynamic layers need symmetric int8 weights, and uint8 layers uint8 weights per "
             f"tensor, got a layer of {layer.dtype} with weights of {w.params}"
         )
     return w
 
 
 def _constants(
-    file: Builder, layer: Layer, x: Any, w: QArray, order: tuple[int, ...], has_int32_sums: bool
+    file: Builder, layer: Layer, x: Any, w: Any, order: tuple[int, ...], has_int32_sums: bool
 ) -> list[int]:
-    scale = np.ravel(np.asarray(w.scale))
-    params = w.params._replace(scale=scale, axis=order.index(w.ndim - 1))
-    of_bias = params._replace(scale=scale * np.asarray(x.params.scale), zero_point=0, axis=0)
+    """Returns the tensors of the weights, with their axes in `order`, and of the bias."""
+    if not layer.holds_codes:
+        if isinstance(w, QArray):
+            codes = file.weights(w, order)
+            weights = codes if "dynamic" in dict(layer.options) else file.dequantized(codes)
+        else:
+            weights = file.constant(np.transpose(np.asarray(w), order))
+        return [weights, file.constant(np.asarray(layer.arrays["bias"]))]
+    scale = np.ravel(np.asarray(w.scale)) * np.asarray(x.params.scale)
+    of_bias = w.params._replace(scale=scale, zero_point=0, axis=0)
     bias = np.asarray(layer.arrays.get("bias", np.zeros(w.shape[-1], np.int32)))
     if layer.dtype == "int16" and not has_int32_sums:
         bias = bias.astype(np.int64) + (
             np.asarray(layer.arrays.get("bias_high", 0), np.int64) << 32
         )
-    return [
-        file.constant(np.transpose(np.asarray(w.values), order), params),
-        file.constant(bias, of_bias),
-    ]
+    return [file.weights(w, order), file.constant(bias, of_bias)]
 
 
 def _sliding(
@@ -88,9 +96,10 @@ def _conv(
     groups: int,
     activation: Any,
     has_int32_sums: bool = False,
+    dynamic: str | None = None,
     **sliding: Any,
 ) -> None:
-    *window, depth, columns = (w := _weights(layer)).shape
+    *window, depth, columns = (w := _weights(file, layer, dynamic)).shape
     images, options = _sliding(file, x, window, None, **sliding)
     options["dilationHFactor"], options["dilationWFactor"] = sliding["dilation"]
     operator, order = ("CONV_2D", "Conv2D"), (3, 0, 1, 2)
@@ -101,12 +110,13 @@ def _conv(
     file.write(layer, images, *constants, operator=operator, **options, **fused(activation))
 
 
-def _spread(w: QArray, axes: list[Phases], groups: int) -> tuple[QArray, list[Phases]]:
+def _spread(w: Any, axes: list[Phases], groups: int) -> tuple[Any, list[Phases]]:
     """Zeros stand in for dilation, for groups, and for results that see no pixel."""
     extra = [(max(a.after - a.span + 1, 0), max(a.before - a.span + 1, 0)) for a in axes]
     spans = [axis.span + sum(ends) for axis, ends in zip(axes, extra, strict=True)]
-    (*_, depth, columns), values = w.shape, np.asarray(w.values)
-    codes = np.full((*spans, depth * groups, columns), np.ravel(w.zero_point)[0], values.dtype)
+    (*_, depth, columns), is_quantized = w.shape, isinstance(w, QArray)
+    values, zero = map(np.asarray, (w.values, w.zero_point) if is_quantized else (w, 0))
+    codes = np.full((*spans, depth * groups, columns), zero, values.dtype)
     taps = [
         slice(last, last + a.span, a.dilation) for a, (last, _) in zip(axes, extra, strict=True)
     ]
@@ -116,7 +126,8 @@ def _spread(w: QArray, axes: list[Phases], groups: int) -> tuple[QArray, list[Ph
         Phases(span, a.stride, 1, a.before + last, a.after + first)
         for a, span, (last, first) in zip(axes, spans, extra, strict=True)
     ]
-    return w._replace(values=codes[::-1, ::-1]), widened
+    flipped = codes[::-1, ::-1]
+    return w._replace(values=flipped) if is_quantized else flipped, widened
 
 
 def _conv_transpose(
@@ -127,10 +138,11 @@ def _conv_transpose(
     groups: int,
     activation: Any,
     has_int32_sums: bool = False,
+    dynamic: str | None = None,
     is_delegated: bool = True,
     **window: Any,
 ) -> None:
-    w, sizes, results = _weights(layer), x.shape[1:3], layer.shape[1:3]
+    w, sizes, results = _weights(file, layer, dynamic), x.shape[1:3], layer.shape[1:3]
     w, axes = _spread(
         w,
         as_phases(sizes, w.shape[:2], window["strides"], window["padding"], window["dilation"]),
@@ -182,12 +194,14 @@ def _dense(
     flattens: bool,
     activation: Any,
     has_int32_sums: bool = False,
+    dynamic: str | None = None,
 ) -> None:
     x, keeps = _as_wide_as(file, x, layer), not flattens and len(x.shape) != 2
-    constants = _constants(file, layer, x, _weights(layer), (1, 0), has_int32_sums)
+    constants = _constants(file, layer, x, _weights(file, layer, dynamic), (1, 0), has_int32_sums)
     if has_int32_sums and "bias" not in layer.arrays:
         constants[1] = -1
-    file.write(layer, x, *constants, keepNumDims=keeps, **fused(activation))
+    options = {"keepNumDims": keeps, "asymmetricQuantizeInputs": dynamic == "asymmetric"}
+    file.write(layer, x, *constants, **options, **fused(activation))
 
 
 def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, *, is_delegated: Any = None) -> None:

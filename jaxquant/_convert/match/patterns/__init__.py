@@ -24,6 +24,7 @@ from jaxquant._convert.match.patterns import (
     products,
     reductions,
     resize,
+    single_elements,
 )
 from jaxquant._convert.match.patterns.masks.applied import applied_mask, picked_place
 from jaxquant._convert.match.patterns.masks.softmax import find_added_masks, masked_softmax
@@ -35,10 +36,17 @@ from jaxquant._tracing.program import Equation, Var
 
 # These patterns end a run of float equations. Others are left in the run, which saves a rounding.
 _LAYER_PATTERNS = (resize.bilinear, products.conv, products.product, pools.pool)
-_PATTERNS = (
+_NORMALIZATIONS = (
+    single_elements.softmax,
+    single_elements.reduction,
+    normalization.normalization,
+    normalization.group_normalization,
+    normalization.other_normalization,
+)
+FOR_FLOATS = (
     *_LAYER_PATTERNS,
     dropout.dropout,
-    normalization.normalization,
+    *_NORMALIZATIONS,
     picking.picking,
     movement.view,
     activations.activation,
@@ -93,10 +101,10 @@ def _candidates(nodes: Nodes, eqn: Equation, is_in_loop: bool) -> Sequence[Patte
         return [functools.partial(loops.scan, apply_patterns=apply_patterns, is_in_loop=is_in_loop)]
     unplaced, is_real = [var for var in eqn.varying if not nodes.is_placed(var)], has_reals(eqn)
     if nodes.from_inputs.get(eqn.output) and (unplaced or not is_real):  # A reader will place it.
-        return (masked_softmax, normalization.normalization) if is_real else [masked_softmax]
-    for_floats = _PATTERNS if all(map(nodes.from_inputs.get, unplaced)) else _LAYER_PATTERNS
+        return (masked_softmax, *_NORMALIZATIONS[2:]) if is_real else [masked_softmax]
+    for_floats = FOR_FLOATS if all(map(nodes.from_inputs.get, unplaced)) else _LAYER_PATTERNS
     others = for_floats if is_real else (applied_mask,)
     return embedding.embedding, picked_place, masked_softmax, *others
 
 
-PATTERNS = Patterns(_place_input, _survey, _candidates, activations.TOLERANCE)
+PATTERNS = Patterns(_place_input, _survey, _candidates, products.layer_name, activations.TOLERANCE)

@@ -13,7 +13,7 @@ from jaxquant._convert.match.builder import Nodes
 from jaxquant._graph.kinds.activations import FUSED_BOUNDS
 from jaxquant._tracing.primitives import ELEMENTWISE, is_affine, is_reshape, unbroadcast
 from jaxquant._tracing.probing import erf, known_number, probe
-from jaxquant._tracing.program import Equation, Var, bind
+from jaxquant._tracing.program import Equation, Var, bind, lines_of
 from jaxquant._tracing.regions import Region, regions
 from jaxquant._tracing.reproducible import bind_reproducibly
 from jaxquant._tracing.routine import Routine
@@ -97,7 +97,8 @@ def _test_points(region: Region, numbers: dict[Var, Any]) -> np.ndarray:
     return np.concatenate([x, found, (found[1:] + found[:-1]) / 2])
 
 
-def activation(nodes: Nodes, eqn: Equation) -> bool:
+def activation(nodes: Nodes, eqn: Equation, accepts: Callable[[str], bool] = bool) -> bool:
+    """Matches an elementwise function, if `accepts` takes the kind of layer that it would be."""
     source = eqn.varying[0]
     region = next((r for r in pointwise_regions(source) if eqn in r.eqns), None)
     if region is None or region.eqns & nodes.taken:
@@ -108,10 +109,13 @@ def activation(nodes: Nodes, eqn: Equation) -> bool:
     named, table = identify(region, nodes), Named("table", {"function": function}, 0)
     is_silu = named is not None and named.kind == "silu"
     kind, options, slack = table if is_silu else named or table
+    if not accepts(kind):
+        return False
     layout = nodes.layout(source)
     node = nodes.give(region.result, layout, kind, [nodes.arrange(source, layout)], **options)
     node.slack, node.is_silu = slack, is_silu
     if kind == "table":
+        node.lines = lines_of(sorted(region.eqns, key=lambda eqn: eqn.index))
         node.name, scalars = "activation_#", list(map(unbroadcast, region.constants()))
         node.constants = lambda read: {"constants": [jnp.reshape(read(v), ()) for v in scalars]}
     nodes.taken |= region.eqns

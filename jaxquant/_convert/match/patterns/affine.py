@@ -27,5 +27,5 @@ def affine(nodes: Nodes, eqn: Equation) -> bool:
     options = {"strides": (1, 1), "dilation": (1, 1), "padding": "VALID", "groups": count}
     node = epilogue.give("conv", [images], activation=epilogue.take_clamp(), **options)
     node.constants = lambda read: epilogue.folded(jnp.ones((1, 1, 1, count), np.float32), read)
-    node.name, node.is_affine = "affine_#", True
+    node.name, node.is_affine, node.weights_shape = "affine_#", True, (1, 1, 1, count)
     return True

@@ -22,7 +22,7 @@ class Epilogue:
     """The equations folded into a layer. It follows the result while nothing else uses it."""
 
     def __init__(self, nodes: Nodes, result: Var, layout: Layout) -> None:
-        self._nodes, self._shape = nodes, shape_in(layout, result)
+        self.nodes, self._shape = nodes, shape_in(layout, result)
         self.result, self._layout = result, layout
         self._affine: list[tuple[Equation, tuple[int, ...]]] = []
         self._slack = 0.0
@@ -37,7 +37,7 @@ class Epilogue:
         return eqn
 
     def take(self, eqn: Equation) -> None:
-        self._nodes.taken.add(eqn)
+        self.nodes.taken.add(eqn)
         self.result = eqn.output
 
     def _take_dropout(self, eqn: Equation | None, names: Sequence[str]) -> Equation | None:
@@ -54,7 +54,7 @@ class Epilogue:
             channels = self._layout[-1]
             if any(not var.varies and varying_axes(var) - set(channels) for var in eqn.inputs):
                 break
-            if eqn in self._nodes.added_masks:
+            if eqn in self.nodes.added_masks:
                 break
             self._affine.append((eqn, channels))
             self.take(eqn)
@@ -66,9 +66,9 @@ class Epilogue:
         for region in pointwise_regions(self.result):
             if not region.eqns.issuperset(self.result.users):
                 continue
-            kind, options, slack = identify(region, self._nodes) or ("", {}, 0)
+            kind, options, slack = identify(region, self.nodes) or ("", {}, 0)
             if kind == "clip" and (bounds := (options["min"], options["max"])) in FUSED_BOUNDS:
-                self._nodes.taken |= region.eqns
+                self.nodes.taken |= region.eqns
                 self.result, self._slack = region.result, slack
                 return bounds
             if kind not in ("", "silu"):
@@ -77,20 +77,20 @@ class Epilogue:
 
     def give(self, kind: str, inputs: Sequence[Node], /, **options: Any) -> Node:
         """Adds and returns the layer's node, and adds a dropout node after it if one was taken."""
-        last = node = self._nodes.add(kind, inputs, self._shape, **options)
+        last = node = self.nodes.add(kind, inputs, self._shape, **options)
         node.slack = self._slack
         if self._dropout:
             eqn, order, start = self._dropout
             ones = jnp.ones(self._shape[-1], np.float32)
             x = Place(node, order)
-            last = add_dropout(self._nodes, eqn, x, lambda r: self.folded(ones, r, start)["bias"])
+            last = add_dropout(self.nodes, eqn, x, lambda r: self.folded(ones, r, start)["bias"])
             # A dropout mask commutes with a ReLU. Any other clamp must come after the dropout.
             bounds = options.get("activation")
             if start < len(self._affine) or eqn.name != DROPOUT or bounds != RELU:
                 node.precedes_dropout = start < len(self._affine) or bounds is not None
                 if bounds is not None:
                     node.options["activation"], last.options["activation"] = None, bounds
-        self._nodes.place(self.result, last, self._layout)
+        self.nodes.place(self.result, last, self._layout)
         return node
 
     def folded(self, w: jax.Array, read: Read, start: int = 0) -> dict[str, jax.Array]:

@@ -1,4 +1,4 @@
-"""This module matches layer and RMS normalization, however they are written.
+"""This module matches layer, RMS and group normalization, however they are written.
 
 The equations must be algebraic, with one root. Such functions are equal if a few points agree.
 """
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxquant._convert.match.builder import Nodes
+from jaxquant._convert.match.builder import Layout, Nodes
 from jaxquant._convert.match.patterns.epilogue import by_channel
 from jaxquant._convert.nodes import Read
 from jaxquant._tracing.deriving import filled, replayed
@@ -18,6 +18,7 @@ from jaxquant._tracing.probing import known_number, probe
 from jaxquant._tracing.program import Equation, Var, equations_to
 from jaxquant._tracing.regions import Region
 from jaxquant._tracing.reproducible import combine
+from jaxquant._types.qparams import Shape
 
 _ALGEBRAIC = {"add", "sub", "mul", "div", "neg", "square", "integer_pow", "pow", "sqrt", "rsqrt"}
 _STRUCTURAL = {"broadcast_in_dim", "reduce_sum", "stop_gradient"}
@@ -29,11 +30,13 @@ class _Norm(NamedTuple):
     """The function `centred / (sqrt(variance + inner_epsilon) + outer_epsilon)`."""
 
     axes: tuple[int, ...]
-    centres: bool
+    view: Shape  # the shape that has those axes, in which groups of channels have an axis
+    centres: bool = True
     inner_epsilon: float = 0
     outer_epsilon: float = 0
 
     def centred(self, x: np.ndarray) -> np.ndarray:
+        x = x.reshape(self.view)
         return x - x.mean(self.axes, keepdims=True) if self.centres else x
 
     def variance(self, x: np.ndarray) -> np.ndarray:
@@ -41,7 +44,7 @@ class _Norm(NamedTuple):
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         deviation = np.sqrt(self.variance(x) + self.inner_epsilon)
-        return self.centred(x) / (deviation + self.outer_epsilon)
+        return (self.centred(x) / (deviation + self.outer_epsilon)).reshape(x.shape)
 
 
 def _is_root(eqn: Equation) -> bool:
@@ -78,36 +81,77 @@ def _outer_epsilon(root: Equation) -> float:
 
 
 def layer_norm(nodes: Nodes, region: Region) -> bool:
-    """Matches a region as a layer or RMS norm, and finds its epsilons by probing it."""
-    source, result = region.source, region.result
-    roots, axis_map = list(filter(_is_root, region.eqns)), paired_axes(source, result)
-    if len(roots) != 1 or axis_map is None or region.eqns & nodes.taken:
+    """Matches a region as a layer or RMS normalization."""
+    if not _may_be_norm(nodes, region) or (axes := _reduced_axes(region)) is None:
         return False
-    if not all(map(_is_allowed, region.eqns)) or (axes := _reduced_axes(region)) is None:
+    if (found := _fit(region, _Norm(axes, region.source.shape), axes)) is None:
         return False
+    layout = [group for group in nodes.layout(region.source) if not set(group) & set(axes)]
+    _add_norm(
+        nodes, region, found, [*layout, axes], "layer_norm" if found.norm.centres else "rms_norm"
+    )
+    return True
+
+
+def group_norm(nodes: Nodes, region: Region) -> bool:
+    """Matches a region that normalizes each group of channels over all other axes."""
+    if not _may_be_norm(nodes, region):
+        return False
+    sizes = [eqn.output.size for eqn in region.eqns if eqn.name == "reduce_sum"]
+    groups, shape = min(sizes, default=0), region.source.shape
+    for axis in (
+        a for a in reversed(long_axes(region.source)) if groups and shape[a] % groups == 0
+    ):
+        view = (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :])
+        reduced = tuple(other for other in range(len(view)) if other != axis)
+        if (found := _fit(region, _Norm(reduced, view), (axis,))) and found.norm.centres:
+            layout = [group for group in nodes.layout(region.source) if group != (axis,)]
+            _add_norm(nodes, region, found, [*layout, (axis,)], "group_norm", groups=groups)
+            return True
+    return False
+
+
+def _may_be_norm(nodes: Nodes, region: Region) -> bool:
+    has_one_root = sum(map(_is_root, region.eqns)) == 1
+    keeps_axes = paired_axes(region.source, region.result) is not None
+    is_free = not region.eqns & nodes.taken
+    return has_one_root and keeps_axes and is_free and all(map(_is_allowed, region.eqns))
+
+
+class _Fit(NamedTuple):
+    norm: _Norm
+    statistics: dict[Var, float]  # With these values, the equations leave the gain and the offset.
+    correction: float  # what that gain must be multiplied by
+
+
+def _fit(region: Region, norm: _Norm, channels: tuple[int, ...]) -> _Fit | None:
+    """Finds the epsilons with which the region is `norm`, with a gain and offset along `channels`."""
+    source, roots = region.source, filter(_is_root, region.eqns)
     (root,), rng = roots, np.random.default_rng(0)
     x = rng.uniform(1, 2, source.shape) * rng.choice([-1, 1, 1], source.shape)
     radicands = [probe(root.inputs[0], {source: given}) for given in (0 * x, 0 * x + 1, x)]
     if any(radicand is None for radicand in radicands):
-        return False
+        return None
     at_zeros, at_ones, at_x = (float(np.ravel(radicand)[0]) for radicand in radicands)  # type: ignore[arg-type]
-    norm = _Norm(axes, centres=abs(at_ones - at_zeros) < 1e-9)
+    norm = norm._replace(centres=abs(at_ones - at_zeros) < 1e-9)
     # The root may be that of a sum, or of a variance that divides by n - 1.
     factor, outer = (at_x - at_zeros) / norm.variance(x).flat[0], _outer_epsilon(root)
     if not (factor > 0 and at_zeros >= 0 and outer >= 0):
-        return False
+        return None
     epsilons = np.array([at_zeros / factor, outer / math.sqrt(factor)], np.float32).tolist()
     norm = norm._replace(inner_epsilon=epsilons[0], outer_epsilon=epsilons[1])
-    # With these in place of the statistics, the equations leave only the gain and the offset.
     statistics = {e.output: 0.0 for e in region.eqns if e.name == "reduce_sum"} | {root.output: 1.0}
-    correction = (1 + outer) / math.sqrt(factor)
-    if not _is_norm(region, norm, x, statistics, correction):
-        return False
+    fit = _Fit(norm, statistics, (1 + outer) / math.sqrt(factor))
+    return fit if _is_norm(region, fit, x, channels) else None
 
-    layout = [group for group in nodes.layout(source) if not set(group) & set(axes)] + [axes]
+
+def _add_norm(
+    nodes: Nodes, region: Region, fit: _Fit, layout: Layout, kind: str, **options: Any
+) -> None:
+    (source, _, result), (norm, statistics, correction) = region, fit
+    axis_map = paired_axes(source, result) or {}
     result_layout = [tuple(axis_map[axis] for axis in group) for group in layout]
-    kind, options = "layer_norm" if norm.centres else "rms_norm", norm._asdict()
-    del options["axes"], options["centres"]
+    options |= {"inner_epsilon": norm.inner_epsilon, "outer_epsilon": norm.outer_epsilon}
     node = nodes.give(result, result_layout, kind, [nodes.arrange(source, layout)], **options)
 
     def result_at(number: float) -> Var:
@@ -123,13 +167,11 @@ def layer_norm(nodes: Nodes, region: Region) -> bool:
 
     ends, node.constants = (result_at(0), result_at(1)), constants
     nodes.taken |= region.eqns
-    return True
 
 
-def _is_norm(
-    region: Region, norm: _Norm, x: np.ndarray, statistics: dict[Var, float], correction: float
-) -> bool:
-    """Checks that the region is `norm` with a gain and offset that vary only along its axes."""
+def _is_norm(region: Region, fit: _Fit, x: np.ndarray, channels: tuple[int, ...]) -> bool:
+    """Checks that the region is the fit, with a gain and offset that vary only along `channels`."""
+    norm, statistics, correction = fit
     rng, weights = np.random.default_rng(1), dict[Var, Any]()  # Weights get random values.
     for var in (var for var in region.constants() if probe(var, {}) is None):
         sizes = [size if axis in varying_axes(var) else 1 for axis, size in enumerate(var.shape)]
@@ -142,7 +184,7 @@ def _is_norm(
 
     offset = run(0 * x, statistics)
     gain = (run(0 * x + 1, statistics) - offset) * correction
-    other_axes = tuple(axis for axis in long_axes(region.source) if axis not in norm.axes)
+    other_axes = tuple(axis for axis in long_axes(region.source) if axis not in channels)
     if any(np.ptp(vector, other_axes).any() for vector in (gain, offset)):
         return False
     return all(np.allclose(run(n * x), norm(n * x) * gain + offset, 1e-4, 1e-6) for n in _SPREADS)

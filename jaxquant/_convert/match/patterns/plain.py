@@ -170,7 +170,7 @@ def _broadcast(nodes: Nodes, x: Var, shape: Sequence[int]) -> Var:
     return result
 
 
-def _add_plain(
+def add_plain(
     nodes: Nodes, result: Var, inputs: Sequence[Node], kind: str = "plain", **options: Any
 ) -> Var:
     node = nodes.give(result, plain_layout(long_axes(result)), kind, inputs, **options)
@@ -180,7 +180,7 @@ def _add_plain(
 
 def _cast(nodes: Nodes, x: Var, dtype: np.dtype) -> Var:
     inputs = [nodes.arrange(x, plain_layout(long_axes(x)))]
-    return _add_plain(nodes, stand_in(x.shape, dtype), inputs, operation="cast", dtype=dtype.name)
+    return add_plain(nodes, stand_in(x.shape, dtype), inputs, operation="cast", dtype=dtype.name)
 
 
 def _compact(nodes: Nodes, var: Var, through: Container[Equation]) -> Var:
@@ -215,11 +215,16 @@ def _lowered(nodes: Nodes, eqn: Equation, operands: list[Var]) -> Var:
     if eqn.name not in ELEMENTWISE:
         given = zip(operands, eqn.inputs, strict=True)
         return _along_axes(nodes, eqn, [_broadcast(nodes, x, var.shape) for x, var in given])
-    result = stand_in(jnp.broadcast_shapes(*map(_compact_shape, operands)), dtype)
-    inputs = [_arranged(nodes, x, plain_layout(long_axes(result))) for x in operands]
     if eqn.name == "select_n":
-        inputs[1:] = inputs[:0:-1]
-    return _add_plain(nodes, result, inputs, operation=_OPERATIONS[eqn.name][0])
+        operands = [x, *operands[:0:-1]]
+    result = stand_in(jnp.broadcast_shapes(*map(_compact_shape, operands)), dtype)
+    return add_elementwise(nodes, _OPERATIONS[eqn.name][0], operands, result)
+
+
+def add_elementwise(nodes: Nodes, operation: str, operands: Sequence[Var], result: Var) -> Var:
+    """Adds the plain layer that gives `result`, from operands that broadcast to it."""
+    inputs = [_arranged(nodes, x, plain_layout(long_axes(result))) for x in operands]
+    return add_plain(nodes, result, inputs, operation=operation)
 
 
 def _along_axes(nodes: Nodes, eqn: Equation, operands: list[Var]) -> Var:
@@ -229,7 +234,7 @@ def _along_axes(nodes: Nodes, eqn: Equation, operands: list[Var]) -> Var:
     if eqn.name == "concatenate":
         layout, axis = plain_layout(long_axes(result)), params["dimension"]
         inputs = [_arranged(nodes, x, layout, is_whole=True) for x in operands]
-        return _add_plain(nodes, result, inputs, "concatenate", axis=layout.index((axis,)))
+        return add_plain(nodes, result, inputs, "concatenate", axis=layout.index((axis,)))
     if eqn.name == "pad":
         widths, value = movement.widths_of(eqn) or {}, known_number(eqn.inputs[1])
         movement.give_pad(nodes, x, result, widths, value=value)
@@ -242,6 +247,6 @@ def _along_axes(nodes: Nodes, eqn: Equation, operands: list[Var]) -> Var:
         reduced = params.get("axes", [params.get("axis")])
         if axes := tuple(i for i, axis in enumerate(long_axes(x), 1) if axis in reduced):
             inputs = [nodes.arrange(x, plain_layout(long_axes(x)))]
-            return _add_plain(nodes, result, inputs, operation=_OPERATIONS[eqn.name][0], axis=axes)
+            return add_plain(nodes, result, inputs, operation=_OPERATIONS[eqn.name][0], axis=axes)
         movement.place_view(nodes, x, result, None)
     return result

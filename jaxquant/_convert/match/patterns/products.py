@@ -3,12 +3,15 @@
 import re
 from collections.abc import Sequence
 
-from jaxquant._convert.match.builder import Layout, Nodes, laid_out
+from jaxquant._convert.match.builder import Layout, Nodes, laid_out, shape_in
 from jaxquant._convert.match.patterns.epilogue import Epilogue
 from jaxquant._convert.nodes import Node
 from jaxquant._tracing.program import Equation, Var
 
-_GENERIC_ENDING = re.compile(r"([/.](kernel|weights?|w|value))+$")
+
+def layer_name(path: str) -> str:
+    """Returns the path of a layer's weights, without a last word that only says what they are."""
+    return re.sub(r"^params/|[/.](kernel|weights?|w)$", "", path)
 
 
 def _add_layer(
@@ -18,7 +21,8 @@ def _add_layer(
     epilogue.take_affine(epilogue.next_equation())
     node = epilogue.give(kind, [x], activation=epilogue.take_clamp(), **options)
     node.constants = lambda read: epilogue.folded(laid_out(read(w), w_layout, w), read)
-    name = _GENERIC_ENDING.sub("", re.sub(r"^params/|/value$", "", w.weight or ""))
+    node.weights_shape, nodes, path = shape_in(w_layout, w), epilogue.nodes, w.weight or ""
+    name = nodes.patterns.layer_name(path.removesuffix("/value") if path in nodes.boxed else path)
     node.name = name if any(map(str.isalpha, name)) else ""
     return True
 

@@ -1,0 +1,1 @@
+"""Searches for the cheapest changes to an 8-bit model that make it accurate."""

@@ -1,0 +1,206 @@
+"""Orders the ways to widen a model, by the error that each removes for the time that it costs."""
+
+import collections
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from jaxquant._convert.calibration.choosing import Chooser, may_be_dynamic, successors
+from jaxquant._convert.expansion import WITHOUT_OPERATOR
+from jaxquant._convert.nodes import Node
+from jaxquant._convert.scales import is_in_float, is_measured
+from jaxquant._graph.speeds import Precision
+from jaxquant._graph.target import Target
+
+INT8, INT16, DYNAMIC, FLOAT, FLOAT_WEIGHTS = Precision
+_NOISE_OF_16_BITS = 2.0**-12  # beside that of 8 bits, for a symmetric range with room to spare
+_DEPTHWISE_SLOWNESS = 3  # In any form, its products take this much longer than float ones.
+# Layers go to float for the sake of speed only in a model that takes this many nanoseconds, and
+# the slow kinds only if they take this share of that. A smaller share counts as no time.
+_LEAST_TIME, _LEAST_SHARE = 50_000, 0.1
+
+State = Mapping[Node, Precision]  # the forms that are finer than 8 bits
+
+
+class Step(NamedTuple):
+    """Gives these nodes at least that precision, which removes so much of the error."""
+
+    nodes: tuple[Node, ...]
+    precision: Precision
+    gain: float
+
+
+class Widening:
+    """Knows the forms that each node can take on a target, and how long each takes."""
+
+    def __init__(self, chooser: Chooser, target: Target, strict: bool) -> None:
+        self._chooser, self._target, graph = chooser, target, chooser.seen.graph
+        self._levels = [INT16] if strict else [x for x in target.speeds.per_product if x != INT8]
+        # For each tensor with parameters of its own: the nodes that move it, and that compute on it.
+        self._movers, self._readers = (
+            collections.defaultdict[Node, list[Node]](list) for _ in "mr"
+        )
+        for node in graph.nodes:
+            if node.origin is not node:
+                self._movers[node.origin].append(node)
+            elif self._computes(node):
+                for x in dict.fromkeys(x.origin for x in node.operands):
+                    self._readers[x].append(node)
+        for carry, after in successors(graph):
+            self._readers[after].append(carry)
+        self._tensors = [node for node in graph.nodes if is_measured(node) or node.pixels]
+        self._results = {node.origin for node in graph.outputs}
+        self._forms = {node: self._forms_of(node) for node in self._tensors}
+
+    def _has_16_bits(self, node: Node) -> bool:
+        kind = "silu" if node.is_silu and self._target.splits_silu else node.kind
+        has = self._target.speeds.has_16_bits
+        return has(kind, node.options) and all(has(x.kind, x.options) for x in self._movers[node])
+
+    def _computes(self, node: Node) -> bool:
+        """Returns whether the node has an integer form and a float form."""
+        return is_in_float(node, True) and not is_in_float(node, False)
+
+    def _forms_of(self, node: Node) -> list[Precision]:
+        """Returns the finer forms that the search may give the node."""
+        if node.name in self._chooser.stated or not self._computes(node):
+            return []
+        levels = self._levels
+        if WITHOUT_OPERATOR.intersection(node.lines):
+            levels = [INT16]
+        has_16_bits = node.kind != "embedding" and self._has_16_bits(node)
+        is_dynamic = may_be_dynamic(node, self._chooser.recipes[node.name])
+        allowed = {INT16: has_16_bits, DYNAMIC: is_dynamic, FLOAT: True}
+        return [level for level in levels if allowed[level]]
+
+    def may_change(self, node: Node) -> bool:
+        return bool(self._forms.get(node))
+
+    def state_after(self, steps: Iterable[Step], start: Mapping[Node, Precision]) -> State:
+        state = dict(start)
+        for nodes, precision, _ in steps:
+            for node in filter(self.may_change, nodes):
+                forms = self._forms[node]
+                finer = next((x for x in forms if x >= precision), forms[-1])
+                is_kept = precision == FLOAT_WEIGHTS and finer == FLOAT
+                state[node] = max(state.get(node, INT8), precision if is_kept else finer)
+        return state
+
+    def wide_results(self, state: State) -> frozenset[str]:
+        """Returns the nodes that give floats to a 16-bit layer, or as a result of a widened model."""
+
+        def is_wide(node: Node) -> bool:
+            if self._computes(node) and state.get(node, INT8) < DYNAMIC:
+                return False
+            is_stated = self._chooser.recipes.get(node.name, self._chooser.recipe).activations
+            is_read_so = any(state.get(x) == INT16 for x in self._readers[node])
+            is_wanted = is_read_so or (
+                node in self._results and bool(state or not self._computes(node))
+            )
+            has = self._target.speeds.has_16_bits
+            return (
+                is_wanted
+                and not is_stated
+                and all(has(x.kind, x.options) for x in self._movers[node])
+            )
+
+        return frozenset(node.name for node in self._tensors if not node.pixels and is_wide(node))
+
+    def steps(
+        self, costs: Mapping[Node, Sequence[float]], weights: Mapping[Node, float]
+    ) -> list[Step]:
+        """Returns every step, the best first.
+
+        Args:
+            costs: For each node, what its result's codes cost, and what a dynamic input would.
+            weights: What the weights' codes cost, for the nodes whose weights may stay floats.
+        """
+        found = [Step((node,), FLOAT_WEIGHTS, cost) for node, cost in weights.items()]
+        for node in self._tensors:
+            nodes, (of_result, of_input) = (node, *self._readers[node]), costs.get(node, (0, 0))
+            gains = {INT16: of_result, DYNAMIC: of_result}
+            if DYNAMIC in self._levels:
+                if DYNAMIC in self._forms[node]:
+                    found.append(Step((node,), FLOAT, of_input))
+            else:
+                is_whole = all(INT16 in self._forms[x] for x in nodes if self._computes(x))
+                is_whole &= self._has_16_bits(node)
+                gains[FLOAT] = of_result * (_NOISE_OF_16_BITS if is_whole else 1)
+            found += [Step(nodes, level, gains[level]) for level in self._levels if level in gains]
+        usual = self._time({}) / len(self._tensors)
+
+        def worth(step: Step) -> float:
+            state = self.state_after([step], {})
+            added = sum(
+                self._time_of(x, form) - self._time_of(x, INT8) for x, form in state.items()
+            )
+            return step.gain / (usual + max(added, 0))
+
+        return sorted(found, key=worth, reverse=True)
+
+    def _time_of(self, node: Node, precision: Precision) -> float:
+        speeds, size = self._target.speeds, math.prod(node.shape)
+        if not self._computes(node):
+            return 0
+        if precision == INT8 and node.kind in speeds.slow_in_integers:
+            return speeds.slow_in_integers[node.kind] * (node.products or size)
+        level = min(precision, FLOAT) if min(precision, FLOAT) in speeds.per_product else FLOAT
+        per_product = speeds.per_product[level]
+        if node.options.get("groups", 1) > 1 and node.weights_shape[-2] == 1:
+            per_product = max(
+                per_product,
+                _DEPTHWISE_SLOWNESS * speeds.per_product[FLOAT] * (DYNAMIC in self._levels),
+            )
+        return per_product * node.products + speeds.per_element[level] * size
+
+    def _is_float(self, node: Node, state: State) -> bool:
+        stated = self._chooser.stated.get(node.name, INT8)
+        return max(state.get(node, INT8), stated) >= DYNAMIC or not self._computes(node)
+
+    def _time(self, state: State, tensors: Iterable[Node] | None = None) -> float:
+        """Estimates the time of the nodes that give these tensors, and of the casts of those."""
+        total = 0.0
+        for node in self._tensors if tensors is None else tensors:
+            has_cast = len({self._is_float(x, state) for x in (node, *self._readers[node])}) > 1
+            cast = self._target.speeds.per_element[INT8] * math.prod(node.shape)
+            total += self._time_of(node, state.get(node, INT8)) + has_cast * cast
+        return total
+
+    def _sources(self, node: Node) -> list[Node]:
+        return [x.origin for x in node.operands if x.origin in self._forms]
+
+    def _islands(self, state: State) -> Iterator[list[Node]]:
+        """Yields each set of neighbouring nodes that are still in integers."""
+        left = {x: None for x in self._tensors if self.may_change(x) and x not in state}
+        while left:
+            island = [left.popitem()[0]]
+            for node in island:
+                for x in (*self._sources(node), *self._readers[node]):
+                    if x in left:
+                        del left[x]
+                        island.append(x)
+            yield island
+
+    def faster(self, state: State) -> State:
+        """Also puts in float the slow integer layers, and those that are not worth their casts."""
+        if DYNAMIC not in self._levels:
+            return state
+        if self._time({}) < _LEAST_TIME:
+            return state
+        slow = tuple(x for x in self._tensors if x.kind in self._target.speeds.slow_in_integers)
+        slow_time = sum(self._time_of(node, INT8) for node in slow)
+        if slow_time > _LEAST_SHARE * self._time({}):
+            state = self.state_after([Step(slow, DYNAMIC, 0)], state)
+        for island in list(self._islands(state)):
+            near = {x for node in island for x in (node, *self._sources(node))}
+            own = self.state_after([Step(tuple(island), DYNAMIC, 0)], {})
+            if self._time(changed := {**state, **own}, near) < self._time(state, near):
+                state = changed
+        # The last few fixed ranges may clip other inputs, and are not worth that for so little time.
+        rest = self.state_after([Step(tuple(self._tensors), DYNAMIC, 0)], state)
+        is_mostly_float = 2 * len(state) > len(rest)
+        return (
+            rest
+            if is_mostly_float and self._time(rest) < (1 + _LEAST_SHARE) * self._time(state)
+            else state
+        )
