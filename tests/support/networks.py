@@ -8,6 +8,13 @@ from samples import assert_same
 import jaxquant as jq
 
 
+WITH_FLOAT_FORM = {
+    *("dense", "conv", "conv_transpose", "matmul", "embedding", "add", "subtract", "multiply"),
+    *("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "mean", "sum"),
+    *("clip", "gelu", "silu", "sigmoid", "tanh", "hard_swish", "leaky_relu"),
+}
+
+
 def normal(*shape, seed=0, spread=1.0):
     return np.float32(np.random.default_rng([seed, *shape]).normal(0, spread, shape))
 
@@ -46,7 +53,8 @@ def kinds(model):
 def decibels(found, expected):
     found, expected = np.asarray(found, np.float32), np.asarray(expected, np.float32)
     assert found.shape == expected.shape
-    return 10 * np.log10(np.mean(expected**2) / np.mean((found - expected) ** 2))
+    with np.errstate(divide="ignore"):
+        return 10 * np.log10(np.mean(expected**2) / np.mean((found - expected) ** 2))
 
 
 def check_conversion(fn, weights, x, folder=None, least_decibels=20, **options):
@@ -112,4 +120,30 @@ def converted(fn, weights, x, **recipe):
 
 
 def in_float(model):
-    return [layer.name for layer in model.layers if layer.kind == "float"]
+    """The layers that compute in float, by the types of their tensors."""
+    codes = {layer.name for layer in model.layers if layer.holds_codes}
+    computing = (x for x in model.layers if x.kind in WITH_FLOAT_FORM or x.kind == "float")
+    return [x.name for x in computing if x.kind == "float" or codes.isdisjoint([x.name, *x.inputs])]
+
+
+def run_file(model, x, folder):
+    """Saves the model, and returns the real results of its target's runtime, and the file."""
+    jq.tflite.save(model, path := folder / "model.tflite")
+    pairs = zip(model.inputs, jax.tree.leaves(x), strict=True)
+    given = [np.asarray(jq.quantize(a, y.params).values if a.dtype != y.dtype else a) for y, a in pairs]
+    runtime = litert.Runtime(path.read_bytes(), model.target)
+    if model.target == "micro":
+        by_example = [runtime(*(a[i, None] for a in given)) for i in range(len(given[0]))]
+        found = list(map(np.concatenate, zip(*by_example, strict=True)))
+    else:
+        found = runtime(*given)
+    layers = {layer.name: layer for layer in model.layers}
+    results = [
+        jq.QArray(y, layers[name].params).dequantize() if layers[name].holds_codes else y
+        for y, name in zip(found, model.outputs, strict=True)
+    ]
+    return results[0] if len(results) == 1 else results, path.read_bytes()
+
+
+def operator_names(content):
+    return {name for name, _ in litert.operators(content)}
