@@ -9,11 +9,23 @@ import cpuinfo
 import jax
 import matplotlib.pyplot as plt
 
-from benchmarks.timing import BACKEND, CUDA, EMPTY, FLOAT, IN_MODEL, LIMIT, OURS, THREADS, Result
+from benchmarks.timing import (
+    BACKEND,
+    CUDA,
+    EMPTY,
+    FLOAT,
+    FLOAT_FILE,
+    IN_MODEL,
+    LIMIT,
+    OURS,
+    THREADS,
+    Result,
+)
 
 _PACKAGES = {
     "ONNX Runtime": "onnxruntime",
     "LiteRT": "ai-edge-litert",
+    FLOAT_FILE: "ai-edge-litert",
     "PyTorch": "torch",
     "llama.cpp": "llama-cpp-python",
 }
@@ -57,7 +69,8 @@ def _ratios(result: Result) -> dict[str, float]:
 def line(result: Result) -> str:
     times = [f"{name} {_time(result, name)}" for name in result.microseconds]
     ratios = [f"{ratio:.2f} {name}" for name, ratio in _ratios(result).items()]
-    return f"{result.row.group}, {result.row.case}: {'; '.join(times + ratios)}"
+    figures = [f"{figure} {name}" for name, figure in result.figures.items() if figure]
+    return f"{result.row.group}, {result.row.case}: {'; '.join(times + ratios + figures)}"
 
 
 def write(suite: str, results: list[Result], folder: Path) -> Path:
@@ -67,14 +80,15 @@ def write(suite: str, results: list[Result], folder: Path) -> Path:
         hardware, page = jax.devices()[0].device_kind, folder / f"{suite}.md"
     names = list(dict.fromkeys(name for result in results for name in result.microseconds))
     ratios = list(dict.fromkeys(name for result in results for name in _ratios(result)))
-    table = [["", "", *names, *ratios], ["---"] * 2 + ["---:"] * (len(names) + len(ratios))]
+    others = [*ratios, *dict.fromkeys(name for result in results for name in result.figures)]
+    table = [["", "", *names, *others], ["---"] * 2 + ["---:"] * (len(names) + len(others))]
     for result in results:
-        shown = {
+        shown = result.figures | {
             name: f"{ratio:.2f}" if round(ratio, 2) >= 1 else f"**{ratio:.2f}**"
             for name, ratio in _ratios(result).items()
         }
         times = [_time(result, name) for name in names]
-        table.append([*result.row[:2], *times, *(shown.get(name, "") for name in ratios)])
+        table.append([*result.row[:2], *times, *(shown.get(name, "") for name in others)])
     packages = ["jax", *(_PACKAGES[name] for name in names if name in _PACKAGES)]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
     tolerance = max(result.row.tolerance for result in results)

@@ -15,7 +15,7 @@ from jaxquant._runtime.backend import AUTO, CUDA, requested
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 BACKEND = jq.backends()[0] if requested() == AUTO else requested()
 OURS, LIMIT, FLOAT = "jaxquant", "limit", "XLA float32"
-EMPTY = "an empty jitted call"
+EMPTY, FLOAT_FILE = "an empty jitted call", "LiteRT float32"
 IN_MODEL, _REPEATS = "jaxquant, in a model", 16
 _TURN_SECONDS = 0.03
 # The peers' threads spin after a call, and would take cores from the next contender.
@@ -32,12 +32,14 @@ class Row(NamedTuple):
     tolerance: int = 0  # steps by which a peer with another rounding may differ
     limit: Callable[[], float] | None = None  # in microseconds, where it is not a contender
     calls: int = 1  # that each run of a contender makes
+    figures: Callable[[], dict[str, str]] = dict  # further columns, which are no times
 
 
 class Result(NamedTuple):
     row: Row
     microseconds: dict[str, float]
     inexact: set[str]  # contenders whose result differs from ours
+    figures: dict[str, str]
 
 
 def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
@@ -81,9 +83,8 @@ def measure(row: Row, rounds: int) -> Result:
     if row.limit is not None:
         time.sleep(_SETTLE_SECONDS)
         medians[LIMIT] = row.limit()
-    return Result(
-        row, medians, _inexact(contenders, row.tolerance) if row.checks_results else set()
-    )
+    inexact = _inexact(contenders, row.tolerance) if row.checks_results else set()
+    return Result(row, medians, inexact, row.figures())
 
 
 def _turn(run: Callable[[], Any]) -> float:

@@ -1,4 +1,4 @@
-"""DINOv2, a vision transformer, in plain JAX, as an integer model and as a .tflite file.
+"""DINOv2, a vision transformer, in plain JAX, as a quantized model and as a .tflite file.
 
 It downloads facebook/dinov2-small from Hugging Face.
 """
@@ -12,12 +12,7 @@ import jax.numpy as jnp
 from pretrained import compare, download
 from resnet18 import photographs
 
-import jaxquant as jq
-
 MODEL = "facebook/dinov2-small"
-# Only the projections of attention do with 8 bits: a softmax of 257 needs finer steps than 1/256.
-BYTES = {name: {"activations": 8} for name in ("*.query", "*.key", "*.attention")}
-RECIPE = jq.Recipe(activations=16, overrides=BYTES | {"layer_norm*": {"smoothing": 0.5}})
 
 
 def dinov2(weights: dict[str, Any], x: jax.Array) -> jax.Array:
@@ -62,12 +57,17 @@ def for_224_pixels(weights: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def load() -> tuple[Any, list[Any], list[Any]]:
+    """Returns the weights, a batch that calibrates, and one of other photographs that judges."""
+    crops = photographs([])
+    seen, unseen = ([jnp.stack([each[0] for each in crops[start::2]])] for start in (0, 1))
+    return for_224_pixels(download(MODEL, "")), seen, unseen
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=Path("dinov2.tflite"))
-    output, crops = parser.parse_args().output, photographs([])
-    batches = [jnp.stack([each[0] for each in crops[start::2]]) for start in (0, 1)]
-    compare(dinov2, for_224_pixels(download(MODEL, "")), batches, RECIPE, output)
+    compare(dinov2, *load(), parser.parse_args().output)
 
 
 if __name__ == "__main__":

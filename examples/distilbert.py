@@ -1,4 +1,4 @@
-"""DistilBERT's sentiment classifier in plain JAX, as an integer model and as a .tflite file.
+"""DistilBERT's sentiment classifier in plain JAX, as a quantized model and as a .tflite file.
 
 It downloads distilbert-base-uncased-finetuned-sst-2-english from Hugging Face.
 """
@@ -14,14 +14,7 @@ from huggingface_hub import hf_hub_download
 from pretrained import compare, download
 from tokenizers import Tokenizer
 
-import jaxquant as jq
-
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-# The stream and the hidden units have outliers, and so get 16 bits. Attention does with 8.
-BYTES = {name: {"activations": 8} for name in ("*.?_lin", "matmul*", "softmax*")}
-# What reads a normalization gets it smoothed, in 8 bits, but for the small classifier at the end.
-SMOOTHED = {"layer_norm*": {"smoothing": 0.5}, "layer_norm_12": {"smoothing": None}}
-RECIPE = jq.Recipe(activations=16, overrides=BYTES | SMOOTHED)
 
 SUBJECTS = ["The film", "Her second novel", "This little restaurant", "The new album"]
 VERDICTS = [
@@ -75,13 +68,18 @@ def reviews(length: int) -> list[dict[str, np.ndarray]]:
     ]
 
 
+def load(length: int = 128) -> tuple[Any, list[Any], list[Any]]:
+    """Returns the weights, the batches that calibrate, and those that judge."""
+    batches = reviews(length)
+    return download(MODEL, "distilbert."), batches[:4], batches[4:]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--length", type=int, default=128, choices=(16, 32, 64, 128, 256, 512))
     parser.add_argument("--output", type=Path, default=Path("distilbert.tflite"))
     arguments = parser.parse_args()
-    batches = reviews(arguments.length)
-    compare(distilbert, download(MODEL, "distilbert."), batches, RECIPE, arguments.output)
+    compare(distilbert, *load(arguments.length), arguments.output)
 
 
 if __name__ == "__main__":

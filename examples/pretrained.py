@@ -39,18 +39,21 @@ def decibels(found: Any, expected: Any) -> float:
     return 10 * np.log10(np.mean(np.square(expected)) / np.mean(np.square(found - expected)))
 
 
-def compare(fn: Any, weights: Any, batches: list[Any], recipe: jq.Recipe, path: Path) -> None:
-    """Calibrates on all batches but the last, and judges the model and its file on that one."""
-    *seen, unseen = batches
+def reals(result: Any) -> Any:
+    return result.dequantize() if isinstance(result, jq.QArray) else result
+
+
+def compare(fn: Any, weights: Any, seen: list[Any], unseen: list[Any], path: Path) -> None:
+    """Calibrates on some batches, and judges the model and its file on the others."""
     examples = [
-        jax.tree.map(lambda a, i=i: a[i, None], unseen)
-        for i in range(len(jax.tree.leaves(unseen)[0]))
+        jax.tree.map(lambda a, i=i: a[i, None], batch)
+        for batch in unseen
+        for i in range(len(jax.tree.leaves(batch)[0]))
     ]
-    scales = jq.calibrate(fn, weights, seen, recipe=recipe, strict=True)
-    model = jq.convert(fn, scales, weights, examples[0])
+    model = jq.convert(fn, jq.calibrate(fn, weights, seen), weights, examples[0])
     in_float = functools.partial(jax.jit(fn), weights)
     expected = np.concatenate(list(map(in_float, examples)))
-    found = np.concatenate([model(x).dequantize() for x in examples])
+    found = np.concatenate([reals(model(x)) for x in examples])
     print(f"results: {decibels(found, expected):.1f} dB")
 
     size = sum(w.nbytes for w in weights.values())
@@ -60,8 +63,11 @@ def compare(fn: Any, weights: Any, batches: list[Any], recipe: jq.Recipe, path: 
 
     jq.tflite.save(model, path)
     run = Interpreter(str(path)).get_signature_runner()
-    given = examples[0]
-    if not isinstance(examples[0], dict):
+    given = examples[0] if isinstance(examples[0], dict) else {"input": np.asarray(examples[0])}
+    # The search decides whether the file takes and gives floats or codes.
+    if "input" in given and model.inputs[0].dtype != "float32":
         given = {"input": np.asarray(jq.quantize(examples[0], model.inputs[0].params).values)}
-    reals = jq.QArray(run(**given)["output_0"], model.layers[-1].params).dequantize()
-    print(f"LiteRT's first result, from {path}: {decibels(reals, expected[:1]):.1f} dB")
+    first = run(**given)["output_0"]
+    if first.dtype != "float32":
+        first = jq.QArray(first, model.layers[-1].params).dequantize()
+    print(f"LiteRT's first result, from {path}: {decibels(first, expected[:1]):.1f} dB")

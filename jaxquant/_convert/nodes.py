@@ -42,7 +42,7 @@ class Form:
 
     @property
     def has_own_float_form(self) -> bool:
-        """Returns whether it runs in float as a layer of its own kind, and not of the kind "float"."""
+        """Returns whether it runs in float as a layer of its own kind, not the kind "float"."""
         return self.in_float and KINDS[self.kind].has_float_form
 
     def before_clamp(self, constants: dict[str, Any], xs: Sequence[jax.Array]) -> Any:

@@ -117,7 +117,7 @@ def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
             if node.kind != "constant" and is_shown and (node.has_scale or not node.is_plain):
                 values = np.asarray(expected)
                 if node.name in factors:
-                    values = values / np.float32(factors[node.name])
+                    values = values / np.array(factors[node.name], np.float32)
                 figures = _figures(layer, tensors[layer.name], values, channel_axes(graph, node))
                 kind = node.kind if layer.name == node.name else layer.kind
                 rows[layer.name] = Row(

@@ -145,5 +145,5 @@ def check_scales(scales: Any) -> dict[str, QParams]:
 
 
 def target_of(scales: Scales, stated: Any) -> str:
-    """Returns the name of the target that a caller states, or else of the one that the scales have."""
+    """Returns the name of the target that a caller states, or else that of the scales."""
     return as_target(options_of(scales).target or DEFAULT_TARGET if stated is None else stated).name

@@ -55,7 +55,7 @@ class Layer(Pytree):
         return self.params is not None and "int" in self.dtype
 
     def runs_in_float(self, inputs: Iterable["Layer"]) -> bool:
-        """Returns whether it computes in float, given its input layers. Moving floats is not that."""
+        """Returns whether it computes in float, and does not just move floats."""
         record, has_codes = KINDS[self.kind], any(x.holds_codes for x in (self, *inputs))
         has_float_form = record.has_float_form and not record.keeps_params and not has_codes
         return has_float_form or self.kind in ("float", "result", "plain")

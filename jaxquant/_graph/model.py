@@ -21,7 +21,7 @@ from jaxquant._types.qarray import QArray
 
 
 class Model(Pytree):
-    """A graph of layers, from `convert` or `tflite.load`. Its leaves are its weights and parameters.
+    """A graph of layers, from `convert` or `tflite.load`. Its leaves are their arrays.
 
     Printing it lists its layers.
 
@@ -63,8 +63,8 @@ class Model(Pytree):
 
         Args:
             inputs: One in the structure of `fn`'s argument, or one for each of `self.inputs`. Each
-                array is floats, a QArray, or codes of the input's own dtype. Axis 0 is the batch, of any size.
-                There may also be several batch axes, or none.
+                array is floats, a QArray, or codes of the input's own dtype. Axis 0 is the batch,
+                of any size. There may also be several batch axes, or none.
         """
         return self._structured(self._from_first_state(inputs, self.outputs))
 

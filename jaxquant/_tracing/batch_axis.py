@@ -31,7 +31,7 @@ def mixing_equation(two: Program, three: Program) -> str | None:
     """
     arguments = (program.weights + program.inputs for program in (two, three))
     eqn = _follow(two.eqns, three.eqns, _places(*arguments))
-    return eqn and " at ".join(filter(None, [eqn.name, eqn.line]))
+    return None if eqn is None else " at ".join(filter(None, [eqn.name, eqn.line]))
 
 
 def _places(tensors: Sequence[Var], larger: Sequence[Var]) -> dict[Var, _Place]:

@@ -148,7 +148,7 @@ def equations_to(
 
 
 def lines_of(eqns: Iterable[Equation]) -> dict[str, str]:
-    """Returns where each primitive first stands in the user's source, also in loops and branches."""
+    """Returns where each primitive first stands in the user's source, in loops too."""
     found: dict[str, str] = {}
     for eqn in eqns:
         if eqn.name not in found:

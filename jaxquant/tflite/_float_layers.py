@@ -105,10 +105,11 @@ def _expanded(
     """Adds the layers that compute a float layer, and returns the one for each of its results."""
     first = next(x for x in graph.layers.values() if x.kind == "input")
     batch, options = first.shape[0], dict(layer.options)
-    function = options.get("function") or (lambda _, xs: KINDS[layer.kind].in_float(*xs, **options))
+    in_float: Any = KINDS[layer.kind].in_float
+    function = options.get("function") or (lambda _, xs: in_float(*xs, **options))
     fixed = {i: _real_values(x) for i, x in enumerate(inputs) if x.name not in varying}
     own = [x for x in inputs if x.name in varying]
-    shapes = []
+    shapes: list[tuple[int, ...]] = []
 
     def of_one_example(constants: Any, xs: list[jax.Array]) -> list[jax.Array]:
         rows = (x.reshape(-1, *like.shape[1:]) for x, like in zip(xs, own, strict=True))

@@ -1,7 +1,7 @@
 """Finds the formula of float operators that gives exactly the codes of an 8-bit table.
 
-XNNPACK runs no look-up, and LiteRT's own is slow. But 256 codes can be checked one by one: a formula
-serves if none of its values lies so near a tie that a runtime's last bits could decide the code.
+XNNPACK runs no look-up, and LiteRT's own is slow. But 256 codes can be checked one by one: a
+formula serves if no value of it lies so near a tie that a runtime's last bits could decide a code.
 A tiny constant, the nudge, is added to keep them as far from their ties as can be.
 """
 
@@ -29,7 +29,7 @@ def _steps(name: str, given: QParams, to: QParams) -> tuple[np.ndarray, np.ndarr
     """Returns the formula's result for each code in order, and a bound on its error, in steps."""
     limits = np.iinfo(given.qtype.dtype)
     codes = np.arange(limits.min, limits.max + 1) - np.rint(float(given.zero_point))
-    values = {"a": np.float64(np.float32(codes) * np.float32(given.scale))}
+    values = {"a": (codes.astype(np.float32) * np.float32(given.scale)).astype(np.float64)}
     with np.errstate(all="ignore"):
         for result, operator, operands in IDIOMS[name][1:-2]:
             arrays = (np.float32(x) if is_number(x) else values[x] for x in operands)

@@ -1,4 +1,4 @@
-"""Every kind of layer has a float form, which trains, reports, is stored, and runs on each target."""
+"""Every kind of layer has a float form, which trains, reports, is stored, and runs on a target."""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +6,20 @@ import numpy as np
 import pytest
 from jax import lax, nn
 from litert import TARGETS
-from networks import calibrate, conv, decibels, in_float, kernel, kinds, mlp, mlp_weights, normal
-from networks import operator_names, reals, run_file
+from networks import (
+    calibrate,
+    conv,
+    decibels,
+    in_float,
+    kernel,
+    kinds,
+    mlp,
+    mlp_weights,
+    normal,
+    operator_names,
+    reals,
+    run_file,
+)
 from samples import assert_same
 
 import jaxquant as jq
@@ -75,7 +87,10 @@ CASES = {
     "recurrent": (recurrent, TOKENS),
     "grouped": (grouped, IMAGES),
 }
-RECIPES = {"dynamic": {"activations": "DYNAMIC"}, "float": {"overrides": {"*": "float"}, "outputs": "float"}}
+RECIPES = {
+    "dynamic": {"activations": "DYNAMIC"},
+    "float": {"overrides": {"*": "float"}, "outputs": "float"},
+}
 # Sums of floats differ in their last bits. A dynamic product turns a few of those into whole steps.
 NEAR = {"float": 100, "dynamic": 50}
 
@@ -106,7 +121,8 @@ def test_a_dynamic_model_is_simulated_reported_and_stored(backend, name, tmp_pat
     fn, x = CASES[name]
     scales = calibrate(fn, W, x, recipe=jq.Recipe(activations="dynamic"))
     model = jq.convert(fn, scales, W, x[:1])
-    assert decibels(jq.simulate(fn, scales)(W, x), found := model(x)) > NEAR["dynamic"]
+    found = model(x)
+    assert decibels(jq.simulate(fn, scales)(W, x), found) > NEAR["dynamic"]
     rows = {row.name: row for row in jq.report(fn, model, W, x)}
     assert all(rows[name].in_float for name in in_float(model))
     assert list(rows.values())[-1].snr == pytest.approx(decibels(found, fn(W, x)), abs=0.5)
@@ -159,7 +175,9 @@ def test_a_dynamic_model_trains_and_shows_nan():
 )
 def test_forms_mix_in_a_file(recipe, target, tmp_path):
     w, x = mlp_weights(), normal(16, 12)
-    model = jq.convert(mlp, calibrate(mlp, w, x, recipe=jq.Recipe(**recipe)), w, x[:1], target=target)
+    model = jq.convert(
+        mlp, calibrate(mlp, w, x, recipe=jq.Recipe(**recipe)), w, x[:1], target=target
+    )
     assert kinds(model).count("dense") == 2
     assert decibels(found := reals(model(x)), mlp(w, x)) > 30
     assert decibels(run_file(model, x, tmp_path)[0], found) > NEAR["dynamic"]

@@ -7,7 +7,6 @@ from samples import assert_same
 
 import jaxquant as jq
 
-
 WITH_FLOAT_FORM = {
     *("dense", "conv", "conv_transpose", "matmul", "embedding", "add", "subtract", "multiply"),
     *("softmax", "log_softmax", "layer_norm", "rms_norm", "group_norm", "mean", "sum"),
@@ -130,7 +129,9 @@ def run_file(model, x, folder):
     """Saves the model, and returns the real results of its target's runtime, and the file."""
     jq.tflite.save(model, path := folder / "model.tflite")
     pairs = zip(model.inputs, jax.tree.leaves(x), strict=True)
-    given = [np.asarray(jq.quantize(a, y.params).values if a.dtype != y.dtype else a) for y, a in pairs]
+    given = [
+        np.asarray(jq.quantize(a, y.params).values if a.dtype != y.dtype else a) for y, a in pairs
+    ]
     runtime = litert.Runtime(path.read_bytes(), model.target)
     if model.target == "micro":
         by_example = [runtime(*(a[i, None] for a in given)) for i in range(len(given[0]))]

@@ -16,11 +16,21 @@ WINDOW = {"strideH": 1, "strideW": 1}
 PRODUCTS = {
     "dense": ("FULLY_CONNECTED", "FullyConnected", (6, 8), 0, {"keepNumDims": True}),
     "asymmetric dense": (
-        "FULLY_CONNECTED", "FullyConnected", (6, 8), 0, {"keepNumDims": True, "asymmetricQuantizeInputs": True},
+        "FULLY_CONNECTED",
+        "FullyConnected",
+        (6, 8),
+        0,
+        {"keepNumDims": True, "asymmetricQuantizeInputs": True},
     ),
     "conv": ("CONV_2D", "Conv2D", (6, 3, 3, 8), 0, WINDOW | {"fusedActivationFunction": 1}),
     "pointwise": ("CONV_2D", "Conv2D", (6, 1, 1, 8), 0, WINDOW),
-    "depthwise": ("DEPTHWISE_CONV_2D", "DepthwiseConv2D", (1, 3, 3, 8), 3, WINDOW | {"depthMultiplier": 1}),
+    "depthwise": (
+        "DEPTHWISE_CONV_2D",
+        "DepthwiseConv2D",
+        (1, 3, 3, 8),
+        3,
+        WINDOW | {"depthMultiplier": 1},
+    ),
     "transposed": ("TRANSPOSE_CONV", "TransposeConv", (6, 3, 3, 8), 0, WINDOW),
 }
 
@@ -41,7 +51,9 @@ def product(name, storage, x):
     inputs = [images, weights, bias]
     if name == "transposed":
         inputs = [file.constant(np.int32(sizes)), weights, images, bias]
-    return file.finish(file.operator(operator, inputs, file.tensor(sizes, np.float32), table, **options))
+    return file.finish(
+        file.operator(operator, inputs, file.tensor(sizes, np.float32), table, **options)
+    )
 
 
 @pytest.mark.parametrize("target", LITERT)
@@ -60,7 +72,7 @@ def test_a_product_quantizes_its_input_as_the_runtime_does(name, storage, target
     jq.tflite.save(model, saved := tmp_path / "saved.tflite")
     assert len(saved.read_bytes()) < len(content) + (1500 if storage == "float16" else 500)
     for file in content, saved.read_bytes():
-        # Any other way to quantize the input is below 45 dB. One code that a last bit moves gives 65.
+        # Any other way to quantize the input is below 45 dB. One code that is a step off gives 65.
         assert decibels(model(x), *litert.Runtime(file, target)(x)) > 60
 
 
@@ -89,7 +101,9 @@ def test_public_models(models, name, target, tmp_path):
 def test_a_float_operator_that_has_no_reader_is_named():
     file = Builder()
     x = file.input((1, 4, 4, 4), np.float32)
-    content = file.finish(file.operator("LOCAL_RESPONSE_NORMALIZATION", [x], file.tensor((1,), np.float32)))
+    content = file.finish(
+        file.operator("LOCAL_RESPONSE_NORMALIZATION", [x], file.tensor((1,), np.float32))
+    )
     with pytest.raises(ValueError, match="unsupported operators: LOCAL_RESPONSE_NORMALIZATION"):
         jq.tflite.load(content)
 
@@ -139,7 +153,9 @@ def test_a_formula_is_exact_at_any_scale(tmp_path):
     codes, rng, by_formula = np.arange(-128, 128, dtype=np.int8)[None], np.random.default_rng(0), 0
     for low, high in np.exp(rng.uniform(-2, 4, (60, 2))):
         x = np.float32(np.linspace(-low, high, 256))[None]
-        model = jq.convert(fn, calibrate(fn, (), x, recipe=jq.Recipe(activations=8, min_snr=-99)), (), x)
+        model = jq.convert(
+            fn, calibrate(fn, (), x, recipe=jq.Recipe(activations=8, min_snr=-99)), (), x
+        )
         jq.tflite.save(model, path := tmp_path / "model.tflite")
         by_formula += "GATHER" not in operator_names(path.read_bytes())
         for target in LITERT:

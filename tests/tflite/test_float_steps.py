@@ -34,15 +34,23 @@ STEPS = {
     "an update": lambda w, h: h.at[:, 1].set(h[:, 0] * 2).at[:, 3].add(w["b"]),
     "a branch": lambda w, h: jax.vmap(lambda x: lax.cond(x[0, 0] > 0, jnp.exp, jnp.negative, x))(h),
     "a scan": counted,
-    "a sum over windows": lambda w, h: lax.reduce_window(h, 0.0, lax.add, (1, 3, 1), (1,) * 3, "SAME"),
-    "two results": lambda w, h: {"a": (y := h / (h * h + 1)), "b": y.argmax(-1) + 1, "c": y @ w["first"]},
+    "a sum over windows": lambda w, h: lax.reduce_window(
+        h, 0.0, lax.add, (1, 3, 1), (1,) * 3, "SAME"
+    ),
+    "two results": lambda w, h: {
+        "a": (y := h / (h * h + 1)),
+        "b": y.argmax(-1) + 1,
+        "c": y @ w["first"],
+    },
 }
 NOT_ON_MICRO = {
     "powers and angles": lambda w, h: jnp.arctan2(h, h[:, :1]) + abs(h) ** 1.5 + jnp.arctan(h),
     "a product": lambda w, h: jnp.prod(h, 1),
     "the greatest": lambda w, h: lax.top_k(h, 3),
     "a look-up": lambda w, h: jnp.take_along_axis(h, h.argmax(1, keepdims=True), 1),
-    "a moving slice": lambda w, h: jax.vmap(lambda x: lax.dynamic_slice_in_dim(x, x[0].argmax(), 2))(h),
+    "a moving slice": lambda w, h: jax.vmap(
+        lambda x: lax.dynamic_slice_in_dim(x, x[0].argmax(), 2)
+    )(h),
 }
 
 
@@ -62,7 +70,9 @@ def test_it_runs_in_the_runtime(name, target, tmp_path):
     assert "float" in kinds(model)
     found, content = run_file(model, X, tmp_path)
     again = jq.tflite.load(content, target=target)(X[:1])
-    for theirs, loaded, expected in zip(*map(jax.tree.leaves, (found, again, fn(W, X))), strict=True):
+    for theirs, loaded, expected in zip(
+        *map(jax.tree.leaves, (found, again, fn(W, X))), strict=True
+    ):
         # Runtimes approximate the functions to a few last bits, and we spell erf to 1.5e-7.
         np.testing.assert_allclose(theirs, expected, rtol=2e-5, atol=2e-5)
         np.testing.assert_allclose(loaded, expected[:1], rtol=2e-5, atol=2e-5)
@@ -100,7 +110,9 @@ def with_a_gamma(w, x):
 def test_a_step_without_an_operator_is_named_with_its_line(fn, tmp_path):
     model = jq.convert(fn, calibrate(fn, W, X, recipe=IN_FLOAT), W, X)
     line = inspect.getsourcelines(fn)[1] + 1
-    with pytest.raises(ValueError, match=f"no operator for the step \\w+ at .*test_float_steps.py:{line}:"):
+    with pytest.raises(
+        ValueError, match=f"no operator for the step \\w+ at .*test_float_steps.py:{line}:"
+    ):
         jq.tflite.save(model, tmp_path / "model.tflite")
     assert not list(tmp_path.iterdir())
     jq.save(model, tmp_path / "model.safetensors")

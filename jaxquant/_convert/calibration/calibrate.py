@@ -41,8 +41,8 @@ def calibrate(
     Args:
         fn: A pure function `fn(weights, x)` that treats each example along axis 0 on its own.
         weights: Any pytree, such as a Flax or Equinox model. Its paths name the layers.
-        batches: Values of `x`, from any iterable. Their sizes may differ. Only a copy of the
-            first few examples is kept.
+        batches: Values of `x`, from any iterable. Their sizes may differ. Only a sample
+            of their examples is kept.
         recipe: The types and methods, and the accuracy to reach.
         target: The runtime whose fast forms the search takes. The scales remember it.
         strict: Whether the model must stay in integers. An operation that has no integer layer is
@@ -55,7 +55,7 @@ def calibrate(
         "name/weights". A layer that runs in float has "name/float" for its result.
 
     Warns:
-        UserWarning: If a stated type, or narrow weights, give a poor result on the first examples.
+        UserWarning: If a stated type, or narrow weights, give a poor result on the sample.
     """
     check_function(fn)
     recipe, strict = Recipe() if recipe is None else recipe, as_flag("strict", strict)

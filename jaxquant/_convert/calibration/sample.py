@@ -88,7 +88,7 @@ class Sample:
         self._seen += size
 
     def _rare_examples(self, batch: dict[Node, np.ndarray], size: int) -> np.ndarray:
-        """Returns the examples in which a channel is not zero that mostly is, while they are wanted."""
+        """Returns the examples in which a rare channel is not zero, until it has enough."""
         is_rare = np.zeros(size, bool)
         for (node, axis), (seen, kept) in self._counts.items():
             others = tuple(other + 1 for other in range(len(node.shape)) if other != axis)

@@ -21,7 +21,7 @@ _FORMS = {
 
 
 def _worst(search: Search, trial: Trial) -> int:
-    """Returns the index of the worst whole result if that falls short, or else the worst channel."""
+    """Returns the index of the worst whole result that falls short, or of the worst channel."""
     shortfalls = np.nan_to_num(search.wanted - trial.ratios)
     is_whole = np.array([x.channel is None for x in search.sample.criteria])
     return int(np.where(is_whole & (shortfalls > 0), shortfalls + 1e6, shortfalls).argmax())
@@ -92,7 +92,8 @@ def complaint(search: Search, trial: Trial, search_with: Callable[[Recipe], Sear
         + costs.dynamic * trial.choices[name].is_dynamic
         for name, costs in search.costs_in(trial).items()
     }
-    text = f"{fault(search, trial)}; the layer that costs the most is {max(totals, key=totals.__getitem__)!r}."
+    costliest = max(totals, key=totals.__getitem__)
+    text = f"{fault(search, trial)}; the layer that costs the most is {costliest!r}."
     tried, index = [search.chooser.recipe], _worst(search, trial)
     for recipe in _other_recipes(search.chooser.recipe):
         if recipe not in tried:

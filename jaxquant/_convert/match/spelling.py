@@ -1,4 +1,4 @@
-"""This module spells primitives that devices have no operator for in terms of those that they have."""
+"""Spells the primitives that devices have no operator for in terms of those that they have."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -84,7 +84,7 @@ def _sum_over_windows(x: Any, eqn: Equation) -> Any:
     """Spells a sum over windows as an average, which is an operator, times the window's area."""
     names = "window_dimensions", "window_strides", "padding"
     window, strides, padding = (eqn.params[name] for name in names)
-    padded, area = lax.pad(x, np.float32(0), [(*pair, 0) for pair in padding]), np.prod(window)
+    padded, area = lax.pad(x, np.float32(0), [(a, b, 0) for a, b in padding]), np.prod(window)
     return (
         lax.reduce_window(padded, 0.0, lax.add, window, strides, "VALID")
         / float(area)
@@ -100,7 +100,7 @@ def _select(which: Any, *cases: Any) -> Any:
 
 
 def _starts(eqn: Equation, indices: Any) -> Iterator[tuple[Any, int, int]]:
-    """Yields each start index of a gather in the result's shape, its last valid value and its stride."""
+    """Yields a gather's start indices in the result's shape, each with its limit and stride."""
     (x, _), dims, shape = eqn.inputs, eqn.params["dimension_numbers"], eqn.output.shape
     axes = [axis for axis in range(len(shape)) if axis not in dims.offset_dims]
     for column, axis in enumerate(dims.start_index_map):
@@ -121,7 +121,7 @@ def flat_places(eqn: Equation, indices: Any) -> Any:
 
 
 def with_fill(eqn: Equation, picked: Any, indices: Any) -> Any:
-    """Gives those elements the gather's shape, and its fill value where an index is out of range."""
+    """Gives those elements the gather's shape, and its fill value for indices out of range."""
     result = picked.reshape(eqn.output.shape)
     if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         for start, last, _ in _starts(eqn, indices):

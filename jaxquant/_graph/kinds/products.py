@@ -88,7 +88,7 @@ def _dense_in_float(x: jax.Array, *, w: Any, bias: Any, flattens: bool) -> jax.A
 
 
 def real_weights(w: Any) -> jax.Array:
-    """Returns the floats that a layer's weights stand for, whether they are packed, codes or floats."""
+    """Returns the floats that a layer's weights stand for, however they are stored."""
     w = w.unpack() if isinstance(w, ops.PackedWeights) else w
     return w.dequantize() if isinstance(w, QArray) else w
 

@@ -1,4 +1,4 @@
-"""Operators on codes or floats that have no weights: arithmetic, activations, pools and reductions."""
+"""Operators that have no weights: arithmetic, activations, pools and reductions."""
 
 import functools
 from collections.abc import Callable
@@ -123,8 +123,8 @@ def _unit_length(op: OperatorReader) -> None:
     op.choice("fusedActivationFunction", [None], 0)
     size = (x := op.reals(0)).shape[-1]
     arrays = {
-        "gain": cast(np.float32(size**-0.5), np.float32),
-        "offset": cast(np.float32(0), np.float32),
+        "gain": cast(np.array(size**-0.5), np.float32),
+        "offset": cast(np.zeros(()), np.float32),
     }
     op.gives("rms_norm", [x], arrays, inner_epsilon=1e-12 / size, outer_epsilon=0.0)
 

@@ -90,7 +90,7 @@ def _float_weights(op: OperatorReader, order: tuple[int, ...]) -> tuple[Any, str
 def _constants(
     op: OperatorReader, order: tuple[int, ...], bias_place: int = 2
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """Returns the weights with their axes in `order`, the other arrays, and the options for those."""
+    """Returns the weights with their axes in `order`, the other arrays, and their options."""
     if op.output.type != "float32":
         return _weights(op, order), *_bias(op, bias_place, op.output.type == "int16")
     w, dynamic = _float_weights(op, order)

@@ -52,9 +52,11 @@ def _shape_of(file: Builder, operator: str, inputs: Sequence[int]) -> Shape:
 def _idiom(
     file: Builder, layer: Layer, x: Layer, kind: str, dtype: Any = np.float32, **operands: Any
 ) -> None:
-    """Writes an idiom, without its casts if the layer is in float. Operands are indices or arrays."""
+    """Writes an idiom, without casts if the layer is in float. Operands are indices or arrays."""
     lines = IDIOMS[kind] if layer.holds_codes else IDIOMS[kind][1:-1]
-    operands |= {name: np.float32([name]) for name in operands_of(kind) if is_number(name)}
+    operands |= {
+        name: np.array([name], np.float32) for name in operands_of(kind) if is_number(name)
+    }
     indices = {name: a if isinstance(a, int) else file.constant(a) for name, a in operands.items()}
     indices["x" if layer.holds_codes else IDIOMS[kind][0].result] = file.index(x)
     for line in lines:
@@ -90,7 +92,7 @@ def write_clamp(file: Builder, layer: Layer, x: Layer, bounds: tuple[float, floa
     """For an `x` that has the layer's parameters."""
     if bounds in (RELU, RELU6):
         return file.write(layer, x, operator=["RELU" if bounds == RELU else "RELU6"])
-    values: Any = np.float32(bounds)
+    values: Any = np.array(bounds, np.float32)
     if layer.holds_codes:
         limits = np.iinfo(layer.dtype)
         ends = QArray(np.array([limits.min, limits.max], layer.dtype), layer.arrays["to"])
@@ -122,9 +124,11 @@ def _table(file: Builder, layer: Layer, x: Layer, **_: Any) -> None:
         target=layer.target,
     )
     is_tabulated = layer.kind == "table" and table.dtype.itemsize == codes.itemsize == 1
-    if is_tabulated and file.target.tables_by_floats:
-        if formula := formula_for(np.asarray(table), x.arrays["to"], layer.arrays["to"]):
-            return _idiom(file, layer, x, formula[0], nudge=np.array(formula[1:]))
+    may_be_formula = is_tabulated and file.target.tables_by_floats
+    if may_be_formula and (
+        formula := formula_for(np.asarray(table), x.arrays["to"], layer.arrays["to"])
+    ):
+        return _idiom(file, layer, x, formula[0], nudge=np.array(formula[1:]))
     first = np.array([-limits.min], np.int32)
     _idiom(file, layer, x, "table", np.int32, first=first, table=file.constant(table, layer.params))
 
@@ -151,7 +155,7 @@ def _softmax(
     elif layer.kind == "softmax" and (layer.holds_codes or beta == 1):
         file.write(layer, x, beta=beta)
     elif layer.kind == "softmax":  # XNNPACK takes no other beta than 1.
-        inputs = [file.index(x), file.constant(np.float32([beta]))]
+        inputs = [file.index(x), file.constant(np.array([beta], np.float32))]
         scaled = file.operator(*OPERATORS["multiply"], inputs=inputs, output=file.like(x))
         file.write(layer, scaled, beta=1.0)
     elif beta is None:

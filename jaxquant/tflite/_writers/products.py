@@ -39,8 +39,8 @@ def _weights(file: Builder, layer: Layer, dynamic: str | None) -> Any:
         fits = is_symmetric or (is_per_tensor and (layer.kind, layer.dtype) == ("dense", "int8"))
     if w.qtype.dtype != ("uint8" if layer.dtype == "uint8" else "int8") or not fits:
         raise ValueError(
-            "int8, int16 and dynamic layers need symmetric int8 weights, and uint8 layers uint8 weights per "
-            f"tensor, got a layer of {layer.dtype} with weights of {w.params}"
+            "int8, int16 and dynamic layers need symmetric int8 weights, and uint8 layers uint8 "
+            f"weights per tensor, got a layer of {layer.dtype} with weights of {w.params}"
         )
     return w
 

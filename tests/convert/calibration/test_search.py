@@ -6,8 +6,19 @@ import numpy as np
 import pytest
 from jax import lax, nn
 from litert import TARGETS
-from networks import calibrate, conv, decibels, in_float, kernel, mlp, mlp_weights, normal
-from networks import operator_names, reals, run_file
+from networks import (
+    calibrate,
+    conv,
+    decibels,
+    in_float,
+    kernel,
+    mlp,
+    mlp_weights,
+    normal,
+    operator_names,
+    reals,
+    run_file,
+)
 from samples import assert_same
 
 import jaxquant as jq
@@ -51,14 +62,17 @@ def recurrent(w, x):
 HARD = {
     "a faint sensor": (policy, lambda x: x * SPREADS),
     "a faint sensor in the weights": (
-        lambda w, x: tail(w, x @ (w["first"] / SPREADS[:, None])), lambda x: x * SPREADS,
+        lambda w, x: tail(w, x @ (w["first"] / SPREADS[:, None])),
+        lambda x: x * SPREADS,
     ),
     "a logarithm": (spectrum, powers),
     "an offset": (with_an_offset, np.asarray),
     "an offset in a loop": (recurrent, np.asarray),
     "many classes": (lambda w, x: nn.softmax(x @ jnp.tile(w["first"], 64) / 9), np.asarray),
     "behind a step without a derivative": (
-        lambda w, x: jax.pure_callback(np.negative, y := with_an_offset(w, x), y, vmap_method="expand_dims"),
+        lambda w, x: jax.pure_callback(
+            np.negative, y := with_an_offset(w, x), y, vmap_method="expand_dims"
+        ),
         np.asarray,
     ),
 }
@@ -134,7 +148,8 @@ def test_free_remedies_come_first(fn, x, key, tmp_path):
     scales, model = searched(fn, x, recipe=jq.Recipe(min_snr=22))
     assert key in scales
     assert all(layer.dtype == "int8" for layer in model.layers)
-    assert decibels(found := model(UNSEEN).dequantize(), expected := fn(W, UNSEEN)) > 22
+    found, expected = model(UNSEEN).dequantize(), fn(W, UNSEEN)
+    assert decibels(found, expected) > 22
     assert_same(jq.simulate(fn, scales)(W, UNSEEN), found)
     rows = jq.report(fn, model, W, UNSEEN)
     assert rows[-1].snr == pytest.approx(decibels(found, expected), abs=0.1)
@@ -154,7 +169,10 @@ def test_a_bias_makes_up_for_the_rounding_of_weights():
         return (x @ w["first"]) @ w["last"]
 
     # Only the rounded weights give the mean of 5 an effect.
-    w, recipe = W | {"first": W["first"] - W["first"].mean(0)}, jq.Recipe(overrides={"first": {"weights": 6}})
+    w, recipe = (
+        W | {"first": W["first"] - W["first"].mean(0)},
+        jq.Recipe(overrides={"first": {"weights": 6}}),
+    )
     x = 5 + X / 2
     scales, model = searched(lambda w, x: fn(w, x), x, w, recipe=recipe)
     assert "first/correction" in scales
@@ -162,7 +180,9 @@ def test_a_bias_makes_up_for_the_rounding_of_weights():
 
 def test_a_channel_that_calibration_saw_silent_is_not_amplified():
     def fn(w, x):
-        return nn.relu(x @ (w["first"] * OUTLIER) - 9 * (np.arange(16) == 1)) @ (w["last"] / OUTLIER[:, None])
+        return nn.relu(x @ (w["first"] * OUTLIER) - 9 * (np.arange(16) == 1)) @ (
+            w["last"] / OUTLIER[:, None]
+        )
 
     factors = searched(fn, X)[0]["first/result_factors"].scale
     assert factors[0] > 100
@@ -178,7 +198,10 @@ def alarmed(w, x):
 def test_a_rare_alarm_is_kept(size):
     x, unseen = normal(size, 16, seed=2), normal(4096, 16, seed=3)
     model = jq.convert(alarmed, jq.calibrate(alarmed, W, np.split(x, 8), progress=False), W, x[:1])
-    expected, found = alarmed(W, unseen)["signals"][:, 0] > 0, reals(model(unseen)["signals"])[:, 0] > 0
+    expected, found = (
+        alarmed(W, unseen)["signals"][:, 0] > 0,
+        reals(model(unseen)["signals"])[:, 0] > 0,
+    )
     assert expected.sum() > 50
     assert (found & expected).sum() >= 0.95 * expected.sum() >= 19 * (found & ~expected).sum()
 
@@ -200,9 +223,16 @@ def test_results_stay_floats_if_16_bits_are_too_few():
 def test_it_stops_at_the_floor_of_the_weights():
     w, x = mlp_weights(), normal(64, 12)
     narrow = calibrate(mlp, w, x, recipe=jq.Recipe(weights=4))
-    jax.tree.map(assert_same, narrow, calibrate(mlp, w, x, recipe=jq.Recipe(weights=4, activations=8)))
+    jax.tree.map(
+        assert_same, narrow, calibrate(mlp, w, x, recipe=jq.Recipe(weights=4, activations=8))
+    )
     scales, model = searched(mlp, x, w, recipe=jq.Recipe(min_snr=90))
-    rounded = jax.tree.map(lambda a: jq.quantize_dynamic(a, jq.Recipe().weights, axis=-1).dequantize() if a.ndim > 1 else a, w)
+    rounded = jax.tree.map(
+        lambda a: (
+            jq.quantize_dynamic(a, jq.Recipe().weights, axis=-1).dequantize() if a.ndim > 1 else a
+        ),
+        w,
+    )
     assert {"hidden/weights", "head/weights"} < scales.keys()
     assert decibels(reals(model(x)), mlp(w, x)) > decibels(mlp(rounded, x), mlp(w, x)) - 3
 
@@ -221,7 +251,9 @@ def test_16_bits_serve_where_floats_are_slow_or_refused(options, tmp_path):
 
 
 def test_strict_raises_with_the_best_figure():
-    with pytest.raises(ValueError, match=r"strict=True .* at best the result comes out at \d+\.\d dB"):
+    with pytest.raises(
+        ValueError, match=r"strict=True .* at best the result comes out at \d+\.\d dB"
+    ):
         calibrate(spectrum, W, powers(2 * X), strict=True)
 
 

@@ -110,7 +110,7 @@ def _sizes_of_weights(w: np.ndarray, channels: int) -> np.ndarray:
 def _likely_sizes(node: Node, seen: np.ndarray, constants: Any) -> np.ndarray:
     """Raises the size of a channel that its weights could make greater than the batches did.
 
-    A channel that was nearly silent would otherwise be amplified, and ruin the others when it fires.
+    A nearly silent channel would otherwise be amplified, and ruin the others when it fires.
     """
     if not node.record.has_weights:
         return seen

@@ -36,7 +36,7 @@ def corrected_biases(
 def clipping_limits(
     chooser: Chooser, choices: Choices, costs: Mapping[str, Costs]
 ) -> dict[str, float]:
-    """Returns where to clip each tensor whose outliers the sample shows, and shows to matter little."""
+    """Returns where to clip each tensor whose outliers in the sample matter little."""
     graph, limits = chooser.seen.graph, {}
     results = {node.origin for node in graph.outputs}
     for node in graph.nodes:

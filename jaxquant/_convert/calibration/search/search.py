@@ -87,7 +87,7 @@ class Search:
         return all(recipe.weights.bits == 8 for recipe in self.chooser.recipes.values())
 
     def _has_poor_weights(self) -> bool:
-        """Returns whether weights that nobody asked to be narrow keep the model from being usable."""
+        """Returns whether the default weights keep the model from being usable."""
         usable = np.minimum(self.wanted, _USABLE)
         is_limited = (self.first.ratios < usable) & (self.floor < usable + _NEAR_FLOOR)
         return self.has_default_weights and bool(is_limited.any())
@@ -159,7 +159,7 @@ class Search:
         return trial if trial.excess(self._aims) < best.excess(self._aims) - _LEAST_GAIN else best
 
     def _adjusted(self, best: Trial, adjustments: dict[str, Choice]) -> Trial:
-        """Keeps adjustments that help the 8-bit model or its floor, and that leave the floor high."""
+        """Keeps adjustments that help the 8-bit model or its floor, if the floor stays high."""
         if all(best.changes.adjustments.get(name) is x for name, x in adjustments.items()):
             return best
         trial = self._try(dataclasses.replace(best.changes, adjustments=adjustments))

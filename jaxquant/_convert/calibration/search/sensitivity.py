@@ -30,7 +30,7 @@ from jaxquant._graph.loops import Loop, with_loops
 from jaxquant._primitives.fake_quantize import fake_quantize
 
 # The shares of its greatest magnitude at which a tensor may be clipped.
-CLIPS = np.float32([1, 0.7, 0.45, 0.25, 0.12, 0.05, 0.015])
+CLIPS = np.array([1, 0.7, 0.45, 0.25, 0.12, 0.05, 0.015], np.float32)
 _MAX_CLIPPED = 0.01  # A gradient says little of large errors, so they must be this rare.
 # The tensors of one pass have at most this many numbers, and all passes this many products.
 _MAX_SIZE, _MAX_PRODUCTS = 2**26, 2**36
@@ -86,7 +86,7 @@ def _costs_of_result(y: jax.Array, gradient: jax.Array, params: Any) -> tuple[An
 def _pull_back(form: Form, constants: Any, weights: Any, xs: Any, gradients: Any) -> Any:
     """Returns the gradients of a node's inputs, and for a product the costs that are its own."""
     backward = jax.vjp(lambda xs: jax.tree.leaves(form(constants, xs)), xs)[1]
-    found = [
+    found: list[Any] = [
         g if x.dtype == np.float32 else None for x, g in zip(xs, *backward(gradients), strict=True)
     ]
     if weights is None:
@@ -145,7 +145,7 @@ def _roundings(graph: NodeGraph, choices: Choices) -> dict[str, tuple[Any, Any]]
 
 
 def _directions(sample: Sample, goals: np.ndarray, is_poor: np.ndarray) -> dict[str, np.ndarray]:
-    """Returns a random gradient for each result, with which an error that is just allowed costs 1."""
+    """Returns a random gradient for each result, with which the allowed error costs 1."""
     powers = {node.name: np.zeros(node.shape[1:]) for node in sample.results}
     for criterion, goal, counts in zip(sample.criteria, goals, is_poor, strict=True):
         y, channel = sample.tensors[criterion.result], criterion.channel
@@ -154,11 +154,11 @@ def _directions(sample: Sample, goals: np.ndarray, is_poor: np.ndarray) -> dict[
             powers[criterion.result] += 10 ** (goal / 10) / max(np.square(y).sum(), 1e-60)
         elif counts:
             total = channel.size**2 * y.size / y.shape[channel.axis]
-            place = (*[slice(None)] * (channel.axis - 1), channel.number)
+            place: Any = (*[slice(None)] * (channel.axis - 1), channel.number)
             powers[criterion.result][place] += 10 ** (goal / 10) / total
     rng = np.random.default_rng(0)
     return {
-        name: np.float32(np.sqrt(power) * rng.choice([-1, 1], sample.tensors[name].shape))
+        name: (np.sqrt(power) * rng.choice([-1, 1], sample.tensors[name].shape)).astype(np.float32)
         for name, power in powers.items()
     }
 
@@ -221,7 +221,7 @@ def measure_costs(
 def _for_whole_sample(
     graph: NodeGraph, total: dict[str, Costs], gain: float, passes: int, examples: int
 ) -> dict[str, Costs]:
-    """Scales the sums over all passes, and adds a pool's rounding to that of the tensor it reads."""
+    """Scales the sums over all passes, and adds a pool's rounding to that of its input."""
     found: dict[str, Costs] = {}
     # The costs of a node in a loop are sums over its steps, and so its mean error is too.
     in_loops = {

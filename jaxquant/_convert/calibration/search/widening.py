@@ -36,7 +36,7 @@ class Widening:
     def __init__(self, chooser: Chooser, target: Target, strict: bool) -> None:
         self._chooser, self._target, graph = chooser, target, chooser.seen.graph
         self._levels = [INT16] if strict else [x for x in target.speeds.per_product if x != INT8]
-        # For each tensor with parameters of its own: the nodes that move it, and that compute on it.
+        # These are the nodes that move each tensor with parameters, and those that compute on it.
         self._movers, self._readers = (
             collections.defaultdict[Node, list[Node]](list) for _ in "mr"
         )
@@ -87,7 +87,7 @@ class Widening:
         return state
 
     def wide_results(self, state: State) -> frozenset[str]:
-        """Returns the nodes that give floats to a 16-bit layer, or as a result of a widened model."""
+        """Returns the nodes whose floats go to a 16-bit layer, or are a widened model's result."""
 
         def is_wide(node: Node) -> bool:
             if self._computes(node) and state.get(node, INT8) < DYNAMIC:
@@ -196,7 +196,7 @@ class Widening:
             own = self.state_after([Step(tuple(island), DYNAMIC, 0)], {})
             if self._time(changed := {**state, **own}, near) < self._time(state, near):
                 state = changed
-        # The last few fixed ranges may clip other inputs, and are not worth that for so little time.
+        # The last few fixed ranges may clip other inputs, and save too little time for that.
         rest = self.state_after([Step(tuple(self._tensors), DYNAMIC, 0)], state)
         is_mostly_float = 2 * len(state) > len(rest)
         return (

@@ -125,7 +125,7 @@ class _Fit(NamedTuple):
 
 
 def _fit(region: Region, norm: _Norm, channels: tuple[int, ...]) -> _Fit | None:
-    """Finds the epsilons with which the region is `norm`, with a gain and offset along `channels`."""
+    """Finds the epsilons with which the region is `norm`, with its gain along `channels`."""
     source, roots = region.source, filter(_is_root, region.eqns)
     (root,), rng = roots, np.random.default_rng(0)
     x = rng.uniform(1, 2, source.shape) * rng.choice([-1, 1, 1], source.shape)
