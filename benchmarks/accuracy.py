@@ -1,8 +1,8 @@
 """Pretrained networks after the default calls, judged on inputs that calibration did not see.
 
-Each runs at batch 1: as a file in LiteRT's default interpreter beside the file of the float
-function, and as a Model beside the jitted function. It ends with an error if a file misses its
-accuracy or its size. Speed is only shown.
+Each runs at batch 1: as a file in LiteRT, whose default is one thread, beside the float
+function's file, and as a Model beside the jitted function. It ends with an error if a file
+misses its accuracy or its size. Speed is only shown.
 """
 
 import functools
@@ -16,7 +16,7 @@ import numpy as np
 import jaxquant as jq
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import lite_rt, saved
-from benchmarks.timing import FLOAT, FLOAT_FILE, OURS, Contenders, Row, jitted
+from benchmarks.timing import FLOAT, FLOAT_FILE, OURS, THREADS, Contenders, Row, jitted
 from tests.support import litert
 
 MAX_SHARE_OF_SIZE = 1 / 3
@@ -78,11 +78,11 @@ def figures(name: str) -> dict[str, str]:
     return shown
 
 
-def in_lite_rt(name: str) -> Contenders:
+def in_lite_rt(name: str, threads: int) -> Contenders:
     _, (x, *_), model, _, file, float_file = converted(name)
     return {
-        OURS: lite_rt(file, *inputs_of_file(model, x)),
-        FLOAT_FILE: lite_rt(float_file, *jax.tree.leaves(x)),
+        OURS: lite_rt(file, *inputs_of_file(model, x), threads=threads),
+        FLOAT_FILE: lite_rt(float_file, *jax.tree.leaves(x), threads=threads),
     }
 
 
@@ -93,6 +93,8 @@ def in_jax(name: str) -> Contenders:
 
 def rows() -> Iterator[Row]:
     for name in NETWORKS:
-        contenders, shown = (functools.partial(f, name) for f in (in_lite_rt, figures))
-        yield Row(name, "the file in LiteRT", contenders, checks_results=False, figures=shown)
+        alone, shared = (functools.partial(in_lite_rt, name, count) for count in (1, THREADS))
+        shown = functools.partial(figures, name)
+        yield Row(name, "the file in LiteRT", alone, checks_results=False, figures=shown)
+        yield Row(name, f"the same on {THREADS} threads", shared, checks_results=False)
         yield Row(name, "the Model in JAX", functools.partial(in_jax, name), checks_results=False)

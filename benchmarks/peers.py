@@ -49,8 +49,8 @@ def saved(model: jq.Model) -> bytes:
         return path.read_bytes()
 
 
-def lite_rt(model: bytes, *inputs: np.ndarray) -> Callable[[], np.ndarray]:
+def lite_rt(model: bytes, *inputs: np.ndarray, threads: int = THREADS) -> Callable[[], np.ndarray]:
     """With XNNPACK. Its inputs are set once and its output is a view, so nothing is copied."""
-    interpreter = litert.interpreter(model, *inputs, threads=THREADS)
+    interpreter = litert.interpreter(model, *inputs, threads=threads)
     output = interpreter.tensor(interpreter.get_output_details()[0]["index"])
     return lambda: interpreter.invoke() or output()

@@ -23,12 +23,14 @@ class Speeds(NamedTuple):
         per_element: The time for one element of a result. A cast takes that of 8 bits.
         slow_in_integers: The kinds that are faster on floats, with their time for one element of
             8 bits, or for one product in a `matmul`.
+        per_dynamic_row: The time to quantize or pad a row or pixel of a dynamic product's input.
         has_16_bits: Whether the runtime has a 16-bit operator for this kind and these options.
     """
 
     per_product: Mapping[Precision, float]
     per_element: Mapping[Precision, float]
     slow_in_integers: Mapping[str, float]
+    per_dynamic_row: float = 0
     has_16_bits: Callable[[str, Mapping[str, Any]], bool] = lambda *_: True
 
 
@@ -42,4 +44,5 @@ XNNPACK_SPEEDS = Speeds(
         **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "log_softmax", "multiply"), 0.3),
         **{"gelu": 0.5, "table": 0.4, "softmax": 3.2, "matmul": 0.25},
     },
+    per_dynamic_row=15,
 )

@@ -120,5 +120,5 @@ TARGETS["micro"] = Target(
     requantizes_in_relu6=False,
     has_dynamic_range=False,
     tables_by_floats=False,
-    speeds=Speeds(_TIMES, _TIMES, {}, _has_16_bits),
+    speeds=Speeds(_TIMES, _TIMES, {}, has_16_bits=_has_16_bits),
 )

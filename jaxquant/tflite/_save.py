@@ -19,6 +19,7 @@ from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._flatbuffer import pack
 from jaxquant.tflite._float_layers import with_simple_floats
 from jaxquant.tflite._support import check_layer
+from jaxquant.tflite._transposes import with_fewer_transposes
 from jaxquant.tflite._writers import WRITERS, state
 from jaxquant.tflite._writers.movement import write_split
 
@@ -61,6 +62,8 @@ def _serialize(model: Model) -> bytes:
     needed = [*model.outputs, *successors, *(layer.name for layer in states)]
     layers = _with_constants_folded(without_unused(model.layers, needed, lambda layer: layer.name))
     simple = with_simple_floats(list(layers.values()), TARGETS[model.target])
+    simple = with_fewer_transposes(simple, TARGETS[model.target])
+    simple = without_unused(simple, needed, lambda layer: layer.name)
     layers = _with_constants_folded(simple)
     has_state = bool(states) or any(layer.kind == "lstm" for layer in model.layers)
     takes_any_batch = is_resizable(model.layers) and not has_state

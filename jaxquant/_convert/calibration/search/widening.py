@@ -70,6 +70,7 @@ class Widening:
             levels = [INT16]
         has_16_bits = node.kind != "embedding" and self._has_16_bits(node)
         is_dynamic = may_be_dynamic(node, self._chooser.recipes[node.name])
+        is_dynamic &= self._time_of(node, DYNAMIC) < self._time_of(node, FLOAT)
         allowed = {INT16: has_16_bits, DYNAMIC: is_dynamic, FLOAT: True}
         return [level for level in levels if allowed[level]]
 
@@ -151,7 +152,11 @@ class Widening:
                 per_product,
                 _DEPTHWISE_SLOWNESS * speeds.per_product[FLOAT] * (DYNAMIC in self._levels),
             )
-        return per_product * node.products + speeds.per_element[level] * size
+        time = per_product * node.products + speeds.per_element[level] * size
+        if level == DYNAMIC and node.is_product:
+            *rows, depth = node.inputs[0].shape
+            time += math.prod(rows) * (speeds.per_dynamic_row + depth * speeds.per_element[level])
+        return time
 
     def _is_float(self, node: Node, state: State) -> bool:
         stated = self._chooser.stated.get(node.name, INT8)
