@@ -1,4 +1,4 @@
-"""Any function is refused with a true reason, or warned of, or converts to a model close to it.
+"""Any function is refused with a true reason, or converts to a model that reaches `min_snr`.
 
 For a long run: PYTHONPATH=tests/support python tests/convert/test_random_functions.py FIRST END
 """
@@ -10,57 +10,45 @@ import warnings
 import jax
 import numpy as np
 import pytest
-from networks import calibrate, decibels, reals
+from networks import decibels, in_float, reals
 from random_functions import MIXING, random_function
 from samples import assert_same
 
 import jaxquant as jq
 
-POOR = 10  # decibels
+SEEN = 192  # The first examples calibrate, and the others judge.
 
 
 def outcome(seed):
-    fn, weights, x, names = random_function(seed)
-    mixes = any(name in MIXING for name in names)
+    fn, weights, examples, names = random_function(seed)
+    mixes, seen, x = any(name in MIXING for name in names), examples[:SEEN], examples[SEEN:]
     recipe = jq.Recipe(outputs="float" if seed % 4 == 0 else "codes")
     try:
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            scales = calibrate(fn, weights, x, recipe=recipe)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            scales = jq.calibrate(
+                fn, weights, seen.reshape(-1, *x.shape), recipe=recipe, progress=False
+            )
     except ValueError as error:
         if "through the step" in str(error):
             assert mixes, (names, error)
             return "refused: mixes examples"
         assert "needs finite values" in str(error), (names, error)
-        assert not np.isfinite(jax.tree.leaves(fn(weights, x))[0]).all(), (names, error)
+        assert not np.isfinite(jax.tree.leaves(fn(weights, seen))[0]).all(), (names, error)
         return "refused: not finite"
     assert not mixes, names
 
-    found = jq.convert(fn, scales, weights, x)(x)
-    found = [reals(y) for y in (found if isinstance(found, tuple) else [found])]
-    for ours, simulated in zip(
-        found, jax.tree.leaves(jq.simulate(fn, scales)(weights, x)), strict=True
-    ):
-        if recipe.outputs == "float":  # XLA gives the last bit of a last layer that runs in float
-            np.testing.assert_allclose(simulated, ours, rtol=1e-5, atol=1e-5 * abs(ours).max())
+    model = jq.convert(fn, scales, weights, x)
+    found = [reals(y) for y in (found if isinstance(found := model(x), tuple) else [found])]
+    simulated, expected = (jax.tree.leaves(f(weights, x)) for f in (jq.simulate(fn, scales), fn))
+    for ours, same, exact in zip(found, simulated, expected, strict=True):
+        if in_float(model) or recipe.outputs == "float":
+            # XLA gives the last bit of a layer in float, which can move a later code by a step.
+            assert ratio(same, ours) > 45, names
         else:
-            assert_same(simulated, ours)
-    pairs = [
-        (np.asarray(a), np.asarray(b))
-        for a, b in zip(found, jax.tree.leaves(jax.jit(fn)(weights, x)), strict=True)
-    ]
-    least = min(ratio(a, b) for a, b in pairs)
-    if caught:
-        by_channel = [
-            ratio(a.take(i, axis), b.take(i, axis))
-            for a, b in pairs
-            for axis in range(1, a.ndim)
-            for i in range(a.shape[axis])
-        ]
-        assert min(by_channel) < POOR + 0.1, (names, str(caught[0].message))
-        return "warned of"
-    assert least > POOR - 0.1, (names, least)
-    return "above 20 dB" if least > 20 else "10 to 20 dB"
+            assert_same(same, ours)
+        assert ratio(ours, exact) > recipe.min_snr, (names, ratio(ours, exact))
+    return "converted"
 
 
 def ratio(found, expected):
@@ -75,7 +63,7 @@ def ratio(found, expected):
 )
 def test_a_sample(seeds):
     counts = collections.Counter(map(outcome, seeds))
-    assert counts["above 20 dB"] >= counts.total() / 2
+    assert counts["converted"] >= counts.total() / 2
 
 
 if __name__ == "__main__":

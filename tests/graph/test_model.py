@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import orbax.checkpoint
 import pytest
+from jax.experimental import checkify
 from networks import calibrate, mlp, mlp_weights, normal
 from samples import assert_same, dumped_programs
 
@@ -20,8 +21,23 @@ def model():
 def test_every_kind_of_input(model):
     q, expected = jq.quantize(X, model.inputs[0].params), model(X).values
     finer = jq.QParams(q.params.scale / 2, 0, jq.QSYMM16)
-    for x in (np.float64(X), X.tolist(), q, jq.requantize(q, finer), q.values, q.values.tolist()):
+    for x in (np.float64(X), X.tolist(), q, jq.requantize(q, finer), q.values):
         assert_same(model(x).values, expected)
+
+
+@pytest.mark.parametrize("make", [np.ndarray.tolist, np.int64, np.uint8, jax.numpy.int32])
+def test_other_integers_could_be_codes_or_numbers(model, make):
+    with pytest.raises(TypeError, match=r"np.float32\(x\) for real numbers, or np.int8\(x\) for"):
+        model(make(np.ones((1, 12), int)))
+
+
+def test_nan_is_refused_or_reported(model):
+    x = np.where(np.arange(12) == 3, np.nan, X)
+    with pytest.raises(ValueError, match="the input 'input' must be free of NaN"):
+        model(x)
+    checked = jax.jit(checkify.checkify(model))
+    assert "free of NaN" in checked(x)[0].get()
+    assert checked(X)[0].get() is None
 
 
 def test_every_kind_of_batch(model):

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax, nn
 from networks import conv
 
-BATCH, TOKENS, WIDTH = 24, 6, 8
+BATCH, TOKENS, WIDTH = 256, 6, 8
 CAUSAL = np.tril(np.ones((TOKENS, TOKENS), np.float32))
 
 

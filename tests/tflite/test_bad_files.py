@@ -49,6 +49,18 @@ def of_tokens(path):
     return path.read_bytes()
 
 
+def of_floats(path):
+    def fn(w, ids):
+        h = conv(jax.numpy.asarray(w["table"])[ids][:, None], w["window"]) @ w["dense"]
+        return jax.lax.top_k(jax.numpy.exp(conv(h, w["depthwise"], feature_group_count=2)), 1)
+
+    w = {"table": normal(4, 2), "window": kernel(1, 2, 2, 2), "dense": kernel(2, 2)}
+    w, ids = w | {"depthwise": kernel(1, 2, 1, 2)}, np.int32([[1, 0], [2, 3], [3, 1]])
+    scales = calibrate(fn, w, ids, recipe=jq.Recipe(activations="dynamic"))
+    jq.tflite.save(jq.convert(fn, scales, w, ids), path)
+    return path.read_bytes()
+
+
 def of_a_variable():
     c = Case("int8")
 
@@ -80,8 +92,9 @@ def of_a_variable():
         lambda _: of_operators("int16", "transposed, SAME", "gather", "broadcast", "mirror 0"),
         lambda _: of_a_variable(),
         of_tokens,
+        of_floats,
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_mutated_files_of_every_reader(make, tmp_path):
     jq.tflite.load(content := make(tmp_path / "model.tflite"))

@@ -4,6 +4,7 @@ import inspect
 
 import jax
 import jax.numpy as jnp
+import litert
 import numpy as np
 import pytest
 from jax import lax, nn
@@ -117,3 +118,20 @@ def test_a_step_without_an_operator_is_named_with_its_line(fn, tmp_path):
     assert not list(tmp_path.iterdir())
     jq.save(model, tmp_path / "model.safetensors")
     assert b"test_float_steps" not in (tmp_path / "model.safetensors").read_bytes()
+
+
+def test_attention_does_not_transpose_its_probabilities(tmp_path):
+    def fn(w, x):
+        h = (x @ w["first"]).reshape(-1, 20, 2, 4)
+        return nn.dot_product_attention(h, h, h)
+
+    x = normal(3, 20, 8)
+    found, content = run_file(
+        jq.convert(fn, calibrate(fn, W, x, recipe=IN_FLOAT), W, x), x, tmp_path
+    )
+    assert decibels(found, fn(W, x)) > 100  # Only the order of sums differs.
+    made = litert.interpreter(content, x)
+    transposed = (
+        op["outputs"][0] for op in made._get_ops_details() if op["op_name"] == "TRANSPOSE"
+    )
+    assert {made.get_tensor(index).size for index in transposed} == {x.size}

@@ -156,3 +156,38 @@ BAD = {
 def test_bad_input(message):
     with pytest.raises((TypeError, ValueError), match=message):
         BAD[message]()
+
+
+@pytest.mark.parametrize("batch", [[X], (X, np.arange(65))], ids=["in a list", "with labels"])
+def test_a_batch_with_more_than_x_is_explained(batch):
+    with pytest.raises(TypeError, match="each batch goes to fn whole"):
+        jq.calibrate(mlp, WEIGHTS, [batch], progress=False)
+
+
+def test_an_input_of_zeros_is_named():
+    def fn(weights, x):
+        return mlp(weights, x["frame"] + x["state"])
+
+    zeros = {"frame": X, "state": 0 * X}
+    with pytest.raises(ValueError, match="'input.state' must show its range .* all zeros"):
+        jq.calibrate(fn, WEIGHTS, [zeros, zeros], progress=False)
+    scales = jq.calibrate(fn, WEIGHTS, [zeros, {"frame": X, "state": X}], progress=False)
+    assert scales["input.state"].scale == scales["input.frame"].scale
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        {"attn.query.weight": X[:12], "attn.value.weight": X[12:24]},
+        {"attn": {"query": {"kernel": X[:12]}, "value": {"kernel": X[12:24]}}},
+        {"attn": {"query": X[:12], "value": X[12:24]}},
+    ],
+    ids=["flat", "nested", "bare"],
+)
+def test_a_layer_may_be_called_value(weights):
+    def fn(weights, x):
+        query, value = jax.tree.leaves(weights)
+        return x @ query @ value
+
+    scales = calibrate(fn, weights, X, recipe=jq.Recipe(overrides={"attn.*": {"weights": 7}}))
+    assert [scales[f"attn.{name}/weights"].qtype.bits for name in ("query", "value")] == [7, 7]
