@@ -23,6 +23,7 @@ from jaxquant._convert.match.patterns import (
     loops,
     normalization,
     plain,
+    products,
 )
 from jaxquant._convert.match.patterns.masks.applied import applied_mask
 from jaxquant._convert.match.spelling import flat_places, spelling_of, with_fill
@@ -143,7 +144,7 @@ def _patterns(lacked_kinds: Collection[str], unrolls: bool) -> Patterns:
             loops.scan, apply_patterns=apply_patterns, is_in_loop=is_in_loop or unrolls
         )
         own = [scan] if eqn.name == "scan" else for_floats if has_reals(eqn) else []
-        return embedding.embedding, *own, _plain, _top_k, _gather, _spelled
+        return embedding.embedding, *own, products.matmul, _plain, _top_k, _gather, _spelled
 
     return Patterns(
         Nodes.place_input, lambda *_: None, candidates, lambda _: "", activations.TOLERANCE

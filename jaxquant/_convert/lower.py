@@ -125,11 +125,14 @@ def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
 def check_finite_weights(graph: NodeGraph, constants: dict[str, Any]) -> None:
     """Checks that no array has NaN, and that weights and integer layers' biases are finite.
 
-    Any other bias or constant may be infinite, as an attention mask is.
+    Any other bias or constant may be infinite, as an attention mask is. A selection may choose NaN,
+    as a look-up does for an index that is out of range.
     """
+    selections = (x for x in graph.nodes if x.options.get("operation") == "where")
+    chosen = {x.name for node in selections for x in node.inputs}
     for node in graph.nodes:
         for key, array in constants[node.name].items():
-            if key != "constants":
+            if key != "constants" and not (key == "values" and node.name in chosen):
                 must_be_finite = key == "w" or (key == "bias" and not node.form.in_float)
                 if (~np.isfinite(array) if must_be_finite else np.isnan(array)).any():
                     raise ValueError(

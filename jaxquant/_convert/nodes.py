@@ -123,6 +123,10 @@ class Node:
         return self.kind == "matmul" or (self.record.has_weights and not self.is_affine)
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.kind == "conv" and self.options["groups"] > 1 and self.weights_shape[-2] == 1
+
+    @property
     def products(self) -> int:
         """Returns about how many multiplications one example takes in a product, or else 0."""
         depth = self.inputs[0].shape[-1] if self.kind == "matmul" else 0

@@ -57,7 +57,8 @@ def quantization_of(node: TypedNode, earlier: Mapping[str, Quantization]) -> Qua
     inputs = [earlier[x.name].result for x in node.inputs]
     result = node.pixels or node.choice.result
     if node.record.fixed_range and not node.choice.in_float:
-        result = spanning((result or inputs[0]).qtype, *node.record.fixed_range)
+        source = x.inputs[0] if (x := node.inputs[0]).kind == "dequantize" else x
+        result = spanning((result or earlier[source.name].result).qtype, *node.record.fixed_range)
     elif node.shares_params_with is not None:
         result = earlier[node.shares_params_with].result
     elif result is None and node.kind == "requantize":

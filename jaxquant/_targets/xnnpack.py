@@ -197,6 +197,8 @@ def _arithmetic(
             return ops.clip(square, *as_bounds(activation), rounding="double")
         return combine(f"xnnpack_{kind}", a, b, to, "double", ["double"], as_bounds(activation))
 
+    if not _has_8_bit_input(*xs):
+        return KINDS[kind].in_integers(target, *xs, **options)
     return _clamped(compute, *xs, **options)
 
 
@@ -272,9 +274,7 @@ TARGETS["xnnpack"] = Target(
         }
     )
     | _only_if("mean", functools.partial(_mean_or_sum, "mean"))
-    | _only_if("add", functools.partial(_arithmetic, "add"))
-    | _only_if("subtract", functools.partial(_arithmetic, "subtract"))
-    | _only_if("multiply", functools.partial(_arithmetic, "multiply"))
+    | {kind: functools.partial(_arithmetic, kind) for kind in ("add", "subtract", "multiply")}
     | _only_if("sigmoid", lambda _, x, to: as_table(_define_function, x, to=to, name="sigmoid"))
     | _only_if("tanh", lambda _, x, to: as_table(_define_function, x, to=to, name="tanh"))
     | _only_if(

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._convert.expansion import NoOperator, expand
@@ -111,7 +112,15 @@ def _expanded(
     own = [x for x in inputs if x.name in varying]
     shapes: list[tuple[int, ...]] = []
 
-    def of_one_example(constants: Any, xs: list[jax.Array]) -> list[jax.Array]:
+    stored = layer.arrays.get("constants", ()), fixed
+
+    def of_one_example(traced: Any, xs: list[jax.Array]) -> list[jax.Array]:
+        # Patterns must know the values of indices, and so those are not traced as weights are.
+        constants = jax.tree.map(
+            lambda a, known: a if jnp.issubdtype(a.dtype, jnp.floating) else np.asarray(known),
+            traced,
+            stored,
+        )
         rows = (x.reshape(-1, *like.shape[1:]) for x, like in zip(xs, own, strict=True))
         tensors = [constants[1][i] if i in fixed else next(rows) for i in range(len(inputs))]
         ys = jax.tree.leaves(getattr(function, "inline", function)(constants[0], tensors))
@@ -127,9 +136,8 @@ def _expanded(
         )
         for x in own
     ]
-    constants = layer.arrays.get("constants", ()), fixed
     inner, outputs = expand(
-        of_one_example, constants, given, graph.target.name, lacked_kinds=lacked, unrolls=is_in_loop
+        of_one_example, stored, given, graph.target.name, lacked_kinds=lacked, unrolls=is_in_loop
     )
     made = {x.name: outer for x, outer in zip(inner, given, strict=False)}
     for x in inner[len(given) :]:

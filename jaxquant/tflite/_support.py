@@ -20,7 +20,10 @@ _PLACE_OF_DATA = {
     "SELECT_V2": 1,
     "EMBEDDING_LOOKUP": 1,
 }  # Of other operators, it is the first input.
-_REMEDIES = {"int16": "give it 8 bits by an override", "uint8": "use int8"}
+_REMEDIES = {
+    "int16": "calibrate for this target, give it 8 bits by an override",
+    "uint8": "use int8",
+}
 
 
 def check_operator(target: Target, name: str, tensors: Sequence[Tensor]) -> None:

@@ -18,6 +18,7 @@ from networks import (
     mlp,
     mlp_weights,
     normal,
+    run_file,
 )
 from samples import assert_same
 
@@ -117,7 +118,7 @@ def test_never_in_a_result():
     def fn(w, x):
         return jnp.where(np.arange(8) < 6, x @ w["q"], -1e9)
 
-    with pytest.warns(match=r'mask in the result .masked_0.* Recipe\(outputs="float"\)'):
+    with pytest.warns(match=r'mask in the result are clipped .* Recipe\(outputs="float"\)'):
         _, found = converted(fn, W, X)
     assert decibels(found[..., :6], fn(W, X)[..., :6]) > 30
     assert (found[..., 6:] == found.min()).all()
@@ -176,8 +177,8 @@ def detector(w, x):
 
 @pytest.mark.thorough
 def test_boxes_beside_scores():
-    with pytest.warns(match=r"channel 4 on axis 2 .*fault is 'concatenate_0'.*outputs=\"float\""):
-        model, _ = converted(detector, W, X)
+    with pytest.warns(match=r"channel 4 on axis 2 .*outputs='float'"):
+        model, _ = converted(detector, W, X, activations=8)
     row = jq.report(detector, model, W, X)[-1]
     assert row.snr > 40 > 3 > row.channel_snr
     model, found = converted(detector, W, X, outputs="FLOAT")
@@ -195,8 +196,17 @@ def test_float_outputs_are_the_sums_of_the_last_layer(tmp_path):
     assert_same(found, np.float32(sums) * np.asarray(hidden.scale * w.scale))
     jq.save(model, tmp_path / "model.safetensors")
     assert_same(jq.load(tmp_path / "model.safetensors")(x), found)
-    with pytest.raises(ValueError, match="layer 'head': it gives floats"):
-        jq.tflite.save(model, tmp_path / "model.tflite")
+    assert decibels(run_file(model, x, tmp_path)[0], found) > 100  # It sums those as floats.
+
+
+@pytest.mark.parametrize("last", [nn.softmax, nn.sigmoid, nn.tanh])
+def test_float_outputs_of_a_layer_with_a_fixed_range(last):
+    def fn(w, x):
+        return last(mlp(w, x))
+
+    weights, x = mlp_weights(), normal(32, 12)
+    model = jq.convert(fn, calibrate(fn, weights, x, recipe=jq.Recipe(outputs="float")), weights, x)
+    assert decibels(model(x), fn(weights, x)) > 30
 
 
 @pytest.mark.usefixtures("on_cpu")  # a GPU's default products are less precise

@@ -39,7 +39,8 @@ def outcome(seed):
     assert not mixes, names
 
     model = jq.convert(fn, scales, weights, x)
-    found = [reals(y) for y in (found if isinstance(found := model(x), tuple) else [found])]
+    found = model(x)
+    found = [reals(y) for y in (found if isinstance(found, tuple) else [found])]
     simulated, expected = (jax.tree.leaves(f(weights, x)) for f in (jq.simulate(fn, scales), fn))
     for ours, same, exact in zip(found, simulated, expected, strict=True):
         if in_float(model) or recipe.outputs == "float":

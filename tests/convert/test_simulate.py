@@ -85,7 +85,7 @@ def test_training_helps_and_convert_still_agrees():
     x, weights = normal(32, 4, 4, 64), {"w": kernel(3, 3, 64, 200), "offset": normal(200)}
     weights |= {"gain": normal(200, seed=1), "variance": 1 + abs(normal(200, seed=2))}
     target = normalized(weights, x)
-    with pytest.warns(match="training through simulate"):
+    with pytest.warns(match="train through simulate"):
         trained = calibrate(normalized, weights, x, recipe=jq.Recipe(weights=2)), weights
     optimizer = optax.chain(optax.adam(2e-3), optax.stateless(jq.limit_updates))
 

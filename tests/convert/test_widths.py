@@ -56,7 +56,7 @@ def test_smoothing_saves_the_small_channels(first, tmp_path):
     gain = np.float32([200, *[1] * 7])
     w, x = {"gain": gain, "q": W["q"] / gain[:, None]}, normal(64, 8)
     recipe = {"activations": 16, "overrides": {"q": {"activations": 8}}}
-    with pytest.warns(match="the first layer at fault is 'q'"):
+    with pytest.warns(match="the layer that costs the most is 'q'"):
         converted(fn, w, x, **recipe)
     # The file normalizes in float32, whose last bit can change a 16-bit code by one step.
     model = check_everywhere(fn, w, x, tmp_path, steps=1, smoothing=0.5, **recipe)

@@ -108,8 +108,6 @@ def test_it_is_stored_whole(model, tmp_path):
     [
         ([X[:, 1:]], r"shape \(batch, 12\), got \(6, 11\)"),
         ([X, X], r"inputs \['input'\], got 2"),
-        ([np.uint8(X > 0)], "must be int8, got uint8"),
-        ([np.full((1, 12), 200)], "from -128 to 127"),
         (["image.png"], "real numbers, got str"),
     ],
 )

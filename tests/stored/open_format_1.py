@@ -42,7 +42,7 @@ def unpickled():
 def open_pickles():
     things = unpickled()
     compare_all(things)
-    assert things["recipe"] == jq.Recipe(**format_1.RECIPE)
+    assert things["recipe"] == jq.Recipe(activations=8, **format_1.RECIPE)  # the default then
     assert things["qtype"] == jq.QType(5, signed=False)
     assert [row.name for row in things["report"]] == [x.name for x in things["model"].layers]
     assert "softmax_0" in str(things["report"])

@@ -155,18 +155,17 @@ def chain(names, dtype=np.int8, params=None):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (chain(["SIN", "RELU", "CAST", "SIN", "TILE"]), "unsupported operators: SIN, TILE$"),
+        (chain(["SVDF", "RELU", "CAST", "SVDF", "TILE"]), "unsupported operators: SVDF, TILE$"),
         (
             chain(["RELU", "SVDF"], np.float16),
-            "floats in RELU; .* types: float16; .* operators: SVDF$",
+            "types: float16; .* operators: SVDF$",
         ),
-        (chain(["RELU"], np.float32), "float or hybrid model.*RELU"),
         (chain(["RELU"], np.int16, Affine(1, 3)), "must have the zero point 0, got 3"),
         (chain(["RELU"], params=Affine(-1)), "scale must be positive"),
         (chain(["CONV_2D"]), "operator 0, CONV_2D: its input must be NHWC"),
         (dense_with_scales_along_its_input(), "scales along axis 0, got axis 1"),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_files_that_are_not_supported(content, message):
     with pytest.raises(ValueError, match=message):

@@ -123,7 +123,7 @@ ACTIVATIONS = {
     "softplus": nn.softplus,
     "mish": nn.mish,
     "hard sigmoid": nn.hard_sigmoid,
-    "squared relu": nn.squared_relu,
+    "squared relu": lambda x: nn.relu(x) ** 2,
     "softsign": nn.soft_sign,
     "square": lambda x: x * x,
     "abs": abs,

@@ -33,6 +33,9 @@ STEPS = {
     "a log-sum-exp": lambda w, h: h - nn.logsumexp(h * h, 1, keepdims=True),
     "weights by place": lambda w, h: jnp.einsum("btk,tkn->btn", h, w["stack"]),
     "an update": lambda w, h: h.at[:, 1].set(h[:, 0] * 2).at[:, 3].add(w["b"]),
+    "updates of several rows": lambda w, h: (
+        h.at[:, np.array([0, 3])].mul(h[:, 1:3]).at[:, 2:4].max(0)
+    ),
     "a branch": lambda w, h: jax.vmap(lambda x: lax.cond(x[0, 0] > 0, jnp.exp, jnp.negative, x))(h),
     "a scan": counted,
     "a sum over windows": lambda w, h: lax.reduce_window(
@@ -58,8 +61,7 @@ NOT_ON_MICRO = {
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "target"),
-    [(name, "xnnpack") for name in STEPS | NOT_ON_MICRO]
-    + [(name, "micro") for name in STEPS if name not in ("an update", "weights by place")],
+    [(name, "xnnpack") for name in STEPS | NOT_ON_MICRO] + [(name, "micro") for name in STEPS],
 )
 def test_it_runs_in_the_runtime(name, target, tmp_path):
     def fn(w, x):

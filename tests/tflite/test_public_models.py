@@ -148,8 +148,3 @@ def test_a_streaming_model_keeps_its_state(models, name, target, tmp_path):
     assert all((x[0] != x[1]).any() for x in last.values())
     with pytest.raises(ValueError, match="state must be None or have the keys"):
         model.step(frames[0], {})
-
-
-def test_a_hybrid_model_is_refused(models):
-    with pytest.raises(ValueError, match="float or hybrid model.*CONV_2D"):
-        jq.tflite.load(models / "kws_ref_model_float32.tflite")

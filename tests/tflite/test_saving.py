@@ -49,7 +49,7 @@ TROUBLES = {
 @pytest.mark.filterwarnings("ignore:quantized with these scales", "ignore:divide by zero")
 def test_calibration_keeps_clear_of_the_runtimes_limits(name, target, tmp_path):
     fn, x = TROUBLES[name]
-    check_everywhere(fn, (), x, tmp_path, target, least_decibels=-np.inf)
+    check_everywhere(fn, (), x, tmp_path, target, least_decibels=-np.inf, activations=8)
     model = jq.tflite.load(content := (tmp_path / "model.tflite").read_bytes())
     litert.interpreter(content, np.zeros(model.inputs[0].shape, np.int8), threads=1)  # XNNPACK too
 
@@ -97,7 +97,13 @@ def test_versions_and_what_an_npu_takes(tmp_path):
     w, path = kernel(1, 1, 2, 4), tmp_path / "model.tflite"
     scales = calibrate(fn, w, X)
     jq.tflite.save(jq.convert(fn, scales, w, X), path)
-    required = {("CONV_2D", 6), ("CAST", 3), ("PAD", 4), ("TRANSPOSE", 4), ("STRIDED_SLICE", 4)}
+    required = {
+        ("CONV_2D", 6),
+        ("DEQUANTIZE", 2),
+        ("PAD", 4),
+        ("TRANSPOSE", 4),
+        ("STRIDED_SLICE", 4),
+    }
     assert required <= litert.operators(path.read_bytes())
     with pytest.raises(ValueError, match="layer 'slice_0': it must have at most 4 axes"):
         jq.tflite.save(jq.convert(fn, scales, w, X, target="micro"), path)

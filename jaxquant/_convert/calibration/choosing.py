@@ -86,12 +86,11 @@ def may_be_dynamic(node: Node, recipe: Recipe) -> bool:
 
     They have none for a depthwise layer, and treat a convolution with one scale in different ways.
     """
-    is_depthwise = node.options.get("groups", 1) > 1 and node.weights_shape[-2] == 1
     has_many_scales = recipe.per_channel and node.shape[-1] > 1
     return (
         node.is_product
         and node.record.has_weights
-        and not is_depthwise
+        and not node.is_depthwise
         and (node.kind == "dense" or has_many_scales)
     )
 

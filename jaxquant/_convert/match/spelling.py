@@ -152,14 +152,34 @@ def _rearrangement(eqn: Equation) -> Callable[..., Any] | None:
     return spelling
 
 
+# For each scatter that combines: how, and the number that changes nothing.
+_UPDATES: dict[str, tuple[Callable[..., Any], float]] = {
+    "scatter-add": (lax.add, 0),
+    "scatter-sub": (lax.sub, 0),
+    "scatter-mul": (lax.mul, 1),
+    "scatter-max": (lax.max, -np.inf),
+    "scatter-min": (lax.min, np.inf),
+}
+
+
+def _has_unique_indices(eqn: Equation) -> bool:
+    """Returns whether a scatter is known to update no place twice."""
+    if eqn.params["unique_indices"] or (indices := known_array(eqn.inputs[1])) is None:
+        return eqn.params["unique_indices"]
+    x, _, updates = (np.ones(var.shape, np.float32) for var in eqn.inputs)
+    options = {name: eqn.params[name] for name in ("dimension_numbers", "mode")}
+    return bool(at_once(lambda: lax.scatter_add(0 * x, indices, updates, **options).max() <= 1))
+
+
 def spelling_of(eqn: Equation) -> Callable[..., Any] | None:
     """Returns a function of the equation's operands that gives its result by other primitives."""
     x = eqn.inputs[0]
     if eqn.name in ("dynamic_update_slice", "gather", "pad", "scatter"):
         return _rearrangement(eqn)
-    if eqn.name == "scatter-add" and eqn.params["unique_indices"]:
+    if eqn.name in _UPDATES and _has_unique_indices(eqn):
+        combine, neutral = _UPDATES[eqn.name]
         options = {"dimension_numbers": eqn.params["dimension_numbers"], "mode": eqn.params["mode"]}
-        return lambda x, at, y: x + lax.scatter(jnp.zeros_like(x), at, y, **options)
+        return lambda x, at, y: combine(x, lax.scatter(jnp.full_like(x, neutral), at, y, **options))
     if eqn.name == "select_n" and x.dtype != bool:
         return _select
     if eqn.name == "xor" and x.dtype == bool:

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from networks import calibrate, check_conversion, decibels, kinds, mlp, mlp_weights, normal
+from networks import (
+    calibrate,
+    check_conversion,
+    decibels,
+    in_float,
+    mlp,
+    mlp_weights,
+    normal,
+)
+from samples import assert_same
 
 import jaxquant as jq
 
@@ -51,7 +60,7 @@ def test_a_recipe_and_its_overrides():
         percentile=90,
         overrides={"H*": {"per_channel": False}, "head": {"weights": 6, "activations": "uint8"}},
     )
-    with pytest.warns(match="at fault is 'hidden'"):
+    with pytest.warns(match="costs the most is 'input'"):
         scales = calibrate(mlp, WEIGHTS, X, recipe=recipe)
     whole = calibrate(mlp, WEIGHTS, X)
     assert scales["input"].scale < 0.7 * whole["input"].scale
@@ -69,13 +78,11 @@ def test_other_recipes_that_litert_runs(recipe, tmp_path):
     check_conversion(mlp, WEIGHTS, X, tmp_path, recipe=recipe)
 
 
-def test_a_layer_left_in_float(tmp_path):
+def test_a_layer_left_in_float():
     recipe = jq.Recipe(overrides={"head": "float"})
     model = check_conversion(mlp, WEIGHTS, X, recipe=recipe, strict=True)
-    assert kinds(model) == ["dense", "float"]
-    with pytest.raises(ValueError, match="layer 'head': it runs in float"):
-        jq.tflite.save(model, tmp_path / "model.tflite")
-    assert not list(tmp_path.iterdir())
+    assert in_float(model) == ["head"]
+    assert_same(model.layers[-2].arrays["w"], WEIGHTS["head"]["w"])
 
 
 def test_a_dead_channel_keeps_its_bias(tmp_path):
@@ -136,7 +143,9 @@ BAD = {
     "on its own": lambda: calibrate(lambda w, x: mlp(w, x - x.mean(0, keepdims=True)), WEIGHTS, X),
     "rest of its batch": lambda: calibrate(lambda w, x: x - x.mean(0, keepdims=True), (), X[:1]),
     "run in float: sort_0": lambda: calibrate(sorting, WEIGHTS, X, strict=True),
-    "would run in float": lambda: jq.convert(sorting, other_scales(), WEIGHTS, X, strict=True),
+    "would run in float": lambda: jq.convert(
+        sorting, calibrate(sorting, WEIGHTS, X), WEIGHTS, X, strict=True
+    ),
     "lack sort_0/float": lambda: jq.simulate(sorting, other_scales())(WEIGHTS, X),
     "have conv_0, which": lambda: jq.convert(mlp, other_scales(conv_0=jq.QParams(1)), WEIGHTS, X),
     r"shape \(2,\) for head,": lambda: jq.convert(

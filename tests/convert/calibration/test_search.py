@@ -166,16 +166,16 @@ def test_a_rare_spike_is_clipped():
 
 def test_a_bias_makes_up_for_the_rounding_of_weights():
     def fn(w, x):
-        return (x @ w["first"]) @ w["last"]
+        return x @ w["first"] @ w["last"]
 
-    # Only the rounded weights give the mean of 5 an effect.
-    w, recipe = (
-        W | {"first": W["first"] - W["first"].mean(0)},
-        jq.Recipe(overrides={"first": {"weights": 6}}),
+    # The columns sum to zero, so only the rounded weights give the mean of 5 an effect.
+    w, recipe = W | {"first": W["first"] - W["first"].mean(0)}, jq.Recipe(weights=6)
+    scales, model = searched(fn, 5 + X / 2, w, recipe=recipe)
+    plain = {key: params for key, params in scales.items() if not key.endswith("/correction")}
+    x = 5 + UNSEEN / 2
+    assert (
+        decibels(reals(model(x)), fn(w, x)) > 20 > decibels(jq.simulate(fn, plain)(w, x), fn(w, x))
     )
-    x = 5 + X / 2
-    scales, model = searched(lambda w, x: fn(w, x), x, w, recipe=recipe)
-    assert "first/correction" in scales
 
 
 def test_a_channel_that_calibration_saw_silent_is_not_amplified():
@@ -240,7 +240,7 @@ def test_it_stops_at_the_floor_of_the_weights():
 @pytest.mark.parametrize("options", [{"target": "MICRO"}, {"strict": True}], ids=str)
 def test_16_bits_serve_where_floats_are_slow_or_refused(options, tmp_path):
     def fn(w, x):
-        return tail(w, (x @ w["first"] + 40) @ (np.eye(16) - np.roll(np.eye(16), 1, 0)))
+        return tail(w, (x @ w["first"] + 200) @ (np.eye(16) - np.roll(np.eye(16), 1, 0)))
 
     model = searched(fn, X, **options)[1]
     assert {layer.dtype for layer in model.layers} == {"int8", "int16"}
@@ -252,7 +252,7 @@ def test_16_bits_serve_where_floats_are_slow_or_refused(options, tmp_path):
 
 def test_strict_raises_with_the_best_figure():
     with pytest.raises(
-        ValueError, match=r"strict=True .* at best the result comes out at \d+\.\d dB"
+        ValueError, match=r"strict=True .* at best the result comes out at -?\d+\.\d dB"
     ):
         calibrate(spectrum, W, powers(2 * X), strict=True)
 

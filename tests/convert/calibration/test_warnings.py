@@ -1,4 +1,4 @@
-"""`calibrate` says when a model is poor. Any other test fails if it says so of a sound one."""
+"""`calibrate` says when a stated type is poor. Any other test fails if it says so of a sound one."""
 
 import re
 
@@ -6,13 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import nn
-from networks import calibrate, converted, decibels, kernel, normal
+from networks import calibrate, converted, decibels, kernel, normal, reals
 
 import jaxquant as jq
 
 pytestmark = pytest.mark.usefixtures("lenient")
 X, OUTLIER = normal(64, 16), np.float32([300] + [1] * 15)
 W = {"first": kernel(16, 16), "wide": kernel(16, 16, seed=1), "last": kernel(16, 4)}
+
+
+IN_BYTES = jq.Recipe(activations=8)
 
 
 def network(hidden):
@@ -32,13 +35,16 @@ POOR = {
 @pytest.mark.parametrize("name", POOR)
 def test_the_warning_names_the_layer_and_a_remedy_that_works(name):
     fn, x, layer = POOR[name]
-    with pytest.warns(UserWarning, match=f"dB; the first layer at fault is '{layer}'") as caught:
-        calibrate(fn, W, x)
+    with pytest.warns(
+        UserWarning, match=f"dB; the layer that costs the most is '{layer}'"
+    ) as caught:
+        calibrate(fn, W, x, recipe=IN_BYTES)
     (warning,) = caught
     assert warning.filename.endswith("networks.py")
     remedy = eval(re.search(r"Recipe\((.*)\)", str(warning.message))[0], vars(jq))
-    _, found = converted(fn, W, x, outputs=remedy.outputs, overrides=remedy.overrides)
-    assert decibels(found, fn(W, x)) > 20
+    assert remedy != IN_BYTES
+    model = jq.convert(fn, calibrate(fn, W, x, recipe=remedy), W, x)
+    assert decibels(reals(model(x)), fn(W, x)) > 20
 
 
 def test_float_results_are_not_advised_where_the_error_comes_before():
@@ -48,23 +54,31 @@ def test_float_results_are_not_advised_where_the_error_comes_before():
     def with_a_difference(w, x):
         return x @ w["last"]
 
-    with pytest.warns(match="channel 4 .* builds up in the layers before it") as caught:
-        calibrate(with_a_difference, weights, x)
+    with pytest.warns(match="channel 4 .* costs the most is 'input'") as caught:
+        calibrate(with_a_difference, weights, x, recipe=IN_BYTES)
     assert "outputs" not in str(caught[0].message)
-    _, found = converted(with_a_difference, weights, x, activations=16)
+    _, found = converted(with_a_difference, weights, x)
     assert decibels(found[:, 4], with_a_difference(weights, x)[:, 4]) > 20
 
 
 def test_integer_results_are_judged_by_what_they_come_from():
     fn, x, layer = POOR["an outlier"]
-    with pytest.warns(match=f"at fault is '{layer}'"):
-        calibrate(lambda w, x: fn(w, x).argmax(-1), W, x)
+    with pytest.warns(match=f"behind the result .* costs the most is '{layer}'"):
+        calibrate(lambda w, x: fn(w, x).argmax(-1), W, x, recipe=IN_BYTES)
+
+
+def test_a_result_is_named_by_its_key():
+    fn, x, _ = POOR["an outlier"]
+    with pytest.warns(match="the result 'scores' comes out at"):
+        calibrate(
+            lambda w, x: {"scores": fn(w, x).reshape(-1, 2, 2), "x": x}, W, x, recipe=IN_BYTES
+        )
 
 
 def test_single_examples_add_up_to_a_sample():
     fn, x, _ = POOR["uneven results"]
     with pytest.warns(match="channel"):
-        jq.calibrate(fn, W, iter(x[:, None]), progress=False)
+        jq.calibrate(fn, W, iter(x[:, None]), recipe=IN_BYTES, progress=False)
 
 
 SOUND = {
@@ -77,4 +91,4 @@ SOUND = {
 
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_model_brings_no_warning(name):
-    assert decibels(converted(SOUND[name], W, X)[1], SOUND[name](W, X)) > 25
+    assert decibels(converted(SOUND[name], W, X, activations=8)[1], SOUND[name](W, X)) > 25

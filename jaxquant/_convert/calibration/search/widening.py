@@ -147,7 +147,7 @@ class Widening:
             return speeds.slow_in_integers[node.kind] * (node.products or size)
         level = min(precision, FLOAT) if min(precision, FLOAT) in speeds.per_product else FLOAT
         per_product = speeds.per_product[level]
-        if node.options.get("groups", 1) > 1 and node.weights_shape[-2] == 1:
+        if node.is_depthwise:
             per_product = max(
                 per_product,
                 _DEPTHWISE_SLOWNESS * speeds.per_product[FLOAT] * (DYNAMIC in self._levels),

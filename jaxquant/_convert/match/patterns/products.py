@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from jaxquant._convert.match.builder import Layout, Nodes, laid_out, shape_in
 from jaxquant._convert.match.patterns.epilogue import Epilogue
@@ -60,25 +61,36 @@ def conv(nodes: Nodes, eqn: Equation) -> bool:
     )
 
 
-def product(nodes: Nodes, eqn: Equation) -> bool:
-    """Matches a `dot_general`, as a matmul if both operands vary, or else as a dense layer."""
-    if eqn.name != "dot_general":
-        return False
+def _axes(eqn: Equation) -> tuple[Any, Any, Any, list[dict[int, int]]]:
+    """Returns each operand's contracted, batch and free axes, and where the result has the last."""
     contracted, batch = (list(map(tuple, pair)) for pair in eqn.params["dimension_numbers"])
     free = [
         tuple(a for a in range(len(var.shape)) if a not in contracted[i] + batch[i])
         for i, var in enumerate(eqn.inputs)
     ]
     result_axes = iter(range(len(batch[0]), len(eqn.output.shape)))
-    in_result = [{axis: next(result_axes) for axis in axes} for axes in free]
+    return contracted, batch, free, [{axis: next(result_axes) for axis in axes} for axes in free]
 
+
+def matmul(nodes: Nodes, eqn: Equation) -> bool:
+    """Matches any `dot_general` as a product of two tensors, of which one may be a constant."""
+    if eqn.name != "dot_general":
+        return False
+    contracted, batch, free, in_result = _axes(eqn)
+    layouts = [(), batch[0], free[0], contracted[0]], [(), batch[1], contracted[1], free[1]]
+    inputs = list(map(nodes.arrange, eqn.inputs, layouts))
+    layout = [(), tuple(range(len(batch[0]))), *(tuple(axes.values()) for axes in in_result)]
+    nodes.give(eqn.output, layout, "matmul", inputs)
+    return True
+
+
+def product(nodes: Nodes, eqn: Equation) -> bool:
+    """Matches a `dot_general`, as a matmul if both operands vary, or else as a dense layer."""
+    if eqn.name != "dot_general":
+        return False
     if all(var.varies for var in eqn.inputs):
-        layouts = [(), batch[0], free[0], contracted[0]], [(), batch[1], contracted[1], free[1]]
-        inputs = list(map(nodes.arrange, eqn.inputs, layouts))
-        layout = [(), tuple(range(len(batch[0]))), *(tuple(axes.values()) for axes in in_result)]
-        nodes.give(eqn.output, layout, "matmul", inputs)
-        return True
-
+        return matmul(nodes, eqn)
+    contracted, batch, free, in_result = _axes(eqn)
     x_index, w_index = (1, 0) if eqn.inputs[1].varies else (0, 1)
     x, w = eqn.inputs[x_index], eqn.inputs[w_index]
     if any(x.shape[axis] != 1 for axis in batch[x_index]):
