@@ -21,7 +21,10 @@ _FEW_CHANNELS = 32
 # A channel that stays below this, and below this share of its tensor's peak, is switched off.
 _TINY, _TINY_SHARE = 1e-6, 1e-4
 
-ChannelAxes = Mapping[int, bool]  # for each axis, whether a channel that is mostly zero counts
+# For each axis, the number of nonzero values from which a channel that is mostly zero counts, or 0
+# if such a channel never does. One that was concatenated is there for a purpose.
+ChannelAxes = Mapping[int, int]
+JOINED = 1
 
 
 class Channel(NamedTuple):
@@ -49,11 +52,11 @@ def compare(tensor: Any, expected: np.ndarray, axes: ChannelAxes) -> Accuracy:
     signal: Any = expected.astype(np.float32 if 1e-9 < high - low < 1e9 else np.float64, copy=False)
     with np.errstate(all="ignore"):
         error, channels = found - signal, []
-        for stated, counts_rare in (axes or {0: False}).items():
+        for stated, rare_count in (axes or {0: 0}).items():
             axis = stated % signal.ndim
             power, noise = _power(signal, axis), _power(error, axis)
             ratios, sizes = _decibels(power, noise).tolist(), np.sqrt(power).tolist()
-            judged = _judged(signal, axis, counts_rare, max(-low, high)) if axes else []
+            judged = _judged(signal, axis, rare_count, max(-low, high)) if axes else []
             channels += [Channel(ratios[i], axis, i, sizes[i]) for i in judged]
         snr = float(_decibels(power.mean(), noise.mean()))
     return Accuracy(snr, sorted(channels), extremes)
@@ -71,12 +74,12 @@ def _decibels(power: np.ndarray, noise: np.ndarray) -> np.ndarray:
     return np.where(noise == 0, np.inf, 10 * np.log10(power / np.nan_to_num(noise, nan=np.inf)))
 
 
-def _judged(signal: np.ndarray, axis: int, counts_rare: bool, peak: float) -> list[int]:
+def _judged(signal: np.ndarray, axis: int, rare_count: int, peak: float) -> list[int]:
     """Returns the channels that vary, are not switched off, and are nonzero often enough."""
     count = max(_SAMPLE_SIZE * signal.shape[axis] * len(signal) // signal.size, _MIN_COUNT)
-    rows = signal if counts_rare else signal[:count]
+    rows = signal if rare_count else signal[:count]
     others = tuple(other for other in range(rows.ndim) if other != axis)
-    least = max(0 if counts_rare else _MIN_SHARE * rows.size / rows.shape[axis], _MIN_COUNT)
+    least = rare_count or max(_MIN_SHARE * rows.size / rows.shape[axis], _MIN_COUNT)
     low, high = rows.min(others), rows.max(others)
     is_on = np.maximum(-low, high) > min(_TINY, _TINY_SHARE * peak)
     return np.flatnonzero((np.count_nonzero(rows, others) >= least) & (low < high) & is_on).tolist()
@@ -86,10 +89,13 @@ def channel_axes(graph: NodeGraph, node: Node) -> ChannelAxes:
     """Returns the axes of channels: the last, one that is concatenated, or any of an output."""
     axes, is_joined = range(1, len(node.shape)), node.origin.kind == "concatenate"
     if any(node.name == output.name for output in graph.outputs):
-        return {axis: is_joined or node.shape[axis] <= _FEW_CHANNELS for axis in axes}
+        return {
+            axis: JOINED if is_joined else _MIN_COUNT * (node.shape[axis] <= _FEW_CHANNELS)
+            for axis in axes
+        }
     inner = {*axes[-1:], node.options["axis"]} if node.kind == "concatenate" else axes[-1:]
     # They count from the end, since a loop adds an axis before them.
-    return dict.fromkeys(sorted(axis - len(node.shape) for axis in inner), False)
+    return dict.fromkeys(sorted(axis - len(node.shape) for axis in inner), 0)
 
 
 def values_of_fn(

@@ -5,7 +5,7 @@ then becomes a plain layer, or is spelled with other primitives first.
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -31,6 +31,7 @@ from jaxquant._convert.nodes import Node
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Choice, is_in_float
 from jaxquant._graph.layer import Layer
+from jaxquant._graph.target import Target
 from jaxquant._recipe.options import Options
 from jaxquant._tracing.deriving import copy_of, jaxpr_of
 from jaxquant._tracing.examples import Example
@@ -41,8 +42,15 @@ from jaxquant._tracing.program import Equation, Var, flatten
 # These primitives have a plain layer here, which a conversion would not make of them.
 _OPERATIONS = {name: name for name in ("ceil", "cos", "exp", "sin")}
 _OPERATIONS |= {"atan2": "arctan2", "pow": "power"}
-# No operator or spelling computes these elementwise primitives.
-WITHOUT_OPERATOR = frozenset({"digamma", "erf_inv", "lgamma"})
+# These elementwise primitives need an operator that some target lacks, or that there is none of.
+_NEEDS: dict[str, str | None] = dict.fromkeys(("digamma", "erf_inv", "lgamma"))
+_NEEDS |= dict.fromkeys(("acos", "asin", "atan", "atan2"), "ATAN2") | {"cbrt": "POW", "pow": "POW"}
+
+
+def has_operators(target: Target, primitives: Iterable[str]) -> bool:
+    """Returns whether the target can compute these elementwise primitives in float."""
+    needed = (_NEEDS[name] for name in primitives if name in _NEEDS)
+    return all(name and not target.lacks_operator(name, "float32") for name in needed)
 
 
 class NoOperator(ValueError):

@@ -197,7 +197,7 @@ def _arithmetic(
             return ops.clip(square, *as_bounds(activation), rounding="double")
         return combine(f"xnnpack_{kind}", a, b, to, "double", ["double"], as_bounds(activation))
 
-    if not _has_8_bit_input(*xs):
+    if not _has_8_bit_input(*xs, **options):
         return KINDS[kind].in_integers(target, *xs, **options)
     return _clamped(compute, *xs, **options)
 

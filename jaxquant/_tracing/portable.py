@@ -50,12 +50,14 @@ def _of_list(name: str) -> Callable[..., Any]:
     return lambda *xs, **options: getattr(lax, name)(xs, **options)
 
 
-def _window_max(x: Any, **options: Any) -> Any:
-    is_integer, is_bool = jnp.issubdtype(x.dtype, jnp.integer), x.dtype == np.bool_
-    least = jnp.iinfo(x.dtype).min if is_integer else False if is_bool else -np.inf
-    return lax.reduce_window(x, np.array(least, x.dtype), lax.max, **options)
+def _window_extreme(combine: Callable[..., Any], x: Any, **options: Any) -> Any:
+    ends: Any = (False, True) if x.dtype == np.bool_ else (-np.inf, np.inf)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        ends = jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max
+    return lax.reduce_window(x, np.array(ends[combine is lax.min], x.dtype), combine, **options)
 
 
+_COMBINING = "scatter-add", "scatter-sub", "scatter-mul", "scatter-max", "scatter-min"
 _RENAMED = {"add_any", "and", "copy", "not", "or", "xor"}
 _AS_NAMED = (ELEMENTWISE | REDUCTIONS | RESHAPES) - _RENAMED | {
     *("conv_general_dilated", "dot_general", "fft", "gather", "pad", "rev", "slice", "split"),
@@ -67,8 +69,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(lax, name) for name in _AS_NAMED},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "not", "xor")},
     **{name: _of_list(name) for name in ("concatenate", "sort", "stack")},
-    **{"scatter": lax.scatter, "scatter-add": lax.scatter_add, "add_any": lax.add},
-    "reduce_window_max": _window_max,
+    **{name: getattr(lax, name.replace("-", "_")) for name in ("scatter", *_COMBINING)},
+    "add_any": lax.add,
+    "reduce_window_max": functools.partial(_window_extreme, lax.max),
+    "reduce_window_min": functools.partial(_window_extreme, lax.min),
     "reduce_window_sum": lambda x, **kw: lax.reduce_window(x, np.zeros((), x.dtype), lax.add, **kw),
     **{"scan": _scan, "while": _while, "iota": lax.broadcasted_iota},
     **dict.fromkeys(COPIES, lambda x, **_: x),
@@ -106,7 +110,7 @@ def describe_program(jaxpr: Any) -> dict[str, Any]:
         params = {k: v for k, v in eqn.params.items() if v is not None and k not in _IMPLIED}
         if eqn.name == "scan":
             params["whole"], params["carries"] = scan_counts(eqn)
-        elif eqn.name == "scatter-add":
+        elif eqn.name in _COMBINING:
             params.pop("update_jaxpr", None)
         elif eqn.name == "top_k" and params.get("is_stable"):  # Older versions of JAX always are.
             del params["is_stable"]

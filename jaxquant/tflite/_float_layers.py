@@ -59,7 +59,7 @@ def _refusal(layer: Layer, step: str) -> ValueError:
     step = step if step in lines else next(unusual, step)
     place = f" at {lines[step]}" if lines.get(step) else ""
     return ValueError(
-        f"a .tflite file cannot hold layer {layer.name!r}: LiteRT has no operator for the step "
+        f"a .tflite file cannot hold layer {layer.name!r}: there is no operator for the step "
         f"{step}{place}; write that step another way, or leave it to the caller"
     )
 

@@ -38,6 +38,12 @@ STEPS = {
     ),
     "a branch": lambda w, h: jax.vmap(lambda x: lax.cond(x[0, 0] > 0, jnp.exp, jnp.negative, x))(h),
     "a scan": counted,
+    "spreads": lambda w, h: h / h.std(1, keepdims=True) * lax.rsqrt(h.var(2, keepdims=True) + 1),
+    "remainders": lambda w, h: jnp.mod(h, 1 + abs(h[:, :1])) + h // (1 + abs(h[..., :1])),
+    "running extremes": lambda w, h: lax.cummax(h, 1) + lax.cummin(h, 2, True) + jnp.cumprod(h, 1),
+    "a minimum over windows": lambda w, h: lax.reduce_window(
+        h, np.inf, lax.min, (1, 2, 1), (1,) * 3, "SAME"
+    ),
     "a sum over windows": lambda w, h: lax.reduce_window(
         h, 0.0, lax.add, (1, 3, 1), (1,) * 3, "SAME"
     ),
@@ -65,7 +71,7 @@ NOT_ON_MICRO = {
 )
 def test_it_runs_in_the_runtime(name, target, tmp_path):
     def fn(w, x):
-        return (STEPS | NOT_ON_MICRO)[name](w, x @ w["first"])
+        return (STEPS | NOT_ON_MICRO)[name](w, jnp.matmul(x, w["first"]))
 
     overrides = {"*": "float"} | ({"scan_0": "float"} if name == "a scan" else {})
     scales = calibrate(fn, W, X, recipe=jq.Recipe(overrides=overrides, outputs="float"))

@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -67,10 +67,12 @@ def calibrate(
     # With None, tqdm shows its bar only on a terminal, and so fills no log.
     is_hidden = None if as_flag("progress", progress) else True
     for index, batch in enumerate(tqdm(batches, "calibrating", unit="batch", disable=is_hidden)):
-        x = as_input(f"batch {index}", batch)
-        if all(leaf.size for leaf in jax.tree.leaves(x)):
-            observer = observer or _observer(Call(fn, weights, x), recipe, strict, runtime.name)
-            observer.observe(x, index)
+        with contextlib.nullcontext() if observer else _explaining_labels(fn, weights, batch):
+            x = as_input(f"batch {index}", batch)
+            if not all(leaf.size for leaf in jax.tree.leaves(x)):
+                continue
+            observer = observer or Observer(Call(fn, weights, x), recipe, strict, runtime.name)
+        observer.observe(x, index)
     if observer is None:
         raise ValueError("batches must hold at least one batch with an example in it, got none")
     seen, sample = observer.finish()
@@ -93,50 +95,48 @@ def calibrate(
                     "strict, or state a lower min_snr or a type for the activations"
                 )
             complaints.insert(0, verdict.complaint(search, best, search_with))
-    if progress and best is not search.first:
+    if progress and not (search.first.reaches(search.wanted) or search.is_stated):
         print(verdict.summary(search, best), file=sys.stderr)
     for complaint in complaints:
         warnings.warn(f"quantized with these scales, {complaint}", stacklevel=2)
     return write_scales(best.graph, best.choices)
 
 
-def _observer(call: Call, recipe: Recipe, strict: bool, target: str) -> Observer:
-    """Starts a calibration, and explains a failure that comes from a batch with more than `x`."""
+@contextlib.contextmanager
+def _explaining_labels(fn: Function, weights: Any, batch: Any) -> Iterator[None]:
+    """Explains a failure that comes from a batch with more than `x` in it."""
+
+    def fits(x: Any) -> bool:
+        with contextlib.suppress(Exception):
+            return bool(trace(Call(fn, weights, as_input("x", x))))
+        return False
+
     try:
-        return Observer(call, recipe, strict, target)
+        yield
     except Exception as error:  # It is the user's function that raises, and so it can be anything.
-        if (
-            isinstance(call.x, list | tuple)
-            and _fits(call._replace(x=call.x[0]))
-            and not _fits(call)
-        ):
-            came = f"a {type(call.x).__name__} of {len(call.x)}"
+        keys = batch if isinstance(batch, Mapping) else [0] * isinstance(batch, list | tuple)
+        for key in (key for key in keys if len(batch) and fits(batch[key]) and not fits(batch)):
             raise TypeError(
-                f"each batch goes to fn whole, as its argument x, but fn fails on {came} and takes "
-                "its first item; pass only that, as in (batch[0] for batch in batches)"
+                f"each batch goes to fn whole, as its argument x, but fn fails on a "
+                f"{type(batch).__name__} of {len(batch)} and takes its item {key!r}; pass only "
+                f"that, as in (batch[{key!r}] for batch in batches)"
             ) from error
         raise
 
 
-def _fits(call: Call) -> bool:
-    with contextlib.suppress(Exception):
-        return bool(trace(call))
-    return False
-
-
 def _refuse_inputs_of_zeros(seen: Observations, trial: Trial) -> None:
-    """Refuses an input that gets codes although the batches showed nothing of its range."""
-    zeros = {x.name for x in seen.graph.nodes if x.kind == "input" and is_measured(x)}
-    if not (zeros := {name for name in zeros if not seen.ranges[name].width}):
-        return
-    for node in typed_graph(trial.graph, trial.choices).nodes:
-        for x in node.inputs:
-            if x.gives_codes and x.origin.name in zeros:
+    """Refuses an input that leads to codes although the batches showed nothing of its range."""
+    inputs = (x.name for x in seen.graph.nodes if x.kind == "input" and is_measured(x))
+    sources = {name: name for name in inputs if not seen.ranges[name].width}
+    for node in typed_graph(trial.graph, trial.choices).nodes if sources else ():
+        for x in (x for x in node.operands if x.name in sources and x.is_real):
+            if x.gives_codes or node.gives_codes:
                 raise ValueError(
-                    f"the input {x.origin.name!r} must show its range in some batch, but was all "
-                    "zeros in every one; calibrate on values that it has in use, such as the "
+                    f"the input {sources[x.name]!r} must show its range in some batch, but was "
+                    "all zeros in every one; calibrate on values that it has in use, such as the "
                     "states that fn itself gives"
                 )
+            sources[node.name] = sources[x.name]
 
 
 def _clipped_masks(seen: Observations, trial: Trial) -> list[str]:

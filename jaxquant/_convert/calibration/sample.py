@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxquant._convert.accuracy import Channel, channel_axes, compare
+from jaxquant._convert.accuracy import JOINED, Channel, channel_axes, compare
 from jaxquant._convert.graph import NodeGraph, Tensors
 from jaxquant._convert.lower import run_layers
 from jaxquant._convert.nodes import Node
@@ -37,6 +37,7 @@ class Criterion(NamedTuple):
     result: str  # the name of its node
     description: str
     channel: Channel | None
+    is_vital: bool = True  # It must reach `min_snr` itself, as a whole result or an alarm must.
 
 
 class Sample:
@@ -67,8 +68,8 @@ class Sample:
         self._counts: dict[tuple[Node, int], Any] = {
             (node, axis): (0, 0)
             for node in self.results
-            for axis, counts_rare in self._axes(node).items()
-            if counts_rare
+            for axis, least in self._axes(node).items()
+            if least
         }
 
     def _axes(self, node: Node) -> Any:
@@ -130,7 +131,11 @@ class Sample:
                 is_singled_out = axes[channel.axis] or channel.size < _SMALL * usual
                 if is_singled_out and (not is_probability or channel.size >= _UNLIKELY):
                     description = f"channel {channel.number} on axis {channel.axis} of {name}"
-                    found.append(Criterion(node.name, description, channel))
+                    values = expected.take(channel.number, channel.axis)
+                    is_alarm = (
+                        axes[channel.axis] == JOINED and 4 * np.count_nonzero(values) < values.size
+                    )
+                    found.append(Criterion(node.name, description, channel, is_alarm))
         return found
 
     def ratios_of(self, found: dict[str, Any]) -> np.ndarray:

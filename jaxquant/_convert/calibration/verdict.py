@@ -54,6 +54,8 @@ def summary(search: Search, best: Trial) -> str:
     limit = (
         f" Its weights allow {floor:.1f} dB." if best.ratios[index] < search.wanted[index] else ""
     )
+    if best is search.first:
+        return f"In 8 bits, {fault(search, best)}.{limit}"
     return (
         f"In 8 bits, {fault(search, search.first)}. It reaches {best.ratios[index]:.1f} dB with, "
         f"of {layers} layers, {', '.join(listed)}.{limit}"
@@ -75,12 +77,13 @@ def _without(recipe: Recipe, field: str) -> Recipe:
     return dataclasses.replace(recipe, overrides=kept, **{field: getattr(Recipe(), field)})
 
 
-def _other_recipes(recipe: Recipe) -> Iterator[Recipe]:
-    """Yields recipes that state less and less of what may be at fault."""
+def _other_recipes(recipe: Recipe, costliest: str) -> Iterator[Recipe]:
+    """Yields recipes that state less and less of what may be at fault, and then a float layer."""
     if recipe.activations is not None:
         yield dataclasses.replace(recipe, outputs="float")
     yield (recipe := _without(recipe, "activations"))
-    yield _without(_without(recipe, "weights"), "per_channel")
+    yield (recipe := _without(_without(recipe, "weights"), "per_channel"))
+    yield dataclasses.replace(recipe, overrides={**recipe.overrides, costliest: "float"})
 
 
 def complaint(search: Search, trial: Trial, search_with: Callable[[Recipe], Search]) -> str:
@@ -91,11 +94,12 @@ def complaint(search: Search, trial: Trial, search_with: Callable[[Recipe], Sear
         + costs.weights[0]
         + costs.dynamic * trial.choices[name].is_dynamic
         for name, costs in search.costs_in(trial).items()
+        if name in search.chooser.recipes
     }
     costliest = max(totals, key=totals.__getitem__)
     text = f"{fault(search, trial)}; the layer that costs the most is {costliest!r}."
     tried, index = [search.chooser.recipe], _worst(search, trial)
-    for recipe in _other_recipes(search.chooser.recipe):
+    for recipe in _other_recipes(search.chooser.recipe, costliest):
         if recipe not in tried:
             tried.append(recipe)
             other = search_with(recipe)

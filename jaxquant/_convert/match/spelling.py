@@ -48,6 +48,10 @@ def _log1p(x: Any) -> Any:
     return jnp.where(abs(x) < _NEAR_ZERO, x - x * x / 2, jnp.log(1 + x))
 
 
+def _truncated(x: Any) -> Any:
+    return _sign(x) * jnp.floor(abs(x))
+
+
 def _round_away(x: Any) -> Any:
     whole = jnp.floor(abs(x))
     return _sign(x) * (whole + (abs(x) - whole >= 0.5).astype(x.dtype))
@@ -72,6 +76,7 @@ _SPELLINGS: dict[str, Callable[..., Any]] = {
     "integer_pow": _integer_power,
     "is_finite": lambda x: abs(x) < np.inf,
     "log1p": _log1p,
+    "rem": lambda x, y: x - y * _truncated(x / y),
     "round": _round_away,
     "sign": _sign,
     "sinh": lambda x: (_expm1(x) - _expm1(-x)) / 2,
@@ -90,6 +95,16 @@ def _sum_over_windows(x: Any, eqn: Equation) -> Any:
         / float(area)
         * float(area)
     )
+
+
+def _running(x: Any, eqn: Equation) -> Any:
+    """Spells a running extreme or product in steps that each reach twice as far."""
+    (combine, neutral), axis = _RUNNING[eqn.name], eqn.params["axis"]
+    for reach in (2**i for i in range((x.shape[axis] - 1).bit_length())):
+        widths = [(reach * (i == axis), 0, 0) for i in range(x.ndim)]
+        earlier = lax.slice_in_dim(x, 0, x.shape[axis] - reach, axis=axis)
+        x = combine(x, lax.pad(earlier, np.float32(neutral), widths))
+    return x
 
 
 def _select(which: Any, *cases: Any) -> Any:
@@ -162,6 +177,9 @@ _UPDATES: dict[str, tuple[Callable[..., Any], float]] = {
 }
 
 
+_RUNNING = {"cumprod": (lax.mul, 1), "cummax": (lax.max, -np.inf), "cummin": (lax.min, np.inf)}
+
+
 def _has_unique_indices(eqn: Equation) -> bool:
     """Returns whether a scatter is known to update no place twice."""
     if eqn.params["unique_indices"] or (indices := known_array(eqn.inputs[1])) is None:
@@ -180,6 +198,13 @@ def spelling_of(eqn: Equation) -> Callable[..., Any] | None:
         combine, neutral = _UPDATES[eqn.name]
         options = {"dimension_numbers": eqn.params["dimension_numbers"], "mode": eqn.params["mode"]}
         return lambda x, at, y: combine(x, lax.scatter(jnp.full_like(x, neutral), at, y, **options))
+    if eqn.name.startswith("cum") and eqn.params["reverse"]:
+        axis, forward = eqn.params["axis"], getattr(lax, eqn.name)
+        return lambda x: jnp.flip(forward(jnp.flip(x, axis), axis), axis)
+    if eqn.name in _RUNNING and x.dtype == np.float32:
+        return lambda x: _running(x, eqn)
+    if eqn.name == "reduce_window_min" and x.dtype == np.float32:
+        return lambda x: -lax.reduce_window(-x, -np.inf, lax.max, **eqn.params)
     if eqn.name == "select_n" and x.dtype != bool:
         return _select
     if eqn.name == "xor" and x.dtype == bool:

@@ -55,6 +55,7 @@ def test_scales_span_all_batches_and_keep_none():
 
 def test_a_recipe_and_its_overrides():
     recipe = jq.Recipe(
+        activations=8,
         weights=4,
         method="PERCENTILE",
         percentile=90,
@@ -167,21 +168,27 @@ def test_bad_input(message):
         BAD[message]()
 
 
-@pytest.mark.parametrize("batch", [[X], (X, np.arange(65))], ids=["in a list", "with labels"])
+@pytest.mark.parametrize(
+    "batch",
+    [[X], (X, np.arange(65)), (X, ["cat"] * 65), {"label": np.arange(65), "x": X}],
+    ids=range(4),
+)
 def test_a_batch_with_more_than_x_is_explained(batch):
     with pytest.raises(TypeError, match="each batch goes to fn whole"):
         jq.calibrate(mlp, WEIGHTS, [batch], progress=False)
 
 
-def test_an_input_of_zeros_is_named():
+@pytest.mark.parametrize("first", [jnp.asarray, jnp.sort])
+def test_an_input_of_zeros_is_named(first):
     def fn(weights, x):
-        return mlp(weights, x["frame"] + x["state"])
+        return mlp(weights, x["frame"] + first(x["state"]))
 
     zeros = {"frame": X, "state": 0 * X}
-    with pytest.raises(ValueError, match="'input.state' must show its range .* all zeros"):
+    with pytest.raises(ValueError, match="state.* must show its range .* all zeros"):
         jq.calibrate(fn, WEIGHTS, [zeros, zeros], progress=False)
-    scales = jq.calibrate(fn, WEIGHTS, [zeros, {"frame": X, "state": X}], progress=False)
-    assert scales["input.state"].scale == scales["input.frame"].scale
+    sound = {"frame": X, "state": X}
+    scales = jq.calibrate(fn, WEIGHTS, [zeros, sound], progress=False)
+    assert decibels(jq.simulate(fn, scales)(WEIGHTS, sound), fn(WEIGHTS, sound)) > 25
 
 
 @pytest.mark.parametrize(
@@ -198,5 +205,6 @@ def test_a_layer_may_be_called_value(weights):
         query, value = jax.tree.leaves(weights)
         return x @ query @ value
 
-    scales = calibrate(fn, weights, X, recipe=jq.Recipe(overrides={"attn.*": {"weights": 7}}))
-    assert [scales[f"attn.{name}/weights"].qtype.bits for name in ("query", "value")] == [7, 7]
+    prefix = "attn/" if "attn" in weights else "attn."
+    scales = calibrate(fn, weights, X, recipe=jq.Recipe(overrides={f"{prefix}*": {"weights": 7}}))
+    assert [scales[f"{prefix}{name}/weights"].qtype.bits for name in ("query", "value")] == [7, 7]

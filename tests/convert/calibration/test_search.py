@@ -1,5 +1,7 @@
 """With no type stated, `calibrate` finds an accurate model. Other inputs than its own judge it."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,6 +65,12 @@ HARD = {
     "a faint sensor": (policy, lambda x: x * SPREADS),
     "a faint sensor in the weights": (
         lambda w, x: tail(w, x @ (w["first"] / SPREADS[:, None])),
+        lambda x: x * SPREADS,
+    ),
+    "a group normalization": (
+        lambda w, x: tail(
+            w, nn.standardize((x / SPREADS).reshape(-1, 2, 2, 4), (1, 3)).reshape(x.shape)
+        ),
         lambda x: x * SPREADS,
     ),
     "a logarithm": (spectrum, powers),
@@ -169,7 +177,7 @@ def test_a_bias_makes_up_for_the_rounding_of_weights():
         return x @ w["first"] @ w["last"]
 
     # The columns sum to zero, so only the rounded weights give the mean of 5 an effect.
-    w, recipe = W | {"first": W["first"] - W["first"].mean(0)}, jq.Recipe(weights=6)
+    w, recipe = W | {"first": W["first"] - W["first"].mean(0)}, jq.Recipe(weights=7)
     scales, model = searched(fn, 5 + X / 2, w, recipe=recipe)
     plain = {key: params for key, params in scales.items() if not key.endswith("/correction")}
     x = 5 + UNSEEN / 2
@@ -194,7 +202,7 @@ def alarmed(w, x):
     return {"signals": jnp.concatenate([nn.relu(y - 2), 100 * y], 1), "other": x @ w["last"]}
 
 
-@pytest.mark.parametrize("size", [512, 40_000])
+@pytest.mark.parametrize("size", [96, 512, 40_000])
 def test_a_rare_alarm_is_kept(size):
     x, unseen = normal(size, 16, seed=2), normal(4096, 16, seed=3)
     model = jq.convert(alarmed, jq.calibrate(alarmed, W, np.split(x, 8), progress=False), W, x[:1])
@@ -220,12 +228,14 @@ def test_results_stay_floats_if_16_bits_are_too_few():
     assert min(map(decibels, searched(fn, X)[1](UNSEEN).T, fn(W, UNSEEN).T)) > 20
 
 
-def test_it_stops_at_the_floor_of_the_weights():
+def test_it_stops_at_the_floor_of_the_weights(capsys):
     w, x = mlp_weights(), normal(64, 12)
     narrow = calibrate(mlp, w, x, recipe=jq.Recipe(weights=4))
     jax.tree.map(
         assert_same, narrow, calibrate(mlp, w, x, recipe=jq.Recipe(weights=4, activations=8))
     )
+    jq.calibrate(mlp, w, [x], recipe=jq.Recipe(weights=4))
+    assert "Its weights allow" in capsys.readouterr().err
     scales, model = searched(mlp, x, w, recipe=jq.Recipe(min_snr=90))
     rounded = jax.tree.map(
         lambda a: (
@@ -248,6 +258,29 @@ def test_16_bits_serve_where_floats_are_slow_or_refused(options, tmp_path):
     found, content = run_file(model, UNSEEN, tmp_path)
     assert decibels(found, fn(W, UNSEEN)) > 20
     assert operator_names(content) == {"FULLY_CONNECTED", "QUANTIZE"}
+
+
+def test_a_file_for_micro_keeps_the_table_of_an_operator_that_it_lacks(tmp_path):
+    def fn(w, x):
+        return jnp.arctan(x @ (w["first"] * OUTLIER)) @ w["last"]
+
+    with warnings.catch_warnings(action="ignore"):
+        model = searched(fn, X, target="micro")[1]
+    assert_same(run_file(model, UNSEEN, tmp_path)[0], reals(model(UNSEEN)))
+
+
+def test_weights_that_8_bits_ruin_stay_floats_or_are_named(monkeypatch):
+    def fn(w, x):
+        return jnp.tanh(x @ w["first"]) @ w["last"]
+
+    w = {"first": kernel(16, 512) / SPREADS[:, None], "last": kernel(512, 4)}
+    model, x = searched(fn, X * SPREADS, w)[1], UNSEEN * SPREADS
+    assert decibels(reals(model(x)), fn(w, x)) > 20
+    with pytest.raises(TypeError, match="must be floats, got int8"):
+        model(np.int8(x))
+    monkeypatch.setattr("jaxquant._convert.calibration.search.remedies._FLOAT_COUNT", 0)
+    with pytest.warns(match="overrides={'first': 'float'}"):
+        searched(fn, X * SPREADS, w)
 
 
 def test_strict_raises_with_the_best_figure():

@@ -1,4 +1,4 @@
-"""`calibrate` says when a stated type is poor. Any other test fails if it says so of a sound one."""
+"""`calibrate` says when a stated type is poor. Other tests fail if it says so of a sound one."""
 
 import re
 

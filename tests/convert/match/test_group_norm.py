@@ -50,7 +50,9 @@ NORMS = {
 def test_it_is_one_layer(name, target, tmp_path):
     # The file computes it with float operators, whose last bits can move a code by a step.
     model = check_everywhere(*NORMS[name](), X, tmp_path, target, least_decibels=30, steps=1)
-    assert [kind for kind in kinds(model) if kind != "transpose"] == ["group_norm"]
+    assert [kind for kind in kinds(model) if kind != "transpose"] == [
+        "layer_norm" if name == "one group" else "group_norm"
+    ]
 
 
 def test_groups_of_channels_that_lie_apart_are_not_mistaken_for_it():

@@ -143,3 +143,11 @@ def test_tokens_and_a_loop_run_on_an_explicit_mesh():
     )
     with jax.set_mesh(mesh):
         assert_same(jax.jit(model)(jax.device_put(ids, jax.P("data"))).dequantize(), expected)
+
+
+def test_integer_carries_that_start_from_constants():
+    def fn(_, x):
+        return jnp.interp(x, np.float32([-1, 0, 1, 2]), np.float32([1, 0, 1, 4])) * x[:, :1]
+
+    x = normal(64, 4)
+    assert decibels(jq.convert(fn, calibrate(fn, (), x), (), x)(x).dequantize(), fn((), x)) > 20

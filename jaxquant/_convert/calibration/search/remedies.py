@@ -15,7 +15,7 @@ from jaxquant._types.qparams import QParams
 _LEAST_GAIN = 2  # A tensor is clipped only if that divides its cost by this.
 # Weights may stay floats up to this share of all, which keeps a file below a third of float's size,
 # or up to this many.
-_FLOAT_SHARE, _FLOAT_COUNT = 1 / 40, 2**12
+_FLOAT_SHARE, _FLOAT_COUNT = 1 / 40, 2**16
 
 
 def corrected_biases(

@@ -67,9 +67,9 @@ class Search:
     ) -> None:
         self.chooser, self.sample = chooser, sample
         self._target, self._strict, self._tick = target, strict, tick
-        is_whole, least = [x.channel is None for x in sample.criteria], chooser.recipe.min_snr
-        self.wanted = np.where(is_whole, least, min(least - POOR, POOR))
-        self.floor = np.full(len(is_whole), np.inf)
+        is_vital, least = [x.is_vital for x in sample.criteria], chooser.recipe.min_snr
+        self.wanted = np.where(is_vital, least, min(least - POOR, POOR))
+        self.floor = np.full(len(is_vital), np.inf)
         graph, choices = chooser.choose(Changes())
         self.first = Trial(Changes(), graph, choices, sample.measure(graph, choices))
 
@@ -81,6 +81,11 @@ class Search:
     @property
     def _aims(self) -> np.ndarray:
         return np.minimum(self.wanted + _MARGIN, self.floor - _NEAR_FLOOR / 2)
+
+    @property
+    def is_stated(self) -> bool:
+        """Returns whether the recipe leaves nothing to search for."""
+        return self.chooser.stated.keys() >= self.chooser.recipes.keys()
 
     @property
     def has_default_weights(self) -> bool:
@@ -116,8 +121,7 @@ class Search:
         if first.reaches(self.wanted):
             return first
         self.floor = self._unrounded({}).ratios
-        is_stated = chooser.stated.keys() >= chooser.recipes.keys()
-        if is_stated or (first.reaches(self.goals) and not self._has_poor_weights()):
+        if self.is_stated or (first.reaches(self.goals) and not self._has_poor_weights()):
             return first
         widening = Widening(chooser, self._target, self._strict)
         # Where floats are faster anyway, there is no reason to save the 8-bit model.

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxquant._convert.calibration.choosing import Chooser, may_be_dynamic, successors
-from jaxquant._convert.expansion import WITHOUT_OPERATOR
+from jaxquant._convert.expansion import has_operators
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import is_in_float, is_measured
 from jaxquant._graph.speeds import Precision
@@ -66,7 +66,7 @@ class Widening:
         if node.name in self._chooser.stated or not self._computes(node):
             return []
         levels = self._levels
-        if WITHOUT_OPERATOR.intersection(node.lines):
+        if not has_operators(self._target, node.lines):
             levels = [INT16]
         has_16_bits = node.kind != "embedding" and self._has_16_bits(node)
         is_dynamic = may_be_dynamic(node, self._chooser.recipes[node.name])

@@ -1,12 +1,13 @@
 """This module matches `lax.scan`, as a loop of layers if its steps are alike, or else unrolled."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jaxquant._convert.match.builder import Layout, Nodes, plain_layout
+from jaxquant._convert.match.builder import Layout, Nodes, laid_out, plain_layout
 from jaxquant._convert.nodes import Node
 from jaxquant._tracing.deriving import copy_of, jaxpr_of
 from jaxquant._tracing.primitives import long_axes, scan_counts
@@ -104,6 +105,8 @@ def _as_loop(nodes: Nodes, scan: _Scan, apply_patterns: ApplyPatterns) -> bool:
             starts[index] = node, layout
             if not head.is_float:
                 node.dtype = node.inputs[0].dtype = head.dtype
+                if not given.varies:
+                    node.inputs[0].constants = functools.partial(_integers, given, layout)
         else:
             order = [axis - 1 for axis in nodes.locate(given).order if axis]
             sequence = nodes.arrange(given, _with_steps(order))
@@ -126,6 +129,11 @@ def _as_loop(nodes: Nodes, scan: _Scan, apply_patterns: ApplyPatterns) -> bool:
         step = scan.steps[-1] if is_carry else None
         nodes.give(eqn.outputs[index], layout, "collect", [collected[index], loop], index=step)
     return True
+
+
+def _integers(var: Var, layout: Layout, read: Callable[[Var], Any]) -> dict[str, Any]:
+    """Returns the arrays of a constant that keeps its own dtype."""
+    return {"values": laid_out(read(var), layout, var, var.dtype)}
 
 
 def _with_steps(order: Sequence[int]) -> Layout:

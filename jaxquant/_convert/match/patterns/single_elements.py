@@ -22,7 +22,7 @@ def reduction(nodes: Nodes, eqn: Equation) -> bool:
 def softmax(nodes: Nodes, eqn: Equation) -> bool:
     """Matches a softmax or log-softmax of one element, which is 1 or 0 whatever its input."""
     source = eqn.varying[0]
-    for region in regions_with(eqn):
+    for region in reversed(regions_with(eqn)):
         axis_map, names = paired_axes(source, region.result), {e.name for e in region.eqns}
         reduces_more = any(
             e.name in REDUCTIONS and not _reduces_one_element(e) for e in region.eqns
