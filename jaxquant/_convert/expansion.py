@@ -22,6 +22,7 @@ from jaxquant._convert.match.patterns import (
     has_reals,
     loops,
     normalization,
+    padding,
     plain,
     products,
 )
@@ -142,7 +143,7 @@ def _patterns(lacked_kinds: Collection[str], unrolls: bool) -> Patterns:
     named = functools.partial(
         activations.activation, accepts=lambda kind: kind not in ("table", *lacked_kinds)
     )
-    left_out = applied_mask, normalization.other_normalization
+    left_out = applied_mask, normalization.other_normalization, padding.pad
     for_floats = [
         named if x is activations.activation else x for x in FOR_FLOATS if x not in left_out
     ]

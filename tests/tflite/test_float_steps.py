@@ -38,6 +38,9 @@ STEPS = {
     ),
     "a branch": lambda w, h: jax.vmap(lambda x: lax.cond(x[0, 0] > 0, jnp.exp, jnp.negative, x))(h),
     "a scan": counted,
+    "padding": lambda w, h: (
+        jnp.pad(h / (1 + h[:, :1] ** 2), ((0, 0), (1, 0), (0, 0)), constant_values=2) ** 3
+    ),
     "spreads": lambda w, h: h / h.std(1, keepdims=True) * lax.rsqrt(h.var(2, keepdims=True) + 1),
     "remainders": lambda w, h: jnp.mod(h, 1 + abs(h[:, :1])) + h // (1 + abs(h[..., :1])),
     "running extremes": lambda w, h: lax.cummax(h, 1) + lax.cummin(h, 2, True) + jnp.cumprod(h, 1),

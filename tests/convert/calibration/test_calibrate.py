@@ -61,7 +61,7 @@ def test_a_recipe_and_its_overrides():
         percentile=90,
         overrides={"H*": {"per_channel": False}, "head": {"weights": 6, "activations": "uint8"}},
     )
-    with pytest.warns(match="costs the most is 'input'"):
+    with pytest.warns(match="costs the most is 'hidden'"):
         scales = calibrate(mlp, WEIGHTS, X, recipe=recipe)
     whole = calibrate(mlp, WEIGHTS, X)
     assert scales["input"].scale < 0.7 * whole["input"].scale

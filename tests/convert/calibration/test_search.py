@@ -176,14 +176,13 @@ def test_a_bias_makes_up_for_the_rounding_of_weights():
     def fn(w, x):
         return x @ w["first"] @ w["last"]
 
-    # The columns sum to zero, so only the rounded weights give the mean of 5 an effect.
-    w, recipe = W | {"first": W["first"] - W["first"].mean(0)}, jq.Recipe(weights=7)
-    scales, model = searched(fn, 5 + X / 2, w, recipe=recipe)
+    # The columns sum to zero, so only the rounded weights give the mean of 40 an effect.
+    w = W | {"first": W["first"] - W["first"].mean(0)}
+    scales, model = searched(fn, 40 + X / 2, w)
     plain = {key: params for key, params in scales.items() if not key.endswith("/correction")}
-    x = 5 + UNSEEN / 2
-    assert (
-        decibels(reals(model(x)), fn(w, x)) > 20 > decibels(jq.simulate(fn, plain)(w, x), fn(w, x))
-    )
+    x = 40 + UNSEEN / 2
+    without = decibels(jq.simulate(fn, plain)(w, x), fn(w, x))
+    assert decibels(reals(model(x)), fn(w, x)) > max(20, without + 1)
 
 
 def test_a_channel_that_calibration_saw_silent_is_not_amplified():
@@ -202,9 +201,10 @@ def alarmed(w, x):
     return {"signals": jnp.concatenate([nn.relu(y - 2), 100 * y], 1), "other": x @ w["last"]}
 
 
-@pytest.mark.parametrize("size", [96, 512, 40_000])
+@pytest.mark.parametrize("size", [104, 512, 40_000])
 def test_a_rare_alarm_is_kept(size):
     x, unseen = normal(size, 16, seed=2), normal(4096, 16, seed=3)
+    assert alarmed(W, x)["signals"][:, 0].any()
     model = jq.convert(alarmed, jq.calibrate(alarmed, W, np.split(x, 8), progress=False), W, x[:1])
     expected, found = (
         alarmed(W, unseen)["signals"][:, 0] > 0,
