@@ -10,6 +10,7 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -28,15 +29,17 @@ def by_input_channel(factors: Any, weights_shape: tuple[int, ...]) -> Any:
 
 def _adjusted(node: Node, choice: Choice, read: Read) -> dict[str, Any]:
     assert node.constants is not None
-    own = node.constants(read)
-    if choice.input_factors:
-        factors = jnp.broadcast_to(choice.input_factors.scale, node.inputs[0].shape[-1:])
+    # They get no gradient, since the weights can learn the same, and the factors must stay paired.
+    given = choice.input_factors, choice.result_factors, choice.correction
+    own, (of_input, of_result, correction) = node.constants(read), jax.lax.stop_gradient(given)
+    if of_input:
+        factors = jnp.broadcast_to(of_input.scale, node.inputs[0].shape[-1:])
         own = own | {"w": combine("mul", own["w"], by_input_channel(factors, own["w"].shape))}
-    if choice.result_factors:
-        own = {name: combine("div", x, choice.result_factors.scale) for name, x in own.items()}
-    if choice.correction:
-        correction = combine("mul", choice.correction.scale, choice.correction.zero_point)
-        own = own | {"bias": combine("add", own["bias"], correction)}
+    if of_result:
+        own = {name: combine("div", x, of_result.scale) for name, x in own.items()}
+    if correction:
+        added = combine("mul", correction.scale, correction.zero_point)
+        own = own | {"bias": combine("add", own["bias"], added)}
     return own
 
 

@@ -92,6 +92,7 @@ def _float_needs(graph: NodeGraph, choices: Choices) -> tuple[set[Node], dict[No
     in_float, as_floats = set(), dict[Node, bool]()
     for node in reversed(graph.nodes):
         is_unrounded_source = node.kind in _SOURCES and (node.holds_ids or not node.has_scale)
+        is_unrounded_source |= choices[node.name].takes_floats
         if node in unrounded or node.precedes_dropout or is_unrounded_source:
             as_floats[node] = True
             stays = node.keeps_params or node.record.has_weights or node.kind in _SOURCES

@@ -28,6 +28,7 @@ class Choice:
         weights: The parameters of its weights. In float it may have none, and keep float weights.
         in_float: Whether it runs in float. `result` then serves the integer layers after it.
         is_dynamic: Whether, running in float, it quantizes its input for a product of integers.
+        takes_floats: Whether it is an input that holds floats, even if only integer layers read it.
         result_factors: The numbers by which equalization divides the channels of its result.
         input_factors: The numbers by which its weights multiply equalized channels again.
         correction: What is added to its bias, as the scale times each channel's zero point.
@@ -42,6 +43,7 @@ class Choice:
     smoothed: "Choice | None" = None
     factors: QParams | None = None
     is_dynamic: bool = False
+    takes_floats: bool = False
     result_factors: QParams | None = None
     input_factors: QParams | None = None
     correction: QParams | None = None
@@ -49,7 +51,8 @@ class Choice:
     @property
     def result_suffix(self) -> str | None:
         """Returns what follows the node's name in the key of its result, which tells its form."""
-        return "dynamic" if self.is_dynamic else "float" if self.in_float else None
+        has_floats = self.in_float or self.takes_floats
+        return "dynamic" if self.is_dynamic else "float" if has_floats else None
 
 
 # These fields of a Choice have entries under their own names.
@@ -110,6 +113,7 @@ def read_scales(graph: NodeGraph, scales: Scales) -> tuple[Choices, list[str]]:
         is_dynamic = node.record.has_weights and key("dynamic") in left
         in_float = is_in_float(node, is_dynamic or key("float") in left)
         choices[node.name] = choice = Choice(in_float=in_float, is_dynamic=is_dynamic)
+        choice.takes_floats = node.kind == "input" and key("float") in left
         if needs_result(node, choice.in_float) or (is_measured(node) and node.name in left):
             choice.result = take(key(choice.result_suffix) if choice.result_suffix else node.name)
         if node.record.has_weights and (is_dynamic or not in_float or key("weights") in left):

@@ -136,20 +136,13 @@ class Model(Pytree):
         if keys and isinstance(x, Mapping) and x.keys() == {*keys[1]}:
             arguments = [x[key] for key in keys[1]]
         given = match_inputs([layer.name for layer in self.inputs], arguments)
-        pairs = zip(self.inputs, given, strict=True)
-        return [_as_input(layer, x, layer.name in self._unrounded) for layer, x in pairs]
-
-    @functools.cached_property
-    def _unrounded(self) -> set[str]:
-        """Returns the float inputs that some layer reads as they are, which have no codes."""
-        read = {name for x in self.layers if x.kind != "quantize" for name in x.inputs}
-        return {x.name for x in self.inputs if x.name in read and "float" in x.dtype}
+        return list(map(_as_input, self.inputs, given))
 
     def __repr__(self) -> str:
         rows = [
             (
                 layer.name,
-                layer.kind,
+                f"{layer.kind}, dynamic" if "dynamic" in dict(layer.options) else layer.kind,
                 str(layer.shape),
                 repr(layer.params.qtype) if layer.params and layer.holds_codes else layer.dtype,
                 f"{layer.nbytes:,}" if _has_arrays(layer) else "",
@@ -165,7 +158,7 @@ def _has_arrays(layer: Layer) -> bool:
     return all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(layer))
 
 
-def _as_input(layer: Layer, x: Any, is_unrounded: bool = False) -> Any:
+def _as_input(layer: Layer, x: Any) -> Any:
     """Checks an argument for an input layer, and returns it as a QArray or an array."""
     name = f"the input {layer.name!r}"
     if layer.params is None and "float" not in layer.dtype:  # token ids or a mask, not codes
@@ -178,13 +171,8 @@ def _as_input(layer: Layer, x: Any, is_unrounded: bool = False) -> Any:
         return as_integers(name, x, layer.dtype)
     array = as_numbers(name, x)
     if layer.params is not None and is_integer(array):
-        came = array.dtype if hasattr(x, "dtype") else "Python integers"
-        if is_unrounded:
-            raise TypeError(
-                f"{name} must be floats, got {came}; pass np.float32(x) for real numbers, or a "
-                "QArray for codes"
-            )
         if array.dtype != (dtype := layer.params.qtype.dtype):
+            came = array.dtype if hasattr(x, "dtype") else "Python integers"
             raise TypeError(
                 f"{name} must be floats, or an array of {dtype} codes, got {came}; pass "
                 f"np.float32(x) for real numbers, or np.{dtype}(x) for codes"

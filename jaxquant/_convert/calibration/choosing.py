@@ -112,6 +112,8 @@ class Chooser:
             if own.activations is not None
         } | dict.fromkeys({*in_float, *seen.masked}, Precision.FLOAT_WEIGHTS)
 
+        self._is_all_float = in_float >= self.recipes.keys()
+
     def choose(self, changes: Changes) -> tuple[NodeGraph, Choices]:
         """Returns the graph with the options that it then has, and the choice for each node."""
         graph, self._changes = self.seen.graph, changes
@@ -161,6 +163,7 @@ class Chooser:
         choice.in_float = is_in_float(node, precision >= Precision.DYNAMIC)
         if precision == Precision.FLOAT_WEIGHTS:
             choice.correction = None
+            choice.takes_floats = node.kind == "input" and not self._is_all_float
         if precision == Precision.DYNAMIC:
             choice.is_dynamic = may_be_dynamic(node, self.recipes[node.name])
         if needs_result(node, choice.in_float):

@@ -163,7 +163,9 @@ class Observer:
         for node, name, expected in zip(
             graph.outputs, names, jax.tree.leaves(results), strict=True
         ):
-            if node.is_real and not _is_near(np.asarray(found[node.name]), np.asarray(expected)):
+            own = self._ranges.get(node.origin.name)
+            pair = np.asarray(found[node.name]), np.asarray(expected)
+            if node.is_real and not _is_near(*pair, own.width if own else 0):
                 raise mixing_error(f", as {name} shows")
 
     def finish(self) -> tuple[Observations, Sample]:
@@ -196,10 +198,12 @@ def _count_masks(graph: NodeGraph) -> int:
     return sum(node.mask is not None for node in graph.nodes)
 
 
-def _is_near(found: np.ndarray, expected: np.ndarray) -> bool:
+def _is_near(found: np.ndarray, expected: np.ndarray, width: float) -> bool:
+    """Returns whether they agree. `width` is that of the range that they are part of."""
     if found.shape != expected.shape:
         return False
     is_finite = np.isfinite(expected := expected.astype(np.float64))
     ours, theirs = found[is_finite], expected[is_finite]
-    # Wide enough for a function that computes in bfloat16.
-    return np.linalg.norm(ours - theirs) <= 0.05 * np.linalg.norm(theirs) + 1e-6
+    # This is wide enough for a function in bfloat16, and for a result that is only rounding error.
+    rounding = 1e-6 * (1 + width * np.sqrt(ours.size))
+    return np.linalg.norm(ours - theirs) <= 0.05 * np.linalg.norm(theirs) + rounding

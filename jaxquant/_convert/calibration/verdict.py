@@ -1,17 +1,18 @@
 """Puts into words what the search chose, why a model is poor, and what would mend it."""
 
-import collections
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxquant._convert.calibration.search.search import POOR, Search, Trial
-from jaxquant._convert.scales import is_measured
+from jaxquant._convert.passes import typed_graph
+from jaxquant._convert.typed import TypedNode
 from jaxquant._graph.speeds import Precision
 from jaxquant._recipe.recipe import Recipe
 
+_MAX_NAMES = 3  # The summary names the layers of a change if they are this few.
 _FORMS = {
     Precision.INT16: "in 16 bits",
     Precision.DYNAMIC: "dynamic",
@@ -32,34 +33,44 @@ def fault(search: Search, trial: Trial) -> str:
     return f"{search.sample.criteria[index].description} comes out at {trial.ratios[index]:.1f} dB"
 
 
+def _counted(names: Sequence[str], words: str) -> str:
+    listed = f" ({', '.join(names)})" if len(names) <= _MAX_NAMES else ""
+    return f"{len(names)} {words}{listed}"
+
+
 def summary(search: Search, best: Trial) -> str:
     """Returns one line that says what the search changed, and what that gained."""
     changes, index = best.changes, _worst(search, search.first)
-    adjusted = changes.adjustments.values()
-    remedies = {
-        "equalized": sum(x.result_factors is not None for x in adjusted),
-        "with corrected biases": sum(x.correction is not None for x in adjusted),
-        "clipped": len(changes.limits.keys() - changes.precisions.keys()),
-        "smoothed": len(changes.smoothed),
-    }
-    forms = collections.Counter(changes.precisions.values())
-    counts = remedies | {words: forms[precision] for precision, words in _FORMS.items()}
-    listed = [f"{count} {words}" for words, count in counts.items() if count]
-    if changes.float_outputs or any(
-        x.origin.name in changes.wide_results for x in best.graph.outputs
-    ):
-        listed.append("float results" if changes.float_outputs else "16-bit results")
-    layers = sum(map(is_measured, best.graph.nodes))
-    floor = search.floor[index]
-    limit = (
-        f" Its weights allow {floor:.1f} dB." if best.ratios[index] < search.wanted[index] else ""
-    )
-    if best is search.first:
-        return f"In 8 bits, {fault(search, best)}.{limit}"
-    return (
-        f"In 8 bits, {fault(search, search.first)}. It reaches {best.ratios[index]:.1f} dB with, "
-        f"of {layers} layers, {', '.join(listed)}.{limit}"
-    )
+    text = f"In 8 bits, {fault(search, search.first)} on the sample."
+    if best is not search.first:
+        adjusted, forms = changes.adjustments.items(), changes.precisions.items()
+        layers = {
+            "equalized": [name for name, x in adjusted if x.result_factors],
+            "with a corrected bias": [name for name, x in adjusted if x.correction],
+            "clipped": sorted(changes.limits.keys() - changes.precisions.keys()),
+            "smoothed": sorted(changes.smoothed),
+            **{words: [name for name, x in forms if x == form] for form, words in _FORMS.items()},
+        }
+        listed = ", ".join(_counted(names, words) for words, names in layers.items() if names)
+        typed = typed_graph(best.graph, best.choices)
+        takes, gives = (
+            " and ".join(dict.fromkeys(_words_for(x) for x in nodes))
+            for nodes in ([x for x in typed.nodes if x.kind == "input"], typed.outputs)
+        )
+        text += (
+            f" It now reaches {best.ratios[index]:.1f} dB. Changed layers: {listed or 'none'}. "
+            f"The model takes {takes}, and gives {gives}."
+        )
+    if best.ratios[index] < search.wanted[index]:
+        text += (
+            f" That misses the goal of {search.wanted[index]:g} dB; the rounded weights alone "
+            f"limit it to {search.floor[index]:.1f} dB."
+        )
+    return text
+
+
+def _words_for(node: TypedNode) -> str:
+    return f"{node.type.bits}-bit codes" if node.gives_codes else np.dtype(node.dtype).name
 
 
 def is_poor(search: Search, trial: Trial) -> bool:
@@ -105,7 +116,7 @@ def complaint(search: Search, trial: Trial, search_with: Callable[[Recipe], Sear
             other = search_with(recipe)
             if not is_poor(other, found := other.run()):
                 return (
-                    f"{text} Either train through simulate, or reach {found.ratios[index]:.1f} dB "
-                    f"another way. Try {recipe.as_code()}"
+                    f"{text} You can train through simulate, or reach {found.ratios[index]:.1f} dB "
+                    f"with another recipe. Try {recipe.as_code()}"
                 )
     return f"{text} No other types were seen to mend that, but training through simulate may"

@@ -124,7 +124,7 @@ def test_it_changes_only_what_it_must_and_says_so(capsys):
     assert not model.inputs[0].holds_codes
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("In 8 bits, the result comes out at 1")
-    assert "1 in float" in line
+    assert "Changed layers: 1 in float (affine_0). The model takes float32, and gives 8-bit" in line
     calibrate(policy, W, X * SPREADS)
     assert not capsys.readouterr().err
 
@@ -235,7 +235,7 @@ def test_it_stops_at_the_floor_of_the_weights(capsys):
         assert_same, narrow, calibrate(mlp, w, x, recipe=jq.Recipe(weights=4, activations=8))
     )
     jq.calibrate(mlp, w, [x], recipe=jq.Recipe(weights=4))
-    assert "Its weights allow" in capsys.readouterr().err
+    assert "the rounded weights alone limit it" in capsys.readouterr().err
     scales, model = searched(mlp, x, w, recipe=jq.Recipe(min_snr=90))
     rounded = jax.tree.map(
         lambda a: (
@@ -276,8 +276,6 @@ def test_weights_that_8_bits_ruin_stay_floats_or_are_named(monkeypatch):
     w = {"first": kernel(16, 512) / SPREADS[:, None], "last": kernel(512, 4)}
     model, x = searched(fn, X * SPREADS, w)[1], UNSEEN * SPREADS
     assert decibels(reals(model(x)), fn(w, x)) > 20
-    with pytest.raises(TypeError, match="must be floats, got int8"):
-        model(np.int8(x))
     monkeypatch.setattr("jaxquant._convert.calibration.search.remedies._FLOAT_COUNT", 0)
     with pytest.warns(match="overrides={'first': 'float'}"):
         searched(fn, X * SPREADS, w)
@@ -295,6 +293,23 @@ def test_a_stated_layer_is_obeyed():
     scales, _ = searched(with_an_offset, X, recipe=recipe)
     assert scales["second"].qtype.bits == 4
     assert "last/weights" not in scales
+
+
+def test_an_input_gets_the_type_that_is_stated_for_it(tmp_path):
+    with pytest.warns(match=r"costs the most is 'input'.* Try Recipe\(\)"):
+        recipe = jq.Recipe(overrides={"input": {"activations": 8}})
+        assert searched(policy, X * SPREADS, recipe=recipe)[1].inputs[0].dtype == "int8"
+    model = searched(tail, X, recipe=jq.Recipe(overrides={"input": "float"}))[1]
+    assert [layer.dtype for layer in model.layers[:2]] == ["float32", "int8"]
+    assert_same(run_file(model, UNSEEN, tmp_path)[0], searched(tail, X)[1](UNSEEN).dequantize())
+
+
+def test_training_leaves_the_factors_paired():
+    scales = searched(uneven, X, recipe=jq.Recipe(min_snr=22))[0]
+    gradients = jax.grad(lambda s: jnp.square(jq.simulate(uneven, s)(W, UNSEEN)).sum())(scales)
+    moved = {key for key, gradient in gradients.items() if gradient.scale.any()}
+    assert moved == {key for key in scales if not key.endswith(("_factors", "/correction"))}
+    assert moved != scales.keys()
 
 
 def test_a_caller_may_name_another_target_than_the_scales():

@@ -169,9 +169,10 @@ class Search:
         trial = self._try(dataclasses.replace(best.changes, adjustments=adjustments))
         floor, aims = self._unrounded(adjustments), self._aims
         gain = best.excess(aims) - trial.excess(aims)
-        floor_gain = floor._replace(ratios=self.floor).excess(aims) - floor.excess(aims)
-        is_high = floor_gain > -_LEAST_GAIN or floor.reaches(aims + 2 * _MARGIN)
-        if max(gain, floor_gain) <= _LEAST_GAIN or not is_high:
+        before, high = floor._replace(ratios=self.floor), aims + 2 * _MARGIN
+        floor_gain = before.excess(aims) - floor.excess(aims)
+        helps = gain > _LEAST_GAIN or (floor_gain > _LEAST_GAIN and not before.reaches(high))
+        if not helps or not (floor_gain > -_LEAST_GAIN or floor.reaches(high)):
             return best
         self.floor = floor.ratios
         return trial

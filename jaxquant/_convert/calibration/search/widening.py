@@ -68,6 +68,10 @@ class Widening:
         levels = self._levels
         if not has_operators(self._target, node.lines):
             levels = [INT16]
+        # A layer in float would make an input hold floats, against the type that is stated for it.
+        inputs = (x.origin.name for x in node.operands if x.origin.kind == "input")
+        if INT8 in map(self._chooser.stated.get, inputs):
+            levels = [level for level in levels if level == INT16]
         has_16_bits = node.kind != "embedding" and self._has_16_bits(node)
         is_dynamic = may_be_dynamic(node, self._chooser.recipes[node.name])
         is_dynamic &= self._time_of(node, DYNAMIC) < self._time_of(node, FLOAT)
