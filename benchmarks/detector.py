@@ -73,7 +73,8 @@ def detector(weights: list[Any], x: jax.Array) -> list[jax.Array]:
 def converted() -> jq.Model:
     x, weights = np.random.default_rng(1).random((4, SIZE, SIZE, 3), np.float32), []
     jax.eval_shape(lambda x: detector(weights, x), x)
-    scales = jq.calibrate(detector, weights, [x], progress=False)
+    # It is timed as an int8 model, and its weights are random, so its accuracy does not matter.
+    scales = jq.calibrate(detector, weights, [x], recipe=jq.Recipe(activations=8, min_snr=0))
     return _with_silu_spelled_out(jq.convert(detector, scales, weights, x[:1]))
 
 

@@ -1,7 +1,6 @@
 """`python -m benchmarks.first_calls`: seconds for the first call of each step of a conversion."""
 
 import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -40,8 +39,7 @@ def seconds(depth: int, width: int = 32) -> list[float]:
         return (network if scales is None else jq.simulate(network, scales))(weights, x).sum()
 
     jax.clear_caches()
-    with warnings.catch_warnings(action="ignore"):  # so deep a network is poor in 8 bits
-        scales = timed(jq.calibrate, network, weights, [x], progress=False)
+    scales = timed(jq.calibrate, network, weights, [x], progress=False)
     timed(jq.report, network, timed(jq.convert, network, scales, weights, x), weights, x)
     for given in scales, None:
         timed(jax.jit(jax.grad(loss, (0, 1))), given, weights)
