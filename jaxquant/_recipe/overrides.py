@@ -19,8 +19,7 @@ def by_name(
     recipes = dict.fromkeys(names, dataclasses.replace(recipe, overrides={}))
     in_float = set()
     for pattern, override in recipe.overrides.items():
-        below = matching(f"{pattern}/*", recipes) if with_children else []
-        if not (matches := matching(pattern, recipes) + below):
+        if not (matches := covered(pattern, recipes, with_children)):
             raise ValueError(
                 f"the override {pattern!r} matches no {noun}; the {noun}s are {', '.join(names)}"
             )
@@ -31,6 +30,11 @@ def by_name(
                 in_float.discard(name)
                 recipes[name] = dataclasses.replace(recipes[name], **override)
     return recipes, in_float
+
+
+def covered(pattern: str, names: Collection[str], with_children: bool) -> list[str]:
+    """Returns the names that an override applies to."""
+    return matching(pattern, names) + (matching(f"{pattern}/*", names) if with_children else [])
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._recipe.overrides import by_name
+from jaxquant._recipe.overrides import by_name, covered
 from jaxquant._recipe.recipe import Recipe
 from jaxquant._tracing.functions import check_function, path_name
 from jaxquant._types.arguments import is_concrete, namespace_of, require_instance
+from jaxquant._types.qtype import QASYMM8_SIGNED
 from jaxquant._types.stored import is_stored
 from jaxquant._weights.dynamic import interpret, is_traced
 from jaxquant._weights.quantizers.by_recipe import quantize_matrix, types_of
+from jaxquant._weights.selection import must_stay_exact, thin_matrices
 from jaxquant._weights.survey import Uses
 from jaxquant.ops._products.block_product import ROW_TYPE
 from jaxquant.ops._products.layer import check_depth
@@ -30,7 +32,8 @@ def quantize_weights(
 
     Args:
         fn: A function of `(weights, *args)`. It is only traced.
-        weights: Any pytree. Leaves that `fn` uses in no product or look-up stay as they are.
+        weights: Any pytree. Leaves that `fn` uses in no product or look-up stay as they are. So do
+            thin matrices and tables of masks or cosines, unless an override names them.
         *args: Examples of the other arguments. Only the shapes and dtypes of arrays matter.
         recipe: Its `weights`, `block_size`, `per_channel`, `weight_method` and `percentile` apply.
             The default is 8 bits per channel. Its overrides name paths, such as "layers/0/up".
@@ -50,15 +53,35 @@ def quantize_weights(
         if isinstance(leaf, PackedWeights):
             raise TypeError(f"weights must not be packed yet, got {leaf} at {name!r}")
     recipes, in_float = by_name(recipe, names, "weight", with_children=True)
+    for own in {recipe, *recipes.values()}:
+        _check_recipe(own)
     results, packed = leaves.copy(), dict[Any, PackedWeights]()
-    for index, uses in _survey(fn, weights, args).items():
-        name, leaf = names[index], leaves[index]
-        if name not in in_float and (arrangement := uses.arrangement()):
-            # An array that is in the tree twice is stored once.
-            if (key := (id(leaf), arrangement, recipes[name])) not in packed:
-                packed[key] = _pack(name, leaf, arrangement, recipes[name], uses.dtype.name)
-            results[index] = packed[key]
+    surveyed = _survey(fn, weights, args)
+    arrangements = {i: found for i, uses in surveyed.items() if (found := uses.arrangement())}
+    thin = thin_matrices({i: found for i, found in arrangements.items() if surveyed[i].products})
+    named = {name for pattern in recipe.overrides for name in covered(pattern, names, True)}
+    for index, arrangement in arrangements.items():
+        name, leaf, uses = names[index], leaves[index], surveyed[index]
+        if name in in_float:
+            continue
+        if name not in named and (index in thin or (not uses.products and must_stay_exact(leaf))):
+            continue
+        # An array that is in the tree twice is stored once.
+        if (key := (id(leaf), arrangement, recipes[name])) not in packed:
+            packed[key] = _pack(name, leaf, arrangement, recipes[name], uses.dtype.name)
+        results[index] = packed[key]
     return jax.tree.unflatten(structure, results)
+
+
+def _check_recipe(recipe: Recipe) -> None:
+    """Refuses the fields that only `calibrate` takes. Rows have 8 bits, which may be stated."""
+    default = Recipe(activations=8 if recipe.activations == QASYMM8_SIGNED else None)
+    for field in "activations", "method", "smoothing", "outputs", "min_snr":
+        if (value := getattr(recipe, field)) != getattr(default, field):
+            raise ValueError(
+                f"for quantize_weights, the recipe must leave {field} at its default, got "
+                f"{value!r}; only calibrate takes that field"
+            )
 
 
 def _survey(fn: Callable[..., Any], weights: Any, args: tuple[Any, ...]) -> dict[int, Uses]:

@@ -21,7 +21,9 @@ def _reshape(eqn: Equation, view: WeightView, *sizes: Any) -> WeightView | None:
 
 
 def _cast(eqn: Equation, view: WeightView) -> WeightView | None:
-    return dataclasses.replace(view, casts=(*view.casts, eqn)) if eqn.output.is_float else None
+    """Notes a cast, unless it is to a type so coarse that a kernel must not pass over it."""
+    is_fine = eqn.output.is_float and eqn.output.dtype.itemsize > 1
+    return dataclasses.replace(view, casts=(*view.casts, eqn)) if is_fine else None
 
 
 def _sliced_axes(view: WeightView, sizes: Sequence[Any]) -> list[int]:

@@ -1,0 +1,97 @@
+"""What rounding would ruin, or would save nothing, stays in float unless an override names it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from packed_functions import FOUR_BITS, as_floats, assert_near, is_packed, normal
+from samples import assert_same
+
+import jaxquant as jq
+
+pytestmark = pytest.mark.usefixtures("lenient")
+X, IDS = normal(3, 128), np.int32([0, 7, 39])
+ANGLES = np.arange(40)[:, None] * 1e4 ** -np.linspace(0, 1, 32)
+
+
+def adapted(w, x):
+    return (x @ w["frozen"] + x @ w["down"] @ w["up"]) * jax.nn.softmax(x @ w["router"])[:, :1]
+
+
+ADAPTED = {"frozen": normal(128, 256), "router": normal(128, 8)}
+ADAPTED |= {"down": normal(128, 4), "up": normal(4, 256)}
+
+
+def packed_names(small):
+    return {name for name, leaf in small.items() if is_packed(leaf)}
+
+
+def test_adapters_and_routers_stay_floats_and_train():
+    small = jq.quantize_weights(adapted, ADAPTED, X, recipe=FOUR_BITS)
+    assert packed_names(small) == {"frozen"}
+    adapters = {name: small[name] for name in ("down", "up")}
+    found = jax.grad(lambda own: jq.dynamic(adapted)(small | own, X).sum())(adapters)
+    assert_near(found, jax.grad(lambda own: adapted(as_floats(small) | own, X).sum())(adapters))
+
+
+def test_an_override_still_packs_them():
+    small = jq.quantize_weights(adapted, ADAPTED, X, recipe=jq.Recipe(overrides={"router": {}}))
+    assert packed_names(small) == {"frozen", "router"}
+
+
+def look_up(w, ids):
+    return jnp.asarray(w["table"])[ids]
+
+
+EXACT = {
+    "biases with a mask": np.where(np.tri(40), normal(40, 40), -1e9),
+    "an infinite mask": np.where(np.tri(40), 0, -np.inf),
+    "cosines": np.cos(ANGLES),
+    "sines in bfloat16": np.sin(ANGLES).astype(jnp.bfloat16),
+    "both, interleaved": np.stack([np.sin(ANGLES), np.cos(ANGLES)], -1),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_tables_of_masks_and_cosines_stay_exact(name):
+    weights = {"table": jnp.asarray(EXACT[name])}
+    small = jq.quantize_weights(look_up, weights, IDS, recipe=FOUR_BITS)
+    assert_same(jq.dynamic(look_up)(small, IDS), look_up(weights, IDS))
+
+
+@pytest.mark.parametrize(
+    "table", [normal(40, 32).clip(-0.1, 0.1) * 10, np.ones((40, 32))], ids=range(2)
+)
+def test_other_tables_are_packed(table):
+    assert packed_names(jq.quantize_weights(look_up, {"table": table}, IDS)) == {"table"}
+
+
+def test_a_narrowing_cast_is_not_passed_over():
+    def fn(w, x):
+        return x @ w.astype(jnp.float8_e5m2).astype(np.float32)
+
+    w, x = np.full((64, 16), 1.1, np.float32), np.ones((1, 64), np.float32)
+    for small in (jq.quantize_weights(f, w, x) for f in (fn, lambda w, x: x @ w)):
+        assert_same(jq.dynamic(fn)(small, x), np.full((1, 16), 64, np.float32))
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"activations": 16},
+        {"method": "mse"},
+        {"smoothing": 0.5},
+        {"outputs": "float"},
+        {"min_snr": 9},
+    ],
+    ids=str,
+)
+def test_fields_that_would_be_ignored_are_refused(stated):
+    with pytest.raises(ValueError, match=f"must leave {next(iter(stated))} at its default"):
+        jq.quantize_weights(adapted, ADAPTED, X, recipe=jq.Recipe(**stated))
+
+
+def test_so_are_they_in_an_override():
+    recipe = jq.Recipe(activations=8, overrides={"frozen": {"activations": 4}})
+    with pytest.raises(ValueError, match=r"must leave activations at its default, got QType\(4"):
+        jq.quantize_weights(adapted, ADAPTED, X, recipe=recipe)
