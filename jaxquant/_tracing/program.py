@@ -153,7 +153,9 @@ def lines_of(eqns: Iterable[Equation]) -> dict[str, str]:
     for eqn in eqns:
         if eqn.name not in found:
             found[eqn.name] = eqn.line
-        for body in (x for x in jax.tree.leaves(eqn.params) if hasattr(x, "in_avals")):
+        # Newer versions of JAX have parameters with input types that are not jaxprs.
+        bodies = (x for x in jax.tree.leaves(eqn.params) if hasattr(x, "eqns"))
+        for body in (x for x in bodies if hasattr(x, "in_avals")):
             inner = inline(body, [Var(aval.shape, aval.dtype) for aval in body.in_avals])[0]
             found |= {
                 name: x or eqn.line for name, x in lines_of(inner).items() if name not in found

@@ -124,8 +124,9 @@ def test_a_loop_may_hold_floats():
     model, found = converted(fn, W, X)
     assert in_float(model) == ["sort_0"]
     assert decibels(found, fn(W, X)) > 20
-    found = converted(fn, W, X, overrides={"*": "float"}, outputs="float")[1]
-    np.testing.assert_allclose(found, fn(W, X), atol=2e-3)  # as near as a GPU multiplies
+    scales = calibrate(fn, W, X, recipe=jq.Recipe(overrides={"*": "float"}, outputs="float"))
+    for found in jq.convert(fn, scales, W, X)(X), jq.simulate(fn, scales)(W, X):
+        np.testing.assert_allclose(found, fn(W, X), atol=2e-3)  # as near as a GPU multiplies
     assert in_float(converted(fn, W, X, overrides={"scan_0": "float"})[0]) == ["scan_0"]
 
 
