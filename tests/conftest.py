@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -108,6 +109,15 @@ def optimization(request):
         or jax.default_backend() != "cpu"
     )
     jax.config.update("jax_disable_most_optimizations", not is_wanted)
+
+
+@pytest.fixture(scope="module")
+def quick_collections():
+    """Hides the objects of earlier tests from `gc.collect`, which would take seconds for them."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ _PLACE_OF_DATA = {
     "EMBEDDING_LOOKUP": 1,
 }  # Of other operators, it is the first input.
 _REMEDIES = {
-    "int16": "calibrate for this target, give it 8 bits by an override",
+    "int16": "give it 8 bits by an override, calibrate for this target",
     "uint8": "use int8",
 }
 

@@ -31,6 +31,7 @@ def test_progress_is_shown_on_a_terminal_alone(capsys, monkeypatch):
     assert "2/2" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("quick_collections")
 def test_scales_span_all_batches_and_keep_none():
     held = []
 

@@ -19,7 +19,7 @@ from samples import assert_same, dumped_programs
 import jaxquant as jq
 from jaxquant import _native
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = pytest.mark.usefixtures("on_cpu", "quick_collections")
 
 
 def dense(weights, x):
