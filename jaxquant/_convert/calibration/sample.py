@@ -27,8 +27,8 @@ _MAX_RARE_EXAMPLES, _RARE_COUNT = 32, 8
 # Codes of 1/256 cannot hold a probability below this, and a classifier needs none to.
 _UNLIKELY = 1 / 64
 # Among many channels, one is judged apart only if it is this much smaller than the usual one. The
-# worst of the others would be so by chance.
-_SMALL = 1 / 8
+# worst of the others would be so by chance, and so would a channel with fewer values than this.
+_SMALL, _MIN_VALUES = 1 / 8, 16
 
 
 class Criterion(NamedTuple):
@@ -128,7 +128,8 @@ class Sample:
             channels = compare(expected, expected, axes := self._axes(node)).channels
             usual = np.sqrt(np.mean([channel.size**2 for channel in channels] or [0]))
             for channel in channels:
-                is_singled_out = axes[channel.axis] or channel.size < _SMALL * usual
+                has_many = expected.size >= _MIN_VALUES * expected.shape[channel.axis]
+                is_singled_out = axes[channel.axis] or (has_many and channel.size < _SMALL * usual)
                 if is_singled_out and (not is_probability or channel.size >= _UNLIKELY):
                     description = f"channel {channel.number} on axis {channel.axis} of {name}"
                     values = expected.take(channel.number, channel.axis)
