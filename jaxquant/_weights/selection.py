@@ -38,7 +38,7 @@ def must_stay_exact(table: Any) -> bool:
 
 
 def _holds_sinusoids(table: Any) -> bool:
-    """Returns whether in each column, the sum of an element's neighbours is one multiple of it."""
+    """Returns whether each column is a sinusoid, in which `w[i-1] + w[i+1] = c * w[i]`."""
     rows = np.asarray(table[:_PROBED_ROWS], np.float64)
     if len(rows) < 8 or not np.isfinite(rows).all() or (rows == rows[0]).all():
         return False

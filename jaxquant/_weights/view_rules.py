@@ -21,7 +21,7 @@ def _reshape(eqn: Equation, view: WeightView, *sizes: Any) -> WeightView | None:
 
 
 def _cast(eqn: Equation, view: WeightView) -> WeightView | None:
-    """Notes a cast, unless it is to a type so coarse that a kernel must not pass over it."""
+    """Records a cast to a float of 16 bits or more. Any other needs the decoded weights."""
     is_fine = eqn.output.is_float and eqn.output.dtype.itemsize > 1
     return dataclasses.replace(view, casts=(*view.casts, eqn)) if is_fine else None
 

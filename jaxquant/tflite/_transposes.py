@@ -1,4 +1,4 @@
-"""Turns a product of floats round where that spares it the transposition of a large operand.
+"""Rewrites a float product `a @ b` as `(b.T @ a.T).T` where that saves a large transpose.
 
 Attention often multiplies its values by its transposed probabilities, which are its largest tensor.
 """

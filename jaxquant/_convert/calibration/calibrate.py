@@ -44,7 +44,8 @@ def calibrate(
         batches: Values of `x`, from any iterable. Their sizes may differ. Only a sample
             of their examples is kept.
         recipe: The types and methods, and the accuracy to reach.
-        target: The runtime whose fast forms the search takes. The scales remember it.
+        target: The runtime to deploy on. The search prefers types that run fast there, and the
+            scales make it the default target of `convert` and `simulate`.
         strict: Whether the model must stay in integers. An operation that has no integer layer is
             then an error, and so is a search that fails.
         progress: Whether to say on standard error what a search chose, and to show progress bars
@@ -80,7 +81,7 @@ def calibrate(
     # The bar appears with the first model that is tried beside the recipe's own.
     with tqdm(desc="searching", unit=" models", disable=is_hidden, delay=1, leave=False) as bar:
 
-        def search_with(recipe: Recipe, strict: bool = strict) -> Search:
+        def search_with(recipe: Recipe) -> Search:
             return Search(Chooser(seen, recipe), sample, runtime, strict, bar.update)
 
         search = search_with(recipe)
@@ -114,8 +115,10 @@ def _explaining_labels(fn: Function, weights: Any, batch: Any) -> Iterator[None]
     try:
         yield
     except Exception as error:  # It is the user's function that raises, and so it can be anything.
-        keys = batch if isinstance(batch, Mapping) else [0] * isinstance(batch, list | tuple)
-        for key in (key for key in keys if len(batch) and fits(batch[key]) and not fits(batch)):
+        if not isinstance(batch, Mapping | list | tuple) or not batch or fits(batch):
+            raise
+        keys = batch if isinstance(batch, Mapping) else [0]
+        for key in (key for key in keys if fits(batch[key])):
             raise TypeError(
                 f"each batch goes to fn whole, as its argument x, but fn fails on a "
                 f"{type(batch).__name__} of {len(batch)} and takes its item {key!r}; pass only "
