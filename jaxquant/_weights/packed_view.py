@@ -21,7 +21,8 @@ from jaxquant._weights.factors import (
     with_role,
 )
 from jaxquant._weights.views import STATIC, Product, WeightView
-from jaxquant.ops._products.block_product import ROW_TYPE, Multiplier, block_products
+from jaxquant.ops._products.block_product import Multiplier, block_products
+from jaxquant.ops._products.float_rows import ROW_TYPE
 from jaxquant.ops._products.layer import max_depth
 from jaxquant.ops.formats.block_panels import Matrices
 from jaxquant.ops.formats.packed import (

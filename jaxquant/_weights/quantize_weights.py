@@ -19,7 +19,7 @@ from jaxquant._weights.dynamic import interpret, is_traced
 from jaxquant._weights.quantizers.by_recipe import quantize_matrix, types_of
 from jaxquant._weights.selection import must_stay_exact, thin_matrices
 from jaxquant._weights.survey import Uses
-from jaxquant.ops._products.block_product import ROW_TYPE
+from jaxquant.ops._products.float_rows import ROW_TYPE
 from jaxquant.ops._products.layer import check_depth
 from jaxquant.ops.formats.block_panels import BLOCK_PANELS, block_leaves, order_of
 from jaxquant.ops.formats.packed import STACK, Arrangement, PackedWeights, sizes_of

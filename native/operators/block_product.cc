@@ -47,6 +47,24 @@ Blocks find_blocks(Spec panels, Spec scales, int64_t bits, int64_t depth) {
   return {static_cast<int>(bits), count, octets / count};
 }
 
+void split_batch_axes(BlockProductPlan& plan, Shape batch) {
+  const auto has_rows = [&](size_t axis) {
+    return std::all_of(plan.weights.begin(), plan.weights.end(), [&](const BlockWeights& w) {
+      return w.panels.shape[axis] == 1 && w.scales.shape[axis] == 1 &&
+             w.zero_points.shape[axis] == 1 && w.bias.shape[axis] == 1 &&
+             (plan.rows_choose || w.choice.shape[axis] == 1);
+    });
+  };
+  bool shares_choices = false;
+  for (size_t axis = 0; axis < batch.count; ++axis)
+    shares_choices |= batch[axis] > 1 && has_rows(axis);
+  plan.rows_choose = !shares_choices;
+  for (size_t axis = 0; axis < batch.count; ++axis) {
+    (has_rows(axis) ? plan.row_axes : plan.matrix_axes).push_back(axis);
+    (has_rows(axis) ? plan.rows : plan.matrices) *= batch[axis];
+  }
+}
+
 // One pass: some rows, with the matrices at one place on the batch axes.
 class Pass {
  public:
@@ -55,9 +73,11 @@ class Pass {
         kernels_(*plan.kernels),
         matrix_(matrix),
         first_row_(first_row),
-        rows_(std::min(plan.pass_rows, plan.rows - first_row)),
+        rows_(count_rows()),
         tiles_(divide_up(rows_, kernels_.tile_rows)),
         workspace_(workspace) {}
+
+  int64_t rows() const { return rows_; }
 
   void run(Executor& executor) const {
     constexpr int64_t kCellsPerThread = 16;
@@ -88,15 +108,32 @@ class Pass {
            offset * Spec{operand.type, own_axes(operand)}.bytes();
   }
 
+  int32_t choice_of(const BlockWeights& weights, int64_t row) const {
+    return *reinterpret_cast<const int32_t*>(locate(weights.choice, row));
+  }
+
+  // A pass ends where the workspace is full, or before a row that chose another matrix.
+  int64_t count_rows() const {
+    const int64_t most = std::min(plan_.pass_rows, plan_.rows - first_row_);
+    for (int64_t count = 1; plan_.rows_choose && count < most; ++count) {
+      for (const BlockWeights& weights : plan_.weights) {
+        if (choice_of(weights, first_row_ + count) != choice_of(weights, first_row_)) return count;
+      }
+    }
+    return most;
+  }
+
   // The rows are dealt evenly, since a short tile is slower for each of its rows.
   int64_t first_of(int64_t tile) const { return rows_ * tile / tiles_; }
 
   RowTile tile_at(int64_t index) const {
     const int64_t first = first_of(index), rows = first_of(index + 1) - first;
     uint8_t* start = workspace_ + first * plan_.row_bytes;
+    auto* outliers = reinterpret_cast<Outlier*>(workspace_ + plan_.pass_rows * plan_.row_bytes);
     return {static_cast<int>(rows),
             reinterpret_cast<int8_t*>(start + rows * plan_.blocks.count * sizeof(RowBlock)),
-            reinterpret_cast<RowBlock*>(start)};
+            reinterpret_cast<RowBlock*>(start),
+            plan_.row_outliers > 0 ? outliers + first * plan_.row_outliers : nullptr};
   }
 
   void quantize(int64_t index) const {
@@ -109,7 +146,7 @@ class Pass {
 
   WeightStrip strip_at(const BlockWeights& weights, int64_t column) const {
     const Shape shape = own_axes(weights.panels);
-    const int64_t choice = *reinterpret_cast<const int32_t*>(locate(weights.choice));
+    const int64_t choice = choice_of(weights, first_row_);
     const int64_t panel =
         std::clamp<int64_t>(choice, 0, shape[0] - 1) * shape[1] + column / kPanelColumns;
     const int64_t panel_bytes = shape[2] * kLineBytes;
@@ -138,6 +175,8 @@ class Pass {
       const RowTile tile = tile_at(index);
       const int64_t first = first_row_ + first_of(index);
       kernels_.multiply(tile, plan_.blocks, strip, totals[0]);
+      if (tile.outliers && tile.outliers->code != 0)
+        kernels_.add_outliers(tile.outliers, plan_.blocks, strip, totals[0]);
       for (int i = 0; i < tile.rows; ++i) {
         kernels_.finish_row(totals[i], bias, strip.columns, result.type,
                             locate(result, first + i) + column * result.item_size());
@@ -156,13 +195,16 @@ class Pass {
 void BlockProductPlan::run(Executor& executor, uint8_t* workspace) const {
   executor.settle_on(job.threads);
   for (int64_t matrix = 0; matrix < matrices; ++matrix) {
-    for (int64_t row = 0; row < rows; row += pass_rows)
-      Pass(*this, matrix, row, workspace).run(executor);
+    for (int64_t row = 0; row < rows;) {
+      const Pass pass(*this, matrix, row, workspace);
+      pass.run(executor);
+      row += pass.rows();
+    }
   }
 }
 
 BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, Tensors operands,
-                                       Tensors results, int64_t bits) {
+                                       Tensors results, int64_t bits, bool seeks_outliers) {
   require(results.count > 0 && operands.count == 1 + results.count * BlockWeights::kOperands,
           "the number of buffers is wrong");
   for (const Tensors tensors : {operands, results}) {
@@ -187,12 +229,7 @@ BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, 
     require(batch_of(results[i]) == batch, "the results' batch axes differ");
     plan.strips += divide_up(columns, kBlockColumns);
   }
-  for (size_t axis = 0; axis < batch.count; ++axis) {
-    const auto is_shared = [&](const Tensor& operand) { return operand.shape[axis] == 1; };
-    const bool has_rows = std::all_of(operands.begin() + 1, operands.end(), is_shared);
-    (has_rows ? plan.row_axes : plan.matrix_axes).push_back(axis);
-    (has_rows ? plan.rows : plan.matrices) *= batch[axis];
-  }
+  split_batch_axes(plan, batch);
 
   constexpr int64_t kMaxWorkspace = 2 << 20;
   const int64_t padded_depth =
@@ -200,12 +237,16 @@ BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, 
   plan.row_bytes = round_up(padded_depth + plan.blocks.count * sizeof(RowBlock), kCacheLine);
   const int64_t most_rows = std::max<int64_t>(kMaxTileRows, kMaxWorkspace / plan.row_bytes);
   plan.pass_rows = divide_up(plan.rows, divide_up(plan.rows, most_rows));
-  plan.workspace_bytes = plan.pass_rows * plan.row_bytes;
+  // So many outliers at most fit in the sum of a block's magnitudes. One further entry ends a list.
+  const int64_t block_outliers = plan.blocks.octets * kOctet / kOutlierRatioOfRows + 1;
+  plan.row_outliers = seeks_outliers ? plan.blocks.count * block_outliers + 1 : 0;
+  plan.workspace_bytes = plan.pass_rows * (plan.row_bytes + plan.row_outliers * sizeof(Outlier));
 
   constexpr double kBytesPerCycle = 8;  // from memory
   const double weights = 1.0 * plan.matrices * plan.strips * kBlockColumns * padded_depth;
+  const int64_t reads = plan.rows_choose ? std::min(plan.rows, own_axes(operands[1])[0]) : 1;
   plan.job.choose_threads(threads,
-                          weights * (bits / 8.0 / kBytesPerCycle +
+                          weights * (reads * bits / 8.0 / kBytesPerCycle +
                                      1.0 * plan.rows / backend.product.products_per_cycle));
   return plan;
 }

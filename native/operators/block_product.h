@@ -31,18 +31,22 @@ struct BlockProductPlan {
   std::vector<BlockWeights> weights;
   Blocks blocks;
   int64_t depth, strips = 0;
-  // The result's batch axes, split into those that only the rows vary along, and the others.
+  // The result's batch axes, split into those that only the rows vary along, and the others. If
+  // each row has its own choice, neighbours that chose alike are still multiplied together.
+  bool rows_choose = false;
   std::vector<size_t> row_axes, matrix_axes;
   int64_t rows = 1, matrices = 1;
   // So many rows are quantized at a time, into a workspace of so many bytes.
   int64_t pass_rows, row_bytes, workspace_bytes;
+  int64_t row_outliers;  // The workspace ends with room for so many for each row.
   Job job;
 
   void run(Executor&, uint8_t* workspace) const;
 };
 
-// The operands are the rows, and then kOperands for each result.
+// The operands are the rows, and then kOperands for each result. The target's first version seeks
+// no outliers.
 BlockProductPlan prepare_block_product(const Backend&, int64_t threads, Tensors operands,
-                                       Tensors results, int64_t bits);
+                                       Tensors results, int64_t bits, bool seeks_outliers);
 
 }  // namespace jq

@@ -78,6 +78,21 @@ Operator of_two(std::string_view name, unsigned uses, std::vector<Operand> opera
                   });
 }
 
+// The second version takes the outliers out of the rows.
+Operator block_product(int version) {
+  Operator op = describe(
+      "block_product", Operator::kTarget, {}, 0, kBits,
+      [](const Call& c) {
+        return prepare_block_product(c.backend, c.threads, c.operands, c.results, c.options.bits,
+                                     c.op.version > 1);
+      },
+      [](const auto& plan, Executor& executor, Inputs, Outputs) {
+        plan.run(executor, std::unique_ptr<uint8_t[]>(new uint8_t[plan.workspace_bytes]).get());
+      });
+  op.version = version;
+  return op;
+}
+
 std::vector<Operand> operator+(std::vector<Operand> first, const std::vector<Operand>& second) {
   first.insert(first.end(), second.begin(), second.end());
   return first;
@@ -265,16 +280,9 @@ std::vector<Operator> list_operators() {
             plan.run(static_cast<float*>(out[0]), static_cast<int32_t*>(out[1]),
                      static_cast<float*>(out[2]));
           }),
-      // operators/block_product.h and operators/move.h describe the operands of these two.
-      describe(
-          "block_product", kTarget, {}, 0, kBits,
-          [](const Call& c) {
-            return prepare_block_product(c.backend, c.threads, c.operands, c.results,
-                                         c.options.bits);
-          },
-          [](const auto& plan, Executor& executor, Inputs, Outputs) {
-            plan.run(executor, std::unique_ptr<uint8_t[]>(new uint8_t[plan.workspace_bytes]).get());
-          }),
+      // operators/block_product.h and operators/move.h describe the operands of the rest.
+      block_product(1),
+      block_product(2),
       describe(
           "move", kStep, {}, 0, kNumbers,
           [](const Call& c) {

@@ -57,10 +57,13 @@ struct Operator {
   unsigned attributes;
   std::function<Run(const Call&)> prepare;
   std::function<void(const Call&, Executor&)> run_once;  // It allocates no prepared operator.
+  int version = 1;
 
   // Exported programs refer to this name, so a released one keeps its operands, attributes and
   // meaning for good: a change takes a new version.
-  std::string target() const { return "jaxquant_" + std::string(name) + "_v1"; }
+  std::string target() const {
+    return "jaxquant_" + std::string(name) + "_v" + std::to_string(version);
+  }
   size_t index_of(std::string_view operand) const;
   // Throws unless the buffers have the right numbers, and the types that the operands state.
   void check(Tensors operands, Tensors results) const;

@@ -19,8 +19,9 @@ GOOD = {
 }
 
 
-def call(result=(1, 1, 1, 3), dtype=np.float32, bits=4, **change):
-    target = jax.ffi.ffi_call("jaxquant_block_product_v1", [jax.ShapeDtypeStruct(result, dtype)])
+def call(result=(1, 1, 1, 3), dtype=np.float32, bits=4, version=2, **change):
+    name = f"jaxquant_block_product_v{version}"
+    target = jax.ffi.ffi_call(name, [jax.ShapeDtypeStruct(result, dtype)])
     operands = [operand for operand in (GOOD | change).values() if operand is not None]
     return target(*operands, backend="auto", bits=np.int64(bits))[0].ravel().tolist()
 
@@ -28,6 +29,13 @@ def call(result=(1, 1, 1, 3), dtype=np.float32, bits=4, **change):
 @pytest.mark.parametrize(("choice", "code"), [(0, 1), (1, 2), (-(2**31), 1), (2**31 - 1, 2)])
 def test_a_choice_is_clamped(choice, code):
     assert call(choice=np.full(OWN, choice, np.int32)) == [64 * 127 * code] * 3
+
+
+def test_exported_programs_of_the_first_version_round_as_they_did():
+    rows = np.full((1, 1, 1, 64), 127, np.float32)
+    rows[..., 0] = 127 * 1024
+    assert call(rows=rows, version=1) == [127 * (1024 + 32)] * 3
+    assert call(rows=rows, version=2) == [127 * (1024 + 63)] * 3
 
 
 @pytest.mark.parametrize(

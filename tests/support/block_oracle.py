@@ -33,16 +33,29 @@ def reals(w):
     return np.float32(centred) * scale
 
 
+def rounded(block):
+    reach = np.abs(block).max(-1, keepdims=True)
+    scale = np.where(reach < 2.0**-126, 1, np.maximum(reach / np.float32(127), 2.0**-125))
+    return np.rint(block / scale), scale
+
+
 def terms(x, w, block_size):
-    """What each block adds."""
+    """What each block adds without its outliers, and then what the outliers of each add."""
     x, (centred, scales) = np.asarray(x, np.float32), centred_and_scales(w)
     size = block_size or len(centred)
-    for first in range(0, len(centred), size):
-        block = x[..., first : first + size]
-        reach = np.abs(block).max(-1, keepdims=True)
-        scale = np.where(reach < 2.0**-126, 1, np.maximum(reach / np.float32(127), 2.0**-125))
-        sums = np.float64(np.rint(block / scale)) @ np.float64(centred[first : first + size])
-        yield np.float32(sums) * (scale * scales[first])
+    ratio = 10 if size >= len(centred) else 20
+    for takes_outliers in False, True:
+        for first in range(0, len(centred), size):
+            block = x[..., first : first + size]
+            codes, scale = rounded(block)
+            sizes = np.abs(codes).astype(np.int64)
+            others = (np.abs(block) >= 2.0**-126).sum(-1, keepdims=True) - 1
+            codes *= sizes * others > ratio * (sizes.sum(-1, keepdims=True) - 127)
+            codes *= scale > 2.0**-125
+            if not takes_outliers:
+                codes, scale = rounded(block - codes * scale)
+            sums = np.float64(codes) @ np.float64(centred[first : first + size])
+            yield np.float32(sums) * (scale * scales[first])
 
 
 def product(x, w, block_size=None, bias=0, dtype=np.float32):

@@ -1,30 +1,29 @@
 """The product of float rows and packed weights, which quantizes the rows on their way in."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._calibration.extent import define_span
 from jaxquant._primitives.arithmetic import multiply, narrow, widen
-from jaxquant._primitives.quantize import define_quantize
 from jaxquant._runtime.primitive import Operation
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
-from jaxquant._types.qtype import QType
 from jaxquant.ops._products.cuda import BLOCKS
+from jaxquant.ops._products.float_rows import as_blocks, quantize_blocks, split_outliers
 from jaxquant.ops._shared.operands import to_rank
 from jaxquant.ops.formats.block_panels import (
     Matrices,
+    block_shape,
     centred_blocks,
     from_parameter_panels,
     split_parameters,
     to_reals,
 )
 
-ROW_TYPE = QType(8, symmetric=True, narrow=True)
 # The most products that one call of the kernel takes.
 MAX_PRODUCTS = 4
 # Up to this depth, a block's sum is exact in float32, in which XLA's product is far faster.
@@ -66,37 +65,42 @@ def _batch_of(operands: Sequence[Any]) -> Shape:
     return jnp.broadcast_shapes(*(operand.shape[:-_OWN_AXES] for operand in operands))
 
 
-def _chosen(operands: Sequence[jax.Array]) -> Iterator[tuple[Any, ...]]:
-    """Yields, for each product, the values, scales and zero points of its matrix, and its bias."""
+def _each_product(operands: Sequence[jax.Array]) -> Iterator[Sequence[jax.Array]]:
+    """Yields the values, scales, zero points, choice and bias of each product."""
+    return (operands[first : first + 5] for first in range(0, len(operands), 5))
 
-    def choose(leaf: jax.Array, choice: jax.Array) -> jax.Array:
-        if leaf.shape[-4] > 1:
-            leaf = jnp.take_along_axis(leaf, choice.clip(0, leaf.shape[-4] - 1), -4, mode="clip")
-        return leaf.squeeze(-4)
 
-    for first in range(0, len(operands), 5):
-        values, scale, zero_point, choice, bias = operands[first : first + 5]
-        yield (
-            choose(values, choice),
-            choose(scale, choice),
-            choose(zero_point, choice) if zero_point.shape[-1] > 1 else None,
-            bias.squeeze((-4, -3, -2)),
-        )
+def _with_chosen(product: Callable[..., jax.Array], operands: Sequence[jax.Array]) -> jax.Array:
+    """Returns `product(values, scale, zero_point) + bias` for the chosen matrices."""
+    *leaves, choice, bias = operands
+    count, choices = leaves[0].shape[-4], choice.size
+
+    def product_with(choice: jax.Array) -> jax.Array:
+        def choose(leaf: jax.Array) -> jax.Array:
+            if leaf.shape[-4] > 1:
+                leaf = jnp.take_along_axis(leaf, choice, -4, mode="clip")
+            return leaf.squeeze(-4)
+
+        values, scale, zero_point = map(choose, leaves)
+        return product(values, scale, zero_point if zero_point.shape[-1] > 1 else None)
+
+    choice, bias = choice.clip(0, count - 1), bias.squeeze((-4, -3, -2))
+    if count == 1 or (isinstance(choices, int) and choices <= count):
+        return product_with(choice) + bias
+
+    # A copy of a matrix for each of many rows would not fit in memory, so the matrices take turns.
+    @jax.checkpoint
+    def part(index: jax.Array) -> jax.Array:
+        is_chosen = choice.squeeze((-4, -3, -2)) == index
+        return jnp.where(is_chosen, product_with(to_rank(index, choice.ndim)), 0)
+
+    indices = jnp.arange(count, dtype=np.int32)
+    total, _ = jax.lax.scan(lambda total, i: (total + part(i), None), part(indices[0]), indices[1:])
+    return total + bias
 
 
 def _as_result(total: jax.Array, batch: Shape) -> jax.Array:
     return jnp.expand_dims(jnp.broadcast_to(total, (*batch, total.shape[-1])), (-4, -3, -2))
-
-
-def _quantize_rows(x: jax.Array, blocks: int, size: int) -> tuple[jax.Array, jax.Array]:
-    """Returns the codes and scale of each block of each row. Non-finite blocks get a NaN scale."""
-    *lead, depth = x.shape
-    padded = jnp.pad(x, [(0, 0)] * len(lead) + [(0, blocks * size - depth)])
-    x = padded.reshape(*lead, blocks, size)
-    reach = jnp.abs(x).max(-1, keepdims=True)
-    scale, zero_point = define_span(reach, reach, qtype=ROW_TYPE)
-    codes = define_quantize(x, scale, zero_point, qtype=ROW_TYPE, rounding="half_even")
-    return codes, jnp.where(jnp.isfinite(x).all(-1, keepdims=True), scale, np.nan)
 
 
 def _add_block(total: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
@@ -111,30 +115,40 @@ def _add_block(total: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Arra
 def _definition(
     x: jax.Array, *operands: jax.Array, bits: int, columns: tuple[int, ...], dtype: np.dtype
 ) -> list[jax.Array]:
-    batch, rows, results = _batch_of([x, *operands]), None, []
-    for (values, scale, zero_point, bias), count in zip(_chosen(operands), columns, strict=True):
+    batch, blocks = _batch_of([x, *operands]), block_shape(operands[0], operands[1], bits)
+    rows = as_blocks(widen(x.squeeze((-4, -3, -2))), *blocks)
+    parts = list(map(quantize_blocks, split_outliers(rows)))
+
+    def product(count: int, values: jax.Array, scale: jax.Array, zero_point: Any) -> jax.Array:
         scale, zero_point = split_parameters(scale, zero_point)
         weights = centred_blocks(values, zero_point, scale.shape[-2], bits)[..., :count]
         scale = from_parameter_panels(scale)[..., :count]
-        rows = rows or _quantize_rows(widen(x.squeeze((-4, -3, -2))), *weights.shape[-3:-1])
-        by_block = tuple(jnp.moveaxis(a, len(batch), 0) for a in (*rows, weights, scale))
-        start, _ = vary_alike([jnp.zeros((*batch, count), np.float32), x])
-        total, _ = jax.lax.scan(_add_block, start, by_block)
-        results.append(_as_result(narrow(total + bias, dtype), batch))
-    return results
+        total, _ = vary_alike([jnp.zeros((*batch, count), np.float32), x])
+        for part in parts:
+            by_block = tuple(jnp.moveaxis(a, len(batch), 0) for a in (*part, weights, scale))
+            total, _ = jax.lax.scan(_add_block, total, by_block)
+        return total
+
+    return [
+        _as_result(narrow(_with_chosen(functools.partial(product, count), own), dtype), batch)
+        for own, count in zip(_each_product(operands), columns, strict=True)
+    ]
 
 
 def _in_float(
     x: jax.Array, *operands: jax.Array, bits: int, columns: tuple[int, ...], dtype: np.dtype
 ) -> list[jax.Array]:
     """Computes the products in float32, without quantizing the rows."""
-    batch, results = _batch_of([x, *operands]), []
-    rows = x.squeeze((-4, -3, -2)).astype(np.float32)
-    for (*leaves, bias), count in zip(_chosen(operands), columns, strict=True):
+    batch, rows = _batch_of([x, *operands]), x.squeeze((-4, -3, -2)).astype(np.float32)
+
+    def product(count: int, *leaves: Any) -> jax.Array:
         weights = to_reals(*leaves, bits=bits)[..., : x.shape[-1], :count]
-        total = jnp.einsum("...k,...kn->...n", rows, weights) + bias
-        results.append(_as_result(total.astype(dtype), batch))
-    return results
+        return jnp.einsum("...k,...kn->...n", rows, weights)
+
+    return [
+        _as_result(_with_chosen(functools.partial(product, count), own).astype(dtype), batch)
+        for own, count in zip(_each_product(operands), columns, strict=True)
+    ]
 
 
 def _tangent(operands: Sequence[jax.Array], tangents: Sequence[Any], **options: Any) -> Any:
@@ -160,6 +174,7 @@ def _sketch(*operands: Any, bits: int, columns: tuple[int, ...], dtype: np.dtype
 _operation = Operation(
     "block_product",
     _definition,
+    version=2,
     sketch=_sketch,
     multiple_results=True,
     roles="####->####",

@@ -1,19 +1,21 @@
 """Brings the operands of products, and of their residual sums, to the CUDA kernels' layouts."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import narrow
+from jaxquant._primitives.arithmetic import narrow, widen
 from jaxquant._runtime.primitive import CudaKernel, as_attributes
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
 from jaxquant._types.rounding import FLOAT_MODES
+from jaxquant.ops._products.float_rows import as_blocks, split_outliers
 from jaxquant.ops._shared.windows import Windows
-from jaxquant.ops.formats.block_panels import BLOCK_MULTIPLE, OCTET, PANEL_COLUMNS
+from jaxquant.ops.formats.block_panels import BLOCK_MULTIPLE, OCTET, PANEL_COLUMNS, block_shape
 from jaxquant.ops.formats.quad_panels import has_panels, to_panels
 
 # The kernels count in 32 bits.
@@ -76,7 +78,7 @@ def _layer(*operands: jax.Array, columns: int, packed: bool, **options: Any) -> 
     return result.reshape(*x.shape[:-3], *result.shape[1:])
 
 
-def _split_batch(x: Any, operands: tuple[Any, ...]) -> tuple[Shape, list[int], list[int]]:
+def _split_batch(x: Any, operands: Sequence[Any]) -> tuple[Shape, list[int], list[int]]:
     """Returns the batch shape, the batch axes along which a matrix varies, and the other ones."""
     batch = jnp.broadcast_shapes(*(operand.shape[:-4] for operand in (x, *operands)))
     of_matrices = [operand for index, operand in enumerate(operands) if index % 5 != 4]
@@ -91,7 +93,7 @@ def _padded_depth(values: Any, bits: int) -> int:
 
 def _serves_blocks(x: Any, *operands: Any, is_forced: bool, bits: int, **options: Any) -> bool:
     batch, varying, _ = _split_batch(x, operands)
-    rows, depth = math.prod(batch), _padded_depth(operands[0], bits)
+    rows, depth = 2 * math.prod(batch), _padded_depth(operands[0], bits)
     return (
         0 < rows * max(depth, *options["columns"]) // PANEL_COLUMNS * 2 <= _MAX_SIZE
         and math.prod(batch[i] for i in varying) <= _MAX_BATCHES
@@ -115,6 +117,20 @@ def _as_one_stack(values: Any, scale: Any, zero_point: Any, choice: Any) -> tupl
 def _blocks(
     x: jax.Array, *operands: jax.Array, bits: int, columns: tuple[int, ...], dtype: np.dtype
 ) -> list[jax.Array]:
+    """Gives the kernel each row's outliers as a further row, and adds the two results."""
+    with jax.enable_x64(True):
+        parts = split_outliers(as_blocks(widen(x), *block_shape(*operands[:2], bits)))
+    rows = jnp.stack(parts).reshape(2, *x.shape[:-1], -1)
+    totals = _multiply_rows(rows, [operand[None] for operand in operands], bits, columns)
+    return [
+        narrow(rest + outliers + bias, dtype)
+        for (rest, outliers), bias in zip(totals, operands[4::5], strict=True)
+    ]
+
+
+def _multiply_rows(
+    x: jax.Array, operands: list[jax.Array], bits: int, columns: tuple[int, ...]
+) -> list[jax.Array]:
     """Runs the block product's kernel, with batch axes flattened to (matrices, rows of each)."""
     batch, varying, shared = _split_batch(x, operands)
     order = [*varying, *shared, *range(len(batch), x.ndim)]
@@ -126,23 +142,18 @@ def _blocks(
 
     own_rows = varying if any(x.shape[i] != 1 for i in varying) else []
     rows = flat(x, own_rows + shared, (-1, count, 1, 1, 1, x.shape[-1]))
-    biases, given = operands[4::5], [rows]
-    adds_later = any(bias.size != bias.shape[-1] for bias in biases)
-    for first, bias in zip(range(0, len(operands), 5), biases, strict=True):
+    given, no_bias = [rows], jnp.zeros((1,) * 6, np.float32)
+    for first in range(0, len(operands), 5):
         stacks, choice = _as_one_stack(*operands[first : first + 4])
-        bias = jnp.zeros(1, np.float32) if adds_later else bias
-        given += [*stacks, flat(choice, varying, (-1, *(1,) * 5)), bias.reshape(*(1,) * 5, -1)]
-    wanted = [((batches, count, 1, 1, 1, n), np.float32 if adds_later else dtype) for n in columns]
+        given += [*stacks, flat(choice, varying, (-1, *(1,) * 5)), no_bias]
+    wanted = [((batches, count, 1, 1, 1, n), np.float32) for n in columns]
     workspace = [
         ((len(rows), count, _padded_depth(operands[0], bits)), np.int8),
         ((len(rows), operands[1].shape[-2], count + count % 2, 2), np.int32),
     ]
     results = _call("batched_block_product", wanted + workspace, *given, bits=bits)[:-2]
     shape = (*(batch[i] for i in varying + shared), 1, 1, 1, -1)
-    results = [result.reshape(shape).transpose(np.argsort(order).tolist()) for result in results]
-    if adds_later:
-        return [narrow(y + bias, dtype) for y, bias in zip(results, biases, strict=True)]
-    return results
+    return [result.reshape(shape).transpose(np.argsort(order).tolist()) for result in results]
 
 
 def _serves_addition(*operands: Any, operation: str, rounding: str, **options: Any) -> bool:

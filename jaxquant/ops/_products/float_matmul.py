@@ -10,7 +10,8 @@ import numpy as np
 from jaxquant._primitives.checks import staged
 from jaxquant._types.arguments import as_floats, as_numbers, is_integer
 from jaxquant._types.qparams import Shape
-from jaxquant.ops._products.block_product import ROW_TYPE, Multiplier, block_products
+from jaxquant.ops._products.block_product import Multiplier, block_products
+from jaxquant.ops._products.float_rows import ROW_TYPE
 from jaxquant.ops._products.layer import check_bias_shape, check_depth
 from jaxquant.ops._shared.clamp import UNBOUNDED, Bounds
 from jaxquant.ops.formats.block_panels import BLOCK_PANELS

@@ -101,6 +101,11 @@ def stored_depth(depth: int, block_size: int | None) -> int:
     return depth + -depth % (block_size or OCTET)
 
 
+def block_shape(values: Any, scale: Any, bits: int) -> tuple[int, int]:
+    """Returns the number of blocks in some panels, and the depth of each with its padding."""
+    return scale.shape[-2], values.shape[-2] * 4 // bits * OCTET // scale.shape[-2]
+
+
 def to_lines(codes: Any, qtype: QType, xp: Any) -> Any:
     """Packs a matrix of codes, whose depth is whole blocks or a single one."""
     signed = (codes.astype(np.int16) - code_offset(qtype)).astype(np.int8)

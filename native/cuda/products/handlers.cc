@@ -114,7 +114,7 @@ void batched_block_product(cudaStream_t stream, const Call& call) {
                 workspace = call.results.after(results.count);
   require_elements(results[0]);
   const auto plan =
-      prepare_block_product(call.backend, 1, call.operands, results, call.options.bits);
+      prepare_block_product(call.backend, 1, call.operands, results, call.options.bits, false);
   const Shape shape = results[0].shape, input = plan.input.shape;
   require(shape.count == 6 && shape[0] <= kMaxBatches && input[1] == shape[1],
           "the CUDA kernel does not take these batch axes");

@@ -29,12 +29,28 @@ struct Blocks {
   int64_t count, octets;  // The second is the depth of one block.
 };
 
+// A number that is far greater than the rest of its block. It has a code of its own, so that the
+// rest gets a finer scale. The outliers of one block share their scale.
+struct Outlier {
+  int32_t block, place;  // The second is its depth within the block.
+  float scale;
+  int8_t code;
+  uint8_t row;
+  bool ends_block;
+};
+
+// A code is an outlier if it exceeds so many times its block's mean magnitude. In a short block
+// fewer numbers are at stake, and looking at each outlier costs more.
+constexpr int kOutlierRatioOfRows = 10, kOutlierRatioOfBlocks = 20;
+
 // A few quantized rows, as [octet][row][depth] and [block][row]. Zeros pad the depth to a multiple
 // of kBlockMultiple.
 struct RowTile {
   int rows;
   int8_t* codes;
   RowBlock* blocks;
+  // They lie in order, and are followed by one whose code is 0. If this is null, none are sought.
+  Outlier* outliers;
 };
 
 // Up to kBlockColumns columns of one matrix. Its parameters lie as [panel][block][column].
@@ -54,6 +70,7 @@ struct BlockKernels {
                         const RowTile&);
   // The totals lie as [row][kBlockColumns].
   void (*multiply)(const RowTile&, const Blocks&, const WeightStrip&, float* totals);
+  void (*add_outliers)(const Outlier*, const Blocks&, const WeightStrip&, float* totals);
   // Adds a bias, which is padded to whole panels, and rounds to the result's type.
   void (*finish_row)(const float* totals, const float* bias, int columns, Type, void* result);
 };

@@ -46,6 +46,7 @@ struct OctetLines {
 // What kernels.cc gathers.
 void quantize_rows(const void* const* rows, Type, int64_t depth, const Blocks&, const RowTile&);
 void multiply_blocks(const RowTile&, const Blocks&, const WeightStrip&, float* totals);
+void add_outliers(const Outlier*, const Blocks&, const WeightStrip&, float* totals);
 void finish_row(const float* totals, const float* bias, int columns, Type, void* result);
 
 }  // namespace jq::JQ_ISA

@@ -3,6 +3,6 @@
 namespace jq::JQ_ISA {
 
 extern constexpr BlockKernels kBlockKernels = {kOctetRows, quantize_rows, multiply_blocks,
-                                               finish_row};
+                                               add_outliers, finish_row};
 
 }  // namespace jq::JQ_ISA

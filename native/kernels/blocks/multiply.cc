@@ -2,47 +2,16 @@
 //
 //   total = total + float(sum of the block's products) * (row's scale * column's scale)
 #include "blocks.h"
-#include "kernels/blocks/short_parameters.h"
+#include "kernels/blocks/parameters.h"
 
 namespace jq::JQ_ISA {
 namespace {
-
-// Where the parameters of some columns are, at the first block.
-struct ParameterPlaces {
-  int64_t first, panel_stride;
-
-  JQ_INLINE int64_t of(int vector, int64_t block) const {
-    return first + vector / kPanelVectors * panel_stride + block * kPanelColumns +
-           vector % kPanelVectors * kLanes;
-  }
-};
-
-JQ_INLINE F32 load_scale(const WeightStrip& strip, int64_t at) {
-  constexpr int kAhead = kBytesInFlight / 8;  // A block has so many bytes for each of its scales.
-  if (strip.scale_type == Type::kFloat32) {
-    prefetch(static_cast<const float*>(strip.scales) + at, 2 * kAhead);
-    return load(static_cast<const float*>(strip.scales) + at);
-  }
-  const auto* words = static_cast<const uint16_t*>(strip.scales) + at;
-  prefetch(words, kAhead);
-  return short_scale(load(words), strip.scale_type);
-}
-
-JQ_INLINE I32 load_zero_point(const WeightStrip& strip, int64_t at) {
-  if (strip.scale_type == Type::kUint16) {
-    return joint_zero_point(load(static_cast<const uint16_t*>(strip.scales) + at));
-  }
-  int32_t widened[kLanes];
-  JQ_ROLLED
-  for (int lane = 0; lane < kLanes; ++lane) widened[lane] = strip.zero_points[at + lane];
-  return load(widened);
-}
 
 // The sums start from what cancels the zero points, and the offset with which weights are read.
 template <int kBits, int kRows, int kVectors>
 JQ_INLINE void start_sums(I32 (&sums)[kRows][kVectors], const RowBlock* rows,
                           const WeightStrip& strip, ParameterPlaces places, int64_t block) {
-  if (strip.scale_type != Type::kUint16 && strip.zero_points == nullptr) {
+  if (!has_zero_points(strip)) {
     JQ_UNROLL
     for (int row = 0; row < kRows; ++row) {
       JQ_UNROLL

@@ -29,58 +29,149 @@ JQ_INLINE int32_t fold_integers(I32 lanes, Combiner combine) {
   return load_as<int32_t>(&folded);
 }
 
+// One block of a row.
 template <class In>
-JQ_INLINE float measure_block(const In* row, int64_t begin, int64_t end, int64_t depth) {
-  I32 greatest = splat(0);  // The bits of magnitudes are in their order, with NaN last.
-  for (int64_t at = begin; at < end; at += kBlockMultiple) {
-    F32 piece[kPieceVectors];
-    load_piece(row, at, depth, piece);
+struct Block {
+  const In* row;
+  int64_t begin, end, depth;
+
+  // Calls visit(piece, its depth) for each piece in turn.
+  template <class Visit>
+  JQ_INLINE void for_each_piece(Visit visit) const {
+    for (int64_t at = begin; at < end; at += kBlockMultiple) {
+      F32 piece[kPieceVectors];
+      load_piece(row, at, depth, piece);
+      visit(piece, at);
+    }
+  }
+};
+
+// The bits of magnitudes are in their order, with NaN last.
+JQ_INLINE I32 magnitude_bits(F32 x) { return bit_cast<I32>(x) & INT32_MAX; }
+JQ_INLINE int32_t sum_of(I32 lanes) {
+  return fold_integers(lanes, [](I32 a, I32 b) JQ_LAMBDA { return a + b; });
+}
+
+// The next two functions take each vector of floats through filter(vector, its depth).
+constexpr auto kAsItIs = [](F32 x, int64_t) JQ_LAMBDA { return x; };
+
+template <class In, class Filter>
+JQ_INLINE float measure_block(const Block<In>& block, Filter filter) {
+  I32 greatest = splat(0);
+  block.for_each_piece([&](const F32* piece, int64_t at) JQ_LAMBDA {
     JQ_UNROLL
     for (int i = 0; i < kPieceVectors; ++i)
-      greatest = max(greatest, bit_cast<I32>(piece[i]) & INT32_MAX);
-  }
+      greatest = max(greatest, magnitude_bits(filter(piece[i], at + i * kLanes)));
+  });
   return row_scale(fold_integers(greatest, [](I32 a, I32 b) JQ_LAMBDA { return max(a, b); }));
 }
 
-// Gives the sum of the codes. They are zero under a scale of NaN.
-template <class In>
-JQ_INLINE int32_t quantize_block(const In* row, int64_t begin, int64_t end, int64_t depth,
-                                 float scale, int8_t* to, int rows) {
-  I32 sum = splat(0);
-  for (int64_t at = begin; at < end; at += kBlockMultiple) {
-    F32 piece[kPieceVectors];
+struct CodeSums {
+  int32_t of_codes, of_magnitudes;
+};
+
+// The codes are zero under a scale of NaN.
+template <class In, class Filter>
+JQ_INLINE CodeSums quantize_block(const Block<In>& block, Filter filter, float scale, int8_t* to,
+                                  int rows) {
+  I32 sum = splat(0), positive = splat(0);
+  block.for_each_piece([&](const F32* piece, int64_t at) JQ_LAMBDA {
     I32 codes[kPieceVectors];
     uint8_t bytes[kBlockMultiple];
-    load_piece(row, at, depth, piece);
     JQ_UNROLL
-    for (int i = 0; i < kPieceVectors; ++i)
-      sum += codes[i] = scale == scale ? round_half_even(piece[i] / scale) : splat(0);
+    for (int i = 0; i < kPieceVectors; ++i) {
+      const F32 x = filter(piece[i], at + i * kLanes);
+      sum += codes[i] = scale == scale ? round_half_even(x / scale) : splat(0);
+      positive += max(codes[i], splat(0));
+    }
     JQ_UNROLL
     for (int i = 0; i < kPieceVectors; i += kUnroll) store(bytes + i * kLanes, codes + i);
     JQ_UNROLL
     for (int i = 0; i < kBlockMultiple; i += kOctet)
       __builtin_memcpy(to + (at + i) * rows, bytes + i, kOctet);
-  }
-  return fold_integers(sum, [](I32 a, I32 b) JQ_LAMBDA { return a + b; });
+  });
+  const int32_t of_codes = sum_of(sum);
+  return {of_codes, 2 * sum_of(positive) - of_codes};
+}
+
+// Subnormal numbers count as zeros, since some devices flush them.
+template <class In>
+JQ_INLINE int32_t count_nonzero(const Block<In>& block) {
+  constexpr int32_t kGreatestSubnormal = 0x007fffff;
+  I32 count = splat(0);
+  block.for_each_piece([&](const F32* piece, int64_t) JQ_LAMBDA {
+    JQ_UNROLL
+    for (int i = 0; i < kPieceVectors; ++i)
+      count -= (kGreatestSubnormal - magnitude_bits(piece[i])) >> 31;
+  });
+  return sum_of(count);
+}
+
+// Lists the block's codes above `limit` from `next` on, and quantizes anew what they leave of its
+// floats. Returns the end of the list.
+template <class In>
+__attribute__((noinline)) Outlier* take_out_outliers(const Block<In> block, int32_t limit,
+                                                     const Outlier shared, Outlier* next,
+                                                     RowBlock& rest, int8_t* to, int rows) {
+  const float scale = shared.scale;
+  const int32_t candidate = bit_cast<int32_t>(limit * scale);  // This spares most divisions.
+  const auto without_outliers = [=](auto note) JQ_LAMBDA {
+    return [=](F32 x, int64_t at) JQ_LAMBDA {
+      if (__builtin_expect(!any_negative(candidate - magnitude_bits(x)), true)) return x;
+      const I32 all = round_half_even(x / scale), codes = all & (limit - max(all, -all)) >> 31;
+      note(codes, at);
+      return F32(x - to_float(codes) * scale);
+    };
+  };
+  Outlier* const first = next;
+  const auto list = [&](I32 codes, int64_t at) JQ_LAMBDA {
+    int32_t lanes[kLanes];
+    store_as(lanes, codes);
+    JQ_ROLLED
+    for (int lane = 0; lane < kLanes; ++lane) {
+      *next = shared, next->place = at + lane - block.begin, next->code = lanes[lane];
+      next += lanes[lane] != 0;
+    }
+  };
+  rest.scale = measure_block(block, without_outliers(list));
+  const auto ignore = [](I32, int64_t) JQ_LAMBDA {};
+  rest.sum = quantize_block(block, without_outliers(ignore), rest.scale, to, rows).of_codes;
+  if (next != first) next[-1].ends_block = true;
+  return next;
 }
 
 template <class In>
 void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, const RowTile tile) {
   const int64_t size = blocks.octets * kOctet;
   const int32_t offset = blocks.bits == 4 ? kNibbleOffset : kByteOffset;
-  for (int index = 0; index < tile.rows; ++index) {
-    const In* row = static_cast<const In*>(rows[index]);
-    RowBlock* const first = tile.blocks + index;
+  const int32_t ratio = blocks.count == 1 ? kOutlierRatioOfRows : kOutlierRatioOfBlocks;
+  Outlier* outliers = tile.outliers;
+  for (uint8_t row = 0; row < tile.rows; ++row) {
+    const auto block_at = [&](int64_t i) JQ_LAMBDA {
+      return Block<In>{static_cast<const In*>(rows[row]), i * size, (i + 1) * size, depth};
+    };
+    int8_t* const codes = tile.codes + row * kOctet;
     // All scales come first, since the codes would wait long for each.
-    for (int64_t i = 0; i < blocks.count; ++i)
-      first[i * tile.rows].scale = measure_block(row, i * size, (i + 1) * size, depth);
-    for (int64_t i = 0; i < blocks.count; ++i) {
-      RowBlock& block = first[i * tile.rows];
-      block.sum = quantize_block(row, i * size, (i + 1) * size, depth, block.scale,
-                                 tile.codes + index * kOctet, tile.rows);
-      block.start = -offset * block.sum;
+    for (int32_t i = 0; i < blocks.count; ++i)
+      tile.blocks[i * tile.rows + row].scale = measure_block(block_at(i), kAsItIs);
+    for (int32_t i = 0; i < blocks.count; ++i) {
+      RowBlock& own = tile.blocks[i * tile.rows + row];
+      const CodeSums sums = quantize_block(block_at(i), kAsItIs, own.scale, codes, tile.rows);
+      own.sum = sums.of_codes;
+      // The mean leaves out the zeros and the greatest code, which is the last one at these scales.
+      const int32_t bound = ratio * (sums.of_magnitudes - kMaxRowCode);
+      if (outliers && own.scale > kLeastRowScale && bound >= 0 &&
+          bound < kMaxRowCode * (size - 1)) {
+        if (const int32_t others = count_nonzero(block_at(i)) - 1; bound < kMaxRowCode * others) {
+          outliers =
+              take_out_outliers(block_at(i), bound / others, {i, 0, own.scale, 0, row, false},
+                                outliers, own, codes, tile.rows);
+        }
+      }
+      own.start = -offset * own.sum;
     }
   }
+  if (outliers) *outliers = {};
 }
 
 template <class Out>

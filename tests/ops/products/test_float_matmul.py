@@ -116,6 +116,40 @@ def test_rows_at_ties_and_at_the_ends_of_float32(backend):
 
 
 @pytest.mark.cuda
+@pytest.mark.optimized
+@pytest.mark.parametrize("qtype", [INT4, UINT4, jq.QSYMM8, jq.QASYMM8], ids=repr)
+@pytest.mark.parametrize("block_size", [32, 128, None])
+def test_outliers_cost_a_row_none_of_its_small_values(backend, qtype, block_size):
+    rng = np.random.default_rng(8)
+    w, x = random_weights(rng, 256, 150, qtype, block_size), np.float32(rng.normal(size=(9, 256)))
+    x[5:] *= rng.random((4, 256)) < 0.4  # These rows are sparse, as after a ReLU.
+    x[5:, :32] = x[:4, :32]
+    places = [0, 13, 134, 255]
+    codes = np.array(w.values)
+    codes[places] = oracle.spread(np.asarray(w.zero_point), w.shape)[places]
+    w = jq.QArray(codes, w.params)
+    exact = np.float64(x) @ oracle.reals(w)  # The outliers meet weights of zero.
+    x[:, places] = np.float32([[1e3, -700, 1e6, 90]]) * rng.uniform(1, 2, (9, 1))
+    x[:, places[2]] /= 1 if block_size else 1e3
+    found = matmul(x, ops.pack(w))
+    assert_product(found, x, w, block_size)
+    # Steps of 1/127 of the outliers would lose all. Those of the rest cost about 1 in 100.
+    assert (np.linalg.norm(found - exact, axis=1) < 0.04 * np.linalg.norm(exact, axis=1)).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("depth", "block_size"), [(64, 32), (1100, None)])
+def test_the_most_outliers_that_a_row_can_have(backend, depth, block_size):
+    rng = np.random.default_rng(9)
+    w, x = random_weights(rng, depth, 20, jq.QSYMM8, block_size), np.full((9, depth), 1e-3, "f")
+    x[:, ::10] = rng.choice([-1, 1], x[:, ::10].shape)
+    x[0] = np.where(np.arange(depth) < 130, 2.0**-125, 2.0**-126)  # Its scale is the least.
+    x[0, 0] = 2.0**-120
+    w = jq.QArray(w.values, jq.QParams(w.scale * 2**20, 0, w.qtype, axis=0, block_size=block_size or depth))
+    assert_product(matmul(x, ops.pack(w)), x, w, block_size)
+
+
+@pytest.mark.cuda
 @pytest.mark.products
 def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other(backend):
     rng = np.random.default_rng(2)
@@ -237,7 +271,7 @@ def test_the_gradient_goes_straight_through(backend, layers, dtype):
 @pytest.mark.parametrize("choice", ["auto", "jnp"])
 def test_export_with_a_symbolic_batch(layers, choice):
     ws, _, x, _ = layers
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxquant_block_product_v1")]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxquant_block_product_v2")]
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 64"), np.float32)
     with jq.use_backend(choice):
         exported = jax.export.export(jax.jit(matmul), platforms=["cpu"], disabled_checks=allowed)(
