@@ -2,7 +2,7 @@
 
 Each runs at batch 1: as a file in LiteRT, whose default is one thread, beside the float
 function's file, and as a Model beside the jitted function. It ends with an error if a file
-misses its accuracy or its size. Speed is only shown.
+misses its accuracy or its size. Speed is only shown. The rows of divergence.py follow.
 """
 
 import functools
@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import jaxquant as jq
+from benchmarks import divergence
 from benchmarks.networks import NETWORKS
 from benchmarks.peers import lite_rt, saved
 from benchmarks.timing import FLOAT, FLOAT_FILE, OURS, THREADS, Contenders, Row, jitted
@@ -98,3 +99,4 @@ def rows() -> Iterator[Row]:
         yield Row(name, "the file in LiteRT", alone, checks_results=False, figures=shown)
         yield Row(name, f"the same on {THREADS} threads", shared, checks_results=False)
         yield Row(name, "the Model in JAX", functools.partial(in_jax, name), checks_results=False)
+    yield from divergence.rows()

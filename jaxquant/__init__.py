@@ -11,7 +11,6 @@ from jaxquant._calibration.observers import MinMaxObserver as MinMaxObserver
 from jaxquant._calibration.observers import MovingAverageObserver as MovingAverageObserver
 from jaxquant._convert.calibration.calibrate import calibrate as calibrate
 from jaxquant._convert.convert import convert as convert
-from jaxquant._convert.reporting import report as report
 from jaxquant._convert.simulate import simulate as simulate
 from jaxquant._graph.model import Model as Model
 from jaxquant._graph.storage import load as load
@@ -24,6 +23,7 @@ from jaxquant._primitives.output_stage import output_stage as output_stage
 from jaxquant._primitives.quantize import quantize as quantize
 from jaxquant._primitives.requantize import requantize as requantize
 from jaxquant._recipe.recipe import Recipe as Recipe
+from jaxquant._report import report as report
 from jaxquant._runtime.backend import backends as backends
 from jaxquant._runtime.backend import custom_calls as custom_calls
 from jaxquant._runtime.backend import use_backend as use_backend
@@ -38,3 +38,4 @@ from jaxquant._types.qtype import QType as QType
 from jaxquant._version import __version__ as __version__
 from jaxquant._weights.dynamic import dynamic as dynamic
 from jaxquant._weights.quantize_weights import quantize_weights as quantize_weights
+from jaxquant._weights.views.of_weights import dequantize_weights as dequantize_weights

@@ -1,8 +1,6 @@
 """Reports what quantization does to the accuracy of each layer."""
 
-import html
 import importlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,14 +12,12 @@ from jaxquant._convert.match.matching import match
 from jaxquant._graph.layer import Layer, evaluate, with_params
 from jaxquant._graph.model import Model
 from jaxquant._graph.running import as_tensor
-from jaxquant._graph.text import as_table
+from jaxquant._graph.text import TableOfRows
 from jaxquant._legacy.scales import possible_graphs
 from jaxquant._tracing.examples import trace_example
 from jaxquant._tracing.functions import Call, Function, as_input
-from jaxquant._types.arguments import Rule, require_instance
+from jaxquant._types.arguments import Rule
 from jaxquant._types.stored import Stored
-
-_HEADER = ("layer", "kind", "SNR, dB", "worst channel", "saturated", "bytes", "in float")
 
 
 class Row(NamedTuple):
@@ -34,7 +30,7 @@ class Row(NamedTuple):
     channel_snr: float = np.nan
 
 
-class Report(tuple[Row, ...], Stored):
+class Report(TableOfRows, tuple[Row, ...], Stored):
     """A tuple with a row for each layer. It prints as a table, in a terminal and in a notebook.
 
     A row has the layer's `name` and `kind`; `snr`, the ratio in decibels of the power of the
@@ -42,6 +38,9 @@ class Report(tuple[Row, ...], Stored):
     channel that varies, or NaN if none does; `saturated`, the share of the function's values beyond
     the layer's codes; `nbytes`; and `in_float`, which says whether the layer runs in float.
     """
+
+    _header = ("layer", "kind", "SNR, dB", "worst channel", "saturated", "bytes", "in float")
+    _alignments = "<<>>>><"
 
     def _to_fields(self) -> dict[str, Any]:
         return {"rows": [row._asdict() for row in self]}
@@ -62,16 +61,6 @@ class Report(tuple[Row, ...], Stored):
             for row in self
         ]
 
-    def __repr__(self) -> str:
-        return as_table([_HEADER, *self._cells()], "<<>>>><")
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        body = "".join(line("td", cells) for cells in self._cells())
-        return f"<table><thead>{line('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
-
     def plot(self) -> Any:
         """Returns a matplotlib Figure of the ratios and saturation, with float layers in orange."""
         figure, panels = importlib.import_module("matplotlib.pyplot").subplots(
@@ -89,16 +78,8 @@ class Report(tuple[Row, ...], Stored):
         return figure
 
 
-def report(fn: Function, model: Model, weights: Any, x: Any) -> Report:
-    """Compares each layer of `model` with the value that `fn` itself has there, on the batch `x`.
-
-    Args:
-        fn: The float function.
-        model: What `convert` made of it.
-        weights: The float weights.
-        x: Its input.
-    """
-    require_instance("model", model, Model)
+def report_layers(fn: Function, model: Model, weights: Any, x: Any) -> Report:
+    """Compares each layer of `model` with the value that `fn` has there, on the batch `x`."""
     x = as_input("x", x)
     for leaf in jax.tree.leaves(x):
         Rule("x", "finite, or the -inf of a mask", lambda v: v < np.inf).enforce(leaf)

@@ -13,7 +13,7 @@ from jaxquant._types.stored import Stored
 from jaxquant.ops.formats.block_panels import BLOCK_MULTIPLE
 
 DYNAMIC = "dynamic"
-_OF_WHOLE_FUNCTIONS = "overrides", "outputs", "min_snr"
+_OF_WHOLE_FUNCTIONS = "overrides", "outputs", "min_snr", "max_bits"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,8 @@ class Recipe(Stored):
         per_channel: Whether each output channel's weights have their own scale.
         block_size: How many weights along the contracted axis share a scale: a multiple of 32.
             Only `quantize_weights` takes it.
+        max_bits: For `quantize_weights` with batches: the bits that a weight may take on average.
+            What `weights` leaves of them goes to the matrices that gain most from 8 bits.
         method: The method of `choose_params` that chooses the ranges of activations.
         weight_method: The method that chooses the ranges of weights.
         percentile: The percentile that the method "percentile" uses.
@@ -36,7 +38,8 @@ class Recipe(Stored):
         outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
         min_snr: The signal-to-noise ratio, in decibels, that each result should reach.
         overrides: Maps a layer's name, a weight's path, or a pattern with `*` to "float", or to a
-            dict of the arguments above other than `outputs` and `min_snr`. Later entries win.
+            dict of the arguments above other than `max_bits`, `outputs` and `min_snr`. Later
+            entries win.
 
     Example:
         >>> Recipe(weights=4, overrides={"conv_0": {"weights": 8}, "head*": "float"}).weights
@@ -47,6 +50,7 @@ class Recipe(Stored):
     weights: Any = 8
     per_channel: bool = True
     block_size: int | None = None
+    max_bits: float | None = None
     method: str = "minmax"
     weight_method: str = "minmax"
     percentile: float = 99.99
@@ -63,6 +67,7 @@ class Recipe(Stored):
             weights=_as_type("weights", self.weights, is_symmetric=True),
             per_channel=as_flag("per_channel", self.per_channel),
             block_size=_as_block_size(self.block_size, self.per_channel),
+            max_bits=_as_max_bits(self.max_bits),
             method=as_choice("method", self.method, METHODS),
             weight_method=as_choice("weight_method", self.weight_method, METHODS),
             percentile=as_method(self.method, self.percentile)[1],
@@ -108,6 +113,12 @@ def _as_decibels(value: Any) -> float:
     if not np.isfinite(decibels := as_real("min_snr", value)):
         raise ValueError(f"min_snr must be a finite number of decibels, got {decibels}")
     return decibels
+
+
+def _as_max_bits(value: Any) -> float | None:
+    if value is not None and not 0 < (value := as_real("max_bits", value)) < np.inf:
+        raise ValueError(f"max_bits must be None or a positive, finite number, got {value}")
+    return value
 
 
 def _as_type(name: str, value: Any, is_symmetric: bool) -> QType:

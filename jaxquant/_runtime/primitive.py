@@ -14,6 +14,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from jaxquant._runtime import backend as backends
+from jaxquant._runtime.partitioning import is_on_automatic_mesh, on_each_shard, request_for_devices
 from jaxquant._runtime.sharding import Partition, explicit_mesh, unsharded, vary_alike
 from jaxquant._types.qtype import QType
 
@@ -24,6 +25,8 @@ _ATTRIBUTE_TYPES: dict[type, Callable[[Any], Any]] = {
     float: np.float32,
     tuple: functools.partial(np.array, dtype=np.int64),
 }
+
+_DEVICES = "devices"  # This parameter is no option: it only holds `request_for_devices()`.
 
 _OPERATIONS: dict[Primitive, "Operation"] = {}
 
@@ -60,6 +63,8 @@ class Operation:
         cuda_kernel: Its CUDA kernel, if that is not the CPU's target as it is.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
+        whole_axes: If given, the kernel also runs on the shards of an automatic mesh, which may
+            split all but so many last axes.
     """
 
     def __init__(
@@ -75,7 +80,9 @@ class Operation:
         prefers_cuda: Sequence[str] = (),
         cuda_kernel: CudaKernel | None = None,
         implied: Sequence[str] = (),
+        whole_axes: int | None = None,
     ) -> None:
+        self._whole_axes = whole_axes
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
         self._definition, self._has_kernel = definition, has_kernel
         self._sketch, self._cuda_kernel = sketch, cuda_kernel
@@ -95,7 +102,10 @@ class Operation:
             mlir.register_lowering(primitive, self._lower_for_cuda, platform="cuda")
 
     def __call__(self, *operands: jax.Array, **options: Any) -> Any:
-        return self._primitive.bind(*vary_alike(operands), backend=backends.requested(), **options)
+        backend = backends.requested()
+        if self._whole_axes and backend != backends.JNP and is_on_automatic_mesh(operands):
+            options[_DEVICES] = request_for_devices()
+        return self._primitive.bind(*vary_alike(operands), backend=backend, **options)
 
     def define_jvp(self, tangent: Callable[..., Any]) -> None:
         """`tangent(operands, tangents, **options)` gets None for each tangent that is zero."""
@@ -103,6 +113,7 @@ class Operation:
         def jvp(operands: Any, tangents: Any, *, backend: str, **options: Any) -> Any:
             nonzero = [None if _is_zero(t) else t for t in tangents]
             result = self._primitive.bind(*operands, backend=backend, **options)
+            options.pop(_DEVICES, None)
             with backends.use_backend(backend):
                 return result, tangent(operands, nonzero, **options)
 
@@ -149,6 +160,7 @@ class Operation:
             return _compiled(self._primitive, **options)(*operands)
 
     def _abstract_eval(self, *avals: Any, backend: str, **options: Any) -> Any:
+        options.pop(_DEVICES, None)
         whole = list(map(unsharded, avals))
         if self._sketch:
             sketched = self._sketch(*whole, **options)
@@ -214,7 +226,7 @@ class Operation:
     def _lower_with_cuda_kernel(
         self, ctx: Any, *operands: Any, backend: str, **options: Any
     ) -> Any:
-        if explicit_mesh(ctx.avals_in) is not None:
+        if explicit_mesh(ctx.avals_in) is not None or _DEVICES in options:
             return self._lower(ctx, operands, backend, options)
         kernel = self._cuda_kernel
         if (
@@ -230,12 +242,18 @@ class Operation:
         return self._lower_definition(ctx, operands, options)
 
     def _lower(self, ctx: Any, operands: Any, backend: str, options: dict[str, Any]) -> Any:
+        def bind(*shards: jax.Array) -> list[jax.Array]:
+            results = self._primitive.bind(*vary_alike(shards), backend=backend, **options)
+            return jax.tree.leaves(results)
+
+        if options.pop(_DEVICES, None):
+            # A partitioning is a callback into this process, which an exported program would lack.
+            # This field of the lowering's context is not public.
+            if backend == backends.JNP or ctx.module_context.lowering_parameters.for_export:
+                return mlir.lower_fun(bind)(ctx, *operands)
+            on_shards = functools.partial(on_each_shard, bind, self._whole_axes or 0)
+            return mlir.lower_fun(on_shards)(ctx, *operands)
         if explicit_mesh(ctx.avals_in) is not None:
-
-            def bind(*shards: jax.Array) -> list[jax.Array]:
-                results = self._primitive.bind(*vary_alike(shards), backend=backend, **options)
-                return jax.tree.leaves(results)
-
             partition = self._partition(ctx.avals_in, ctx.avals_out, options)
             return mlir.lower_fun(functools.partial(partition.run, bind))(ctx, *operands)
         # XLA cannot partition a custom call, and would gather its operands on every device.

@@ -1,5 +1,6 @@
 """Runs a primitive on operands whose types say how they are sharded."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -81,14 +82,45 @@ def with_rows_like(array: jax.Array, other: jax.Array) -> jax.Array:
 
 def left_to_xla(function: Callable[..., Any], *arguments: Any) -> Any:
     """For sorts and scatters with small results, which have no rule for explicit meshes."""
+    return on_automatic_mesh(function, PartitionSpec(), *arguments)
+
+
+def on_automatic_mesh(function: Callable[..., Any], specs: Any, *arguments: Any) -> Any:
+    """On an explicit mesh, lets XLA partition `function`, and gives its results these specs."""
     if (mesh := explicit_mesh(map(jax.typeof, jax.tree.leaves(arguments)))) is None:
         return function(*arguments)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(*arguments)
+
+    @jax.jit
+    def partitioned(*arguments: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.sharding.auto_axes(function, out_sharding=specs)(*arguments)
+
+    return partitioned(*arguments)
+
+
+def mesh_of(avals: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Enters the mesh of an equation's results, which `auto_axes` may have changed around it."""
+    current = jax.sharding.get_abstract_mesh()
+    mesh = avals[0].sharding.mesh if avals and hasattr(avals[0], "sharding") else current
+    is_same = current.empty or mesh.empty or mesh == current
+    return contextlib.nullcontext() if is_same else jax.sharding.use_abstract_mesh(mesh)
+
+
+def with_type(array: jax.Array, aval: Any) -> jax.Array:
+    """Shards an array as `aval` says, and in a `shard_map` lets it vary over the same axes."""
+    if explicit_mesh([aval]) is not None:
+        array = jax.reshard(array, aval.sharding)
+    missing = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
+    return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
+
+
+def axis_names(entry: Any) -> tuple[Any, ...]:
+    """Returns the mesh axes of one entry of a PartitionSpec, from the outermost on."""
+    return tuple(jax.tree.leaves(entry))
 
 
 def _names(entries: Any) -> set[Any]:
-    return set(jax.tree.leaves(entries))
+    return set(axis_names(entries))
 
 
 def vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -31,6 +31,7 @@ class Var:
     weight: str | None = None  # the path of the first weight that it depends on
     source: "Equation | None" = None
     users: list["Equation | None"] = dataclasses.field(default_factory=list)  # None is the caller
+    aval: Any = None  # JAX's type of it, which also says how it is sharded
 
     @property
     def size(self) -> int:
@@ -127,6 +128,8 @@ def inline(
                 avals = [atom.aval for atom in jaxpr_eqn.outvars]
                 eqns.append(new_equation(primitive, params, inputs, avals, origins))
                 outputs = eqns[-1].outputs
+                for var, aval in zip(outputs, avals, strict=True):
+                    var.aval = aval
             found.update(zip(jaxpr_eqn.outvars, outputs, strict=True))
         return list(map(read, jaxpr.outvars))
 

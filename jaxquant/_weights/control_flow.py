@@ -6,37 +6,56 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from jaxquant._runtime.sharding import axis_names, explicit_mesh
 from jaxquant._tracing.primitives import scan_counts
 from jaxquant._tracing.program import Equation
-from jaxquant._weights.views import WeightView, decoded
+from jaxquant._weights.views.base import Shards, View, weight_views
+from jaxquant._weights.views.trained import as_array, floats_in, view_in, with_floats
 
 # Runs a jaxpr on arrays and views, and returns arrays.
 Run = Callable[[Any, Sequence[Any]], list[Any]]
 
 
+def decoded_for(eqn: Equation, index: int, value: Any) -> Any:
+    """Returns an operand of `eqn` as an array."""
+    if isinstance(view_in(value), View):
+        for view in weight_views(value):
+            view.note(eqn, is_decoded=True)
+    return as_array(value, eqn.inputs[index])
+
+
 def as_written(eqn: Equation, *operands: Any) -> Any:
     """Applies the equation's own primitive, after decoding any operands that are views."""
-    params = eqn.primitive.get_bind_params(eqn.params)
-    return eqn.primitive.bind(*map(decoded, operands), **params)
+    arrays = (decoded_for(eqn, index, operand) for index, operand in enumerate(operands))
+    return eqn.primitive.bind(*arrays, **eqn.primitive.get_bind_params(eqn.params))
 
 
 def _scan(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
     """Rebuilds a scan. A stack of weights is indexed at each time step, and is not decoded."""
     params, (whole, carried) = eqn.params, scan_counts(eqn)
     constants, start, xs = operands[:whole], operands[whole:][:carried], operands[whole + carried :]
-    stacks = {i: x for i, x in enumerate(xs) if isinstance(x, WeightView) and x.is_stacked(0)}
+    views = enumerate(map(view_in, xs))
+    stacks = {i: x for i, x in views if isinstance(x, View) and x.is_stacked(0)}
 
     def body(carry: list[Any], sliced: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
         index, arrays = sliced
-        slices = [stacks[i].take(0, index) if i in stacks else x for i, x in enumerate(arrays)]
+        slices = [
+            with_floats(stacks[i].take(0, index), x) if i in stacks else x
+            for i, x in enumerate(arrays)
+        ]
         results = run(params["jaxpr"], [*constants, *carry, *slices])
         return results[:carried], results[carried:]
 
     indices = jnp.arange(params["length"], dtype=np.int32) if stacks else None
-    arrays = [None if i in stacks else decoded(x) for i, x in enumerate(xs)]
+    arrays = [
+        floats_in(x) if i in stacks else decoded_for(eqn, whole + carried + i, x)
+        for i, x in enumerate(xs)
+    ]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = jax.lax.scan(body, list(map(decoded, start)), (indices, arrays), **options)
+    first = [decoded_for(eqn, whole + i, x) for i, x in enumerate(start)]
+    carry, ys = jax.lax.scan(body, first, (indices, arrays), **options)
     return [*carry, *ys]
 
 
@@ -58,7 +77,7 @@ def _while(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
             for new, old in zip(results, carry, strict=True)
         ]
 
-    start = list(map(decoded, operands[body_end:]))
+    start = [decoded_for(eqn, i, operands[i]) for i in range(body_end, len(operands))]
     return jax.lax.while_loop(lambda carry: jnp.any(condition(carry)), body, start)
 
 
@@ -91,10 +110,49 @@ def _custom_derivative(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
     return call(*operands)
 
 
+def _shard_map(run: Run, eqn: Equation, *operands: Any) -> Any:
+    """Rebuilds a `shard_map`, in which each device gets the view of its own shard."""
+    params = eqn.params
+
+    def enter(index: int, value: Any, spec: PartitionSpec) -> Shards:
+        view = view_in(value)
+        if not isinstance(view, View):
+            return Shards(value, spec, lambda local: local)
+        shards = view.enter_shards(spec, params["mesh"])
+        if shards is None and not axis_names(tuple(spec)):
+            shards = Shards(view, PartitionSpec(), lambda local: local)
+        if shards is None:
+            return enter(index, decoded_for(eqn, index, value), spec)
+        arrays = shards.arrays
+        if explicit_mesh([eqn.inputs[index].aval]) is not None:
+            arrays = jax.reshard(arrays, shards.specs)
+        return Shards(
+            (arrays, floats_in(value)),
+            (shards.specs, spec),
+            lambda local: with_floats(shards.as_local(local[0]), local[1]),
+        )
+
+    entered = list(map(enter, range(len(operands)), operands, params["in_specs"]))
+
+    def body(*shards: Any) -> list[Any]:
+        return run(params["jaxpr"], [x.as_local(y) for x, y in zip(entered, shards, strict=True)])
+
+    mapped = jax.shard_map(
+        body,
+        mesh=params["mesh"],
+        in_specs=tuple(x.specs for x in entered),
+        out_specs=list(params["out_specs"]),
+        axis_names=params["newly_manual_axes"],
+        check_vma=params["check_vma"],
+    )
+    return jax.jit(mapped)(*(x.arrays for x in entered))
+
+
 CONTROL_FLOW: dict[str, Callable[..., Any]] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
+    "shard_map": _shard_map,
     **dict.fromkeys(("checkpoint", "remat2"), _remat),
     **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), _custom_derivative),
 }

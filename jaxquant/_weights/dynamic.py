@@ -1,24 +1,25 @@
 """`dynamic`, which runs an unchanged function on packed weights."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 
-from jaxquant._tracing.functions import check_function, path_name
-from jaxquant._types.stored import is_stored
-from jaxquant._weights.interpreter import run
-from jaxquant._weights.packed_view import view_of
-from jaxquant._weights.views import decoded
-from jaxquant.ops.formats.packed import PackedWeights, check_packed
+from jaxquant._recipe.recipe import Recipe
+from jaxquant._tracing.functions import check_function
+from jaxquant._types.arguments import is_concrete
+from jaxquant._weights.call import FlatCall
+from jaxquant._weights.choices import Choice, as_recipe, choose
+from jaxquant._weights.packing import pack_by_rounding
+from jaxquant._weights.selection import must_stay_exact
+from jaxquant._weights.views.of_weights import Packed, decode, view_of
+from jaxquant._weights.views.trained import with_floats
 
-_COMPUTED = object()  # marks a result that the interpreter computes
-_decode = jax.jit(lambda w: decoded(view_of(w)))
 
-
-def dynamic(fn: Callable[..., Any]) -> Callable[..., Any]:
+def dynamic(fn: Callable[..., Any], *, recipe: Recipe | None = None) -> Callable[..., Any]:
     """Returns a version of `fn` that accepts packed weights where `fn` expects arrays.
 
     A product with such a weight quantizes its activations and runs the kernel of `ops.matmul`. A
@@ -26,6 +27,8 @@ def dynamic(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     Args:
         fn: Any function that JAX can trace. Its arguments that are not arrays stay as they are.
+        recipe: For quantization-aware training. Each call then packs the float weights in `fn`'s
+            first argument as `quantize_weights` would. Their gradients go straight through.
 
     Example:
         >>> def fn(weights, x):
@@ -36,53 +39,31 @@ def dynamic(fn: Callable[..., Any]) -> Callable[..., Any]:
         [16129.0, 127.0, 0.0]
     """
     check_function(fn)
+    if recipe is not None and as_recipe(recipe).max_bits is not None:
+        raise ValueError(
+            f"for dynamic, max_bits must be None, got {recipe.max_bits}: it needs batches. Name "
+            "the weights that are to have 8 bits in overrides."
+        )
 
     @functools.wraps(fn, updated=())
     def on_packed_weights(*args: Any, **kwargs: Any) -> Any:
-        # Our other types, such as a Model, know what to do with the packed weights that they hold.
-        paths, structure = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_stored)
-        if not any(isinstance(leaf, PackedWeights) for _, leaf in paths):
+        call = FlatCall.of(fn, *args, **kwargs)
+        if recipe is not None and not args:
+            raise TypeError("with a recipe, the weights must be the first positional argument")
+        choices = {} if recipe is None else choose(call, recipe)
+        if not choices and not any(isinstance(leaf, Packed) for leaf in call.leaves):
             return fn(*args, **kwargs)
-        arguments, placeholders = {}, {}
-        for index, (path, leaf) in enumerate(paths):
-            if isinstance(leaf, PackedWeights):
-                check_packed(f"the argument {path_name(path[1:])}", leaf)
-                arguments[index], placeholders[index] = view_of(leaf), _decode.eval_shape(leaf)
-            elif is_traced(leaf):
-                arguments[index] = placeholders[index] = leaf
-
-        def call(leaves: list[Any]) -> Any:
-            args, kwargs = jax.tree.unflatten(structure, leaves)
-            return fn(*args, **kwargs)
-
-        return interpret(call, [leaf for _, leaf in paths], placeholders, [*arguments.values()])
+        trained = {choice: _for_training(choice) for choice in dict.fromkeys(choices.values())}
+        return call.run({index: trained[choice] for index, choice in choices.items()})
 
     return on_packed_weights
 
 
-def is_traced(leaf: Any) -> bool:
-    """Returns whether a leaf is traced as an array. Any other leaf is static."""
-    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind not in "OSU"
-    return is_numeric or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-
-
-def interpret(
-    call: Callable[[list[Any]], Any],
-    leaves: Sequence[Any],
-    placeholders: dict[int, Any],
-    arguments: Sequence[Any],
-) -> Any:
-    """Traces `call(leaves)` with `placeholders` at their indices, and runs it on `arguments`."""
-    results: list[Any] = []
-    structure: Any = None
-
-    def traced(*arrays: jax.Array) -> list[jax.Array]:
-        nonlocal results, structure
-        replaced = dict(enumerate(leaves)) | dict(zip(placeholders, arrays, strict=True))
-        results, structure = jax.tree.flatten(call(list(replaced.values())))
-        computed = [result for result in results if isinstance(result, jax.Array)]
-        results = [_COMPUTED if isinstance(result, jax.Array) else result for result in results]
-        return computed
-
-    computed = iter(run(jax.make_jaxpr(traced)(*placeholders.values()), arguments))
-    return jax.tree.unflatten(structure, [next(computed) if r is _COMPUTED else r for r in results])
+def _for_training(choice: Choice) -> Any:
+    """Returns what stands for a weight: the values of its codes, with the floats' derivative."""
+    w = jnp.asarray(choice.w)
+    packed = pack_by_rounding(dataclasses.replace(choice, w=jax.lax.stop_gradient(w)))
+    if choice.uses.products or is_concrete(w) or any(choice.are_named):
+        return with_floats(view_of(packed), w)
+    # Only a table's numbers say whether it stays in float, and those are not known yet.
+    return jnp.where(must_stay_exact(w), w, with_floats(decode(packed), w))

@@ -1,27 +1,42 @@
-"""Runs a traced function in which weight views stand for some of the arrays."""
+"""Runs a traced function in which views stand for some of the arrays."""
 
 import collections
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+import jax
+
+from jaxquant._runtime.sharding import mesh_of, with_type
 from jaxquant._tracing.primitives import ELEMENTWISE
 from jaxquant._tracing.program import PLAIN_CALLS, Equation, Var, equations_to, inline
-from jaxquant._weights.control_flow import CONTROL_FLOW, as_written
-from jaxquant._weights.packed_view import multiply
-from jaxquant._weights.view_rules import VIEW_RULES
-from jaxquant._weights.views import Product, WeightView, decoded
-from jaxquant.ops._products.block_product import MAX_PRODUCTS
+from jaxquant._weights.control_flow import CONTROL_FLOW, as_written, decoded_for
+from jaxquant._weights.dots import PRODUCTS, Dot, multiply
+from jaxquant._weights.views.base import View, WeightView, weight_views
+from jaxquant._weights.views.rules import COMBINING_RULES, VIEW_RULES
+from jaxquant._weights.views.trained import Trained, as_array, view_in, with_floats
 
 
 def run(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
     """Evaluates a jaxpr on arrays and views. Its results are always arrays."""
-    avals = [atom.aval for atom in getattr(jaxpr, "jaxpr", jaxpr).invars]
-    inputs = [Var(aval.shape, aval.dtype) for aval in avals]
+    inputs = inputs_of(jaxpr, arguments)
     eqns, results = inline(jaxpr, inputs, PLAIN_CALLS)
-    interpreter = _Interpreter(eqns, dict(zip(inputs, arguments, strict=True)))
+    for eqn in eqns:
+        for var in eqn.inputs:
+            var.users.append(eqn)
+    interpreter = Interpreter(dict(zip(inputs, arguments, strict=True)), eqns)
     for eqn in eqns:
         interpreter.execute(eqn)
-    return [decoded(interpreter.read(var)) for var in results]
+    return [as_array(interpreter.read(var), var) for var in results]
+
+
+def inputs_of(jaxpr: Any, arguments: Sequence[Any]) -> list[Var]:
+    """Returns a tensor for each argument of a jaxpr. Those that are not views count as varying."""
+    avals = (atom.aval for atom in getattr(jaxpr, "jaxpr", jaxpr).invars)
+    return [
+        Var(aval.shape, aval.dtype, varies=not isinstance(view_in(argument), View), aval=aval)
+        for aval, argument in zip(avals, arguments, strict=True)
+    ]
 
 
 def _sharing_key(var: Var) -> Hashable:
@@ -37,9 +52,11 @@ def _may_run_early(eqn: Equation) -> bool:
     return eqn.name in VIEW_RULES or (eqn.name in ELEMENTWISE and not eqn.output.is_float)
 
 
-class _Interpreter:
-    def __init__(self, eqns: Sequence[Equation], values: dict[Var, Any]) -> None:
-        self._values, self._done = values, set[Equation]()
+class Interpreter:
+    """Executes equations on `values`. Among `eqns`, products of the same rows run together."""
+
+    def __init__(self, values: dict[Var, Any], eqns: Sequence[Equation] = ()) -> None:
+        self.values, self._done = values, set[Equation]()
         # The products that read each tensor or their own cast of it, with the weight's position.
         self._products = collections.defaultdict[Hashable, list[tuple[Equation, int]]](list)
         for eqn in eqns:
@@ -47,46 +64,77 @@ class _Interpreter:
                 self._products[_sharing_key(eqn.inputs[1 - position])].append((eqn, position))
 
     def read(self, var: Var) -> Any:
-        return self._values.get(var, var.value)
+        return self.values.get(var, var.value)
 
     def execute(self, eqn: Equation) -> None:
-        if eqn in self._done:
-            return
-        operands, outputs = list(map(self.read, eqn.inputs)), None
-        views = [i for i, operand in enumerate(operands) if isinstance(operand, WeightView)]
-        if eqn.name == "dot_general" and len(views) == 1:
-            outputs = self._multiply(Product(eqn, operands[views[0]], views[0]))
+        if eqn not in self._done:
+            with mesh_of([var.aval for var in eqn.outputs]):
+                self._execute(eqn)
+
+    def _execute(self, eqn: Equation) -> None:
+        operands = list(map(self.read, eqn.inputs))
+        plain = list(map(view_in, operands))
+        views = [i for i, operand in enumerate(plain) if isinstance(operand, View)]
+        if eqn.name in CONTROL_FLOW and views:
+            if (outputs := CONTROL_FLOW[eqn.name](run, eqn, *operands)) is not None:
+                return self._write(eqn, outputs)
+        elif eqn.name in PRODUCTS and views:
+            self._multiply(eqn, plain, views)
         elif eqn.name in VIEW_RULES and views == [0]:
-            outputs = VIEW_RULES[eqn.name](eqn, *operands)
-        elif eqn.name in CONTROL_FLOW and views:
-            outputs = CONTROL_FLOW[eqn.name](run, eqn, *operands)
-        self._write(eqn, as_written(eqn, *operands) if outputs is None else outputs)
+            self._write_derived(eqn, VIEW_RULES[eqn.name](eqn, *plain))
+        elif eqn.name in COMBINING_RULES and views:
+            self._write_derived(eqn, COMBINING_RULES[eqn.name](eqn, *plain))
+        if eqn not in self._done:
+            self._write(eqn, as_written(eqn, *operands))
 
     def _write(self, eqn: Equation, outputs: Any) -> None:
         self._done.add(eqn)
         several = eqn.primitive.multiple_results
-        self._values.update(zip(eqn.outputs, outputs if several else [outputs], strict=True))
+        self.values.update(zip(eqn.outputs, outputs if several else [outputs], strict=True))
 
-    def _multiply(self, first: Product) -> Any:
-        """Computes a product and later ones of the same rows in one call, if a kernel fits."""
-        if (form := first.view.kernel_form(first)) is None:
-            return None
-        rows, group = first.eqn.inputs[1 - first.position], [first]
-        for eqn, position in self._products[_sharing_key(rows)]:
-            if eqn is first.eqn or eqn in self._done or len(group) == MAX_PRODUCTS:
-                continue
-            view = self._read_early(eqn.inputs[position])
-            other = Product(eqn, view, position)
-            if isinstance(view, WeightView) and view.kernel_form(other) == form:
-                group.append(other)
-        result, *others = multiply(self.read(rows), group)
-        for product, output in zip(group[1:], others, strict=True):
-            self._write(product.eqn, output)
-        return result
+    def _write_derived(self, eqn: Equation, outputs: Any) -> None:
+        """Writes what was derived from views, if anything was, with their floats' derivative."""
+        if outputs is None:
+            return
+        if isinstance(outputs, jax.Array):
+            outputs = with_type(outputs, eqn.output.aval)
+        operands = list(map(self.read, eqn.inputs))
+        if any(isinstance(operand, Trained) for operand in operands):
+            # The derivatives in all other operands have already passed through the views.
+            held = (
+                x.floats if isinstance(x, Trained) else jax.lax.stop_gradient(as_array(x, var))
+                for x, var in zip(operands, eqn.inputs, strict=True)
+            )
+            floats = as_written(eqn, *held)
+            several = eqn.primitive.multiple_results
+            outputs = (
+                list(map(with_floats, outputs, floats)) if several else with_floats(outputs, floats)
+            )
+        self._write(eqn, outputs)
+
+    def _multiply(self, eqn: Equation, operands: list[Any], views: list[int]) -> None:
+        """Computes a product and later ones of the same rows, if a kernel fits."""
+        if len(views) > 1 and all(isinstance(operands[i], WeightView) for i in views):
+            return
+        position = max(views, key=lambda i: math.prod(operands[i].shape))
+        if position > 1:
+            return
+        dots = [Dot(eqn, position, operands[position], operands[2:])]
+        for other, own in self._products[_sharing_key(eqn.inputs[1 - position])]:
+            if other is not eqn and other not in self._done and eqn.name == other.name:
+                view = view_in(self._read_early(other.inputs[own]))
+                if isinstance(view, View) and len(views) == 1:
+                    dots.append(Dot(other, own, view, ()))
+        for dot in dots:
+            for view in weight_views(dot.view):
+                view.note(dot.eqn, is_decoded=False)
+        rows = decoded_for(eqn, 1 - position, operands[1 - position])
+        for dot, result in zip(dots, multiply(rows, dots), strict=True):
+            self._write_derived(dot.eqn, result)
 
     def _read_early(self, var: Var) -> Any:
         """Computes `var` ahead of its turn, or returns None if an equation may not run early."""
-        pending = equations_to([var], self._values.__contains__)
+        pending = equations_to([var], self.values.__contains__)
         if not all(map(_may_run_early, pending)):
             return None
         for eqn in pending:

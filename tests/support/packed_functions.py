@@ -1,15 +1,17 @@
 """Compares `dynamic(fn)` on packed weights with `fn` itself on their floats."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxquant as jq
+from jaxquant.ops.formats.mixed_stack import MixedStack
 
 FOUR_BITS = jq.Recipe(weights=4, block_size=32)
 
 
 def is_packed(leaf):
-    return isinstance(leaf, jq.ops.PackedWeights)
+    return isinstance(leaf, jq.ops.PackedWeights | MixedStack)
 
 
 def normal(*shape, seed=0):
@@ -17,7 +19,12 @@ def normal(*shape, seed=0):
 
 
 def as_floats(small):
+    """By `unpack`, and so apart from the views that `dynamic` and `dequantize_weights` use."""
+
     def floats(leaf):
+        if isinstance(leaf, MixedStack):
+            parts = [list(floats(part)) for part in leaf.parts]
+            return jnp.stack([parts[place].pop(0) for place in leaf.places])
         return leaf.unpack().dequantize().astype(leaf.float_dtype) if is_packed(leaf) else leaf
 
     return jax.tree.map(floats, small, is_leaf=is_packed)

@@ -90,3 +90,21 @@ def test_equinox():
     assert count_packed(small) == 7
     assert kernel_calls(lambda ids: jq.dynamic(fn)(small, ids), IDS) == [3, 1, 1, 1]
     assert_near(eqx.filter_jit(jq.dynamic(fn))(small, IDS), fn(as_floats(small), IDS))
+
+
+def test_keras(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    import keras
+
+    layers = keras.layers.Embedding(50, 64), keras.layers.Dense(96, "gelu"), keras.layers.Dense(50)
+    model = keras.Sequential([keras.Input((5,), dtype="int32"), *layers])
+
+    def fn(variables, ids):
+        return model.stateless_call(variables, [], ids)[0]
+
+    small = jq.quantize_weights(fn, model.trainable_variables, IDS)
+    assert count_packed(small) == 3
+    assert kernel_calls(jq.dynamic(fn), small, IDS) == [1, 1]
+    assert_near(jax.jit(jq.dynamic(fn))(small, IDS), model(IDS))
+    with pytest.raises(TypeError, match="got Sequential with none in it"):
+        jq.quantize_weights(lambda model, ids: model(ids), model, IDS)

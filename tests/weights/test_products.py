@@ -135,7 +135,7 @@ def test_a_look_up_decodes_only_its_rows(name, recipe):
 def test_a_tied_table_is_stored_once():
     table = normal(300, 64)
     small = check(lambda w, ids: w[ids] @ w.T, table, IDS, calls=[1])
-    assert sum(leaf.nbytes for leaf in jax.tree.leaves(small)) == 304 * 64 * 4.5 / 8
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(small)) == 304 * 64 * 8.5 / 8
     both = check(lambda w, ids: w[0][ids] @ w[1].T, [table, table], IDS, calls=[1])
     assert both[0] is both[1]
 

@@ -95,3 +95,32 @@ def test_so_are_they_in_an_override():
     recipe = jq.Recipe(activations=8, overrides={"frozen": {"activations": 4}})
     with pytest.raises(ValueError, match=r"must leave activations at its default, got QType\(4"):
         jq.quantize_weights(adapted, ADAPTED, X, recipe=recipe)
+
+
+@pytest.mark.parametrize("weights", [4, 8])
+def test_a_vocabularys_table_and_head_get_8_bits_in_blocks(weights):
+    def fn(w, ids):
+        return jnp.tanh(w["table"][ids] @ w["up"]) @ w["down"] @ w["head"]
+
+    shapes = {"table": (96, 64), "up": (64, 96), "down": (96, 64), "head": (64, 96)}
+    floats, ids = (
+        {name: normal(*shape, seed=len(name)) for name, shape in shapes.items()},
+        np.arange(3),
+    )
+
+    def types(**overrides):
+        small = jq.quantize_weights(
+            fn, floats, ids, recipe=jq.Recipe(weights=weights, overrides=overrides)
+        )
+        return [(small[name].qtype.bits, small[name].block_size) for name in shapes]
+
+    assert types() == [(8, 32), (weights, None), (weights, None), (8, 32)]
+    assert types(head={}, table={"weights": 5}) == [(5, None), *[(weights, None)] * 3]
+
+
+def test_a_head_is_known_without_its_table():
+    floats = [normal(64, 64), normal(64, 8192)]
+    small = jq.quantize_weights(
+        lambda w, x: x @ w[0] @ w[1], floats, normal(64), recipe=jq.Recipe(weights=4)
+    )
+    assert [w.qtype.bits for w in small] == [4, 8]

@@ -72,6 +72,11 @@ def overridable(graph: NodeGraph) -> list[str]:
 def by_layer(recipe: Recipe, graph: NodeGraph) -> tuple[dict[str, Recipe], set[str]]:
     """Returns each layer's own recipe, and the layers to leave in float."""
     recipes, in_float = by_name(recipe, overridable(graph), "layer")
+    if recipe.max_bits is not None:
+        raise ValueError(
+            f"for calibrate, max_bits must be None, got {recipe.max_bits}; only "
+            "jaxquant.quantize_weights takes that field"
+        )
     for own in (recipe, *recipes.values()):
         if own.block_size is not None:
             raise ValueError(

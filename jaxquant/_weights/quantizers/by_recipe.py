@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxquant._calibration.choose import choose_params
 from jaxquant._primitives.quantize import quantize
@@ -14,11 +13,11 @@ from jaxquant._types.qtype import QType
 from jaxquant._weights.quantizers.scale_search import quantize_blocks
 from jaxquant.ops.formats.block_panels import (
     BFLOAT16_SCALES,
+    BLOCK_MULTIPLE,
     FLOAT32_SCALES,
     JOINT_SCALES,
     ScaleType,
     has_zero_points,
-    stored_depth,
 )
 
 
@@ -35,13 +34,32 @@ def types_of(recipe: Recipe) -> tuple[QType, ScaleType]:
     return dataclasses.replace(recipe.weights, narrow=False), BFLOAT16_SCALES
 
 
-def quantize_matrix(w: jax.Array, recipe: Recipe, block_size: int | None) -> QArray:
-    """Quantizes a float32 matrix. With blocks, its depth is padded with zeros to whole blocks."""
+def in_8_bits(recipe: Recipe, has_blocks: bool) -> Recipe:
+    """Returns the recipe with 8 bits. With `has_blocks`, it gets blocks if it has none."""
+    weights = recipe.weights if recipe.weights.bits == 8 else 8
+    if has_blocks and recipe.block_size is None:
+        return dataclasses.replace(
+            recipe, weights=weights, per_channel=True, block_size=BLOCK_MULTIPLE
+        )
+    return dataclasses.replace(recipe, weights=weights)
+
+
+def block_size_of(recipe: Recipe, depth: int) -> int | None:
+    """Returns the size of a matrix's blocks, or None if its whole depth is one."""
+    return recipe.block_size if recipe.block_size and recipe.block_size < depth else None
+
+
+def quantize_matrix(
+    w: jax.Array, recipe: Recipe, block_size: int, importance: jax.Array | None = None
+) -> QArray:
+    """Quantizes a float32 matrix. If the recipe has blocks, the matrix consists of whole ones.
+
+    `importance` says what an error costs at each depth. Without it, the weights' sizes say so.
+    """
     options: dict[str, Any] = {"method": recipe.weight_method, "percentile": recipe.percentile}
     qtype, scale_type = types_of(recipe)
     if recipe.block_size is None:
         axis = 1 if recipe.per_channel else None
         return quantize(w, choose_params(w, qtype, axis=axis, **options))
-    padded = jnp.pad(w, [(0, stored_depth(len(w), block_size) - len(w)), (0, 0)])
-    start = choose_params(padded, qtype, axis=0, block_size=block_size or len(padded), **options)
-    return quantize_blocks(padded, start, scale_type)
+    start = choose_params(w, qtype, axis=0, block_size=block_size, **options)
+    return quantize_blocks(w, start, scale_type, importance)

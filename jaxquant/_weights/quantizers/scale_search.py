@@ -15,15 +15,18 @@ from jaxquant.ops.formats.block_panels import ScaleType
 _OVERSHOOTS = np.linspace(-1, 1, 9)
 
 
-def quantize_blocks(w: jax.Array, start: QParams, scale_type: ScaleType) -> QArray:
+def quantize_blocks(
+    w: jax.Array, start: QParams, scale_type: ScaleType, importance: jax.Array | None
+) -> QArray:
     """Quantizes a matrix of whole blocks, with scales of `scale_type` near those of `start`."""
     scale, zero_point = start.scale, jnp.broadcast_to(start.zero_point, start.scale.shape)
     if scale_type.zero_points:
         clipped = jnp.clip(zero_point, *scale_type.zero_points)
         scale, zero_point = scale * _widening(zero_point, clipped, start.qtype), clipped
+    by_block = None if importance is None else importance.reshape(len(scale), -1, 1)
     codes, scale = jax.lax.map(
         lambda block: _quantize_block(start.qtype, scale_type.fraction_bits, *block),
-        (w.reshape(len(scale), -1, w.shape[1]), scale, zero_point),
+        (w.reshape(len(scale), -1, w.shape[1]), scale, zero_point, by_block),
     )
     values, zero_point = codes.reshape(w.shape), zero_point.astype(np.int32)
     return QArray._unchecked(values=values, scale=scale, zero_point=zero_point, qtype=start.qtype)
@@ -37,7 +40,12 @@ def _widening(zero_point: jax.Array, clipped: jax.Array, qtype: QType) -> jax.Ar
 
 
 def _quantize_block(
-    qtype: QType, fraction_bits: int, w: jax.Array, start: jax.Array, zero_point: jax.Array
+    qtype: QType,
+    fraction_bits: int,
+    w: jax.Array,
+    start: jax.Array,
+    zero_point: jax.Array,
+    importance: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the codes of one block of every column, and the best scale for each column."""
 
@@ -47,10 +55,13 @@ def _quantize_block(
     low, high = qtype.qmin - zero_point[None], qtype.qmax - zero_point[None]
     steps = w / start[None]
 
-    # An error costs more in a large weight, and at a depth whose weights are large. The plain
-    # squared error gives worse language models.
-    magnitude = (jnp.abs(w) / w.shape[1]).sum(1, keepdims=True)
-    cost = (steps**2 + (steps**2).mean(0, keepdims=True)) * (magnitude / magnitude.max())
+    if importance is None:
+        # An error costs more in a large weight, and at a depth whose weights are large. The plain
+        # squared error gives worse language models.
+        magnitude = (jnp.abs(w) / w.shape[1]).sum(1, keepdims=True)
+        cost = (steps**2 + (steps**2).mean(0, keepdims=True)) * (magnitude / magnitude.max())
+    else:
+        cost = importance / importance.max()
 
     def try_stretch(best: tuple[jax.Array, jax.Array], stretch: jax.Array) -> Any:
         codes = jnp.clip(jnp.round(steps * stretch), low, high)

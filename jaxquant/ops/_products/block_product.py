@@ -180,5 +180,6 @@ _operation = Operation(
     roles="####->####",
     cuda_kernel=BLOCKS,
     implied=("columns",),
+    whole_axes=_OWN_AXES,
 )
 _operation.define_jvp(_tangent)

@@ -119,7 +119,7 @@ def _blocks(
 ) -> list[jax.Array]:
     """Gives the kernel each row's outliers as a further row, and adds the two results."""
     with jax.enable_x64(True):
-        parts = split_outliers(as_blocks(widen(x), *block_shape(*operands[:2], bits)))
+        parts = split_outliers(as_blocks(widen(x), *block_shape(operands[0], operands[1], bits)))
     rows = jnp.stack(parts).reshape(2, *x.shape[:-1], -1)
     totals = _multiply_rows(rows, [operand[None] for operand in operands], bits, columns)
     return [

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxquant._runtime.sharding import left_to_xla
 from jaxquant._types.arguments import as_int, cast
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
@@ -16,7 +17,8 @@ from jaxquant._types.qtype import WEIGHT_TYPE, QType, name_of
 from jaxquant._types.stored import Stored
 
 # What a factor of an array's shape counts: matrices, or the depths or the columns of each.
-ROLES = STACK, DEPTH, COLUMN = "stack", "depth", "column"
+# A shard is one device's part of an axis, and has matrices of its own.
+ROLES = SHARD, STACK, DEPTH, COLUMN = "shard", "stack", "depth", "column"
 # The roles and sizes of all factors, from the first axis to the last.
 Arrangement = tuple[tuple[str, int], ...]
 
@@ -83,7 +85,7 @@ class PackedWeights(Pytree):
     def unpack(self) -> QArray:
         """Returns the QArray that was packed."""
         check_packed("these weights", self)
-        values, scale, zero_point = FORMATS[self.format].unpack(self)
+        values, scale, zero_point = left_to_xla(FORMATS[self.format].unpack, self)
         return QArray._unchecked(
             values=cast(values.reshape(*stack_of(self), *self.shape), self.qtype.dtype),
             scale=cast(scale, np.float32),
@@ -147,7 +149,8 @@ def as_groups(groups: Any, columns: int) -> int:
 
 def sizes_of(arrangement: Arrangement) -> tuple[int, ...]:
     """Returns the number of matrices, their depth and their columns."""
-    return tuple(math.prod(size for own, size in arrangement if own == role) for role in ROLES)
+    shards, stack, *matrix = (math.prod(n for own, n in arrangement if own == x) for x in ROLES)
+    return shards * stack, *matrix
 
 
 def arrangement_of(w: PackedWeights) -> Arrangement | None:

@@ -124,13 +124,13 @@ def test_outliers_cost_a_row_none_of_its_small_values(backend, qtype, block_size
     w, x = random_weights(rng, 256, 150, qtype, block_size), np.float32(rng.normal(size=(9, 256)))
     x[5:] *= rng.random((4, 256)) < 0.4  # These rows are sparse, as after a ReLU.
     x[5:, :32] = x[:4, :32]
-    places = [0, 13, 134, 255]
+    places = [0, 13, 102, 255]
     codes = np.array(w.values)
     codes[places] = oracle.spread(np.asarray(w.zero_point), w.shape)[places]
     w = jq.QArray(codes, w.params)
     exact = np.float64(x) @ oracle.reals(w)  # The outliers meet weights of zero.
-    x[:, places] = np.float32([[1e3, -700, 1e6, 90]]) * rng.uniform(1, 2, (9, 1))
-    x[:, places[2]] /= 1 if block_size else 1e3
+    x[:, places] = np.float32([[200, -140, 90, 1e6 if block_size else 200]])
+    x[:, places] *= rng.uniform(1, 2, (9, 1))
     found = matmul(x, ops.pack(w))
     assert_product(found, x, w, block_size)
     # Steps of 1/127 of the outliers would lose all. Those of the rest cost about 1 in 100.
@@ -145,7 +145,9 @@ def test_the_most_outliers_that_a_row_can_have(backend, depth, block_size):
     x[:, ::10] = rng.choice([-1, 1], x[:, ::10].shape)
     x[0] = np.where(np.arange(depth) < 130, 2.0**-125, 2.0**-126)  # Its scale is the least.
     x[0, 0] = 2.0**-120
-    w = jq.QArray(w.values, jq.QParams(w.scale * 2**20, 0, w.qtype, axis=0, block_size=block_size or depth))
+    w = jq.QArray(
+        w.values, jq.QParams(w.scale * 2**20, 0, w.qtype, axis=0, block_size=block_size or depth)
+    )
     assert_product(matmul(x, ops.pack(w)), x, w, block_size)
 
 

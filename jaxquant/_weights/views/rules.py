@@ -1,4 +1,4 @@
-"""Rules that reshape, cast, slice or index a view. Each returns None where it cannot apply."""
+"""Rules that take an equation on views to a new view. Each returns None where it cannot apply."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -7,45 +7,95 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxquant._tracing.primitives import CAST, COPIES, RESHAPES
+from jaxquant._tracing.primitives import CAST, COPIES, RESHAPES, long_axes
 from jaxquant._tracing.program import Equation
-from jaxquant._weights.views import WeightView
+from jaxquant._weights.views.base import View, decoded, weight_views
+from jaxquant._weights.views.combined import JoinedView, ScaledView, SlicedView
+from jaxquant._weights.views.survey import SurveyView
 
 
-def _reshape(eqn: Equation, view: WeightView, *sizes: Any) -> WeightView | None:
+def _reshape(eqn: Equation, view: Any, *sizes: Any) -> View | None:
     order = eqn.params.get("dimensions") if eqn.name == "reshape" else None
     if eqn.name == "broadcast_in_dim":
         order = np.argsort(eqn.params["broadcast_dimensions"]).tolist()
-    return view.transpose(order or range(len(view.axes))).reshape(eqn.output.shape)
+    view = view.transpose(order) if order else view
+    return view and view.reshape(eqn.output.shape)
 
 
-def _cast(eqn: Equation, view: WeightView) -> WeightView | None:
+def _cast(eqn: Equation, view: View) -> View | None:
     """Records a cast to a float of 16 bits or more. Any other needs the decoded weights."""
     is_fine = eqn.output.is_float and eqn.output.dtype.itemsize > 1
     return dataclasses.replace(view, casts=(*view.casts, eqn)) if is_fine else None
 
 
-def _sliced_axes(view: WeightView, sizes: Sequence[Any]) -> list[int]:
+def _stop_gradient(eqn: Equation, view: View) -> View:
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x, view)
+
+
+def _reshard(eqn: Equation, view: View) -> View | None:
+    """Leaves the weights where they are, but follows a function that lets XLA partition it."""
+    before, after = (var.aval.sharding.mesh for var in (eqn.inputs[0], eqn.output))
+    if after == before or after.explicit_axes:
+        return view if after == before else None
+    automatic = NamedSharding(after, PartitionSpec())
+    return jax.tree.map(
+        lambda x: jax.reshard(x, automatic) if isinstance(x, jax.Array) else x, view
+    )
+
+
+def _scale(eqn: Equation, *operands: Any) -> View | None:
+    """Multiplies or divides a matrix by a number, or by numbers along some of its axes."""
+    position = 0 if eqn.name == "div" or eqn.inputs[0].shape == eqn.output.shape else 1
+    view, factor = operands[position], eqn.inputs[1 - position]
+    is_matrix = isinstance(view, View) and len(long_axes(eqn.output)) > 1
+    if not is_matrix or view.shape != eqn.output.shape or factor.shape == view.shape:
+        return None
+    if factor.dtype != eqn.output.dtype or not all(isinstance(n, int) for n in view.shape):
+        return None
+    floats = jnp.reshape(decoded(operands[1 - position]), factor.shape or (1,) * len(view.shape))
+    return ScaledView(view, floats, eqn.name == "div")
+
+
+def _join(eqn: Equation, *parts: Any) -> View | None:
+    # While every weight is a view, an array among the parts is an activation, such as the tokens
+    # after a class token. Later it may be a weight that stayed in float.
+    are_views = all(isinstance(part, View) for part in parts)
+    if not are_views and isinstance(weight_views(parts)[0], SurveyView):
+        return None
+    if eqn.name == "concatenate":
+        return JoinedView(parts, eqn.params["dimension"])
+    axis, shape = eqn.params["axis"], eqn.output.shape
+    parts = tuple(part.reshape((*shape[:axis], 1, *shape[axis + 1 :])) for part in parts)
+    return None if any(part is None for part in parts) else JoinedView(parts, axis)
+
+
+def _sliced_axes(view: View, sizes: Sequence[Any]) -> list[int]:
     """Returns the axes on which a slice of these sizes is smaller than the view."""
     return [axis for axis, size in enumerate(view.shape) if size != sizes[axis]]
 
 
-def _slice_axis(view: WeightView, axis: int, start: int, size: int) -> WeightView | None:
-    """Slices one axis. Its equal parts count as a stack, as in a fused query, key and value."""
+def _slice_axis(view: Any, axis: int, start: int, size: int) -> View | None:
+    """Slices one axis. Of its stacked parts, only those that the slice touches are kept."""
     before, (whole, *after) = view.shape[:axis], view.shape[axis:]
     if not all(isinstance(number, int | np.integer) for number in (start, size)) or size == 0:
         return None
-    if whole % size == start % size == 0:
-        parts = view.reshape((*before, whole // size, size, *after))
-        if parts is not None and parts.is_stacked(axis):
-            return parts.take(axis, np.array(start // size))
     if view.is_stacked(axis):
         return view.take(axis, np.arange(start, start + size))
-    return None
+    if (count := view.stack_size(axis, size)) > 1:
+        part = whole // count
+        touched = np.arange(start // part, (start + size - 1) // part + 1)
+        parts = view.reshape((*before, count, part, *after))
+        if parts is not None and parts.is_stacked(axis):
+            view = parts.take(axis, touched).reshape((*before, len(touched) * part, *after))
+            start %= part
+    return (
+        view if size == view.shape[axis] else SlicedView(view, axis, int(start), int(start + size))
+    )
 
 
-def _slice(eqn: Equation, view: Any) -> WeightView | None:
+def _slice(eqn: Equation, view: Any) -> View | None:
     starts, strides = eqn.params["start_indices"], eqn.params["strides"]
     for axis in _sliced_axes(view, eqn.output.shape):
         if view is None or (strides and strides[axis] != 1):
@@ -54,13 +104,13 @@ def _slice(eqn: Equation, view: Any) -> WeightView | None:
     return view
 
 
-def _split(eqn: Equation, view: WeightView) -> list[WeightView | None] | None:
+def _split(eqn: Equation, view: View) -> list[View | None] | None:
     sizes = list(map(int, eqn.params["sizes"]))
     parts = [_slice_axis(view, eqn.params["axis"], sum(sizes[:i]), n) for i, n in enumerate(sizes)]
     return None if any(part is None for part in parts) else parts
 
 
-def _unstack(eqn: Equation, view: WeightView) -> list[WeightView] | None:
+def _unstack(eqn: Equation, view: View) -> list[View] | None:
     if not view.is_stacked(axis := eqn.params["axis"]):
         return None
     return [view.take(axis, np.array(index)) for index in range(view.shape[axis])]
@@ -71,7 +121,7 @@ def _clipped(indices: Any, size: int) -> jax.Array:
     return jnp.clip(indices, 0, last).astype(np.int32)
 
 
-def _dynamic_slice(eqn: Equation, view: WeightView, *starts: Any) -> Any:
+def _dynamic_slice(eqn: Equation, view: View, *starts: Any) -> Any:
     sliced = _sliced_axes(view, eqn.output.shape)
     if any(eqn.output.shape[axis] != 1 for axis in sliced):
         return None
@@ -84,7 +134,7 @@ def _dynamic_slice(eqn: Equation, view: WeightView, *starts: Any) -> Any:
     return view
 
 
-def _gather(eqn: Equation, view: WeightView, indices: Any) -> Any:
+def _gather(eqn: Equation, view: View, indices: Any) -> Any:
     """Gathers along one axis: whole matrices as a view, or the rows of a table as floats."""
     dims, sizes = eqn.params["dimension_numbers"], eqn.params["slice_sizes"]
     sliced, batch = _sliced_axes(view, sizes), indices.shape[:-1]
@@ -115,9 +165,12 @@ def _gather(eqn: Equation, view: WeightView, indices: Any) -> Any:
     return found.transpose(np.argsort([*places, *dims.offset_dims]).tolist())
 
 
+# These take a view and then arrays. A look-up gives an array.
 VIEW_RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(RESHAPES, _reshape),
-    **dict.fromkeys((CAST, "pvary", "stop_gradient"), _cast),
+    **dict.fromkeys((CAST, "pvary"), _cast),
+    "reshard": _reshard,
+    "stop_gradient": _stop_gradient,
     **dict.fromkeys((*COPIES, "sharding_constraint"), lambda eqn, view: view),
     "transpose": lambda eqn, view: view.transpose(eqn.params["permutation"]),
     "slice": _slice,
@@ -125,4 +178,9 @@ VIEW_RULES: dict[str, Callable[..., Any]] = {
     "unstack": _unstack,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
+}
+# These take a view as any operand.
+COMBINING_RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("mul", "div"), _scale),
+    **dict.fromkeys(("concatenate", "stack"), _join),
 }

@@ -1,0 +1,1 @@
+"""What `quantize_weights` learns from batches: compensated codes, and where to spend bits."""

@@ -1,0 +1,41 @@
+"""Warns of large matrices that stay in float because no kernel fits their use."""
+
+import collections
+import math
+import warnings
+from collections.abc import Mapping
+
+from jaxquant._tracing.program import Equation
+from jaxquant._weights.views.rules import VIEW_RULES
+from jaxquant._weights.views.survey import Uses
+
+# A large matrix has so many numbers, and this share of all the weights.
+_LARGE_SIZE, _LARGE_SHARE = 2**16, 1e-4
+
+
+def warn_of_floats(unfit: Mapping[str, Uses], total: int) -> None:
+    """Warns once of all the weights in `unfit` that are large, grouped by the line at fault."""
+    names = collections.defaultdict[tuple[str, str], list[str]](list)
+    for name, uses in unfit.items():
+        size, long_axes = math.prod(uses.shape), sum(size > 1 for size in uses.shape)
+        eqns = [eqn for eqn in uses.decoded_for if not _adds_to_activations(eqn)]
+        if eqns and long_axes > 1 and size >= max(_LARGE_SIZE, _LARGE_SHARE * total):
+            names[eqns[0].name, eqns[0].line].append(f"{name!r} {uses.shape}")
+    if names:
+        causes = (
+            f"{', '.join(own)}, because of `{operation}` at {line or 'an unknown line'}"
+            for (operation, line), own in names.items()
+        )
+        warnings.warn(
+            f"these weights stay in float, since no kernel fits their use: {'; '.join(causes)}. "
+            "Do that work on the weights beforehand, or override them with 'float' to accept it.",
+            stacklevel=4,
+        )
+
+
+def _adds_to_activations(eqn: Equation) -> bool:
+    """Returns whether `eqn` uses a weight as a bias or as a table of positions."""
+    if eqn.name in VIEW_RULES:
+        users = [user for var in eqn.outputs for user in var.users if user]
+        return bool(users) and all(map(_adds_to_activations, users))
+    return eqn.name in ("add", "sub") and bool(eqn.varying)

@@ -1,0 +1,170 @@
+"""What every view can do, and the view whose axes are factors of one weight."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
+
+import jax
+from jax.sharding import PartitionSpec
+
+from jaxquant._tracing.program import Equation
+from jaxquant._types.qparams import Shape
+from jaxquant._weights.views.factors import Axes, Factor, as_axes, joined, shape_of
+
+STATIC = {"static": True}
+_Class = TypeVar("_Class")
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
+def pytree_dataclass(cls: type[_Class]) -> type[_Class]:
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+class Product(NamedTuple):
+    """A product of activations, which are called its rows, and a view.
+
+    The axes of the rows are the batch axes, their free axes and the contracted ones. Those of the
+    view are the batch axes, the contracted ones and its free axes. The result has the batch axes,
+    the rows' free axes and the view's.
+    """
+
+    rows: jax.Array
+    view: Any
+    batch: int  # These two count axes.
+    contracted: int
+    dtype: Any
+
+    def axis_of_rows(self, axis: int) -> int | None:
+        """Returns the rows' axis that is paired with an axis of the view, if there is one."""
+        if axis >= self.batch + self.contracted:
+            return None
+        return axis if axis < self.batch else axis + self.free
+
+    def axis_of_result(self, axis: int) -> int | None:
+        """Returns the result's axis that an axis of the view becomes, unless it is contracted."""
+        if axis < self.batch + self.contracted:
+            return axis if axis < self.batch else None
+        return axis - self.contracted + self.free
+
+    @property
+    def free(self) -> int:
+        """Returns the number of the rows' free axes."""
+        return self.rows.ndim - self.batch - self.contracted
+
+    @property
+    def factors(self) -> tuple[list[Factor], ...]:
+        """Returns the factors of a WeightView's batch axes, contracted axes and free axes."""
+        axes, end = self.view.axes, self.batch + self.contracted
+        return joined(axes[: self.batch]), joined(axes[self.batch : end]), joined(axes[end:])
+
+
+class Terms(NamedTuple):
+    """The kernel's products that a product needs, and the function from their results to its."""
+
+    products: list[Product]
+    combine: Callable[[list[jax.Array]], jax.Array]
+
+    def then(self, function: Callable[[jax.Array], jax.Array]) -> "Terms":
+        return Terms(self.products, lambda results: function(self.combine(results)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View(abc.ABC):
+    """Stands for an array of floats. A method returns None where the floats must be decoded."""
+
+    # The equations that changed its type, which are applied to its floats when it is decoded.
+    casts: tuple[Equation, ...] = dataclasses.field(default=(), kw_only=True, metadata=STATIC)
+
+    @property
+    @abc.abstractmethod
+    def shape(self) -> Shape: ...
+
+    @abc.abstractmethod
+    def reshape(self, shape: Shape) -> "View | None": ...
+
+    @abc.abstractmethod
+    def transpose(self, order: Sequence[int]) -> "View | None": ...
+
+    @abc.abstractmethod
+    def decode(self) -> jax.Array:
+        """Returns the floats that the view stands for."""
+
+    @abc.abstractmethod
+    def is_stacked(self, axis: int) -> bool:
+        """Returns whether each index on this axis selects whole matrices."""
+
+    @abc.abstractmethod
+    def take(self, axis: int, indices: Any) -> Any:
+        """Indexes a stacked axis, which the axes of `indices` replace. They must be in range."""
+
+    def look_up(self, axis: int, indices: jax.Array) -> jax.Array | None:
+        """Returns the floats at `indices`, with the axes of those first."""
+        return None
+
+    @abc.abstractmethod
+    def terms(self, product: Product) -> Terms | None:
+        """Says how the kernel computes a product with this view."""
+
+    def stack_size(self, axis: int, size: int) -> int:
+        """Returns how many stacked parts an axis has, for one who takes a slice of `size`."""
+        return 1
+
+    def enter_shards(self, spec: PartitionSpec, mesh: Any) -> "Shards | None":
+        """Prepares the view to enter a `shard_map` that splits its floats by `spec`."""
+        return None
+
+    def cast(self, floats: jax.Array) -> jax.Array:
+        for eqn in self.casts:
+            floats = eqn.primitive.bind(floats, **eqn.params)
+        return floats
+
+
+class Shards(NamedTuple):
+    """Arrays for a `shard_map`, their specs, and the function from their shards to a view."""
+
+    arrays: Any
+    specs: Any
+    as_local: Callable[[Any], Any]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class WeightView(View):
+    """A view of one weight, which knows what each factor of its axes counts."""
+
+    axes: Axes = dataclasses.field(metadata=STATIC)
+
+    @property
+    def shape(self) -> Shape:
+        return shape_of(self.axes)
+
+    def reshape(self, shape: Shape) -> Self | None:
+        axes = as_axes(joined(self.axes), shape)
+        return None if axes is None else dataclasses.replace(self, axes=axes)
+
+    def transpose(self, order: Sequence[int]) -> Self:
+        return dataclasses.replace(self, axes=tuple(self.axes[axis] for axis in order))
+
+    def terms(self, product: Product) -> Terms | None:
+        return None if self.kernel_form(product) is None else Terms([product], lambda ys: ys[0])
+
+    @abc.abstractmethod
+    def kernel_form(self, product: Product) -> Hashable | None:
+        """Returns None if no kernel fits. Products of the same rows and form can share a call."""
+
+    @abc.abstractmethod
+    def multiply(self, products: Sequence[Product]) -> list[jax.Array]:
+        """Computes products that share their rows and this view's `kernel_form`."""
+
+    def note(self, eqn: Equation, is_decoded: bool) -> None:
+        """Hears of each equation that multiplies the view, or that needs its floats."""
+
+
+def decoded(value: Any) -> Any:
+    return value.decode() if isinstance(value, View) else value
+
+
+def weight_views(value: Any) -> list[WeightView]:
+    """Returns the views of single weights that a value is made of."""
+    leaves = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, WeightView))
+    return [leaf for leaf in leaves if isinstance(leaf, WeightView)]
