@@ -108,9 +108,11 @@ def figures(case: Case) -> dict[str, str]:
         "bits a weight": f"{bits:.2f}",
         "seconds to quantize": f"{seconds:.0f}",
     }
-    if case.recipe.overrides:
-        shown["divergence of Q4_0"] = f"{np.mean(divergences(case.model, in_q4_0(weights))):.4f}"
-    if not (np.mean(found) <= case.divergence and bits <= case.bits):
+    most = case.divergence
+    if case.recipe.overrides:  # This row has the size of Q4_0, and must be no worse.
+        most = np.mean(divergences(case.model, in_q4_0(weights)))
+        shown["divergence of Q4_0"] = f"{most:.4f}"
+    if not (np.mean(found) <= most and bits <= case.bits):
         raise SystemExit(f"{case.model}, {case.label}, misses its targets: {shown}")
     return shown
 

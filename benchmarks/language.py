@@ -21,8 +21,6 @@ from examples import chat
 
 PROMPT, ANSWER = 128, 64
 Q4_0, Q8_0 = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0
-# llama.cpp's own Q4_0 files keep this model's embedding table in 8 bits.
-TABLE_TYPES = {"llama.cpp": Q8_0, "llama.cpp, table in Q4_0": Q4_0}
 GGUF_NAMES = {
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
@@ -32,7 +30,7 @@ GGUF_NAMES = {
 }
 
 
-def write_gguf(path: Path, weights: Any, config: chat.Config, table_type: Any) -> None:
+def write_gguf(path: Path, weights: Any, config: chat.Config) -> None:
     writer, width = gguf.GGUFWriter(path, "llama"), config.hidden_size // config.num_attention_heads
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(len(weights["embedding"]))
@@ -49,7 +47,7 @@ def write_gguf(path: Path, weights: Any, config: chat.Config, table_type: Any) -
         kind = kind if w.ndim == 2 else gguf.GGMLQuantizationType.F32
         writer.add_tensor(f"{name}.weight", gguf.quantize(np.asarray(w), kind), raw_dtype=kind)
 
-    add("token_embd", weights["embedding"], table_type)
+    add("token_embd", weights["embedding"], Q8_0)  # as in its own Q4_0 files, and as we do
     add("output_norm", weights["norm"])
     for name, stack in weights["layers"].items():
         for index, w in enumerate(np.asarray(stack)):
@@ -65,9 +63,9 @@ def write_gguf(path: Path, weights: Any, config: chat.Config, table_type: Any) -
 class InLlamaCpp:
     """It is called through its C interface, so that no sampler of the binding is timed."""
 
-    def __init__(self, weights: Any, config: chat.Config, table_type: Any) -> None:
+    def __init__(self, weights: Any, config: chat.Config) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            write_gguf(path := Path(folder, "model.gguf"), weights, config, table_type)
+            write_gguf(path := Path(folder, "model.gguf"), weights, config)
             model = llama_cpp.llama_model_load_from_file(
                 bytes(path), llama_cpp.llama_model_default_params()
             )
@@ -124,7 +122,7 @@ def runners() -> tuple[dict[str, Any], list[int]]:
     }
     logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # It would name every tensor.
     llama_cpp.llama_backend_init()
-    found |= {name: InLlamaCpp(weights, config, kind) for name, kind in TABLE_TYPES.items()}
+    found["llama.cpp"] = InLlamaCpp(weights, config)
     return found, tokenizer.encode("The sky is blue, and the grass is green. " * 20).ids[:PROMPT]
 
 

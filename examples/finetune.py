@@ -125,7 +125,7 @@ def main() -> None:
 
     # Here the float weights train, and each step computes what their packed form will.
     model, start = Llama(weights, config, None), time.perf_counter()
-    train(model, jq.dynamic(loss, recipe=RECIPE), nnx.Param, 3e-4, seen)
+    train(model, jq.dynamic(loss, recipe=RECIPE), nnx.Param, 1e-4, seen)
     show("quantization-aware", packed(model), start)
 
 

@@ -30,7 +30,7 @@ def quantize_with_compensation(w: jax.Array, hessian: jax.Array, recipe: Recipe)
     power = jnp.diagonal(hessian)
     order = _order(power, size) if block_size else jnp.argsort(-power)
     hessian += jnp.diag(jnp.where(power > 0, 0, power.max()))  # The padding affects nothing else.
-    shares, importance = error_shares(hessian[order][:, order])
+    shares, importance = _error_shares(hessian[order][:, order])
     whole = None if block_size else quantize_matrix(w, recipe, len(w), power)
 
     def round_block(errors: jax.Array, first: jax.Array) -> tuple[jax.Array, QArray]:
@@ -58,7 +58,7 @@ def _order(power: jax.Array, size: int) -> jax.Array:
     return (blocks[:, None] * size + jnp.argsort(-by_block[blocks], 1)).ravel()
 
 
-def error_shares(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _error_shares(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the share of each earlier error that a depth takes on, and its own error's cost.
 
     With `hessian = U @ diag(d) @ U.T` for a unit upper triangular `U`, those are `U.T - I` and `d`.
