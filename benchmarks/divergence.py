@@ -50,7 +50,7 @@ CASES = [
         "4 bits, table included",
         dataclasses.replace(FOUR_BITS, overrides={"*": {}}),
     ),
-    Case("SmolLM2-135M", "4.5 bits, from 2,000 tokens", with_at_most(4.5), 0.2, 4.51, 2000),
+    Case("SmolLM2-135M", "4.5 bits, from 2,000 tokens", with_at_most(4.5), 0.155, 4.51, 2000),
     Case("SmolLM2-135M", "4.5 bits, from 8,000 tokens", with_at_most(4.5), 0.155, 4.51, 8000),
     Case("SmolLM2-135M", "5.35 bits, from 8,000 tokens", with_at_most(5.35), 0.11, 5.35, 8000),
 ]

@@ -108,7 +108,9 @@ def mesh_of(avals: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
 
 def with_type(array: jax.Array, aval: Any) -> jax.Array:
     """Shards an array as `aval` says, and in a `shard_map` lets it vary over the same axes."""
-    if explicit_mesh([aval]) is not None:
+    # Outside `jit` and `set_mesh`, the mesh of a type has no devices to put an array on.
+    has_devices = isinstance(array, jax.core.Tracer) or not jax.sharding.get_abstract_mesh().empty
+    if has_devices and explicit_mesh([aval]) is not None:
         array = jax.reshard(array, aval.sharding)
     missing = aval.manual_axis_type.varying - jax.typeof(array).manual_axis_type.varying
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array

@@ -47,6 +47,11 @@ class Choice:
     def spec(self) -> PartitionSpec:
         return PartitionSpec() if self.uses.sharding is None else self.uses.sharding.spec
 
+    @property
+    def awaits_values(self) -> bool:
+        """Returns whether it is a traced table, which may yet prove to hold masks or cosines."""
+        return not (self.uses.products or is_concrete(self.w) or any(self.are_named))
+
     def floats(self, layers: Sequence[int] | None = None) -> Any:
         """Returns the weight, or some of its layers. Known numbers come from the host."""
         is_on_mesh = is_concrete(self.w) and self.uses.sharding is not None
@@ -76,7 +81,7 @@ def choose(call: FlatCall, recipe: Recipe) -> dict[int, Choice]:
         )
         if index in thin or is_exact:
             recipes = [x if named else None for x, named in zip(recipes, are_named, strict=True)]
-        elif index in of_vocabularies and recipe.max_bits is None:
+        elif index in of_vocabularies and (recipe.max_bits is None or recipe.weights.bits == 8):
             pairs = zip(recipes, are_named, strict=True)
             recipes = [own if named else in_8_bits(own, has_blocks=True) for own, named in pairs]
         if any(recipes):

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from jaxquant._runtime.sharding import axis_names, explicit_mesh
+from jaxquant._runtime.sharding import explicit_mesh
 from jaxquant._tracing.primitives import scan_counts
 from jaxquant._tracing.program import Equation
-from jaxquant._weights.views.base import Shards, View, weight_views
+from jaxquant._weights.views.base import Shards, View, enter_shards, weight_views
 from jaxquant._weights.views.trained import as_array, floats_in, view_in, with_floats
 
 # Runs a jaxpr on arrays and views, and returns arrays.
@@ -118,10 +118,7 @@ def _shard_map(run: Run, eqn: Equation, *operands: Any) -> Any:
         view = view_in(value)
         if not isinstance(view, View):
             return Shards(value, spec, lambda local: local)
-        shards = view.enter_shards(spec, params["mesh"])
-        if shards is None and not axis_names(tuple(spec)):
-            shards = Shards(view, PartitionSpec(), lambda local: local)
-        if shards is None:
+        if (shards := enter_shards(view, spec, params["mesh"])) is None:
             return enter(index, decoded_for(eqn, index, value), spec)
         arrays = shards.arrays
         if explicit_mesh([eqn.inputs[index].aval]) is not None:

@@ -72,14 +72,25 @@ def _ragged_terms(dot: Dot, rows: jax.Array, transposed: Any) -> Terms | None:
         return None
     free = (axis for axis in range(len(dot.view.shape)) if axis not in (*groups, *of_view))
     view = dot.view.transpose((*groups, *of_view, *free))
-    if view is None or not view.is_stacked(0) or len(rows) == 0:
+    if view is None or len(rows) == 0 or (view := _by_shard(view)) is None:
         return None
-    ends = jnp.cumsum(sizes.astype(np.int32))
-    group = jnp.searchsorted(
-        ends, jnp.arange(len(rows), dtype=np.int32), "right", method="compare_all"
-    )
-    view = view.take(0, jnp.minimum(group, len(sizes) - 1))
+    ends, places = jnp.cumsum(sizes.astype(np.int32)), jnp.arange(len(rows), dtype=np.int32)
+    group = jnp.searchsorted(ends, places, "right", method="compare_all")
+    (shards, count), free_axes = view.shape[:2], range(3, len(view.shape))
+    if (view := view.take(1, group % count).transpose((1, 2, 0, *free_axes))) is None:
+        return None
     terms = terms_of(Product(rows, view, 1, 1, dot.eqn.output.dtype))
-    # The rows after the last group give zeros.
-    is_inside = group.reshape(-1, *(1,) * (len(view.shape) - 2)) < len(sizes)
-    return terms and terms.then(lambda y: jnp.where(is_inside, y, 0))
+    # Each shard gives zeros for the rows of other shards' groups, and for those after the last one.
+    is_held = jnp.expand_dims(
+        group[:, None] // count == jnp.arange(shards)[None], range(2, 2 + len(free_axes))
+    )
+    return terms and terms.then(lambda y: jnp.where(is_held, y, 0).sum(1))
+
+
+def _by_shard(view: View) -> Any:
+    """Splits the axis of groups into one of shards, mostly of size 1, and a stacked one."""
+    groups, *others = view.shape
+    shapes = (
+        (count, groups // count, *others) for count in range(1, groups + 1) if groups % count == 0
+    )
+    return next((x for x in map(view.reshape, shapes) if x is not None and x.is_stacked(1)), None)

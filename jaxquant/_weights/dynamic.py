@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from jaxquant._recipe.recipe import Recipe
 from jaxquant._tracing.functions import check_function
-from jaxquant._types.arguments import is_concrete
 from jaxquant._weights.call import FlatCall
 from jaxquant._weights.choices import Choice, as_recipe, choose
 from jaxquant._weights.packing import pack_by_rounding
@@ -63,7 +62,7 @@ def _for_training(choice: Choice) -> Any:
     """Returns what stands for a weight: the values of its codes, with the floats' derivative."""
     w = jnp.asarray(choice.w)
     packed = pack_by_rounding(dataclasses.replace(choice, w=jax.lax.stop_gradient(w)))
-    if choice.uses.products or is_concrete(w) or any(choice.are_named):
+    if not choice.awaits_values:
         return with_floats(view_of(packed), w)
     # Only a table's numbers say whether it stays in float, and those are not known yet.
     return jnp.where(must_stay_exact(w), w, with_floats(decode(packed), w))

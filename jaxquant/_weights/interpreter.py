@@ -123,7 +123,10 @@ class Interpreter:
         for other, own in self._products[_sharing_key(eqn.inputs[1 - position])]:
             if other is not eqn and other not in self._done and eqn.name == other.name:
                 view = view_in(self._read_early(other.inputs[own]))
-                if isinstance(view, View) and len(views) == 1:
+                has_rows = (
+                    isinstance(view, View) and self._read_early(other.inputs[1 - own]) is not None
+                )
+                if has_rows and len(views) == 1:
                     dots.append(Dot(other, own, view, ()))
         for dot in dots:
             for view in weight_views(dot.view):

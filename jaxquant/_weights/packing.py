@@ -122,6 +122,7 @@ def matrix_leaves(w: jax.Array, recipe: Recipe) -> Leaves:
     return jax.tree.map(lambda leaf: leaf[0, 0], _sharded_leaves(recipe, 1, w[None]))
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _sharded_leaves(recipe: Recipe, across: int, w: jax.Array) -> Leaves:
     """Packs a matrix, (shards along the depth, depth of each, columns), with `across` shards."""
     down, depth, columns = w.shape

@@ -1,6 +1,7 @@
 """`quantize_weights`, which packs a function's matrices along the axes that it contracts."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -15,6 +16,7 @@ from jaxquant._weights.calibration.compensation import pack_with_compensation
 from jaxquant._weights.call import FlatCall, is_traced
 from jaxquant._weights.choices import Choice, as_recipe, choose
 from jaxquant._weights.packing import pack_by_rounding
+from jaxquant._weights.selection import must_stay_exact
 from jaxquant._weights.views.of_weights import Packed
 
 
@@ -35,7 +37,8 @@ def quantize_weights(
         *args: Examples of the other arguments. Only the shapes and dtypes of arrays matter.
         recipe: Its `weights`, `block_size`, `max_bits`, `per_channel`, `weight_method` and
             `percentile` apply. The default is 8 bits per channel. A vocabulary's table and head get
-            8 bits in blocks. Overrides name paths, such as "layers/0/up", or one layer of a stack.
+            8 bits in blocks, unless `max_bits` is to decide. Overrides name paths, such as
+            "layers/0/up", or one layer of a stack.
         batches: Tuples like `args`, with real data. `fn` is run on them, and each matrix is rounded
             so that its products change least (GPTQ). Without them, `fn` is only traced.
         progress: Whether to show a progress bar on a terminal while it uses the batches.
@@ -82,10 +85,21 @@ def _check_weights(call: FlatCall, weights: Any) -> None:
 
 
 def _guarded(choice: Choice) -> Choice:
-    """Returns the choice with a weight that raises an error if it is differentiated."""
+    """Returns the choice with a weight that raises the errors which tracing cannot."""
     if is_concrete(choice.w):
         return choice
+    if choice.awaits_values:
+        refuse = functools.partial(_refuse_exact_table, choice.name)
+        jax.debug.callback(refuse, must_stay_exact(choice.w))
     return dataclasses.replace(choice, w=_refuse_gradients(choice.w))
+
+
+def _refuse_exact_table(name: str, is_exact: Any) -> None:
+    if is_exact:
+        raise ValueError(
+            f"the table {name!r} holds masks or cosines, which cannot be seen "
+            "while tracing; override it with 'float', or call quantize_weights outside jit"
+        )
 
 
 @jax.custom_jvp

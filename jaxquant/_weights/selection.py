@@ -14,8 +14,8 @@ from jaxquant._weights.layout import Layout
 from jaxquant._weights.views.survey import Uses
 from jaxquant.ops.formats.packed import Arrangement, sizes_of
 
-# A matrix is thin if its shorter side is at most this, and at most this share of the usual one.
-_THIN_SIDE, _THIN_SHARE = 64, 1 / 8
+# A matrix is thin if its shorter side is at most one of these, and that share of the usual one.
+_THIN_SIDES = {64: 1 / 8, 256: 1 / 16}
 # Sinusoids in bfloat16 follow their recurrence to within this share, and learned rows not at all.
 _RECURRENCE_ERROR = 0.02
 _PROBED_ROWS = 64
@@ -33,7 +33,8 @@ def thin_matrices(arrangements: Mapping[int, Arrangement]) -> set[int]:
     ordered = sorted(sides, key=sides.__getitem__)
     counts = np.cumsum([math.prod(sizes[key]) for key in ordered])
     usual = sides[ordered[np.searchsorted(counts, counts[-1] / 2)]]
-    return {key for key, side in sides.items() if side <= min(_THIN_SIDE, _THIN_SHARE * usual)}
+    most = max(min(side, share * usual) for side, share in _THIN_SIDES.items())
+    return {key for key, side in sides.items() if side <= most}
 
 
 def vocabularies(layouts: Mapping[int, Layout], uses: Mapping[int, Uses]) -> set[int]:

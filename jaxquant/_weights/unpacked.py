@@ -5,7 +5,8 @@ import math
 import warnings
 from collections.abc import Mapping
 
-from jaxquant._tracing.program import Equation
+from jaxquant._tracing.program import Equation, Var
+from jaxquant._weights.dots import PRODUCTS
 from jaxquant._weights.views.rules import VIEW_RULES
 from jaxquant._weights.views.survey import Uses
 
@@ -38,4 +39,15 @@ def _adds_to_activations(eqn: Equation) -> bool:
     if eqn.name in VIEW_RULES:
         users = [user for var in eqn.outputs for user in var.users if user]
         return bool(users) and all(map(_adds_to_activations, users))
-    return eqn.name in ("add", "sub") and bool(eqn.varying)
+    is_added = eqn.name in ("add", "sub") and bool(eqn.varying)
+    return is_added and not _multiplies_activations(eqn.output)
+
+
+def _multiplies_activations(var: Var) -> bool:
+    """Returns whether a tensor serves as a matrix, as a weight does with an adapter added to it."""
+    return any(
+        any(map(_multiplies_activations, user.outputs))
+        if user.name in VIEW_RULES
+        else user.name in PRODUCTS and len(user.varying) > 1
+        for user in filter(None, var.users)
+    )

@@ -215,6 +215,14 @@ def test_bits_are_spent_on_a_function_without_gradients(fn):
     assert 5.8 < bits(jq.quantize_weights(fn, w, x, recipe=recipe, batches=[x]), w) <= 6
 
 
+def test_floats_that_break_the_bound_are_warned_of():
+    recipe, x = dataclasses.replace(FOUR_BITS, max_bits=5), inputs(0)
+    with pytest.warns(UserWarning, match="takes 18.25 bits a weight, over max_bits=5"):
+        jq.quantize_weights(
+            lambda w, x: x @ w[0], [normal(64, 64), normal(4096)], x, recipe=recipe, batches=[x]
+        )
+
+
 def test_batches_as_users_bring_them():
     fn, w, x = lambda w, x: x @ w, normal(64, 20), inputs(0)
     expected = jq.quantize_weights(fn, w, x, batches=[(x,)])

@@ -41,6 +41,24 @@ CASES = {
         (3, 64, 71),
         [1],
     ),
+    "experts that are split": (
+        lambda w: each(jnp.split(w, 2, -1)),
+        (2, 64, 32),
+        [2],
+    ),
+    "ragged experts that are split unevenly": (
+        lambda w: [
+            jax.lax.ragged_dot(X, part, jnp.array([1, 2])) for part in jnp.split(w, [20], -1)
+        ],
+        (2, 64, 32),
+        [1, 1],
+    ),
+    "split before a scan": (lambda w: in_layers(jnp.matmul)(w[1:, :, :64]), (4, 64, 80), [1]),
+    "a slice of what is divided": (
+        lambda w: X @ (w / np.float32(np.arange(70) < 64)[:, None])[:64],
+        (70, 20),
+        [1],
+    ),
     "times a number": (lambda w: X @ (0.5 * w), (64, 20), [1]),
     "over a number": (lambda w: X @ (w / 8).T, (20, 64), [1]),
     "times a gain for each column": (lambda w: X @ (w[0] * w[1]), [(64, 20), (20,)], [1]),
@@ -88,6 +106,8 @@ def test_the_kernel_serves_and_no_weight_is_decoded(name):
     fn, shapes, calls = CASES[name]
     small = check(fn, weights_of(shapes), calls=calls)
     assert made_floats(jq.dynamic(fn), small) < 24 * 20
+    packed = [w for w in jax.tree.leaves(small, is_leaf=is_packed) if is_packed(w)]
+    assert all(w.values.nbytes < 1.5 * as_floats(w).size for w in packed)  # Little is padding.
 
 
 def test_a_joined_weight_may_have_a_part_in_float():
@@ -150,6 +170,13 @@ def test_ragged_dot_in_a_stack_and_its_gradient():
 
     assert_near(jax.jit(gradient)(small, x), jax.jit(gradient)(as_floats(small), x))
     assert made_floats(gradient, small, x) <= 2 * 200 * 64  # No row has a copy of its matrix.
+
+
+def test_an_adapter_that_comes_as_an_argument_is_warned_of_too():
+    with pytest.warns(UserWarning, match="'w' .* because of `add`"):
+        jq.quantize_weights(
+            lambda w, x, d: x @ (w["w"] + d).T, {"w": normal(1024, 64)}, X, normal(1024, 64)
+        )
 
 
 def test_a_large_matrix_in_float_is_named_with_its_line():

@@ -59,6 +59,14 @@ def test_tables_of_masks_and_cosines_stay_exact(name):
     assert_same(jq.dynamic(look_up)(small, IDS), look_up(weights, IDS))
 
 
+def test_under_jit_such_a_table_is_refused():
+    pack = jax.jit(lambda table: jq.quantize_weights(look_up, {"table": table}, IDS))
+    assert packed_names(pack(normal(40, 40))) == {"table"}
+    with pytest.raises(Exception, match="'table' holds masks or cosines"):
+        jax.block_until_ready(pack(EXACT["biases with a mask"]))
+    jax.effects_barrier()
+
+
 @pytest.mark.parametrize(
     "table", [normal(40, 32).clip(-0.1, 0.1) * 10, np.ones((40, 32))], ids=range(2)
 )

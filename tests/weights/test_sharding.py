@@ -130,6 +130,34 @@ def test_weights_of_one_device_enter_a_shard_map_too():
     assert_near(jax.jit(jq.dynamic(fn))(small, x), jax.jit(fn)(jq.dequantize_weights(small), x))
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_scaled_weights_and_mixed_stacks_enter_a_shard_map(kind):
+    mesh, x = mesh_of(kind, x=4), normal(3, 64)
+    inner, weights, specs = in_shard_map(mesh)
+    fn, recipe = (
+        lambda w, x: inner(w | {"up": w["up"] / 2}, x),
+        jq.Recipe(overrides={"down/1": {"weights": 4}}),
+    )
+    with jax.set_mesh(mesh):
+        small = jq.quantize_weights(fn, placed(weights, specs, mesh), x, recipe=recipe)
+        assert_stays_sharded(fn, small, x, products=3)
+        assert_near(jax.jit(jq.dynamic(fn))(small, x), jax.jit(fn)(jq.dequantize_weights(small), x))
+
+
+def test_spare_bits_on_an_explicit_mesh():
+    w, x = placed(normal(64, 64), P(None, "x"), mesh_of(AxisType.Explicit, x=4)), normal(9, 64)
+    recipe = jq.Recipe(weights=4, block_size=32, max_bits=9)
+    assert jq.quantize_weights(lambda w, x: x @ w, w, x, recipe=recipe, batches=[x]).qtype.bits == 8
+
+
+def test_ragged_experts_are_split_among_devices():
+    w, x = placed(normal(8, 64, 20), P("x"), mesh_of(AxisType.Auto, x=4)), normal(30, 64)
+    fn = lambda w, x: jax.lax.ragged_dot(x, w, jnp.array([3, 0, 9, 1, 2, 5, 4, 4]))  # noqa: E731
+    small = jq.quantize_weights(fn, w, x)
+    assert_stays_sharded(fn, small, x, products=1)
+    assert_near(jax.jit(jq.dynamic(fn))(small, x), fn(np.asarray(w), x))
+
+
 def test_experts_are_split_among_devices():
     mesh, x = mesh_of(AxisType.Auto, x=4), normal(8, 3, 64)
     w, x = placed([normal(8, 64, 20), x], [P("x"), P("x")], mesh)

@@ -10,6 +10,7 @@ from packed_functions import FOUR_BITS, as_floats, assert_near, is_packed, norma
 from samples import assert_same
 
 import jaxquant as jq
+from jaxquant._weights import packing
 
 pytestmark = [pytest.mark.any_device, pytest.mark.usefixtures("lenient")]
 
@@ -52,6 +53,7 @@ def loss_of(fn):
 @pytest.mark.optimized
 @pytest.mark.parametrize("recipe", RECIPES, ids=["8 bits", "4 bits", "mixed"])
 def test_the_forward_pass_is_the_deployed_one_and_gradients_go_through(recipe):
+    packing._rounded.clear_cache()  # Other tests compile it without optimizations.
     small, trained = (
         jq.quantize_weights(network, WEIGHTS, IDS, recipe=recipe),
         jq.dynamic(network, recipe=recipe),
@@ -71,6 +73,14 @@ def test_one_products_gradients_are_exact_without_jit_and_under_vmap():
     assert_same(trained(w[0], x), expected[0])
     assert_same(jax.vmap(trained, (0, None))(w, x), expected)
     assert_same(jax.grad(lambda w: trained(w, x).sum())(w[0]), x.T @ np.ones((5, 20), "f"))
+
+
+def test_products_that_each_cast_the_same_rows():
+    def fn(w, x):
+        return sum(x.astype(jnp.bfloat16) @ own.astype(jnp.bfloat16) for own in w).astype("f").sum()
+
+    w, x = [normal(64, 20), normal(64, 20, seed=1)], normal(3, 64)
+    assert_near(jax.grad(jq.dynamic(fn, recipe=FOUR_BITS))(w, x), jax.grad(fn)(w, x))
 
 
 def test_a_weight_that_is_not_finite_shows_under_jit():

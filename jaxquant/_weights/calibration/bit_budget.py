@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jaxquant._weights.views.of_weights import decode
 from jaxquant.ops.formats.packed import sizes_of
 
 _PROBES = 8  # So many batches at most get a backward pass.
+_UNNOTICED_EXCESS = 0.01  # Biases and gains in float add about this share to a large model.
 
 
 class _Upgrade(NamedTuple):
@@ -71,9 +73,14 @@ def _spare_bytes(call: FlatCall, choices: Mapping[int, Choice], max_bits: float)
             f"recipe's own types take, got {max_bits}"
         )
     others = [x for i, x in call.traced.items() if i < len(call.names) and i not in choices]
-    return (
-        max_bits * (size + sum(x.size for x in others)) / 8 - nbytes - sum(x.nbytes for x in others)
-    )
+    size, nbytes = size + sum(x.size for x in others), nbytes + sum(x.nbytes for x in others)
+    if 8 * nbytes > (1 + _UNNOTICED_EXCESS) * max_bits * size:
+        warnings.warn(
+            f"the result takes {8 * nbytes / size:.2f} bits a weight, over max_bits={max_bits}, "
+            "because of the weights that stay in float",
+            stacklevel=4,
+        )
+    return max_bits * size / 8 - nbytes
 
 
 def _upgrades(choice: Choice, losses: np.ndarray, copies: int) -> list[_Upgrade]:
@@ -146,7 +153,7 @@ def _random_gradients(
     def cotangent(result: jax.Array, key: jax.Array) -> jax.Array:
         noise = jax.random.rademacher(key, result.shape, np.float32)
         if not (result.ndim and result.shape[-1] in widths):
-            return noise / (jnp.linalg.norm(result.ravel()) + 1e-30)
+            return noise / (jnp.sqrt(jnp.square(result).sum()) + 1e-30)
         probabilities = jax.nn.softmax(result)
         noise *= jnp.sqrt(probabilities)
         return noise - probabilities * noise.sum(-1, keepdims=True)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar, dataclass_transform
 import jax
 from jax.sharding import PartitionSpec
 
+from jaxquant._runtime.sharding import axis_names
 from jaxquant._tracing.program import Equation
 from jaxquant._types.qparams import Shape
 from jaxquant._weights.views.factors import Axes, Factor, as_axes, joined, shape_of
@@ -106,8 +107,8 @@ class View(abc.ABC):
     def terms(self, product: Product) -> Terms | None:
         """Says how the kernel computes a product with this view."""
 
-    def stack_size(self, axis: int, size: int) -> int:
-        """Returns how many stacked parts an axis has, for one who takes a slice of `size`."""
+    def stack_size(self, axis: int, start: int, size: int) -> int:
+        """Returns how many stacked parts an axis has, for one who takes this slice of it."""
         return 1
 
     def enter_shards(self, spec: PartitionSpec, mesh: Any) -> "Shards | None":
@@ -158,6 +159,28 @@ class WeightView(View):
 
     def note(self, eqn: Equation, is_decoded: bool) -> None:
         """Hears of each equation that multiplies the view, or that needs its floats."""
+
+
+def enter_shards(value: Any, spec: PartitionSpec, mesh: Any) -> Shards | None:
+    """Prepares a view or an array to enter a `shard_map`."""
+    shards = value.enter_shards(spec, mesh) if isinstance(value, View) else None
+    if shards is None and not (isinstance(value, View) and axis_names(tuple(spec))):
+        return Shards(value, PartitionSpec() if isinstance(value, View) else spec, lambda x: x)
+    return shards
+
+
+def enter_together(
+    values: Sequence[Any], specs: Sequence[PartitionSpec], mesh: Any, rebuild: Callable[..., Any]
+) -> Shards | None:
+    """Prepares the parts of a view, from whose shards `rebuild` makes the local view."""
+    found = (enter_shards(value, spec, mesh) for value, spec in zip(values, specs, strict=True))
+    if len(each := [shards for shards in found if shards is not None]) < len(values):
+        return None
+    return Shards(
+        [shards.arrays for shards in each],
+        [shards.specs for shards in each],
+        lambda local: rebuild(*(x.as_local(own) for x, own in zip(each, local, strict=True))),
+    )
 
 
 def decoded(value: Any) -> Any:

@@ -12,10 +12,20 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
-from jaxquant._weights.views.base import STATIC, Product, Terms, View, decoded, pytree_dataclass
+from jaxquant._weights.views.base import (
+    STATIC,
+    Product,
+    Shards,
+    Terms,
+    View,
+    decoded,
+    enter_together,
+    pytree_dataclass,
+)
 from jaxquant._weights.views.products import terms_of
 
 
@@ -30,6 +40,10 @@ def _reshaped_axis(old: Shape, axis: int, new: Shape, cuts: Sequence[int]) -> tu
         if math.prod(new[:place]) == math.prod(old[:axis]) and not any(n % inner for n in scaled):
             return place, [n // inner for n in scaled]
     return None, []
+
+
+def _entry(spec: PartitionSpec, axis: int) -> Any:
+    return spec[axis] if axis < len(spec) else None
 
 
 def _after_take(own: int, axis: int, indices: Any) -> int:
@@ -69,9 +83,19 @@ class SlicedView(View):
         return self.cast(self._slice(self.whole.decode(), self.axis))
 
     def is_stacked(self, axis: int) -> bool:
-        return axis != self.axis and self.whole.is_stacked(axis)
+        return self.whole.is_stacked(axis)
 
-    def take(self, axis: int, indices: Any) -> Self:
+    def enter_shards(self, spec: PartitionSpec, mesh: Any) -> Shards | None:
+        if _entry(spec, self.axis) is not None:
+            return None
+        return enter_together(
+            [self.whole], [spec], mesh, lambda x: dataclasses.replace(self, whole=x)
+        )
+
+    def take(self, axis: int, indices: Any) -> View:
+        if axis == self.axis:
+            taken = self.whole.take(axis, indices + self.start)
+            return dataclasses.replace(taken, casts=taken.casts + self.casts)
         own = _after_take(self.axis, axis, indices)
         return dataclasses.replace(self, whole=self.whole.take(axis, indices), axis=own)
 
@@ -133,6 +157,12 @@ class JoinedView(View):
     def is_stacked(self, axis: int) -> bool:
         are_stacked = (isinstance(part, View) and part.is_stacked(axis) for part in self.parts)
         return axis != self.axis and all(are_stacked)
+
+    def enter_shards(self, spec: PartitionSpec, mesh: Any) -> Shards | None:
+        if _entry(spec, self.axis) is not None:
+            return None
+        specs = [spec] * len(self.parts)
+        return enter_together(self.parts, specs, mesh, lambda *parts: self._of(parts, self.axis))
 
     def take(self, axis: int, indices: Any) -> Self | None:
         parts = [part.take(axis, indices) for part in self.parts]
@@ -202,6 +232,12 @@ class ScaledView(View):
 
     def is_stacked(self, axis: int) -> bool:
         return self.unscaled.is_stacked(axis)
+
+    def enter_shards(self, spec: PartitionSpec, mesh: Any) -> Shards | None:
+        own = (None if size == 1 else _entry(spec, i) for i, size in enumerate(self.factor.shape))
+        return enter_together(
+            [self.unscaled, self.factor], [spec, PartitionSpec(*own)], mesh, self._of
+        )
 
     def take(self, axis: int, indices: Any) -> Self | None:
         factor = jnp.take(self.factor, indices, axis, mode="clip")

@@ -8,10 +8,21 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
+from jaxquant._runtime.sharding import axis_names
 from jaxquant._types.arguments import is_concrete
 from jaxquant._types.qparams import Shape
-from jaxquant._weights.views.base import STATIC, Product, Terms, View, decoded, pytree_dataclass
+from jaxquant._weights.views.base import (
+    STATIC,
+    Product,
+    Shards,
+    Terms,
+    View,
+    decoded,
+    enter_together,
+    pytree_dataclass,
+)
 from jaxquant._weights.views.products import compute, in_float, terms_of
 
 
@@ -65,6 +76,25 @@ class MixedView(View):
             if isinstance(layer, View) and (layer := layer.reshape(taken.shape)) is not None:
                 return dataclasses.replace(layer, casts=layer.casts + self.casts)
         return taken
+
+    def enter_shards(self, spec: PartitionSpec, mesh: Any) -> Shards | None:
+        rank, parts = self.places.ndim, list(self.parts)
+        for name, argument in self.steps:
+            for i, part in enumerate(parts):
+                moved = (0, *(axis + 1 for axis in argument))
+                parts[i] = getattr(part, name)(
+                    moved if name == "transpose" else (part.shape[0], *argument)
+                )
+                if parts[i] is None:
+                    return None
+        if axis_names(tuple(spec[:rank])):
+            return None
+
+        def rebuild(places: Any, positions: Any, *parts: Any) -> MixedView:
+            return MixedView(parts, places, positions, parts[0].shape[1:], casts=self.casts)
+
+        specs = [PartitionSpec()] * 2 + [PartitionSpec(None, *spec[rank:])] * len(parts)
+        return enter_together([self.places, self.positions, *parts], specs, mesh, rebuild)
 
     def _layer(self, part: Any, position: Any) -> Any:
         if isinstance(part, View):

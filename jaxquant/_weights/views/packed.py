@@ -78,7 +78,7 @@ class PackedView(WeightView):
     def is_stacked(self, axis: int) -> bool:
         return all(factor.role == STACK for factor in self.axes[axis])
 
-    def stack_size(self, axis: int, size: int) -> int:
+    def stack_size(self, axis: int, start: int, size: int) -> int:
         return math.prod(sizes(_leading(STACK, self.axes[axis])))
 
     def take(self, axis: int, indices: Any) -> Self:

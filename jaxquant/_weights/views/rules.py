@@ -58,11 +58,15 @@ def _scale(eqn: Equation, *operands: Any) -> View | None:
     return ScaledView(view, floats, eqn.name == "div")
 
 
+def _is_survey(views: Any) -> bool:
+    return any(isinstance(view, SurveyView) for view in weight_views(views))
+
+
 def _join(eqn: Equation, *parts: Any) -> View | None:
     # While every weight is a view, an array among the parts is an activation, such as the tokens
     # after a class token. Later it may be a weight that stayed in float.
     are_views = all(isinstance(part, View) for part in parts)
-    if not are_views and isinstance(weight_views(parts)[0], SurveyView):
+    if not are_views and _is_survey(parts):
         return None
     if eqn.name == "concatenate":
         return JoinedView(parts, eqn.params["dimension"])
@@ -81,9 +85,15 @@ def _slice_axis(view: Any, axis: int, start: int, size: int) -> View | None:
     before, (whole, *after) = view.shape[:axis], view.shape[axis:]
     if not all(isinstance(number, int | np.integer) for number in (start, size)) or size == 0:
         return None
-    if view.is_stacked(axis):
+    if isinstance(view, ScaledView):  # The rest of its factor may not be fit for arithmetic.
+        factor = jnp.take(view.factor, np.arange(start, start + size), axis, mode="clip")
+        factor = view.factor if view.factor.shape[axis] == 1 else factor
+        unscaled: Any = _slice_axis(view.unscaled, axis, start, size)
+        return dataclasses.replace(view, unscaled=unscaled, factor=factor)
+    # A survey takes any axis for a stack that could be one, so there only an index may decide.
+    if view.is_stacked(axis) and (size == 1 or not _is_survey(view)):
         return view.take(axis, np.arange(start, start + size))
-    if (count := view.stack_size(axis, size)) > 1:
+    if (count := view.stack_size(axis, start, size)) > 1:
         part = whole // count
         touched = np.arange(start // part, (start + size - 1) // part + 1)
         parts = view.reshape((*before, count, part, *after))

@@ -124,10 +124,12 @@ class SurveyView(WeightView):
     def is_stacked(self, axis: int) -> bool:
         return sum(bool(with_role(_WEIGHT, xs)) for i, xs in enumerate(self.axes) if i != axis) >= 2
 
-    def stack_size(self, axis: int, size: int) -> int:
+    def stack_size(self, axis: int, start: int, size: int) -> int:
         """Counts equal parts as a stack, as in a fused query, key and value."""
         is_sharded = any(_covers(self.axes[axis], x.stride) for x in self.uses.shards)
-        return 1 if self.shape[axis] % size or is_sharded else self.shape[axis] // size
+        return (
+            1 if self.shape[axis] % size or start % size or is_sharded else self.shape[axis] // size
+        )
 
     def take(self, axis: int, indices: Any) -> Self:
         chosen = row_major([(_INDEX, size) for size in indices.shape])
