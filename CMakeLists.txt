@@ -56,8 +56,9 @@ target_link_libraries(_native PRIVATE settings Threads::Threads)
 # Compiles kernels for one instruction set, in a namespace of that name. A set that extends
 # another, its base, has only the product kernels. One that the compiler lacks is left out.
 include(CheckCXXCompilerFlag)
-file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cc)
+file(GLOB kernel_sources CONFIGURE_DEPENDS native/kernels/*.cc native/kernels/attention/*.cc)
 file(GLOB product_sources CONFIGURE_DEPENDS native/kernels/*/*.cc)
+list(REMOVE_ITEM product_sources ${kernel_sources})
 function(add_instruction_set name base)
   if(name IN_LIST unused_sets)
     return()

@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=(*SUITES, "models", "language", "accuracy", "gpu", "gpu_products"),
+        choices=(*SUITES, "models", "language", "encoder", "accuracy", "gpu", "gpu_products"),
         default=SUITES,
         type=str.lower,
     )

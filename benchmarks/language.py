@@ -1,148 +1,102 @@
-"""The model of examples/chat.py in 4 bits, beside llama.cpp. Times are for one token.
-
-Needs `pip install --no-binary llama-cpp-python gguf llama-cpp-python`, which builds llama.cpp for
-this processor.
-"""
+"""The model of examples/chat.py in 4 bits, table included, beside llama.cpp. Times are per token."""
 
 import functools
-import logging
-import tempfile
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-import gguf
 import jax
-import llama_cpp
+import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.timing import FLOAT, OURS, THREADS, Contenders, Row
+import jaxquant as jq
+from benchmarks import llama_cpp_peer
+from benchmarks.timing import OURS, Contenders, Row
 from examples import chat
 
-PROMPT, ANSWER = 128, 64
-Q4_0, Q8_0 = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0
-GGUF_NAMES = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "o_proj": "attn_output",
-    **{f"{name}_proj": f"attn_{name}" for name in "qkv"},
-    **{f"{name}_proj": f"ffn_{name}" for name in ("gate", "up", "down")},
-}
+SMOL, LLAMA, ANSWER = "SmolLM2-135M", "Llama-3.2-1B's shape, in bfloat16", 16
+CASES = [(SMOL, 128, 256), (SMOL, 128, 2304), (SMOL, 2048, 2304), (LLAMA, 128, 2304)]
+RECIPE = jq.Recipe(weights=4, block_size=32, overrides={"embedding": {}})
 
 
-def write_gguf(path: Path, weights: Any, config: chat.Config) -> None:
-    writer, width = gguf.GGUFWriter(path, "llama"), config.hidden_size // config.num_attention_heads
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(len(weights["embedding"]))
-    writer.add_context_length(PROMPT + ANSWER)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_feed_forward_length(weights["layers"]["up_proj"].shape[1])
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(config.rope_theta)
+def random_llama() -> tuple[chat.Weights, chat.Config]:
+    """Returns random weights, of which all layers share one set."""
+    config, rng = chat.Config(16, 32, 8, 2048, 1e-5, 5e5, -1), np.random.default_rng(0)
 
-    def add(name: str, w: Any, kind: Any = Q4_0) -> None:
-        kind = kind if w.ndim == 2 else gguf.GGMLQuantizationType.F32
-        writer.add_tensor(f"{name}.weight", gguf.quantize(np.asarray(w), kind), raw_dtype=kind)
+    def matrix(rows: int, columns: int = 2048) -> jax.Array:
+        return jnp.asarray(0.02 * rng.standard_normal((rows, columns), np.float32), jnp.bfloat16)
 
-    add("token_embd", weights["embedding"], Q8_0)  # as in its own Q4_0 files, and as we do
-    add("output_norm", weights["norm"])
-    for name, stack in weights["layers"].items():
-        for index, w in enumerate(np.asarray(stack)):
-            if name in ("q_proj", "k_proj"):  # It rotates neighbours, and not halves.
-                w = w.reshape(-1, 2, width // 2, w.shape[1]).swapaxes(1, 2).reshape(w.shape)
-            add(f"blk.{index}.{GGUF_NAMES[name]}", w)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    rows = {"q": 2048, "k": 512, "v": 512, "o": 2048, "gate": 8192, "up": 8192}
+    layer = {f"{name}_proj": matrix(n) for name, n in rows.items()}
+    gain = jnp.ones(2048, jnp.bfloat16)
+    layer |= {
+        "down_proj": matrix(2048, 8192),
+        "input_layernorm": gain,
+        "post_attention_layernorm": gain,
+    }
+    return {"embedding": matrix(128256), "norm": gain, "layers": [layer] * 16}, config
 
 
-class InLlamaCpp:
-    """It is called through its C interface, so that no sampler of the binding is timed."""
+class Loaded(NamedTuple):
+    small: chat.Weights
+    config: chat.Config
+    peer: Any
+    text: list[int]
 
-    def __init__(self, weights: Any, config: chat.Config) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            write_gguf(path := Path(folder, "model.gguf"), weights, config)
-            model = llama_cpp.llama_model_load_from_file(
-                bytes(path), llama_cpp.llama_model_default_params()
-            )
-        options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_threads, options.n_threads_batch = 256, THREADS, THREADS
-        self.context = llama_cpp.llama_init_from_model(model, options)
-        self.vocabulary = len(weights["embedding"])
 
-    def next_token(self, tokens: list[int]) -> int:
-        batch = llama_cpp.llama_batch_get_one(
-            array := (llama_cpp.llama_token * len(tokens))(*tokens), len(array)
-        )
-        if llama_cpp.llama_decode(self.context, batch) != 0:
-            raise RuntimeError("llama.cpp could not decode")
-        logits = llama_cpp.llama_get_logits_ith(self.context, -1)
-        return int(np.ctypeslib.as_array(logits, (self.vocabulary,)).argmax())
-
-    def forget_from(self, position: int) -> None:
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.context), 0, position, -1)
-
-    def read(self, prompt: list[int]) -> int:
-        self.forget_from(0)
-        return self.next_token(prompt)
-
-    def write(self, token: int) -> None:
-        self.forget_from(PROMPT)
-        for _ in range(ANSWER):
-            token = self.next_token([token])
+@functools.lru_cache(1)
+def loaded(model: str) -> Loaded:
+    weights, config, tokenizer = chat.load(chat.MODEL)
+    weights, config = (weights, config) if model == SMOL else random_llama()
+    # Layers that shared their memory would stay in the processor's cache.
+    small = jax.tree.map(jnp.copy, chat.quantized(weights, config, RECIPE))
+    text = tokenizer.encode("The sky is blue, and the grass is green. " * 200).ids
+    return Loaded(small, config, llama_cpp_peer.load(weights, config), text)
 
 
 class InJax:
-    def __init__(self, weights: Any, config: chat.Config) -> None:
-        self.weights, self.config = weights, config._replace(eos_token_id=-1)
-        self.cache = chat.empty_cache(config, PROMPT + ANSWER)
-        self.forward, self.decode = chat.compiled(chat.forward), chat.compiled(chat.decode)
+    def __init__(self, model: Loaded, length: int, cache_bits: int | None = None) -> None:
+        self.model, cache = model, chat.empty_cache(model.config, length, model.small["norm"].dtype)
+        self.cache = cache if cache_bits is None else jq.quantize_cache(cache, cache_bits)
 
-    def read(self, prompt: list[int]) -> int:
-        given = np.int32(prompt), 0, self.cache, self.config, PROMPT - 1
-        logits, self.cache = self.forward(self.weights, *given)
-        return int(np.asarray(logits).argmax())
-
-    def write(self, token: int) -> None:
-        results = self.decode(self.weights, token, PROMPT, ANSWER, self.cache, self.config)
-        *_, self.cache = jax.block_until_ready(results)
+    def next_token(self, tokens: list[int], start: int) -> int:
+        given = np.int32(tokens), start, self.cache, self.model.config
+        logits, self.cache = chat.step(self.model.small, *given)
+        return int(np.asarray(logits, np.float32).argmax())
 
 
-@functools.cache
-def runners() -> tuple[dict[str, Any], list[int]]:
-    weights, config, tokenizer = chat.load(chat.MODEL)
-    found: dict[str, Any] = {
-        OURS: InJax(chat.quantized(weights, config, chat.RECIPES["4 bits"]), config),
-        "jaxquant, 8 bits": InJax(chat.quantized(weights, config, chat.RECIPES["8 bits"]), config),
-        FLOAT: InJax(weights, config),
+@functools.lru_cache(1)
+def runners(name: str, size: int, length: int) -> dict[str, Any]:
+    model = loaded(name)
+    found = {
+        OURS: InJax(model, length),
+        "jaxquant, 8-bit cache": InJax(model, length, 8),
+        "llama.cpp": llama_cpp_peer.Context(model.peer, length, True),
+        "llama.cpp, plain attention": llama_cpp_peer.Context(model.peer, length, False),
     }
-    logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)  # It would name every tensor.
-    llama_cpp.llama_backend_init()
-    found["llama.cpp"] = InLlamaCpp(weights, config)
-    return found, tokenizer.encode("The sky is blue, and the grass is green. " * 20).ids[:PROMPT]
+    tokens = {runner.next_token(model.text[:size], 0) for runner in found.values()}
+    if name == SMOL and tokens != {model.text[size]}:
+        raise SystemExit(f"not every contender continues the text: {tokens}")
+    return found
 
 
-def contenders(writes: bool) -> Contenders:
-    found, prompt = runners()
-    (token,) = {runner.read(prompt) for runner in found.values()}  # They all must agree on it.
+def contenders(name: str, size: int, length: int, writes: bool) -> Contenders:
+    text = loaded(name).text
 
-    def work(runner: Any) -> Callable[[], Any]:
-        return lambda: runner.write(token) if writes else runner.read(prompt)
+    def work(runner: Any) -> None:
+        token = text[size] if writes else runner.next_token(text[:size], 0)
+        for place in range(size, size + ANSWER * writes):
+            token = runner.next_token([token], place)
 
-    return {name: work(runner) for name, runner in found.items()}
+    return {label: functools.partial(work, x) for label, x in runners(name, size, length).items()}
 
 
 def rows() -> Iterator[Row]:
-    for case, writes, count in ("prompt", False, PROMPT), ("answer", True, ANSWER):
-        make = functools.partial(contenders, writes)
-        yield Row(
-            "SmolLM2-135M",
-            f"one of the {case}'s {count} tokens",
-            make,
-            checks_results=False,
-            calls=count,
-        )
+    for name, size, length in CASES:
+        for part, writes in ("prompt", False), ("next token", True):
+            yield Row(
+                name,
+                f"{part}, {size:,} of {length:,}",
+                functools.partial(contenders, name, size, length, writes),
+                checks_results=False,
+                calls=ANSWER if writes else size,
+            )

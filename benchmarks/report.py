@@ -34,7 +34,7 @@ _OUR_CHOICES = (
     "jnp lowering",
     "jaxquant, without jit",
     "jaxquant, unpacked",
-    "jaxquant, 8 bits",
+    "jaxquant, 8-bit cache",
     "jaxquant, as xnnpack",
     "jaxquant, as micro",
 )

@@ -3,7 +3,7 @@
 import argparse
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,9 +23,7 @@ TEMPLATE = (
 )
 RECIPES = {"float": None, "8 bits": jq.Recipe(), "4 bits": jq.Recipe(weights=4, block_size=32)}
 Weights = dict[str, Any]
-# Values lie as (layers, key heads, positions, width). Keys have the last two axes swapped, or else
-# XLA would transpose them all for each token.
-Cache = tuple[jax.Array, jax.Array]
+Cache = list[tuple[jax.Array, jax.Array]]  # keys and values, as (positions, key heads, width)
 
 
 class Config(NamedTuple):
@@ -43,103 +41,79 @@ def load(model: str) -> tuple[Weights, Config, Any]:
     folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))
     given, arrays = json.loads((folder / files[0]).read_bytes()), load_file(folder / files[1])
     config = Config(*(given[name] for name in Config._fields))
-    # Stacked, the layers compile once, and a call passes a dozen arrays instead of hundreds.
-    first, layers = "model.layers.0.", range(config.num_hidden_layers)
-    names = [name.removeprefix(first) for name in arrays if name.startswith(first)]
+    arrays = {name: jnp.asarray(np.asarray(w, np.float32)) for name, w in arrays.items()}
     weights = {
         "embedding": arrays["model.embed_tokens.weight"],
         "norm": arrays["model.norm.weight"],
-        "layers": {
-            name.split(".")[-2]: np.stack([arrays[f"model.layers.{i}.{name}"] for i in layers])
-            for name in names
-        },
+        "layers": [
+            {name.split(".")[-2]: w for name, w in arrays.items() if f".layers.{i}." in name}
+            for i in range(config.num_hidden_layers)
+        ],
     }
-    weights = jax.tree.map(lambda w: jnp.asarray(np.asarray(w, np.float32)), weights)
     return weights, config, Tokenizer.from_file(str(folder / files[2])).compile()
 
 
-def empty_cache(config: Config, length: int) -> Cache:
-    width = config.hidden_size // config.num_attention_heads
-    shape = config.num_hidden_layers, config.num_key_value_heads, length, width
-    return jnp.zeros(shape).swapaxes(2, 3), jnp.zeros(shape)
+def empty_cache(config: Config, length: int, dtype: Any = jnp.float32) -> Cache:
+    shape = length, config.num_key_value_heads, config.hidden_size // config.num_attention_heads
+    layers = range(config.num_hidden_layers)
+    return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in layers]
 
 
-def put(cache: jax.Array, update: jax.Array, at: tuple[Any, ...]) -> jax.Array:
-    """With a test for negative indices in the way, XLA would copy the whole cache."""
-    return jax.lax.dynamic_update_slice(cache, update, at, allow_negative_indices=False)
+def normalize(x: jax.Array, gain: jax.Array, config: Config) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    wide *= jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + config.rms_norm_eps)
+    return wide.astype(x.dtype) * gain
+
+
+def rotate(x: jax.Array, positions: jax.Array, config: Config) -> jax.Array:
+    angles = positions[:, None, None] * config.rope_theta ** -np.arange(0, 1, 2 / x.shape[-1])
+    (a, b), cosines, sines = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cosines - b * sines, b * cosines + a * sines], -1).astype(x.dtype)
+
+
+def layer(
+    w: Weights, x: jax.Array, start: Any, cache: Any, config: Config
+) -> tuple[jax.Array, Any]:
+    (keys, values), positions = cache, start + jnp.arange(len(x))
+    h = normalize(x, w["input_layernorm"], config)
+    q, k, v = ((h @ w[f"{name}_proj"].T).reshape(len(x), -1, keys.shape[-1]) for name in "qkv")
+    keys = jax.lax.dynamic_update_slice(keys, rotate(k, positions, config), (start, 0, 0))
+    values = jax.lax.dynamic_update_slice(values, v, (start, 0, 0))
+    mask = jnp.arange(len(keys)) <= positions[:, None]
+    mixed = jax.nn.dot_product_attention(rotate(q, positions, config), keys, values, mask=mask)
+    x += mixed.reshape(x.shape) @ w["o_proj"].T
+    h = normalize(x, w["post_attention_layernorm"], config)
+    x += (jax.nn.silu(h @ w["gate_proj"].T) * (h @ w["up_proj"].T)) @ w["down_proj"].T
+    return x, (keys, values)
 
 
 def forward(
-    weights: Weights, tokens: jax.Array, start: Any, cache: Cache, config: Config, last: Any = None
+    weights: Weights, tokens: jax.Array, start: Any, cache: Cache, config: Config, scored: int = 1
 ) -> tuple[jax.Array, Cache]:
-    """The logits after each of `tokens`, which stand from `start` on, or only after `last`."""
-    _, groups, length, width = cache[1].shape
-    positions = start + jnp.arange(len(tokens))
-    angles = positions[:, None] * config.rope_theta ** -np.tile(np.arange(0, 1, 2 / width), 2)
-    cosines, sines = jnp.cos(angles), jnp.sin(angles) * np.repeat([-1.0, 1.0], width // 2)
-    mask = jnp.where(jnp.arange(length) <= positions[:, None], 0.0, -jnp.inf)
-    mask = jnp.tile(mask, (config.num_attention_heads // groups, 1))
-
-    def normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + config.rms_norm_eps) * gain[None]
-
-    def heads(x: jax.Array) -> jax.Array:
-        return x.reshape(len(x), groups, -1, width).transpose(1, 2, 0, 3)
-
-    def rotate(x: jax.Array) -> jax.Array:
-        return x * cosines + jnp.roll(x, width // 2, -1) * sines
-
-    def layer(state: tuple[jax.Array, Cache], own: tuple[jax.Array, Weights]) -> Any:
-        (x, (keys, values)), (index, w) = state, own
-        h = normalize(x, w["input_layernorm"])
-        q, k, v = (heads(h @ w[f"{name}_proj"].T) for name in "qkv")
-        k, v = rotate(k).transpose(1, 0, 3, 2), v.swapaxes(0, 1)
-        keys, values = put(keys, k, (index, 0, 0, start)), put(values, v, (index, 0, start, 0))
-        queries = (rotate(q) * width**-0.5).reshape(groups, -1, width)
-        scores = queries @ keys[index] + mask[None]
-        # Dividing after the product takes a smaller pass than a whole softmax would.
-        shares = jnp.exp(scores - scores.max(-1, keepdims=True))
-        mixed = (shares @ values[index] / shares.sum(-1, keepdims=True)).reshape(q.shape)
-        x += mixed.transpose(2, 0, 1, 3).reshape(x.shape) @ w["o_proj"].T
-        h = normalize(x, w["post_attention_layernorm"])
-        x += (jax.nn.silu(h @ w["gate_proj"].T) * (h @ w["up_proj"].T)) @ w["down_proj"].T
-        return (x, (keys, values)), None
-
-    stack = jnp.arange(config.num_hidden_layers), weights["layers"]
-    (x, cache), _ = jax.lax.scan(layer, (weights["embedding"][tokens], cache), stack)
-    x = x if last is None else x[last][None]
-    return normalize(x, weights["norm"]) @ weights["embedding"].T, cache
+    """Returns the logits after the last `scored` of the tokens, which stand from `start` on."""
+    x, updated = weights["embedding"][tokens], []
+    for w, own in zip(weights["layers"], cache, strict=True):
+        x, own = layer(w, x, start, own, config)
+        updated.append(own)
+    return normalize(x[-scored:], weights["norm"], config) @ weights["embedding"].T, updated
 
 
-def decode(
-    weights: Weights, token: jax.Array, start: Any, count: Any, cache: Cache, config: Config
-) -> tuple[jax.Array, Any, Cache]:
-    """The likeliest tokens after `token`, until the end of the answer or `count` of them.
-
-    They stand at their positions in the first result. The second is the last of those.
-    """
-
-    def goes_on(state: Any) -> jax.Array:
-        tokens, at, _ = state
-        return (at < start + count) & (tokens[at] != config.eos_token_id)
-
-    def step(state: Any) -> Any:
-        tokens, at, cache = state
-        logits, cache = forward(weights, tokens[at][None], at, cache, config)
-        return tokens.at[at + 1].set(logits[0].argmax()), at + 1, cache
-
-    tokens = jnp.zeros(cache[1].shape[2] + 1, np.int32).at[start].set(token)
-    return jax.lax.while_loop(goes_on, step, (tokens, start, cache))
+# It takes float weights and caches as well as quantized ones.
+step = jax.jit(jq.dynamic(forward), static_argnames=("config", "scored"), donate_argnames="cache")
 
 
-def compiled(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """It takes float weights and packed ones alike, and updates its cache in place."""
-    return jax.jit(jq.dynamic(fn), static_argnames="config", donate_argnames="cache")
+def generate(weights: Weights, prompt: list[int], cache: Cache, config: Config) -> Iterator[int]:
+    """Yields the likeliest next token, again and again."""
+    tokens, start = prompt, 0
+    while True:
+        logits, cache = step(weights, np.int32(tokens), start, cache, config)
+        tokens, start = [int(np.asarray(logits, np.float32).argmax())], start + len(tokens)
+        yield tokens[0]
 
 
 def quantized(weights: Weights, config: Config, recipe: jq.Recipe) -> Weights:
-    example = jnp.zeros(1, np.int32), 0, empty_cache(config, 1), config
-    return jq.quantize_weights(forward, weights, *example, recipe=recipe)
+    cache = empty_cache(config, 1, weights["norm"].dtype)
+    return jq.quantize_weights(forward, weights, np.int32([0]), 0, cache, config, recipe=recipe)
 
 
 def divergence(logits: jax.Array, others: jax.Array) -> float:
@@ -148,44 +122,46 @@ def divergence(logits: jax.Array, others: jax.Array) -> float:
     return float((jnp.exp(p) * (p - q)).sum(-1).mean())
 
 
-def timed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return jax.block_until_ready(function(*arguments)), time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--tokens", type=int, default=64, help="the most that an answer may have")
     parser.add_argument("--model", default=MODEL, help="a Llama on Hugging Face, or a folder")
+    parser.add_argument("--cache-bits", type=int, choices=(4, 8), help="of keys and values")
     arguments = parser.parse_args()
     if arguments.tokens < 2:
         parser.error(f"--tokens must be at least 2, got {arguments.tokens}")
     weights, config, tokenizer = load(arguments.model)
-    prompt = jnp.array(tokenizer.encode(TEMPLATE.format(arguments.prompt)).ids)
-    size, length = len(prompt), len(prompt) + arguments.tokens
-    read, write = compiled(forward), compiled(decode)
+    prompt = tokenizer.encode(TEMPLATE.format(arguments.prompt)).ids
+
+    def new_cache(recipe: jq.Recipe | None) -> Cache:
+        cache = empty_cache(config, len(prompt) + arguments.tokens)
+        return (
+            jq.quantize_cache(cache, arguments.cache_bits)
+            if recipe and arguments.cache_bits
+            else cache
+        )
 
     text = reference = None
     for label, recipe in RECIPES.items():
         held = weights if recipe is None else quantized(weights, config, recipe)
-        for count in 1, arguments.tokens - 1:  # The first round compiles.
-            cache = empty_cache(config, length)
-            (logits, cache), reading = timed(read, held, prompt, 0, cache, config, size - 1)
-            first = logits[0].argmax()
-            (tokens, last, cache), writing = timed(write, held, first, size, count, cache, config)
-        answer = tokens[size : last + 1]
+        for count in 2, arguments.tokens:  # The first round compiles.
+            answer, tokens = [], generate(held, prompt, new_cache(recipe), config)
+            times = [time.perf_counter()]
+            while len(answer) < 2 or (len(answer) < count and answer[-1] != config.eos_token_id):
+                answer.append(next(tokens))
+                times.append(time.perf_counter())
 
         # All are compared on the prompt and on float's answer.
-        text = jnp.concatenate([prompt, answer]) if text is None else text
-        logits, _ = read(held, text, 0, cache, config)
+        text = np.int32(prompt + answer) if text is None else text
+        logits, _ = step(held, text, 0, new_cache(recipe), config, len(text))
         reference = logits if reference is None else reference
         print(
             f"{label}: {sum(leaf.nbytes for leaf in jax.tree.leaves(held)) / 1e6:.0f} MB, "
-            f"{size / reading:.0f} tokens a second of the prompt and "
-            f"{(len(answer) - 1) / writing:.0f} of the answer, "
+            f"{len(prompt) / (times[1] - times[0]):.0f} tokens a second of the prompt and "
+            f"{(len(answer) - 1) / (times[-1] - times[1]):.0f} of the answer, "
             f"divergence {divergence(reference, logits):.3f}\n"
-            f"{tokenizer.decode(answer.tolist())}\n"
+            f"{tokenizer.decode(answer)}\n"
         )
 
 

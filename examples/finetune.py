@@ -40,11 +40,9 @@ class Llama(nnx.Module):
     def __init__(self, weights: chat.Weights, config: chat.Config, rngs: nnx.Rngs | None) -> None:
         self.config = config
         self.embedding, self.norm = nnx.Param(weights["embedding"]), nnx.Param(weights["norm"])
+        stacks = jax.tree.map(lambda *each: jnp.stack(each), *weights["layers"])
         self.layers = nnx.Dict(
-            {
-                name: Linear(w, rngs) if w.ndim == 3 else nnx.Param(w)
-                for name, w in weights["layers"].items()
-            }
+            {name: Linear(w, rngs) if w.ndim == 3 else nnx.Param(w) for name, w in stacks.items()}
         )
 
     def __call__(self, tokens: jax.Array) -> jax.Array:

@@ -36,6 +36,7 @@ from jaxquant._types.qtype import QSYMM8 as QSYMM8
 from jaxquant._types.qtype import QSYMM16 as QSYMM16
 from jaxquant._types.qtype import QType as QType
 from jaxquant._version import __version__ as __version__
+from jaxquant._weights.caches.quantize_cache import quantize_cache as quantize_cache
 from jaxquant._weights.dynamic import dynamic as dynamic
 from jaxquant._weights.quantize_weights import quantize_weights as quantize_weights
 from jaxquant._weights.views.of_weights import dequantize_weights as dequantize_weights

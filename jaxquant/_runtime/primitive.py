@@ -63,6 +63,8 @@ class Operation:
         cuda_kernel: Its CUDA kernel, if that is not the CPU's target as it is.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
+        attributes: From the options to what the kernel takes, if that is not those themselves.
+        in_place: Whether the kernel's result shares the memory of its first operand.
         whole_axes: If given, the kernel also runs on the shards of an automatic mesh, which may
             split all but so many last axes.
     """
@@ -80,14 +82,18 @@ class Operation:
         prefers_cuda: Sequence[str] = (),
         cuda_kernel: CudaKernel | None = None,
         implied: Sequence[str] = (),
+        attributes: Callable[..., dict[str, Any]] = dict,
+        in_place: bool = False,
         whole_axes: int | None = None,
     ) -> None:
-        self._whole_axes = whole_axes
+        self._whole_axes, self._attributes = whole_axes, attributes
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
         self._definition, self._has_kernel = definition, has_kernel
         self._sketch, self._cuda_kernel = sketch, cuda_kernel
         target = f"jaxquant_{name}_v{version}"
-        self._kernel = jax.ffi.ffi_lowering(target)
+        self._kernel = jax.ffi.ffi_lowering(
+            target, operand_output_aliases={0: 0} if in_place else {}
+        )
         self._primitive = primitive = Primitive(f"jaxquant_{name}")
         primitive.multiple_results = multiple_results
         _OPERATIONS[primitive] = self
@@ -118,6 +124,15 @@ class Operation:
                 return result, tangent(operands, nonzero, **options)
 
         ad.primitive_jvps[self._primitive] = jvp
+
+    def define_batching(self, rule: Callable[..., Any]) -> None:
+        """`rule(operands, axes, **options)` gives the result with the mapped axis in front."""
+
+        def batch(operands: Any, axes: BatchAxes, *, backend: str, **options: Any) -> Any:
+            with backends.use_backend(backend):
+                return rule(operands, axes, **options), 0
+
+        batching.primitive_batchers[self._primitive] = batch
 
     def define_transpose(self, transpose: Callable[..., Any]) -> None:
         """`transpose(cotangent, operands, **options)` gives a cotangent for each linear operand.
@@ -266,12 +281,33 @@ class Operation:
     def kernel_attributes(self, options: dict[str, Any]) -> dict[str, Any] | None:
         """What the kernel takes for these options, or None if there is no kernel for them."""
         stated = {name: option for name, option in options.items() if name not in self._implied}
-        return as_attributes(stated) if self._has_kernel(**options) else None
+        return as_attributes(self._attributes(**stated)) if self._has_kernel(**options) else None
 
 
 def kernel_attributes(primitive: Primitive, *, backend: str, **options: Any) -> Any:
     """Those of an Operation's primitive, from the parameters with which it was bound."""
     return _OPERATIONS[primitive].kernel_attributes(options)
+
+
+def tangent_of(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a rule for `define_jvp` that differentiates `function` in the primitive's place."""
+
+    def tangent(operands: Sequence[jax.Array], tangents: Sequence[Any], **options: Any) -> Any:
+        perturbed = [index for index, tangent in enumerate(tangents) if tangent is not None]
+
+        # Without the checkpoint, a gradient would keep all that `function` decodes or computes
+        # until its backward pass.
+        @jax.checkpoint
+        def linear(operands: list[jax.Array], tangents: list[jax.Array]) -> Any:
+            def of_perturbed(*primals: jax.Array) -> Any:
+                given = dict(enumerate(operands)) | dict(zip(perturbed, primals, strict=True))
+                return function(*given.values(), **options)
+
+            return jax.jvp(of_perturbed, [operands[index] for index in perturbed], tangents)[1]
+
+        return linear(list(operands), [tangents[index] for index in perturbed])
+
+    return tangent
 
 
 def no_kernel(**options: Any) -> bool:

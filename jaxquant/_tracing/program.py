@@ -60,6 +60,7 @@ class Equation:
     inputs: list[Var]
     outputs: list[Var]
     origins: tuple[Any, ...] = ()  # its place in the source code, then that of each enclosing call
+    has_effects: bool = False
 
     @property
     def name(self) -> str:
@@ -127,7 +128,7 @@ def inline(
             else:
                 avals = [atom.aval for atom in jaxpr_eqn.outvars]
                 eqns.append(new_equation(primitive, params, inputs, avals, origins))
-                outputs = eqns[-1].outputs
+                outputs, eqns[-1].has_effects = eqns[-1].outputs, bool(jaxpr_eqn.effects)
                 for var, aval in zip(outputs, avals, strict=True):
                     var.aval = aval
             found.update(zip(jaxpr_eqn.outvars, outputs, strict=True))

@@ -12,6 +12,7 @@ from jaxquant._tracing.functions import path_name
 from jaxquant._types.stored import is_stored
 from jaxquant._weights.interpreter import run
 from jaxquant._weights.views.of_weights import Packed, check_weights, decode, view_of
+from jaxquant.ops.formats.quantized_cache import QuantizedCache, check_cache, decoded
 
 _COMPUTED = object()  # marks a result that the interpreter computes
 
@@ -46,20 +47,32 @@ class FlatCall:
         for path, leaf in zip(paths, leaves, strict=True):
             if isinstance(leaf, Packed):
                 check_weights(f"the argument {path.partition('/')[2]}", leaf)
+            elif isinstance(leaf, QuantizedCache):
+                check_cache(f"the argument {path.partition('/')[2]}", leaf)
         names = [path[len("0/0/") :] for path in paths if f"{path}/".startswith("0/0/")]
         return cls(fn, leaves, structure, names)
 
     @property
     def traced(self) -> dict[int, Any]:
-        """Returns the arrays and the packed weights, by their indices."""
+        """Returns the arrays, the packed weights and the quantized caches, by their indices."""
         pairs = enumerate(self.leaves)
-        return {i: leaf for i, leaf in pairs if is_traced(leaf) or isinstance(leaf, Packed)}
+        return {
+            i: leaf
+            for i, leaf in pairs
+            if is_traced(leaf) or isinstance(leaf, Packed | QuantizedCache)
+        }
 
     @property
     def signature(self) -> Hashable:
         """Returns a key that is equal for calls that differ only in the values of their arrays."""
         return self.structure, *(
-            jax.typeof(x) if is_traced(x) else x if isinstance(x, Hashable) else id(x)
+            jax.typeof(x)
+            if is_traced(x)
+            else repr(x)
+            if isinstance(x, QuantizedCache)
+            else x
+            if isinstance(x, Hashable)
+            else id(x)
             for x in self.leaves
         )
 
@@ -91,8 +104,7 @@ class FlatCall:
             rest = iter(computed)
             return structure.unflatten([next(rest) if x is _COMPUTED else x for x in results])
 
-        floats = (decode.eval_shape(x) if isinstance(x, Packed) else x for x in given.values())
-        return jax.make_jaxpr(flat)(*floats), rebuild
+        return jax.make_jaxpr(flat)(*map(_as_floats, given.values())), rebuild
 
     def operands(self, views: Mapping[int, Any]) -> list[Any]:
         """Returns the traced leaves, with these views and those of the packed weights in place."""
@@ -100,5 +112,13 @@ class FlatCall:
         return [view_of(leaf) if isinstance(leaf, Packed) else leaf for leaf in given]
 
     def run(self, views: Mapping[int, Any]) -> Any:
+        """Runs the function as it was written, with views that only watch it."""
         jaxpr, rebuild = self.trace()
-        return rebuild(run(jaxpr, self.operands(views)))
+        return rebuild(run(jaxpr, self.operands(views), rewrites=False))
+
+
+def _as_floats(leaf: Any) -> Any:
+    """Returns an array as it is, and describes the floats of anything quantized."""
+    if isinstance(leaf, QuantizedCache):
+        return jax.eval_shape(decoded, leaf)
+    return decode.eval_shape(leaf) if isinstance(leaf, Packed) else leaf

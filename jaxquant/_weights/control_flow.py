@@ -11,15 +11,22 @@ from jax.sharding import PartitionSpec
 from jaxquant._runtime.sharding import explicit_mesh
 from jaxquant._tracing.primitives import scan_counts
 from jaxquant._tracing.program import Equation
+from jaxquant._weights.caches.rules import alike, has_caches
 from jaxquant._weights.views.base import Shards, View, enter_shards, weight_views
 from jaxquant._weights.views.trained import as_array, floats_in, view_in, with_floats
+from jaxquant.ops.formats.quantized_cache import decoded
 
-# Runs a jaxpr on arrays and views, and returns arrays.
+# Runs a jaxpr on arrays, views and quantized caches, and returns no views.
 Run = Callable[[Any, Sequence[Any]], list[Any]]
 
 
 def decoded_for(eqn: Equation, index: int, value: Any) -> Any:
     """Returns an operand of `eqn` as an array."""
+    return decoded(_without_views(eqn, index, value))
+
+
+def _without_views(eqn: Equation, index: int, value: Any) -> Any:
+    """Returns an operand of `eqn` as an array, or as the quantized cache that it is."""
     if isinstance(view_in(value), View):
         for view in weight_views(value):
             view.note(eqn, is_decoded=True)
@@ -46,15 +53,15 @@ def _scan(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
             for i, x in enumerate(arrays)
         ]
         results = run(params["jaxpr"], [*constants, *carry, *slices])
-        return results[:carried], results[carried:]
+        return alike(carry, results[:carried]), results[carried:]
 
     indices = jnp.arange(params["length"], dtype=np.int32) if stacks else None
     arrays = [
-        floats_in(x) if i in stacks else decoded_for(eqn, whole + carried + i, x)
+        floats_in(x) if i in stacks else _without_views(eqn, whole + carried + i, x)
         for i, x in enumerate(xs)
     ]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    first = [decoded_for(eqn, whole + i, x) for i, x in enumerate(start)]
+    first = [_without_views(eqn, whole + i, x) for i, x in enumerate(start)]
     carry, ys = jax.lax.scan(body, first, (indices, arrays), **options)
     return [*carry, *ys]
 
@@ -67,17 +74,22 @@ def _while(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
         return run(eqn.params["cond_jaxpr"], [*operands[:cond_end], *carry])[0]
 
     def body(carry: list[Any]) -> list[Any]:
-        results = run(eqn.params["body_jaxpr"], [*operands[cond_end:body_end], *carry])
+        results = alike(
+            carry, run(eqn.params["body_jaxpr"], [*operands[cond_end:body_end], *carry])
+        )
         if not eqn.params["cond_jaxpr"].out_avals[0].shape:
             return results
         # Under a `vmap` in the function, each example stops after its own number of iterations.
         running = condition(carry)
-        return [
-            jnp.where(jnp.expand_dims(running, range(running.ndim, new.ndim)), new, old)
-            for new, old in zip(results, carry, strict=True)
-        ]
+        return jax.tree.map(
+            lambda new, old: jnp.where(
+                jnp.expand_dims(running, range(running.ndim, new.ndim)), new, old
+            ),
+            results,
+            carry,
+        )
 
-    start = [decoded_for(eqn, i, operands[i]) for i in range(body_end, len(operands))]
+    start = [_without_views(eqn, i, operands[i]) for i in range(body_end, len(operands))]
     return jax.lax.while_loop(lambda carry: jnp.any(condition(carry)), body, start)
 
 
@@ -85,7 +97,12 @@ def _cond(run: Run, eqn: Equation, index: Any, *operands: Any) -> Any:
     if eqn.params.get("branches_platforms"):
         return None  # Such a branch may compile for its own platform alone.
     branches = [lambda jaxpr=jaxpr: run(jaxpr, operands) for jaxpr in eqn.params["branches"]]
-    return jax.lax.switch(index, branches)
+    if not has_caches(operands):
+        return jax.lax.switch(index, branches)
+    # A result that is a quantized cache in one branch must be so in all.
+    each = zip(*map(jax.eval_shape, branches), strict=True)
+    models = [max(found, key=lambda x: has_caches([x])) for found in each]
+    return jax.lax.switch(index, [lambda own=own: alike(models, own()) for own in branches])
 
 
 def _remat(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
@@ -101,13 +118,13 @@ def _custom_derivative(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
 
     @jax.custom_jvp
     def call(*given: Any) -> list[Any]:
-        return run(eqn.params["call_jaxpr"], given)
+        return list(map(decoded, run(eqn.params["call_jaxpr"], given)))
 
     @call.defjvp
     def derivative(given: Any, tangents: Any) -> Any:
         return call(*given), jax.jvp(lambda *xs: list(as_written(eqn, *xs)), given, tangents)[1]
 
-    return call(*operands)
+    return call(*map(decoded, operands))
 
 
 def _shard_map(run: Run, eqn: Equation, *operands: Any) -> Any:
@@ -145,11 +162,12 @@ def _shard_map(run: Run, eqn: Equation, *operands: Any) -> Any:
     return jax.jit(mapped)(*(x.arrays for x in entered))
 
 
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 CONTROL_FLOW: dict[str, Callable[..., Any]] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
     "shard_map": _shard_map,
     **dict.fromkeys(("checkpoint", "remat2"), _remat),
-    **dict.fromkeys(("custom_jvp_call", "custom_vjp_call"), _custom_derivative),
+    **dict.fromkeys(CUSTOM_DERIVATIVES, _custom_derivative),
 }

@@ -7,22 +7,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from jaxquant._recipe.recipe import Recipe
+from jaxquant._rewriting.rewrite import may_change
 from jaxquant._tracing.functions import check_function
 from jaxquant._weights.call import FlatCall
 from jaxquant._weights.choices import Choice, as_recipe, choose
+from jaxquant._weights.interpreter import run
 from jaxquant._weights.packing import pack_by_rounding
 from jaxquant._weights.selection import must_stay_exact
 from jaxquant._weights.views.of_weights import Packed, decode, view_of
 from jaxquant._weights.views.trained import with_floats
+from jaxquant.ops.formats.quantized_cache import QuantizedCache
 
 
 def dynamic(fn: Callable[..., Any], *, recipe: Recipe | None = None) -> Callable[..., Any]:
     """Returns a version of `fn` that accepts packed weights where `fn` expects arrays.
 
     A product with such a weight quantizes its activations and runs the kernel of `ops.matmul`. A
-    look-up decodes only its rows, and any other use the whole weight. The result is not jitted.
+    look-up decodes only its rows, and any other use the whole weight. Attention runs on the kernel
+    of `ops.attention`, and a cache is updated in place and may come from `quantize_cache`. The
+    result is not jitted.
 
     Args:
         fn: Any function that JAX can trace. Its arguments that are not arrays stay as they are.
@@ -50,10 +56,13 @@ def dynamic(fn: Callable[..., Any], *, recipe: Recipe | None = None) -> Callable
         if recipe is not None and not args:
             raise TypeError("with a recipe, the weights must be the first positional argument")
         choices = {} if recipe is None else choose(call, recipe)
-        if not choices and not any(isinstance(leaf, Packed) for leaf in call.leaves):
-            return fn(*args, **kwargs)
+        jaxpr, rebuild = call.trace()
+        is_quantized = any(isinstance(leaf, Packed | QuantizedCache) for leaf in call.leaves)
+        if not (choices or is_quantized or may_change(jaxpr)):
+            return rebuild(jaxpr_as_fun(jaxpr)(*call.traced.values()))
         trained = {choice: _for_training(choice) for choice in dict.fromkeys(choices.values())}
-        return call.run({index: trained[choice] for index, choice in choices.items()})
+        operands = call.operands({index: trained[choice] for index, choice in choices.items()})
+        return rebuild(run(jaxpr, operands, rewrites=True))
 
     return on_packed_weights
 

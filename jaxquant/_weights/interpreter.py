@@ -1,41 +1,53 @@
 """Runs a traced function in which views stand for some of the arrays."""
 
 import collections
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 
+from jaxquant._rewriting.program import Program
+from jaxquant._rewriting.rewrite import may_change, rewrite
 from jaxquant._runtime.sharding import mesh_of, with_type
 from jaxquant._tracing.primitives import ELEMENTWISE
-from jaxquant._tracing.program import PLAIN_CALLS, Equation, Var, equations_to, inline
-from jaxquant._weights.control_flow import CONTROL_FLOW, as_written, decoded_for
+from jaxquant._tracing.program import Equation, Var, equations_to
+from jaxquant._weights.caches.rules import apply_to_caches, as_result, has_caches
+from jaxquant._weights.control_flow import CONTROL_FLOW, CUSTOM_DERIVATIVES, as_written, decoded_for
 from jaxquant._weights.dots import PRODUCTS, Dot, multiply
 from jaxquant._weights.views.base import View, WeightView, weight_views
 from jaxquant._weights.views.rules import COMBINING_RULES, VIEW_RULES
 from jaxquant._weights.views.trained import Trained, as_array, view_in, with_floats
+from jaxquant.ops.formats.quantized_cache import QuantizedCache
 
 
-def run(jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
-    """Evaluates a jaxpr on arrays and views. Its results are always arrays."""
+def run(jaxpr: Any, arguments: Sequence[Any], *, rewrites: bool) -> list[Any]:
+    """Evaluates a jaxpr on arrays, views and quantized caches. No result is a view.
+
+    With `rewrites`, attention and the updates of caches run on their kernels.
+    """
     inputs = inputs_of(jaxpr, arguments)
-    eqns, results = inline(jaxpr, inputs, PLAIN_CALLS)
-    for eqn in eqns:
-        for var in eqn.inputs:
-            var.users.append(eqn)
-    interpreter = Interpreter(dict(zip(inputs, arguments, strict=True)), eqns)
-    for eqn in eqns:
+    program = Program.of(jaxpr, inputs)
+    if rewrites:
+        rewrite(program)
+    interpreter = Interpreter(dict(zip(inputs, arguments, strict=True)), program.eqns, rewrites)
+    for eqn in program.eqns:
         interpreter.execute(eqn)
-    return [as_array(interpreter.read(var), var) for var in results]
+    shapes = {x.shape for x in arguments if isinstance(x, QuantizedCache)}
+    return [
+        as_result(as_array(interpreter.read(var), var), var, interpreter.values, shapes)
+        for var in program.results
+    ]
 
 
 def inputs_of(jaxpr: Any, arguments: Sequence[Any]) -> list[Var]:
-    """Returns a tensor for each argument of a jaxpr. Those that are not views count as varying."""
+    """Returns a tensor for each argument of a jaxpr. Views are weights, and all others vary."""
     avals = (atom.aval for atom in getattr(jaxpr, "jaxpr", jaxpr).invars)
+    are_views = (isinstance(view_in(argument), View) for argument in arguments)
     return [
-        Var(aval.shape, aval.dtype, varies=not isinstance(view_in(argument), View), aval=aval)
-        for aval, argument in zip(avals, arguments, strict=True)
+        Var(aval.shape, aval.dtype, varies=not is_view, weight="" if is_view else None, aval=aval)
+        for aval, is_view in zip(avals, are_views, strict=True)
     ]
 
 
@@ -55,8 +67,10 @@ def _may_run_early(eqn: Equation) -> bool:
 class Interpreter:
     """Executes equations on `values`. Among `eqns`, products of the same rows run together."""
 
-    def __init__(self, values: dict[Var, Any], eqns: Sequence[Equation] = ()) -> None:
-        self.values, self._done = values, set[Equation]()
+    def __init__(
+        self, values: dict[Var, Any], eqns: Sequence[Equation] = (), rewrites: bool = False
+    ) -> None:
+        self.values, self._done, self._rewrites = values, set[Equation](), rewrites
         # The products that read each tensor or their own cast of it, with the weight's position.
         self._products = collections.defaultdict[Hashable, list[tuple[Equation, int]]](list)
         for eqn in eqns:
@@ -75,8 +89,12 @@ class Interpreter:
         operands = list(map(self.read, eqn.inputs))
         plain = list(map(view_in, operands))
         views = [i for i, operand in enumerate(plain) if isinstance(operand, View)]
-        if eqn.name in CONTROL_FLOW and views:
-            if (outputs := CONTROL_FLOW[eqn.name](run, eqn, *operands)) is not None:
+        if eqn.name in CONTROL_FLOW and (views or self._looks_inside(eqn, operands)):
+            run_body = functools.partial(run, rewrites=self._rewrites)
+            if (outputs := CONTROL_FLOW[eqn.name](run_body, eqn, *operands)) is not None:
+                return self._write(eqn, outputs)
+        elif has_caches(operands) and not views:
+            if (outputs := apply_to_caches(eqn, operands)) is not None:
                 return self._write(eqn, outputs)
         elif eqn.name in PRODUCTS and views:
             self._multiply(eqn, plain, views)
@@ -86,6 +104,12 @@ class Interpreter:
             self._write_derived(eqn, COMBINING_RULES[eqn.name](eqn, *plain))
         if eqn not in self._done:
             self._write(eqn, as_written(eqn, *operands))
+
+    def _looks_inside(self, eqn: Equation, operands: list[Any]) -> bool:
+        """Returns whether control flow that takes no weights is worth building anew."""
+        if eqn.name in CUSTOM_DERIVATIVES:
+            return False
+        return has_caches(operands) or (self._rewrites and may_change(eqn.params))
 
     def _write(self, eqn: Equation, outputs: Any) -> None:
         self._done.add(eqn)

@@ -12,6 +12,8 @@ from jaxquant._weights.views.survey import Uses
 
 # A large matrix has so many numbers, and this share of all the weights.
 _LARGE_SIZE, _LARGE_SHARE = 2**16, 1e-4
+# What is written to is no weight, but a cache that a module holds beside its weights.
+_WRITES = ("dynamic_update_slice", "scatter")
 
 
 def warn_of_floats(unfit: Mapping[str, Uses], total: int) -> None:
@@ -19,7 +21,11 @@ def warn_of_floats(unfit: Mapping[str, Uses], total: int) -> None:
     names = collections.defaultdict[tuple[str, str], list[str]](list)
     for name, uses in unfit.items():
         size, long_axes = math.prod(uses.shape), sum(size > 1 for size in uses.shape)
-        eqns = [eqn for eqn in uses.decoded_for if not _adds_to_activations(eqn)]
+        eqns = [
+            eqn
+            for eqn in uses.decoded_for
+            if not (_adds_to_activations(eqn) or eqn.name in _WRITES)
+        ]
         if eqns and long_axes > 1 and size >= max(_LARGE_SIZE, _LARGE_SHARE * total):
             names[eqns[0].name, eqns[0].line].append(f"{name!r} {uses.shape}")
     if names:

@@ -1,5 +1,6 @@
 """Operators on quantized arrays. docs/operators.md lists them."""
 
+from jaxquant.ops._attention.attention import attention as attention
 from jaxquant.ops._elementwise.activations import clip as clip
 from jaxquant.ops._elementwise.activations import gelu as gelu
 from jaxquant.ops._elementwise.activations import hard_swish as hard_swish

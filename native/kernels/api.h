@@ -205,6 +205,8 @@ struct ResizeKernel {
                        uint8_t* to);
 };
 
+struct AttentionKernels;
+
 // One instruction set's kernels. Each selector returns null for a combination that it lacks.
 struct Kernels {
   const ElementwiseKernel* (*quantize)(Type input, Type output, Rounding);
@@ -243,6 +245,7 @@ struct Kernels {
   // The first vector is added to the logits.
   void (*masked_softmax)(const FloatRow&, Type input, Type output);
   const ResizeKernel* (*resize)(Type, Rounding);
+  const AttentionKernels* attention;
 };
 
 }  // namespace jq

@@ -1,6 +1,9 @@
+#include "kernels/attention/api.h"
 #include "kernels/select.h"
 
 namespace jq::JQ_ISA {
+
+extern const AttentionKernels kAttentionKernels;
 
 extern constexpr Kernels kKernels = [] {
   Kernels table{};
@@ -26,6 +29,7 @@ extern constexpr Kernels kKernels = [] {
   table.normalize = normalize_row;
   table.masked_softmax = masked_softmax;
   table.resize = select_resize;
+  table.attention = &kAttentionKernels;
   return table;
 }();
 

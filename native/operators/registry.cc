@@ -1,5 +1,6 @@
 #include "operators/registry.h"
 
+#include "operators/attention.h"
 #include "operators/block_product.h"
 #include "operators/float_rows.h"
 #include "operators/look_up.h"
@@ -12,6 +13,7 @@
 #include "operators/take_rows.h"
 #include "operators/weight_scale.h"
 #include "operators/wide_softmax.h"
+#include "operators/write_windows.h"
 
 namespace jq {
 namespace {
@@ -280,7 +282,24 @@ std::vector<Operator> list_operators() {
             plan.run(static_cast<float*>(out[0]), static_cast<int32_t*>(out[1]),
                      static_cast<float*>(out[2]));
           }),
-      // operators/block_product.h and operators/move.h describe the operands of the rest.
+      describe(
+          "write_windows", kTarget, {data("array"), data("windows"), data("starts", kInt)}, 1,
+          kClips,
+          [](const Call& c) {
+            return WriteWindowsPlan(c["array"], c["windows"], c["starts"], c.result(),
+                                    c.options.clips);
+          },
+          [](const auto& plan, Executor&, Inputs in, Outputs out) {
+            plan.run(in[0], in[1], in[2], *out);
+          }),
+      // The headers of the rest describe their operands.
+      describe(
+          "attention", kTarget, {}, 0, kNumbers | kFill,
+          [](const Call& c) {
+            return AttentionPlan(c.backend, c.operands, c.results, c.options.numbers,
+                                 c.options.fill);
+          },
+          [](const auto& plan, Executor& executor, Inputs, Outputs) { plan.run(executor); }),
       block_product(1),
       block_product(2),
       describe(

@@ -17,7 +17,8 @@ namespace jq {
 struct Options : ProductOptions {
   Binary operation = Binary::kAdd;
   Normalization normalization = {};
-  bool logarithm = false, symmetric = false;
+  bool logarithm = false, symmetric = false, clips = false;
+  float fill = 0;
   int64_t bits = 0;
   Shape numbers = {};
 };
@@ -33,6 +34,8 @@ enum Attribute : unsigned {
   kSymmetric = 1 << 7,
   kBits = 1 << 8,
   kNumbers = 1 << 9,
+  kFill = 1 << 10,
+  kClips = 1 << 11,
 };
 
 struct Operand {

@@ -70,6 +70,8 @@ struct Attributes {
     if (op.attributes & kSymmetric) found.symmetric = get<bool>("symmetric");
     if (op.attributes & kBits) found.bits = get<int64_t>("bits");
     if (op.attributes & kNumbers) found.numbers = sizes("numbers");
+    if (op.attributes & kFill) found.fill = get<float>("fill");
+    if (op.attributes & kClips) found.clips = get<bool>("clips");
     return found;
   }
 };

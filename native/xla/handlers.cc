@@ -12,7 +12,7 @@ ffi::Ffi* bind_cpu(const Operator& op) {
     const Backend& backend = find_backend(attributes.get<std::string_view>("backend"));
     backend.calls.fetch_add(1, std::memory_order_relaxed);
     if (std::none_of(results.begin(), results.end(), [](Spec s) { return s.size() > 0; })) return;
-    advise_huge_pages(results[0]);
+    if (results[0].data != operands[0].data) advise_huge_pages(results[0]);
     XlaThreads threads(pool);
     Executor executor(&threads);
     op.run_once({op, operands, results, attributes.options_of(op), backend, executor.threads()},

@@ -9,9 +9,9 @@ import jax
 from jax.sharding import PartitionSpec
 
 from jaxquant._runtime.sharding import axis_names
+from jaxquant._tracing.factors import Axes, Factor, as_axes, joined, shape_of
 from jaxquant._tracing.program import Equation
 from jaxquant._types.qparams import Shape
-from jaxquant._weights.views.factors import Axes, Factor, as_axes, joined, shape_of
 
 STATIC = {"static": True}
 _Class = TypeVar("_Class")

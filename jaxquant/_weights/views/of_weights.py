@@ -15,6 +15,7 @@ from jaxquant._weights.views.mixed import MixedView
 from jaxquant._weights.views.packed import PackedView
 from jaxquant.ops._products.float_rows import ROW_TYPE
 from jaxquant.ops._products.layer import max_depth
+from jaxquant.ops.formats import quantized_cache
 from jaxquant.ops.formats.mixed_stack import MixedStack
 from jaxquant.ops.formats.packed import (
     FORMATS,
@@ -26,6 +27,7 @@ from jaxquant.ops.formats.packed import (
     sizes_of,
     stack_of,
 )
+from jaxquant.ops.formats.quantized_cache import QuantizedCache, check_cache
 
 Packed = PackedWeights | MixedStack
 
@@ -66,7 +68,7 @@ def decode(w: Packed) -> jax.Array:
 
 
 def dequantize_weights(tree: Any) -> Any:
-    """Returns `tree` with floats in place of its packed weights, in their first shape and dtype.
+    """Returns `tree` with floats of the first shape and dtype for its packed weights and caches.
 
     Example:
         >>> small = quantize_weights(lambda w, x: x @ w, 127 * jnp.eye(2), jnp.ones(2))
@@ -75,8 +77,10 @@ def dequantize_weights(tree: Any) -> Any:
     """
 
     def as_floats(path: Any, leaf: Any) -> Any:
+        if isinstance(leaf, QuantizedCache):
+            check_cache(f"the cache {path_name(path)}", leaf)
         if not isinstance(leaf, Packed):
-            return leaf
+            return quantized_cache.decoded(leaf)
         check_weights(f"the weight {path_name(path)}", leaf)
         return decode(leaf)
 

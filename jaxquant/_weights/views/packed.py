@@ -11,23 +11,21 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from jaxquant._runtime.sharding import axis_names, on_automatic_mesh
-from jaxquant._types.arguments import FLOAT_DTYPES, is_concrete
-from jaxquant._types.qparams import Shape
-from jaxquant._weights.views.base import STATIC, Product, Shards, WeightView, pytree_dataclass
-from jaxquant._weights.views.factors import (
+from jaxquant._tracing.factors import (
     Axes,
     Factor,
     aligned,
-    arranged,
     as_axes,
-    in_stored_order,
     joined,
     row_major,
     sizes,
-    split_by_spec,
     with_role,
 )
+from jaxquant._types.arguments import FLOAT_DTYPES, is_concrete
+from jaxquant._types.qparams import Shape
+from jaxquant._weights.views.base import STATIC, Product, Shards, WeightView, pytree_dataclass
 from jaxquant._weights.views.matrices import MatrixStack
+from jaxquant._weights.views.stored_order import arranged, in_stored_order, split_by_spec
 from jaxquant.ops.formats.packed import COLUMN, DEPTH, SHARD, STACK, Arrangement
 
 

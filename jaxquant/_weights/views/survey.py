@@ -10,19 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxquant._tracing.factors import Axes, Factor, as_axes, joined, row_major, with_role
 from jaxquant._tracing.program import Equation
 from jaxquant._types.qparams import Shape
 from jaxquant._weights.layout import Layout
 from jaxquant._weights.views.base import STATIC, Product, Shards, WeightView, pytree_dataclass
-from jaxquant._weights.views.factors import (
-    Axes,
-    Factor,
-    as_axes,
-    joined,
-    row_major,
-    split_by_spec,
-    with_role,
-)
+from jaxquant._weights.views.stored_order import split_by_spec
 from jaxquant.ops.formats.packed import COLUMN, DEPTH, STACK
 
 # In a survey, a factor belongs either to the weight itself or to indices that selected from it.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._primitives.arithmetic import multiply, narrow, widen
-from jaxquant._runtime.primitive import Operation
+from jaxquant._runtime.primitive import Operation, tangent_of
 from jaxquant._runtime.sharding import vary_alike
 from jaxquant._types.qparams import Shape
 from jaxquant.ops._products.cuda import BLOCKS
@@ -138,7 +138,7 @@ def _definition(
 def _in_float(
     x: jax.Array, *operands: jax.Array, bits: int, columns: tuple[int, ...], dtype: np.dtype
 ) -> list[jax.Array]:
-    """Computes the products in float32, without quantizing the rows."""
+    """Computes the products in float32 without quantizing the rows, which gives the gradients."""
     batch, rows = _batch_of([x, *operands]), x.squeeze((-4, -3, -2)).astype(np.float32)
 
     def product(count: int, *leaves: Any) -> jax.Array:
@@ -149,22 +149,6 @@ def _in_float(
         _as_result(_with_chosen(functools.partial(product, count), own).astype(dtype), batch)
         for own, count in zip(_each_product(operands), columns, strict=True)
     ]
-
-
-def _tangent(operands: Sequence[jax.Array], tangents: Sequence[Any], **options: Any) -> Any:
-    """Returns the straight-through tangents, which are those of `_in_float`."""
-    perturbed = [index for index, tangent in enumerate(tangents) if tangent is not None]
-
-    # Without the checkpoint, a gradient would keep every decoded matrix until its backward pass.
-    @jax.checkpoint
-    def straight_through(operands: list[jax.Array], tangents: list[jax.Array]) -> Any:
-        def of_perturbed(*primals: jax.Array) -> list[jax.Array]:
-            given = dict(enumerate(operands)) | dict(zip(perturbed, primals, strict=True))
-            return _in_float(*given.values(), **options)
-
-        return jax.jvp(of_perturbed, [operands[index] for index in perturbed], tangents)[1]
-
-    return straight_through(list(operands), [tangents[index] for index in perturbed])
 
 
 def _sketch(*operands: Any, bits: int, columns: tuple[int, ...], dtype: np.dtype) -> Any:
@@ -182,4 +166,4 @@ _operation = Operation(
     implied=("columns",),
     whole_axes=_OWN_AXES,
 )
-_operation.define_jvp(_tangent)
+_operation.define_jvp(tangent_of(_in_float))

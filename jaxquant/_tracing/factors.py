@@ -5,9 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from jaxquant._runtime.sharding import axis_names
 from jaxquant._types.qparams import Shape
-from jaxquant.ops.formats.packed import ROLES
 
 
 class Factor(NamedTuple):
@@ -72,36 +70,8 @@ def as_axes(factors: Iterable[Factor], shape: Shape) -> Axes | None:
     return None if remaining else tuple(axes)
 
 
-def split_by_spec(axes: Axes, spec: Any, mesh: Any) -> tuple[dict[Factor, Any], Axes | None]:
-    """Returns the factor that each mesh axis takes away, with its name, and the axes of a shard.
-
-    Those are None if a mesh axis does not match one factor.
-    """
-    names, local = {}, []
-    for factors, entry in itertools.zip_longest(axes, spec):
-        for name in (name for name in axis_names(entry) if mesh.shape[name] > 1):
-            count = mesh.shape[name]
-            split = as_axes(factors, (count, math.prod(sizes(factors)) // count))
-            if split is None or len(split[0]) != 1:
-                return {}, None
-            names[split[0][0]], factors = name, split[1]
-        local.append(factors)
-    return names, tuple(local)
-
-
-def in_stored_order(factors: Iterable[Factor]) -> list[Factor]:
-    """Returns the factors in memory order, from the outermost to the innermost."""
-    return sorted(factors, key=lambda factor: (ROLES.index(factor.role), -factor.stride))
-
-
 def aligned(array: Any, labels: Sequence[Any], wanted: Sequence[Any]) -> Any:
     """Transposes an array with labelled axes to `wanted`. A label that it lacks gets size 1."""
     order = [labels.index(label) for label in wanted if label in labels]
     shape = [array.shape[labels.index(label)] if label in labels else 1 for label in wanted]
     return array.transpose(order).reshape(shape)
-
-
-def arranged(array: Any, factors: Sequence[Factor], lead: Shape = ()) -> Any:
-    """Gives an array in memory order one axis for each factor, after leading axes of `lead`."""
-    stored, axes = in_stored_order(factors), range(len(lead))
-    return aligned(array.reshape((*lead, *sizes(stored))), [*axes, *stored], [*axes, *factors])

@@ -1,0 +1,1 @@
+"""Recognises attention by its structure, and replaces it with the primitive."""

@@ -1,0 +1,1 @@
+"""Makes the updates of a cache happen in place, however they were written."""

@@ -1,0 +1,156 @@
+"""Finds updates that compute a whole cache anew, though a one-hot mask changes one row of it."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._rewriting.operands import (
+    Elementwise,
+    Expression,
+    Labelled,
+    as_operand,
+    before_all_moving,
+    leaves_of,
+    numbered,
+)
+from jaxquant._rewriting.program import Program, keeps_elements
+from jaxquant._rewriting.writes.spellings import Write, as_starts, is_writable, origin_of
+from jaxquant._tracing.factors import aligned, joined, sizes
+from jaxquant._tracing.primitives import CAST
+from jaxquant._tracing.probing import known_number
+from jaxquant._tracing.program import Equation, bind
+from jaxquant.ops.formats.quantized_cache import QuantizedCache, decoded
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "not": operator.not_,
+    CAST: lambda x: x,
+}
+_MAX_DEPTH = 5
+
+
+def replace_one_hot_updates(program: Program) -> None:
+    edits = {}
+    for eqn in program.eqns:
+        if eqn.name in ("select_n", "add") and is_writable(eqn.output):
+            expression = _expanded(numbered(eqn.output), _MAX_DEPTH)
+            if write := _as_write(expression, eqn, set(program.inputs)):
+                edits[eqn] = [write]
+    if edits:
+        program.replace(edits)
+
+
+def _marker(tensor: Expression) -> tuple[int, Labelled] | None:
+    """Returns an axis and some positions, if the tensor says where those are on that axis."""
+    if not isinstance(tensor, Labelled) or (eqn := tensor.var.source) is None or eqn.name != "eq":
+        return None
+    pair = [before_all_moving(as_operand(var, tensor.axes)) for var in eqn.inputs]
+    for (var, axes), positions in pair, pair[::-1]:
+        if var.source is not None and var.source.name == "iota":
+            counted = axes[var.source.params["dimension"]]
+        else:
+            is_known = isinstance(var.value, np.ndarray) and var.value.ndim == 1
+            counted = axes[0] if is_known and (var.value == np.arange(var.size)).all() else ()
+        is_alone = len(counted) == 1 and all(
+            x.role != counted[0].role for x in joined(positions.axes)
+        )
+        if is_alone and var.dtype == np.int32:
+            return int(counted[0].role), positions
+    return None
+
+
+def _expanded(tensor: Labelled, depth: int) -> Expression:
+    """Returns a tensor as arithmetic on markers and on other tensors, or else as it is."""
+    var, axes = tensor = before_all_moving(tensor)
+    if depth == 0 or var.source is None or var.source.name not in {*_ARITHMETIC, "select_n"}:
+        return tensor
+    operands = tuple(_expanded(as_operand(x, axes), depth - 1) for x in var.source.inputs)
+    has_marker = any(_marker(leaf) for operand in operands for leaf in leaves_of(operand))
+    return Elementwise(var.source, operands) if has_marker else tensor
+
+
+def _off_the_row(expression: Expression) -> Labelled | float | None:
+    """Returns the tensor or the number that an expression equals where no marker is set."""
+    if isinstance(expression, Labelled):
+        number = 0.0 if _marker(expression) else known_number(expression.var)
+        return expression if number is None else number
+    name, operands = expression.eqn.name, list(map(_off_the_row, expression.operands))
+    numbers = [x for x in operands if isinstance(x, float)]
+    if name == "select_n":
+        return operands[1 + int(operands[0])] if operands[0] in (0, 1) else None
+    if len(numbers) == len(operands):
+        return float(_ARITHMETIC[name](*numbers)) if set(numbers) <= {0, 1} else None
+    if name == "mul" and numbers == [0]:
+        return 0.0
+    is_neutral = (name, numbers) in (("mul", [1]), ("add", [0]))
+    return next(x for x in operands if not isinstance(x, float)) if is_neutral else None
+
+
+def _as_write(expression: Expression, eqn: Equation, inputs: set[Any]) -> Equation | None:
+    leaves, whole = list(leaves_of(expression)), numbered(eqn.output)
+    markers = set(filter(None, map(_marker, leaves)))
+    cache = _off_the_row(expression) if len(markers) == 1 else None
+    if not isinstance(cache, Labelled) or origin_of(cache.var) not in inputs:
+        return None
+    ((axis, positions),), factors = markers, joined(whole.axes)
+    tensors = [positions, *(leaf for leaf in leaves if not _marker(leaf))]
+    has_whole_axes = all(x in factors for leaf in [*leaves, positions] for x in joined(leaf.axes))
+    if not has_whole_axes or joined(cache.axes) != factors:
+        return None
+    shape, rank = whole.var.shape, len(whole.var.shape)
+    varying = sorted(int(x.role) for x in joined(positions.axes))
+    if rank - 1 in (axis, *varying):
+        return None
+
+    def windows(*arrays: Any) -> tuple[Any, jax.Array]:
+        given = dict(zip(tensors, arrays, strict=True))
+
+        def laid_out(tensor: Labelled) -> Any:
+            own, array = joined(tensor.axes), given[tensor]
+            if isinstance(array, QuantizedCache) and own == factors:
+                return array.reshape(shape)
+            array = aligned(jnp.reshape(decoded(array), sizes(own)), own, factors)
+            return array.reshape(
+                [n if f and f[0] in own else 1 for n, f in zip(shape, whole.axes, strict=True)]
+            )
+
+        places = as_starts(laid_out(positions))
+
+        def on_the_row(expression: Expression) -> Any:
+            if isinstance(expression, Elementwise):
+                return bind(
+                    expression.eqn, *jnp.broadcast_arrays(*map(on_the_row, expression.operands))
+                )
+            if _marker(expression):
+                return jnp.ones((1,) * rank, bool)
+            at = places.clip(0, shape[axis] - 1)
+            array = laid_out(expression)
+            if array.shape[axis] > 1:
+                array = jax.tree.map(lambda x: jnp.take_along_axis(x, at, axis, mode="clip"), array)
+            return decoded(array)
+
+        rows = jnp.broadcast_to(on_the_row(expression), (*shape[:axis], 1, *shape[axis + 1 :]))
+        window = [1 if i in (axis, *varying) else size for i, size in enumerate(shape)]
+        starts = [
+            places if i == axis else jax.lax.broadcasted_iota(np.int32, places.shape, i)
+            for i in range(rank)
+        ]
+        rows = jnp.moveaxis(rows, varying, range(len(varying))).reshape(-1, *window)
+        return rows, jnp.stack(starts, -1).reshape(-1, rank)
+
+    array = next((x for x in _moved_from(eqn, cache) if x.shape == shape), None)
+    return array and Write([x.var for x in tensors], windows, False).equation(array, eqn.output)
+
+
+def _moved_from(eqn: Equation, cache: Labelled) -> list[Any]:
+    """Returns the cache, and its reshapes."""
+    found = [cache.var]
+    for var in found:
+        found += [x.output for x in var.users if x and x.index < eqn.index and keeps_elements(x)]
+    return found

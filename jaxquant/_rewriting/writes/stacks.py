@@ -1,0 +1,212 @@
+"""Writes straight into a stack of caches, where a function takes a layer out and puts it back.
+
+Each tensor that is a part of the stack, or the whole of it, is followed as an alias of one array
+that all writes change in turn. That is right only if no alias is read after a write that it has not
+seen. Otherwise the function stays as it was.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxquant._rewriting.program import (
+    Program,
+    calling,
+    expression_key,
+    keeps_elements,
+    like,
+    picked,
+)
+from jaxquant._rewriting.writes.spellings import Write, as_starts, replaced_part, write_of
+from jaxquant._tracing.primitives import long_axes
+from jaxquant._tracing.program import Equation, Var
+
+Place = tuple[int | Var, ...]  # the indices on the first of the stack's axes that are longer than 1
+
+
+class _Alias(NamedTuple):
+    place: Place
+    seen: frozenset[Equation]  # the writes that its value includes
+
+
+class _Stale(Exception):
+    pass
+
+
+def merge_writes_into(stack: Var, program: Program) -> None:
+    merger = _Merger(stack)
+    try:
+        edits = {eqn: merger.visit(eqn) for eqn in program.eqns}
+        tail: list[Equation] = []
+        results = [merger.read(var, tail) for var in program.results]
+    except _Stale:
+        return
+    if merger.has_put_back and merger.is_read_whole:
+        for eqn, inputs in merger.new_inputs.items():
+            eqn.inputs = inputs
+        program.eqns, program.results = program.eqns + tail, results
+        program.replace(edits)
+
+
+def _lengths(var: Var) -> list[int]:
+    return [size for size in var.shape if size != 1]
+
+
+def _key(place: Place) -> Any:
+    return tuple(expression_key(i) if isinstance(i, Var) else i for i in place)
+
+
+def _may_overlap(a: Place, b: Place) -> bool:
+    return all(
+        i == j or isinstance(i, Var) or isinstance(j, Var) for i, j in zip(a, b, strict=False)
+    )
+
+
+def _within(alias: _Alias, var: Var, indices: dict[int, int | Var] | None) -> Place | None:
+    """Returns the place of a part of `var`, if the indices are those of its first long axes."""
+    if indices is None or sorted(indices) != long_axes(var)[: len(indices)]:
+        return None
+    return (*alias.place, *(indices[axis] for axis in sorted(indices)))
+
+
+class _Merger:
+    def __init__(self, stack: Var) -> None:
+        self._stack = self._current = stack
+        self._aliases = {stack: _Alias((), frozenset())}
+        self._writes: dict[Equation, Place] = {}
+        self.new_inputs: dict[Equation, list[Var]] = {}
+        self.has_put_back = self.is_read_whole = False
+
+    def visit(self, eqn: Equation) -> list[Equation]:
+        """Returns the equations that are to stand in the place of `eqn`."""
+        if not any(var in self._aliases for var in eqn.inputs):
+            return [eqn]
+        if eqn.inputs[0] in self._aliases:
+            found = [self._derived(eqn, var) for var in eqn.outputs]
+            if found and all(found):
+                self._aliases.update(zip(eqn.outputs, filter(None, found), strict=True))
+                return []
+        before: list[Equation] = []
+        if eqn.inputs[0] in self._aliases and (write := write_of(eqn)):
+            operands = [self.read(var, before) for var in write.operands]
+            return [*before, self._write(eqn, write._replace(operands=operands))]
+        self.new_inputs[eqn] = [self.read(var, before) for var in eqn.inputs]
+        return [*before, eqn]
+
+    def _fresh(self, var: Var) -> _Alias:
+        alias = self._aliases[var]
+        unseen = (place for eqn, place in self._writes.items() if eqn not in alias.seen)
+        if any(_may_overlap(place, alias.place) for place in unseen):
+            raise _Stale
+        return alias
+
+    def _seen_inside(self, part: Var) -> set[Equation]:
+        """Returns the writes that changed nothing but this part, which must be up to date."""
+        key = _key(self._fresh(part).place)
+        return {eqn for eqn, place in self._writes.items() if _key(place[: len(key)]) == key}
+
+    def _derived(self, eqn: Equation, var: Var) -> _Alias | None:
+        """Returns the alias that an equation makes of others without changing the stack."""
+        source = eqn.inputs[0]
+        alias = self._aliases[source]
+        if keeps_elements(eqn):
+            return alias if _lengths(var) == _lengths(source) else None
+        if (place := _within(alias, source, picked(var))) is not None:
+            return _Alias(place, alias.seen)
+        if (replaced := replaced_part(eqn)) and replaced[0] in self._aliases:
+            part, place = replaced[0], _within(alias, source, replaced[1])
+            if place is not None and _key(place) == _key(self._aliases[part].place):
+                self.has_put_back = True
+                return _Alias(alias.place, alias.seen | self._seen_inside(part))
+        if eqn.name in ("concatenate", "stack") and alias.place:
+            lead, axis = alias.place[:-1], eqn.params.get("dimension", eqn.params.get("axis"))
+            places = [self._aliases.get(x) and _key(self._aliases[x].place) for x in eqn.inputs]
+            is_whole = _lengths(var) == _lengths(self._stack)[len(lead) :]
+            are_in_order = places == [(*_key(lead), i) for i in range(len(places))]
+            if is_whole and are_in_order and long_axes(var)[0] == axis:
+                self.has_put_back = True
+                return _Alias(lead, frozenset().union(*(self._fresh(x).seen for x in eqn.inputs)))
+        return None
+
+    def _write(self, eqn: Equation, write: Write) -> Equation:
+        part = eqn.inputs[0]
+        place, seen = self._fresh(part)
+        self._writes[eqn], self._aliases[eqn.output] = place, _Alias(place, seen | {eqn})
+        traced, count = [i for i in place if isinstance(i, Var)], len(write.operands)
+        sizes, ones = _lengths(self._stack), (1,) * len(place)
+        axes = dict(
+            zip(
+                long_axes(self._stack),
+                [*range(len(place)), *(len(place) + i for i in long_axes(part))],
+                strict=True,
+            )
+        )
+        rank = len(self._stack.shape)
+        units = [i for i, size in enumerate(part.shape) if size == 1]
+
+        def windows(*operands: Any) -> tuple[Any, jax.Array]:
+            updates, starts = write.windows(*operands[:count])
+            lead = _indices(place, sizes, dict(zip(traced, operands[count:], strict=True)))
+            columns = [*(jnp.broadcast_to(i, len(starts)) for i in lead), *starts.T]
+            if (
+                units and not write.clips
+            ):  # The stack may lack the axes on which a window falls out.
+                is_inside = (starts[:, np.array(units)] == 0).all(1)
+                columns = [jnp.where(is_inside, column, -1) for column in columns]
+            own = (*ones, *updates.shape[1:])
+            shape = [own[axes[i]] if i in axes else 1 for i in range(rank)]
+            zeros = jnp.zeros(len(starts), np.int32)
+            columns = [columns[axes[i]] if i in axes else zeros for i in range(rank)]
+            return updates.reshape((len(starts), *shape)), jnp.stack(columns, -1)
+
+        merged = Write([*write.operands, *traced], windows, write.clips)
+        before, self._current = self._current, like(self._stack)
+        return merged.equation(before, self._current)
+
+    def read(self, var: Var, eqns: list[Equation]) -> Var:
+        """Returns a tensor with the value of `var`, and adds the equations that compute it."""
+        if var not in self._aliases:
+            return var
+        place, found = self._fresh(var).place, self._current
+        self.is_read_whole = not place if self._writes else False
+        if place:
+            starts = dict(zip(long_axes(found), place, strict=False))
+            shape = [1 if axis in starts else size for axis, size in enumerate(found.shape)]
+            indices = [_as_var(starts.get(axis, 0)) for axis in range(len(shape))]
+            eqns.append(
+                calling("dynamic_slice", _slicer(shape), [found, *indices], like(found, shape))
+            )
+            found = eqns[-1].output
+        eqns.append(
+            calling("reshape", lambda x: x.reshape(var.shape), [found], like(var), dimensions=None)
+        )
+        return eqns[-1].output
+
+
+def _as_var(index: int | Var) -> Var:
+    return (
+        index if isinstance(index, Var) else Var((), np.dtype(np.int32), np.array(index, np.int32))
+    )
+
+
+def _indices(place: Place, sizes: list[int], traced: dict[Var, Any]) -> list[jax.Array]:
+    given = (traced[i] if isinstance(i, Var) else i for i in place)
+    return [as_starts(i).reshape(()).clip(0, n - 1) for i, n in zip(given, sizes, strict=False)]
+
+
+def _slicer(shape: list[int]) -> Any:
+    def take(array: Any, *indices: Any) -> Any:
+        starts = [as_starts(index).reshape(()) for index in indices]
+        return jax.tree.map(
+            lambda x: jax.lax.dynamic_slice(
+                x,
+                starts,
+                (*shape[:-1], x.shape[-1] if shape[-1] > 1 else 1),
+                allow_negative_indices=False,
+            ),
+            array,
+        )
+
+    return take

@@ -1,0 +1,1 @@
+"""`quantize_cache`, and what the interpreter does with a quantized cache."""

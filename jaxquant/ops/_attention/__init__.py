@@ -1,0 +1,1 @@
+"""Attention on floats and on quantized caches."""
