@@ -1,4 +1,4 @@
-"""The model of examples/chat.py in 4 bits, table included, beside llama.cpp. Times are per token."""
+"""The model of examples/chat.py all in 4 bits, beside llama.cpp. Times are for one token."""
 
 import functools
 from collections.abc import Iterator

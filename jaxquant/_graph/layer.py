@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
@@ -14,6 +14,7 @@ from jaxquant._graph.loops import Loop, run_loop, with_loops
 from jaxquant._graph.names import unused_name
 from jaxquant._graph.target import DEFAULT_TARGET, TARGETS, as_target
 from jaxquant._primitives.checks import staged
+from jaxquant._rewriting.across_layers import with_attention_kernel
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
@@ -141,6 +142,12 @@ def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.
     given: dict[str, Any] = {name: (x,) for name, x in zip(inputs, xs, strict=True)}
     results = advance(layers, {layer.name: layer for layer in layers}, given)
     return {name: tensors[0] for name, tensors in results.items()}
+
+
+def on_kernels(layers: Sequence[Layer], run: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `run`, which computes these layers, with any float attention on its kernel."""
+    softmaxes = (layer for layer in layers if layer.kind == "softmax" and not layer.holds_codes)
+    return functools.partial(with_attention_kernel, run) if any(softmaxes) else run
 
 
 class Graph:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._graph.batches import in_chunks
-from jaxquant._graph.layer import Layer, evaluate, with_params
+from jaxquant._graph.layer import Layer, evaluate, on_kernels, with_params
 from jaxquant._graph.passes import is_resizable
 from jaxquant._graph.plan.native_layers import NativeLayers
 from jaxquant._graph.plan.splitting import can_plan, evaluate_by_plans
@@ -124,7 +124,8 @@ def _run(
     def run(xs: list[jax.Array]) -> list[jax.Array]:
         if native and can_plan(xs):
             return evaluate_by_plans(layers, native, names, xs)
-        return in_chunks(one_by_one, layers, xs) if resizable else one_by_one(xs)
+        whole = on_kernels(layers, one_by_one)
+        return in_chunks(whole, layers, xs) if resizable else whole(xs)
 
     sources = [layer for layer in layers if layer.kind == "input"]
     shapes, xs = [layer.shape for layer in sources], list(map(as_tensor, sources, inputs))

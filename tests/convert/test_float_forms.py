@@ -193,3 +193,19 @@ def test_quantized_weights_take_a_byte_each(tmp_path):
     assert {"depthwise/float", "depthwise/weights", "head/dynamic", "head/weights"} < scales.keys()
     model, size = jq.convert(fn, scales, w, IDS), sum(x.nbytes for x in w.values())
     assert max(model.nbytes, len(run_file(model, IDS, tmp_path)[1])) < 0.28 * size
+
+
+def test_attention_in_float_runs_on_its_kernel(backend, lenient):
+    def fn(w, x):
+        heads = (x["tokens"] * own for own in w)
+        return jax.nn.dot_product_attention(*heads, mask=x["mask"][:, None, None])
+
+    rng = np.random.default_rng(0)
+    w = list(rng.normal(size=(3, 4, 8)).astype(np.float32))
+    x = {"tokens": np.float32(rng.normal(size=(3, 12, 4, 8))), "mask": rng.random((3, 12)) > 0.3}
+    scales = jq.calibrate(fn, w, [x], recipe=jq.Recipe(activations="dynamic"))
+    model = jq.convert(fn, scales, w, x)
+    text = jax.jit(model).lower(x).as_text()
+    assert text.count("@jaxquant_attention") == (backend != "jnp")
+    assert text.count("stablehlo.dot_general") == 2 * (backend == "jnp")
+    assert decibels(model(x), fn(w, x)) > NEAR["float"]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxquant._graph.batches import in_chunks
-from jaxquant._graph.layer import Layer, advance, advance_outside_loops, start_loop
+from jaxquant._graph.layer import Layer, advance, advance_outside_loops, on_kernels, start_loop
 from jaxquant._graph.loops import FRAME, LayerResults, Loop, run_loop, with_loops
 from jaxquant._graph.passes import varying_layers, without_unused
 from jaxquant._graph.plan.native_layers import RESHAPE, NativeForm, NativeLayers
@@ -49,7 +49,8 @@ def evaluate_by_plans(
         results = planner.advance(runs, set(names), examples, chunked, results)
         return [results[name][0] for name in names]
 
-    return in_chunks(run_all, layers, xs) if is_resizable and not is_one_plan else run_all(xs)
+    whole = on_kernels(needed, run_all)
+    return in_chunks(whole, layers, xs) if is_resizable and not is_one_plan else whole(xs)
 
 
 def _masks_first(layers: Sequence[Layer]) -> list[Layer]:

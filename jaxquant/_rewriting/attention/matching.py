@@ -175,6 +175,8 @@ def _move(eqn: Equation, x: Tensor) -> Tensor | None:
     elif eqn.name == "broadcast_in_dim" and (x.meaning in _OF_ROWS or keeps_elements(eqn)):
         places = dict(zip(eqn.params["broadcast_dimensions"], x.axes, strict=True))
         axes = tuple(places.get(axis, ()) for axis in range(len(eqn.output.shape)))
+    elif eqn.name in COPIES:
+        axes = x.axes
     elif keeps_elements(eqn) and shape_of(x.axes) == eqn.inputs[0].shape:
         axes = as_axes(joined(x.axes), eqn.output.shape)
     elif eqn.name == CAST and eqn.output.dtype in FLOAT_DTYPES:

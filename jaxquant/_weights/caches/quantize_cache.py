@@ -26,7 +26,7 @@ def quantize_cache(cache: Any, bits: int = 8) -> Any:
         >>> cache = quantize_cache({"keys": jnp.zeros((128, 2, 64))})
         >>> write = dynamic(lambda cache, new: cache["keys"].at[5].set(new))
         >>> keys = write(cache, jnp.full((2, 64), 127.0))
-        >>> print(keys, np.asarray(keys)[5, 0, 0])
+        >>> print(keys, dequantize_weights(keys)[5, 0, 0])
         QuantizedCache(float32(128, 2, 64), bits=8) 127.0
     """
     if (bits := as_int("bits", bits)) not in (4, 8):
