@@ -34,6 +34,7 @@ def report(fn: Callable[..., Any], model: Any, weights: Any, x: Any = _ABSENT, *
         return report_layers(fn, model, weights, x)
     if not any(isinstance(leaf, Packed) for leaf in flatten_weights(model)[1]):
         raise TypeError(
-            f"model must be a Model, or hold packed weights, got {type(model).__name__}"
+            f"model must be a Model, or hold packed weights, got {type(model).__name__}; "
+            "the float weights come after it"
         )
     return report_weights(fn, model, weights, *inputs)

@@ -14,6 +14,8 @@ def with_attention_kernel(
     run: Callable[..., list[jax.Array]], xs: list[jax.Array]
 ) -> list[jax.Array]:
     """Returns `run(xs)`. Attention is recognised through the barriers between its layers."""
+    if not all(isinstance(size, int) for x in xs for size in x.shape):
+        return run(xs)
     jaxpr = jax.make_jaxpr(run)(xs)
     inputs = [Var(aval.shape, aval.dtype, varies=True, aval=aval) for aval in jaxpr.in_avals]
     program = Program.of(jaxpr, inputs)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._rewriting.program import expression_key, keeps_elements
+from jaxquant._rewriting.program import expression_key, is_local, keeps_elements
 from jaxquant._tracing.factors import Axes, Factor, as_axes, joined
 from jaxquant._tracing.primitives import ELEMENTWISE
 from jaxquant._tracing.program import Equation, Var, bind
@@ -50,7 +50,7 @@ def before_moving(tensor: Labelled) -> Labelled | None:
     elif eqn.name == "broadcast_in_dim":
         places = zip(eqn.params["broadcast_dimensions"], source.shape, strict=True)
         found = tuple(axes[axis] if size > 1 else () for axis, size in places)
-    elif keeps_elements(eqn):
+    elif keeps_elements(eqn) and is_local(source):
         found = as_axes(joined(axes), source.shape)
     return None if found is None else Labelled(source, found)
 

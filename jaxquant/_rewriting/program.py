@@ -6,9 +6,19 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from jaxquant._tracing.primitives import CAST, COPIES, ELEMENTWISE, RESHAPES, transposes_too
+from jaxquant._tracing.primitives import (
+    CAST,
+    COPIES,
+    ELEMENTWISE,
+    RESHAPES,
+    SHARDINGS,
+    transposes_too,
+)
 from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import PLAIN_CALLS, Equation, Var, inline, new_equation
+
+# These change no number, and move none on a single device.
+IDENTITIES = {*COPIES, *SHARDINGS, "pvary"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,15 +87,22 @@ class Program:
 
 
 def is_local(var: Var) -> bool:
-    """Returns whether a tensor has a known size, and lies whole on each device that has it."""
+    """Returns whether a tensor is not empty, and lies whole on each device that has it."""
     mesh = var.aval.sharding.mesh if hasattr(var.aval, "sharding") else None
     shared = [n for name, n in mesh.shape.items() if name not in mesh.manual_axes] if mesh else []
-    return all(isinstance(n, int) and n > 0 for n in var.shape) and max(shared, default=1) == 1
+    return var.size > 0 and max(shared, default=1) == 1
+
+
+def has_sizes(var: Var) -> bool:
+    """Returns whether no size of a tensor is symbolic."""
+    return all(isinstance(size, int) for size in var.shape)
 
 
 def keeps_elements(eqn: Equation) -> bool:
     """Returns whether `eqn` is a reshape or a copy, of any dtype."""
-    is_of_kind = eqn.name in RESHAPES | COPIES and len(eqn.inputs) == 1 and not transposes_too(eqn)
+    is_of_kind = (
+        eqn.name in RESHAPES | IDENTITIES and len(eqn.inputs) == 1 and not transposes_too(eqn)
+    )
     return is_of_kind and eqn.inputs[0].size == eqn.output.size
 
 
@@ -108,7 +125,7 @@ def picked(var: Var) -> dict[int, int | Var] | None:
 
 def as_index(index: Any, size: int) -> int | Var:
     """Returns an index as a number if it is known, clamped as a dynamic slice would clamp it."""
-    known = known_number(index) if isinstance(index, Var) else index
+    known = number_in(index) if isinstance(index, Var) else index
     return index if known is None else int(min(max(known, 0), size - 1))
 
 
@@ -119,6 +136,15 @@ def expression_key(var: Var, depth: int = 8) -> Hashable:
         return var.value.item()
     if eqn is None or depth == 0 or eqn.name not in ELEMENTWISE | RESHAPES:
         return var
-    if var.size == 1 and (keeps_elements(eqn) or (eqn.name == CAST and var.dtype == np.int32)):
+    if var.size == 1 and (
+        keeps_elements(eqn) or (eqn.name == CAST and var.dtype == eqn.inputs[0].dtype)
+    ):
         return expression_key(eqn.inputs[0], depth)
     return eqn.name, repr(eqn.params), *(expression_key(x, depth - 1) for x in eqn.inputs)
+
+
+def number_in(var: Var) -> float | None:
+    """Returns the one number that fills a tensor, if that is known."""
+    while (eqn := var.source) is not None and (eqn.name in RESHAPES or keeps_elements(eqn)):
+        var = eqn.inputs[0]
+    return known_number(var)

@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from jaxquant._rewriting.attention.replacing import replace_attention
-from jaxquant._rewriting.program import Program
+from jaxquant._rewriting.program import Program, has_sizes
+from jaxquant._rewriting.rotary import store_angles
 from jaxquant._rewriting.writes.one_hot import replace_one_hot_updates
 from jaxquant._rewriting.writes.scans import with_whole_stacks
 from jaxquant._rewriting.writes.spellings import WRITE, origin_of, write_of
@@ -19,6 +20,8 @@ _SIGNS = ({"dot_general", "exp"}, {"dynamic_update_slice"}, {"scatter"}, {"eq", 
 def rewrite(program: Program) -> None:
     """Changes the equations of a program, but not those in the bodies of its control flow."""
     program.replace({})
+    if not all(has_sizes(var) for eqn in program.eqns for var in (*eqn.inputs, *eqn.outputs)):
+        return
     replace_one_hot_updates(program)
     scans = (eqn for eqn in program.eqns if eqn.name == "scan" and may_change(eqn.params))
     program.replace({eqn: with_whole_stacks(eqn, rewrite) for eqn in scans})
@@ -34,6 +37,7 @@ def rewrite(program: Program) -> None:
         }
     )
     replace_attention(program)
+    store_angles(program)
 
 
 def _joins_parts(eqn: Any) -> bool:

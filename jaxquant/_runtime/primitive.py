@@ -64,6 +64,8 @@ class Operation:
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
         attributes: From the options to what the kernel takes, if that is not those themselves.
+        flattened: The operands that the kernel may get as vectors, with their shapes at the end of
+            its `numbers`. XLA would copy bfloat16 to which a reshape has added axes of size 1.
         in_place: Whether the kernel's result shares the memory of its first operand.
         whole_axes: If given, the kernel also runs on the shards of an automatic mesh, which may
             split all but so many last axes.
@@ -83,10 +85,11 @@ class Operation:
         cuda_kernel: CudaKernel | None = None,
         implied: Sequence[str] = (),
         attributes: Callable[..., dict[str, Any]] = dict,
+        flattened: Sequence[int] = (),
         in_place: bool = False,
         whole_axes: int | None = None,
     ) -> None:
-        self._whole_axes, self._attributes = whole_axes, attributes
+        self._whole_axes, self._attributes, self._flattened = whole_axes, attributes, flattened
         self._roles, self._prefers_cuda, self._implied = roles, prefers_cuda, implied
         self._definition, self._has_kernel = definition, has_kernel
         self._sketch, self._cuda_kernel = sketch, cuda_kernel
@@ -276,7 +279,14 @@ class Operation:
         attributes = self.kernel_attributes(options)
         if backend == backends.JNP or not is_whole or attributes is None:
             return self._lower_definition(ctx, operands, options)
-        return self._kernel(ctx, *operands, backend=backend, **attributes)
+        operands, avals = list(operands), list(ctx.avals_in)
+        for index in () if ctx.dim_var_values else self._flattened:
+            shape, size = avals[index].shape, avals[index].size
+            flat = ir.RankedTensorType.get([size], operands[index].type.element_type)
+            operands[index] = stablehlo.reshape(flat, operands[index])
+            avals[index] = jax.core.ShapedArray((size,), avals[index].dtype)
+            attributes["numbers"] = np.append(attributes["numbers"], shape)
+        return self._kernel(ctx.replace(avals_in=avals), *operands, backend=backend, **attributes)
 
     def kernel_attributes(self, options: dict[str, Any]) -> dict[str, Any] | None:
         """What the kernel takes for these options, or None if there is no kernel for them."""

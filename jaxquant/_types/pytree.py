@@ -1,5 +1,6 @@
 """The base of the library's immutable pytrees."""
 
+import functools
 import json
 import operator
 from collections.abc import Callable, Iterable
@@ -23,13 +24,18 @@ class Pytree(Stored):
     _leaves: ClassVar[tuple[str, ...]]
     _static: ClassVar[tuple[str, ...]]
     _typed_leaf: ClassVar[int] = 0  # The key of this leaf has the name of the type.
+    # A model passes hundreds of these to each call. They keep their flat form, so no Python runs.
+    _is_long_lived: ClassVar[bool] = False
     _get_fields: ClassVar["operator.itemgetter[Any]"]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls._get_fields = operator.itemgetter(*cls._leaves, *cls._static)
         jax.tree_util.register_pytree_with_keys(
-            cls, cls._flatten_with_keys, cls._unflatten, cls._flatten
+            cls,
+            cls._flatten_with_keys,
+            cls._unflatten,
+            operator.attrgetter("_flat") if cls._is_long_lived else cls._flatten,
         )
         register_for_export(cls, cls._upgraded)
 
@@ -62,6 +68,8 @@ class Pytree(Stored):
         # Every jitted call comes here for each argument, so it has no loop in Python.
         fields, count = self._get_fields(self.__dict__), len(self._leaves)
         return fields[:count], fields[count:]
+
+    _flat = functools.cached_property(_flatten)
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         (leaves, static), keys = self._flatten(), list(self._leaves)

@@ -22,10 +22,10 @@ Run = Callable[[Any, Sequence[Any]], list[Any]]
 
 def decoded_for(eqn: Equation, index: int, value: Any) -> Any:
     """Returns an operand of `eqn` as an array."""
-    return decoded(_without_views(eqn, index, value))
+    return decoded(without_views(eqn, index, value))
 
 
-def _without_views(eqn: Equation, index: int, value: Any) -> Any:
+def without_views(eqn: Equation, index: int, value: Any) -> Any:
     """Returns an operand of `eqn` as an array, or as the quantized cache that it is."""
     if isinstance(view_in(value), View):
         for view in weight_views(value):
@@ -57,11 +57,11 @@ def _scan(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
 
     indices = jnp.arange(params["length"], dtype=np.int32) if stacks else None
     arrays = [
-        floats_in(x) if i in stacks else _without_views(eqn, whole + carried + i, x)
+        floats_in(x) if i in stacks else without_views(eqn, whole + carried + i, x)
         for i, x in enumerate(xs)
     ]
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
-    first = [_without_views(eqn, whole + i, x) for i, x in enumerate(start)]
+    first = [without_views(eqn, whole + i, x) for i, x in enumerate(start)]
     carry, ys = jax.lax.scan(body, first, (indices, arrays), **options)
     return [*carry, *ys]
 
@@ -89,7 +89,7 @@ def _while(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
             carry,
         )
 
-    start = [_without_views(eqn, i, operands[i]) for i in range(body_end, len(operands))]
+    start = [without_views(eqn, i, operands[i]) for i in range(body_end, len(operands))]
     return jax.lax.while_loop(lambda carry: jnp.any(condition(carry)), body, start)
 
 

@@ -12,7 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from jaxquant._recipe.recipe import Recipe
 from jaxquant._rewriting.rewrite import may_change
 from jaxquant._tracing.functions import check_function
-from jaxquant._weights.call import FlatCall
+from jaxquant._weights.call import FlatCall, is_traced
 from jaxquant._weights.choices import Choice, as_recipe, choose
 from jaxquant._weights.interpreter import run
 from jaxquant._weights.packing import pack_by_rounding
@@ -56,6 +56,8 @@ def dynamic(fn: Callable[..., Any], *, recipe: Recipe | None = None) -> Callable
         if recipe is not None and not args:
             raise TypeError("with a recipe, the weights must be the first positional argument")
         choices = {} if recipe is None else choose(call, recipe)
+        if recipe is not None:
+            _check_training(call, choices)
         jaxpr, rebuild = call.trace()
         is_quantized = any(isinstance(leaf, Packed | QuantizedCache) for leaf in call.leaves)
         if not (choices or is_quantized or may_change(jaxpr)):
@@ -65,6 +67,31 @@ def dynamic(fn: Callable[..., Any], *, recipe: Recipe | None = None) -> Callable
         return rebuild(run(jaxpr, operands, rewrites=True))
 
     return on_packed_weights
+
+
+def _check_training(call: FlatCall, choices: dict[int, Choice]) -> None:
+    """Refuses two mistakes that would silently train without rounding, or train nothing."""
+    leaves = call.leaves[: len(call.names)]
+    if not any(
+        isinstance(x, Packed) or (is_traced(x) and jnp.issubdtype(x.dtype, jnp.floating))
+        for x in leaves
+    ):
+        raise TypeError(
+            "with a recipe, the weights must be the first positional argument, got one with "
+            "no floats in it"
+        )
+    for choice in choices.values():
+        for eqn in choice.uses.decoded_for:
+            if (
+                eqn.name in ("add", "sub")
+                and eqn.output.shape == choice.w.shape
+                and None in eqn.output.users
+            ):
+                raise ValueError(
+                    f"with a recipe, fn must not return updated weights, got {choice.name!r} from "
+                    f"{eqn.line}: each step would lose its float values. Pass only the loss to "
+                    "dynamic, and update the weights outside it."
+                )
 
 
 def _for_training(choice: Choice) -> Any:

@@ -8,13 +8,19 @@ from typing import Any
 
 import jax
 
-from jaxquant._rewriting.program import Program
+from jaxquant._rewriting.program import Function, Program, has_sizes
 from jaxquant._rewriting.rewrite import may_change, rewrite
-from jaxquant._runtime.sharding import mesh_of, with_type
+from jaxquant._runtime.sharding import mesh_of, on_automatic_mesh, with_type
 from jaxquant._tracing.primitives import ELEMENTWISE
 from jaxquant._tracing.program import Equation, Var, equations_to
 from jaxquant._weights.caches.rules import apply_to_caches, as_result, has_caches
-from jaxquant._weights.control_flow import CONTROL_FLOW, CUSTOM_DERIVATIVES, as_written, decoded_for
+from jaxquant._weights.control_flow import (
+    CONTROL_FLOW,
+    CUSTOM_DERIVATIVES,
+    as_written,
+    decoded_for,
+    without_views,
+)
 from jaxquant._weights.dots import PRODUCTS, Dot, multiply
 from jaxquant._weights.views.base import View, WeightView, weight_views
 from jaxquant._weights.views.rules import COMBINING_RULES, VIEW_RULES
@@ -22,10 +28,13 @@ from jaxquant._weights.views.trained import Trained, as_array, view_in, with_flo
 from jaxquant.ops.formats.quantized_cache import QuantizedCache
 
 
-def run(jaxpr: Any, arguments: Sequence[Any], *, rewrites: bool) -> list[Any]:
+def run(
+    jaxpr: Any, arguments: Sequence[Any], *, rewrites: bool, is_body: bool = False
+) -> list[Any]:
     """Evaluates a jaxpr on arrays, views and quantized caches. No result is a view.
 
-    With `rewrites`, attention and the updates of caches run on their kernels.
+    With `rewrites`, attention and the updates of caches run on their kernels. The body of control
+    flow keeps even a slice of a cache quantized.
     """
     inputs = inputs_of(jaxpr, arguments)
     program = Program.of(jaxpr, inputs)
@@ -36,7 +45,7 @@ def run(jaxpr: Any, arguments: Sequence[Any], *, rewrites: bool) -> list[Any]:
         interpreter.execute(eqn)
     shapes = {x.shape for x in arguments if isinstance(x, QuantizedCache)}
     return [
-        as_result(as_array(interpreter.read(var), var), var, interpreter.values, shapes)
+        as_result(as_array(interpreter.read(var), var), var, interpreter.values, shapes, is_body)
         for var in program.results
     ]
 
@@ -62,6 +71,14 @@ def _sharing_key(var: Var) -> Hashable:
 def _may_run_early(eqn: Equation) -> bool:
     """Returns whether `eqn` only reshapes, casts or slices a weight, or computes an index."""
     return eqn.name in VIEW_RULES or (eqn.name in ELEMENTWISE and not eqn.output.is_float)
+
+
+def _call_function(eqn: Equation, operands: Sequence[Any]) -> Any:
+    """Computes what a pass put in, and gives it the type of the tensor that it replaced."""
+    given, aval = [without_views(eqn, *pair) for pair in enumerate(operands)], eqn.output.aval
+    spec = jax.P() if aval is None else aval.sharding.spec
+    result = on_automatic_mesh(eqn.primitive.bind, spec, *given)
+    return result if aval is None else jax.tree.map(lambda x: with_type(x, aval), result)
 
 
 class Interpreter:
@@ -90,9 +107,11 @@ class Interpreter:
         plain = list(map(view_in, operands))
         views = [i for i, operand in enumerate(plain) if isinstance(operand, View)]
         if eqn.name in CONTROL_FLOW and (views or self._looks_inside(eqn, operands)):
-            run_body = functools.partial(run, rewrites=self._rewrites)
+            run_body = functools.partial(run, rewrites=self._rewrites, is_body=True)
             if (outputs := CONTROL_FLOW[eqn.name](run_body, eqn, *operands)) is not None:
                 return self._write(eqn, outputs)
+        elif isinstance(eqn.primitive, Function):
+            return self._write(eqn, _call_function(eqn, operands))
         elif has_caches(operands) and not views:
             if (outputs := apply_to_caches(eqn, operands)) is not None:
                 return self._write(eqn, outputs)
@@ -109,7 +128,8 @@ class Interpreter:
         """Returns whether control flow that takes no weights is worth building anew."""
         if eqn.name in CUSTOM_DERIVATIVES:
             return False
-        return has_caches(operands) or (self._rewrites and may_change(eqn.params))
+        is_static = all(map(has_sizes, eqn.inputs + eqn.outputs))
+        return has_caches(operands) or (self._rewrites and is_static and may_change(eqn.params))
 
     def _write(self, eqn: Equation, outputs: Any) -> None:
         self._done.add(eqn)

@@ -100,7 +100,8 @@ def _pairs(packed: Any, call: FlatCall) -> list[tuple[int, Packed]]:
     if names != call.names:
         different = sorted(set(names) ^ set(call.names))
         raise ValueError(
-            f"the packed and the float weights must be one tree, but differ in {different}"
+            f"the packed and the float weights must be one tree, but differ in {different}; "
+            "report takes fn, the packed weights, the float ones and fn's other arguments"
         )
     pairs = [(index, leaf) for index, leaf in enumerate(leaves) if isinstance(leaf, Packed)]
     for index, leaf in pairs:

@@ -30,8 +30,8 @@ JQ_INLINE void load_panel(const Code* from, I32* panel) {
 }
 
 // Stores what fits of a step in the `room` that is left.
-template <class Out>
-JQ_INLINE void store_within(Out* to, const I32* step, int64_t room) {
+template <class Out, class Vector>
+JQ_INLINE void store_within(Out* to, const Vector* step, int64_t room) {
   if (room >= kStep) return store(to, step);
   Out results[kStep];
   store(results, step);

@@ -23,6 +23,13 @@ int64_t stride_of(Spec spec, size_t axis) {
   return spec.shape[axis] == 1 ? 0 : Spec{spec.type, spec.shape.after(axis + 1)}.bytes();
 }
 
+void reshape(Spec& spec, Shape shape) {
+  int64_t rest = spec.size();
+  for (const int64_t size : shape) rest = size > 0 && rest % size == 0 ? rest / size : 0;
+  require(rest == 1, "a shape does not fit its buffer");
+  spec.shape = shape;
+}
+
 bool is_same(const Window& a, const Window& b) {
   return a.first == b.first && a.end == b.end && a.mask == b.mask && a.bias == b.bias;
 }
@@ -36,7 +43,13 @@ AttentionPlan::AttentionPlan(const Backend& backend, Tensors operands, Tensors r
   std::vector<Tensor> buffers(operands.begin(), operands.end());
   buffers.insert(buffers.end(), results.begin(), results.end());
   const Shape shape = results[0].shape;
-  require(numbers.count == 7, "attention takes seven numbers");
+  constexpr size_t kNumbers = 7;
+  if (numbers.count != kNumbers) {
+    require(numbers.count == kNumbers + 2 * shape.count,
+            "attention takes seven numbers, and perhaps two shapes");
+    reshape(buffers[kKey], numbers.after(kNumbers).first(shape.count));
+    reshape(buffers[kValue], numbers.after(kNumbers + shape.count));
+  }
   const size_t positions = numbers[0], stack = numbers[1], rank = shape.count - 1;
   require(shape.count > 2 && positions < rank && stack < rank && positions != stack &&
               shape[positions] == 1 && shape[stack] == 1,

@@ -25,7 +25,8 @@ namespace jq {
 class AttentionPlan {
  public:
   // The numbers are the axes of the positions and of the stack; the bits and the block size of the
-  // keys and of the values, or zeros for floats; and whether scores have a cap.
+  // keys and of the values, or zeros for floats; and whether scores have a cap. The keys and the
+  // values may come as vectors, and then their shapes follow.
   AttentionPlan(const Backend&, Tensors operands, Tensors results, Shape numbers, float fill);
 
   void run(Executor&) const;

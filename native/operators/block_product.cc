@@ -75,7 +75,10 @@ class Pass {
         first_row_(first_row),
         rows_(count_rows()),
         tiles_(divide_up(rows_, kernels_.tile_rows)),
-        workspace_(workspace) {}
+        workspace_(workspace),
+        places_(reinterpret_cast<int64_t*>(workspace + plan.pass_rows * plan.row_bytes)),
+        spills_(reinterpret_cast<Spill*>(places_ + plan.pass_rows)),
+        outliers_(reinterpret_cast<Outlier*>(spills_ + plan.pass_rows * plan.row_spills)) {}
 
   int64_t rows() const { return rows_; }
 
@@ -129,18 +132,20 @@ class Pass {
   RowTile tile_at(int64_t index) const {
     const int64_t first = first_of(index), rows = first_of(index + 1) - first;
     uint8_t* start = workspace_ + first * plan_.row_bytes;
-    auto* outliers = reinterpret_cast<Outlier*>(workspace_ + plan_.pass_rows * plan_.row_bytes);
     return {static_cast<int>(rows),
             reinterpret_cast<int8_t*>(start + rows * plan_.blocks.count * sizeof(RowBlock)),
             reinterpret_cast<RowBlock*>(start),
-            plan_.row_outliers > 0 ? outliers + first * plan_.row_outliers : nullptr};
+            plan_.row_outliers > 0 ? outliers_ + first * plan_.row_outliers : nullptr,
+            plan_.row_spills > 0 ? spills_ + first * plan_.row_spills : nullptr};
   }
 
   void quantize(int64_t index) const {
     const RowTile tile = tile_at(index);
     const void* rows[kMaxTileRows];
-    for (int i = 0; i < tile.rows; ++i)
-      rows[i] = locate(plan_.input, first_row_ + first_of(index) + i);
+    for (int64_t i = 0, row = first_of(index); i < tile.rows; ++i, ++row) {
+      rows[i] = locate(plan_.input, first_row_ + row);
+      places_[row] = offset_in(plan_.weights[0].result, plan_.row_axes, first_row_ + row);
+    }
     kernels_.quantize_rows(rows, plan_.input.type, plan_.depth, plan_.blocks, tile);
   }
 
@@ -166,21 +171,28 @@ class Pass {
     while (weights->first_strip > strip_index) --weights;
     const int64_t column = (strip_index - weights->first_strip) * kBlockColumns;
     const WeightStrip strip = strip_at(*weights, column);
-    alignas(kCacheLine) float totals[kMaxTileRows][kBlockColumns], bias[kBlockColumns] = {};
+    alignas(kCacheLine) float totals[kMaxTileRows][kBlockColumns] = {}, bias[kBlockColumns] = {};
     const auto* biases = reinterpret_cast<const float*>(locate(weights->bias));
     if (own_axes(weights->bias).back() == weights->columns)
       std::copy_n(biases + column, strip.columns, bias);
     const Tensor& result = weights->result;
+    uint8_t* const start = locate(result) + column * result.item_size();
+    const int64_t row_bytes = weights->columns * result.item_size();
+    const int64_t strip_bytes = strip.columns * result.item_size();
     for (int64_t index = first_tile; index < end_tile; ++index) {
       const RowTile tile = tile_at(index);
-      const int64_t first = first_row_ + first_of(index);
+      const int64_t* places = places_ + first_of(index);
+      void* results[kMaxTileRows];
+      for (int i = 0; i < tile.rows; ++i) {
+        uint8_t* own = start + places[i] * row_bytes;
+        for (int64_t line = 0; line < strip_bytes; line += kCacheLine)
+          __builtin_prefetch(own + line, 1);
+        results[i] = own;
+      }
       kernels_.multiply(tile, plan_.blocks, strip, totals[0]);
       if (tile.outliers && tile.outliers->code != 0)
         kernels_.add_outliers(tile.outliers, plan_.blocks, strip, totals[0]);
-      for (int i = 0; i < tile.rows; ++i) {
-        kernels_.finish_row(totals[i], bias, strip.columns, result.type,
-                            locate(result, first + i) + column * result.item_size());
-      }
+      kernels_.finish_rows(totals[0], tile.rows, bias, strip.columns, result.type, results);
     }
   }
 
@@ -188,6 +200,9 @@ class Pass {
   const BlockKernels& kernels_;
   const int64_t matrix_, first_row_, rows_, tiles_;
   uint8_t* const workspace_;
+  int64_t* const places_;  // of each row in the results
+  Spill* const spills_;
+  Outlier* const outliers_;
 };
 
 }  // namespace
@@ -240,7 +255,11 @@ BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, 
   // So many outliers at most fit in the sum of a block's magnitudes. One further entry ends a list.
   const int64_t block_outliers = plan.blocks.octets * kOctet / kOutlierRatioOfRows + 1;
   plan.row_outliers = seeks_outliers ? plan.blocks.count * block_outliers + 1 : 0;
-  plan.workspace_bytes = plan.pass_rows * (plan.row_bytes + plan.row_outliers * sizeof(Outlier));
+  const bool spills = plan.kernels->spills && bits == 8 && plan.blocks.count == 1;
+  plan.row_spills = spills ? padded_depth / kQuad + 1 : 0;
+  plan.workspace_bytes =
+      plan.pass_rows * (plan.row_bytes + sizeof(int64_t) + plan.row_spills * sizeof(Spill) +
+                        plan.row_outliers * sizeof(Outlier));
 
   constexpr double kBytesPerCycle = 8;  // from memory
   const double weights = 1.0 * plan.matrices * plan.strips * kBlockColumns * padded_depth;

@@ -38,7 +38,8 @@ struct BlockProductPlan {
   int64_t rows = 1, matrices = 1;
   // So many rows are quantized at a time, into a workspace of so many bytes.
   int64_t pass_rows, row_bytes, workspace_bytes;
-  int64_t row_outliers;  // The workspace ends with room for so many for each row.
+  // After the rows, it has room for so many outliers and spills for each, and for their places.
+  int64_t row_outliers, row_spills;
   Job job;
 
   void run(Executor&, uint8_t* workspace) const;

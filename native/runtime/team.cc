@@ -13,11 +13,7 @@ void wait_until(Condition condition) {
   constexpr int kSpins = 256;
   for (int spins = 0; !condition(); spins += spins < kSpins) {
     if (spins == kSpins) std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");  // `yield` takes no time on most cores.
-#endif
+    relax();
   }
 }
 

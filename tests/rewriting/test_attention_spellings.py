@@ -102,6 +102,7 @@ SPELLINGS = {
     "a bias after the mask": with_scores(lambda s, m: jnp.where(m, s, -1e30) + BIAS),
     "two masks": with_scores(lambda s, m: jnp.where(BIAS < 1, jnp.where(m, s, -1e30), LOWEST)),
     "softmax with where": with_softmax(lambda s, m: jax.nn.softmax(s, where=m)),
+    "masked twice": with_softmax(lambda s, m: jax.nn.softmax(jnp.where(m, s, -1e30), where=m)),
     "by log_softmax": with_softmax(lambda s, m: jnp.exp(jax.nn.log_softmax(s))),
     "by logsumexp": with_softmax(lambda s, m: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))),
     "without a shift": with_softmax(by_hand),
@@ -221,6 +222,50 @@ def test_an_input_that_the_function_closes_over():
 
     small = jq.quantize_weights(fn, [normal(i, K * H, K * H) for i in range(3)])
     assert calls(fn, small) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "devices", "count"),
+    [("Explicit", 1, 1), ("Auto", 1, 1), ("Auto", 2, 0), ("Explicit", 2, 0), ("Manual", 2, 1)],
+)
+def test_on_a_mesh(kind, devices, count):
+    def fn(q, k, v, m):
+        def step(q, k):
+            k = jax.lax.dynamic_update_slice(k, q[:, :1, :K], (0, 1, 0, 0))
+            return jax.nn.dot_product_attention(q, k, v, mask=m), k
+
+        return jax.lax.scan(step, q, k[None].repeat(2, 0))[0]
+
+    expected, split = jax.jit(fn)(*GIVEN), jax.P("x")
+    types = (jax.sharding.AxisType["Auto" if kind == "Manual" else kind],)
+    with jax.set_mesh(
+        jax.make_mesh((devices,), ("x",), types, devices=jax.devices("cpu")[:devices])
+    ):
+        fn = jax.shard_map(fn, in_specs=split, out_specs=split) if kind == "Manual" else fn
+        given = jax.device_put(GIVEN, split)
+        assert calls(fn, *given)[0] == count
+        assert_close(jax.jit(jq.dynamic(fn))(*given), expected)
+
+
+def test_symbolic_shapes_run_as_written():
+    def fn(q, k, v):
+        return jax.lax.scan(lambda q, k: (jax.nn.dot_product_attention(q, k, v[0]), q), q[0], k)[0]
+
+    (batch,) = jax.export.symbolic_shape("batch")
+    shapes = (jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) for x in GIVEN[:3])
+    exported = jax.export.export(jax.jit(jq.dynamic(fn)))(*shapes)
+    assert_close(exported.call(*GIVEN[:3]), fn(*GIVEN[:3]))
+
+
+def test_rotary_angles_are_computed_once():
+    def fn(q, k, v, start):
+        for _ in range(3):
+            q = jax.nn.dot_product_attention(q * jnp.cos(start + jnp.arange(H * 1.0)), k, v)
+        return q
+
+    program = jax.jit(jq.dynamic(fn)).lower(*GIVEN[:3], 1.0).compile()
+    assert program.as_text().count(" cosine(") == 1
+    assert_close(program(*GIVEN[:3], 1.0), fn(*GIVEN[:3], 1.0))
 
 
 def flax_linen(x, mask):

@@ -20,7 +20,8 @@ NEW = normal(1, B, 1, K, H)
 
 
 def attend(keys, values, new, at):
-    return jax.nn.dot_product_attention(new, keys, values, mask=jnp.arange(S) <= at)
+    grouped = jnp.concatenate([new, -new], 2)
+    return jax.nn.dot_product_attention(grouped, keys, values, mask=jnp.arange(S) <= at)[:, :, 1:3]
 
 
 def by_slice(cache, new, at):
@@ -165,7 +166,7 @@ def test_nothing_of_the_size_of_a_cache_is_copied(name, kind):
     expected = jax.jit(fn)(jq.dequantize_weights(caches), new, 70)
     program = compiled(fn, caches, new, 70)
     assert program.memory_analysis().temp_size_in_bytes < B * S * K * H // 2
-    assert not re.search(rf",{S},({K},)?\d\d\]\S* (copy|fusion)\(", program.as_text())
+    assert not re.search(rf",{S},[\d,]*\d\d\]\S* (copy|fusion)\(", program.as_text())
     structure = jax.tree.structure(caches)
     found = program(jax.tree.map(jnp.copy, caches), new, 70)
     assert jax.tree.structure(found[0]) == structure
@@ -231,6 +232,15 @@ NEAR_MISSES = {
     "several rows are replaced": lambda c, new, at: jnp.where(
         (jnp.arange(S) // 2 == at)[:, None, None], new, c
     ),
+    "a function is applied": lambda c, new, at: c.at[1].apply(jnp.abs),
+    "a layer out of range": lambda c, new, at: c.at[at].set(by_slice(c[at], new, at)),
+    "a known layer out of range": lambda c, new, at: c.at[7].set(by_slice(c[7], new, at)),
+    "indices that only look alike": lambda c, new, at: c.at[jnp.int32(at / 3 * (at / 3))].set(
+        by_slice(c[jnp.int32(at / 3) * jnp.int32(at / 3)], new, at)
+    ),
+    "repeated positions": lambda c, new, at: jnp.where(
+        (jnp.arange(S // 2).repeat(2) == at)[:, None, None], new, c
+    ),
     "two positions": lambda c, new, at: c + one_hot(c, at) + one_hot(c, at + 1),
 }
 
@@ -253,8 +263,26 @@ def test_a_near_miss_is_exact(name):
         lambda c, new, at: by_slice(c, new, at)[jnp.array([1, 0])],
         lambda c, new, at: jnp.where((jnp.arange(S) // 2 == at)[:, None, None], new, c),
         lambda c, new, at: c.at[:, at].add(new[:, 0]),
+        lambda c, new, at: c + jnp.einsum("ts,btkh->bskh", jax.nn.one_hot(at[None], S), new),
+        lambda c, new, at: (
+            jnp.pad(c, [(0, 0), (0, 3), (0, 0), (0, 0)]).repeat(2, 0)[1:].at[:B, at].set(new[:, 0])
+        ),
+        lambda c, new, at: lax.optimization_barrier(jax.device_put(by_slice(c, new, at))),
+        lambda c, new, at: jax.checkpoint(lambda c: jnp.concatenate([c, new], 1))(c).swapaxes(0, 1),
     ],
-    ids=["a slice", "growing", "rolling", "cond", "beams", "where", "adding"],
+    ids=[
+        "a slice",
+        "growing",
+        "rolling",
+        "cond",
+        "beams",
+        "where",
+        "adding",
+        "einsum",
+        "padded",
+        "barriers",
+        "checkpoint",
+    ],
 )
 def test_a_write_leaves_the_other_codes_alone(write, bits):
     cache = jq.quantize_cache(normal(0, B, S, K, H), bits)
@@ -266,4 +294,4 @@ def test_a_write_leaves_the_other_codes_alone(write, bits):
         set(map(bytes, np.asarray(x.blocks).reshape(-1, x.blocks.shape[-1])))
         for x in (cache, updated)
     ]
-    assert len(rows[1] - rows[0]) <= B * K
+    assert len(rows[1] - rows[0]) <= B * K + 1  # Padding adds the row of zeros.

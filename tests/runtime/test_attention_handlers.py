@@ -43,6 +43,7 @@ def test_choices_and_bounds_are_clamped():
         ({"numbers": (-1, 0, 0, 0, 0, 0, 0)}, "need two axes"),
         ({"numbers": (1, 0, 8, 0, 0, 0, 0)}, "blocks of 16 or 32"),
         ({"numbers": (1, 0, 8, 16, 0, 0, 0)}, "bytes of a cache"),
+        ({"numbers": (1, *[0] * 6, 1, 4, 16, 2, 8, 1)}, "shape does not fit"),
         ({"result": (1, 1, 2)}, "matching widths"),
         ({"query": np.zeros((1, 16), np.float32)}, "rank differs"),
         ({"query": np.zeros((1, 2, 16), np.float32)}, "does not broadcast"),

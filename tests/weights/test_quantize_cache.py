@@ -60,12 +60,31 @@ def test_other_leaves_stay_and_dtypes_come_back():
 
 def test_any_read_sees_floats():
     def fn(cache):
-        return cache[1], cache.T * 2, cache[:, 3:7], cache.reshape(-1, 8).max(), cache + 0
+        parts = cache[1], cache.T * 2, cache[:, 3:7], cache.reshape(-1, 8).max()
+        return *parts, cache + 0, cache + jnp.ones((4, 64)), jnp.where(cache > 0, cache * 2, 0)
 
     cache = jq.quantize_cache(normal(0, 4, 64))
     for found, wanted in zip(jq.dynamic(fn)(cache), fn(np.asarray(cache)), strict=True):
         assert isinstance(found, jax.Array)
         assert_same(found, wanted)
+
+
+def test_an_element_is_read_after_a_layer_was_put_back():
+    def fn(cache):
+        updated = cache.at[0].set(cache[0].at[1].set(127.0))
+        return updated[0, 1, 2], updated
+
+    assert jq.dynamic(fn)(jq.quantize_cache(np.zeros((2, 4, 32))))[0] == 127
+
+
+def test_outside_dynamic_the_error_names_it():
+    cache, small = (
+        jq.quantize_cache(np.ones((2, 32))),
+        jq.quantize_weights(jnp.dot, np.eye(32), np.ones(32)),
+    )
+    for use in lambda: cache.at, lambda: cache[0], lambda: small.T, lambda: jnp.ones(32) @ small:
+        with pytest.raises((TypeError, AttributeError), match=r"no array.*jaxquant.dynamic\(fn\)"):
+            use()
 
 
 def test_it_is_stored_and_exported(tmp_path):

@@ -153,3 +153,17 @@ def test_what_cannot_be_trained_is_refused():
         jq.dynamic(network, recipe=jq.Recipe(max_bits=5))
     with pytest.raises(TypeError, match="recipe must be a Recipe"):
         jq.dynamic(network, recipe=4)
+
+
+def test_a_recipe_refuses_what_would_silently_not_train():
+    def loss(w, ids):
+        return (w["table"][ids] @ w["table"].T).sum()
+
+    def step(w, ids):
+        return jax.tree.map(lambda x, slope: x - 0.1 * slope, w, jax.grad(loss)(w, ids))
+
+    w, ids = {"table": jnp.ones((32, 32))}, jnp.arange(3)
+    with pytest.raises(ValueError, match="must not return updated weights, got 'table'"):
+        jq.dynamic(step, recipe=jq.Recipe())(w, ids)
+    with pytest.raises(TypeError, match="first positional argument, got one with no floats"):
+        jq.dynamic(lambda ids, w: loss(w, ids), recipe=jq.Recipe())(ids, w)

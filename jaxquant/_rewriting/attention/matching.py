@@ -21,15 +21,23 @@ from jaxquant._rewriting.operands import (
     numbered,
     unrepeated,
 )
-from jaxquant._rewriting.program import is_local, keeps_elements
+from jaxquant._rewriting.program import IDENTITIES, is_local, keeps_elements, number_in
 from jaxquant._tracing.factors import Axes, Factor, as_axes, joined, row_major, shape_of
-from jaxquant._tracing.primitives import CAST, COPIES, RESHAPES
-from jaxquant._tracing.probing import known_number
+from jaxquant._tracing.primitives import CAST, RESHAPES
 from jaxquant._tracing.program import Equation, Var
 from jaxquant._types.arguments import FLOAT_DTYPES
 
 DEPTH, WIDTH = "depth", "width"  # the roles of the axes of keys and of values that scores lack
-_KEEPING_WEIGHTS = {*RESHAPES, *COPIES, CAST, "transpose", "stop_gradient", "mul", "div", "stack"}
+_KEEPING_WEIGHTS = {
+    *RESHAPES,
+    *IDENTITIES,
+    CAST,
+    "transpose",
+    "stop_gradient",
+    "mul",
+    "div",
+    "stack",
+}
 _KEEPING_WEIGHTS |= {"concatenate", "slice", "dynamic_slice", "split", "unstack", "gather"}
 
 
@@ -175,7 +183,7 @@ def _move(eqn: Equation, x: Tensor) -> Tensor | None:
     elif eqn.name == "broadcast_in_dim" and (x.meaning in _OF_ROWS or keeps_elements(eqn)):
         places = dict(zip(eqn.params["broadcast_dimensions"], x.axes, strict=True))
         axes = tuple(places.get(axis, ()) for axis in range(len(eqn.output.shape)))
-    elif eqn.name in COPIES:
+    elif eqn.name in IDENTITIES:
         axes = x.axes
     elif keeps_elements(eqn) and shape_of(x.axes) == eqn.inputs[0].shape:
         axes = as_axes(joined(x.axes), eqn.output.shape)
@@ -243,9 +251,9 @@ def _with_others(eqn: Equation, x: Tensor, place: int) -> Tensor | None:
         return None
     other = eqn.inputs[1 - place]
     if x.meaning is Meaning.SHIFT:
-        return x if eqn.name == "max" and known_number(other) == -math.inf else None
+        return x if eqn.name == "max" and number_in(other) == -math.inf else None
     if (eqn.name, x.meaning, place) == ("div", Meaning.TOTAL, 1):
-        return x.meaning_now(Meaning.RECIPROCAL) if known_number(other) == 1 else None
+        return x.meaning_now(Meaning.RECIPROCAL) if number_in(other) == 1 else None
     is_step = eqn.name in ("mul", "add") or (eqn.name in ("div", "sub") and place == 0)
     if is_step and x.meaning is Meaning.SCORES:
         return _with_step(eqn, x, Step.of(eqn.name, operand(1 - place), other))
@@ -316,7 +324,7 @@ def _combine(eqn: Equation, operands: list[Tensor | None], main: Tensor) -> Tens
     """Follows an elementwise equation of several tensors that depend on the scores."""
     meanings = [x and x.meaning for x in operands]
     if eqn.name == "select_n" and meanings == [Meaning.IS_FINITE, None, Meaning.SHIFT]:
-        is_guard = known_number(eqn.inputs[1]) == 0
+        is_guard = number_in(eqn.inputs[1]) == 0
         return dataclasses.replace(main, history=(*main.history, eqn)) if is_guard else None
     a, b, *_ = operands
     return _OF_TWO[eqn.name](eqn, a, b) if eqn.name in _OF_TWO and a and b else None

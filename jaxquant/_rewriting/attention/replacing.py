@@ -128,7 +128,8 @@ class _Call:
         depth, width = self.of_role(DEPTH, match.key), self.of_role(WIDTH, match.value)
         query = self._laid_out(decoded(values[self.query.var]), self.query, self.groups(depth))
         query = jnp.broadcast_to(query, (*query.shape[:-1], math.prod(sizes(depth))))
-        scoring = folded(match.steps, functools.partial(evaluated, lay_out=of_scores))
+        evaluate = functools.partial(evaluated, lay_out=of_scores)
+        scoring = folded(match.steps, evaluate)
         (result,) = attend(
             query,
             read(0),
@@ -140,7 +141,8 @@ class _Call:
             precision="highest" if match.is_precise else None,
         )
         if match.zeroes_hidden:
-            result = jnp.where(scoring.mask.any(-1, keepdims=True), result, 0)
+            visible = folded(match.steps[-1:], evaluate).mask
+            result = jnp.where(visible.any(-1, keepdims=True), result, 0)
         labels = joined(self.groups(width))
         whole = [math.prod(sizes(group)) for group in self.groups(width)]
         result = jnp.broadcast_to(result, whole).reshape(sizes(labels))

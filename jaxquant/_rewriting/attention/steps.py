@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._rewriting.operands import Expression
-from jaxquant._tracing.probing import known_number
+from jaxquant._rewriting.program import number_in
 from jaxquant._tracing.program import Var
 from jaxquant.ops._attention.primitive import FILL, Scoring
 
@@ -25,7 +25,7 @@ class Step(NamedTuple):
 
     @classmethod
     def of(cls, name: str, operand: Expression, numbers: Var) -> "Step":
-        return cls(name, operand, known_number(numbers))
+        return cls(name, operand, number_in(numbers))
 
     @property
     def hides(self) -> bool:

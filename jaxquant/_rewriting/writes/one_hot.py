@@ -17,11 +17,10 @@ from jaxquant._rewriting.operands import (
     leaves_of,
     numbered,
 )
-from jaxquant._rewriting.program import Program, keeps_elements
+from jaxquant._rewriting.program import Program, keeps_elements, number_in
 from jaxquant._rewriting.writes.spellings import Write, as_starts, is_writable, origin_of
-from jaxquant._tracing.factors import aligned, joined, sizes
+from jaxquant._tracing.factors import Factor, aligned, joined, sizes
 from jaxquant._tracing.primitives import CAST
-from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import Equation, bind
 from jaxquant.ops.formats.quantized_cache import QuantizedCache, decoded
 
@@ -46,8 +45,8 @@ def replace_one_hot_updates(program: Program) -> None:
         program.replace(edits)
 
 
-def _marker(tensor: Expression) -> tuple[int, Labelled] | None:
-    """Returns an axis and some positions, if the tensor says where those are on that axis."""
+def _marker(tensor: Expression) -> tuple[Factor, Labelled] | None:
+    """Returns a factor and some positions, if the tensor marks those along that factor."""
     if not isinstance(tensor, Labelled) or (eqn := tensor.var.source) is None or eqn.name != "eq":
         return None
     pair = [before_all_moving(as_operand(var, tensor.axes)) for var in eqn.inputs]
@@ -60,8 +59,8 @@ def _marker(tensor: Expression) -> tuple[int, Labelled] | None:
         is_alone = len(counted) == 1 and all(
             x.role != counted[0].role for x in joined(positions.axes)
         )
-        if is_alone and var.dtype == np.int32:
-            return int(counted[0].role), positions
+        if is_alone and var.dtype in (np.int32, np.int64):
+            return counted[0], positions
     return None
 
 
@@ -78,7 +77,7 @@ def _expanded(tensor: Labelled, depth: int) -> Expression:
 def _off_the_row(expression: Expression) -> Labelled | float | None:
     """Returns the tensor or the number that an expression equals where no marker is set."""
     if isinstance(expression, Labelled):
-        number = 0.0 if _marker(expression) else known_number(expression.var)
+        number = 0.0 if _marker(expression) else number_in(expression.var)
         return expression if number is None else number
     name, operands = expression.eqn.name, list(map(_off_the_row, expression.operands))
     numbers = [x for x in operands if isinstance(x, float)]
@@ -98,10 +97,11 @@ def _as_write(expression: Expression, eqn: Equation, inputs: set[Any]) -> Equati
     cache = _off_the_row(expression) if len(markers) == 1 else None
     if not isinstance(cache, Labelled) or origin_of(cache.var) not in inputs:
         return None
-    ((axis, positions),), factors = markers, joined(whole.axes)
+    ((counted, positions),), factors = markers, joined(whole.axes)
+    axis = int(counted.role)
     tensors = [positions, *(leaf for leaf in leaves if not _marker(leaf))]
     has_whole_axes = all(x in factors for leaf in [*leaves, positions] for x in joined(leaf.axes))
-    if not has_whole_axes or joined(cache.axes) != factors:
+    if not has_whole_axes or counted not in factors or joined(cache.axes) != factors:
         return None
     shape, rank = whole.var.shape, len(whole.var.shape)
     varying = sorted(int(x.role) for x in joined(positions.axes))

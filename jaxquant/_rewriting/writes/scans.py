@@ -22,8 +22,11 @@ def with_whole_stacks(eqn: Equation, rewrite: Callable[[Program], None]) -> list
     """
     body, (whole, carried) = eqn.params["jaxpr"], scan_counts(eqn)
     first = whole + carried
+    if not all(isinstance(x, jax.core.ShapedArray) for x in body.in_avals):
+        return [eqn]
     stacks = [i for i, x in enumerate(eqn.inputs) if i >= first and x.varies and is_writable(x)]
-    if not stacks or any(x.sharding.mesh.size > 1 for x in body.in_avals if hasattr(x, "sharding")):
+    # The new scan is traced on plain arrays, which know nothing of meshes or of references.
+    if not stacks or eqn.has_effects or not all(x.sharding.mesh.empty for x in body.in_avals):
         return [eqn]
     inputs = [
         Var(

@@ -8,7 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._rewriting.program import as_index, calling, is_local, keeps_elements, picked
+from jaxquant._rewriting.program import (
+    as_index,
+    calling,
+    is_local,
+    keeps_elements,
+    number_in,
+    picked,
+)
 from jaxquant._tracing.primitives import CAST
 from jaxquant._tracing.probing import known_array
 from jaxquant._tracing.program import Equation, Var
@@ -36,7 +43,7 @@ def write_of(eqn: Equation) -> Write | None:
     """Returns what an equation writes into its first operand, if the kernel can do that."""
     if eqn.name == WRITE:
         return eqn.params["write"]
-    if eqn.name not in ("dynamic_update_slice", "scatter"):
+    if eqn.name != "dynamic_update_slice" and not _overwrites(eqn):
         return None
     if not (is_writable(eqn.output) and all(map(is_local, eqn.inputs))):
         return None
@@ -46,8 +53,13 @@ def write_of(eqn: Equation) -> Write | None:
     return Write(eqn.inputs[1:], lambda *given: _scattered(eqn.params, *given), clips)
 
 
+def _overwrites(eqn: Equation) -> bool:
+    """Returns whether `eqn` is a scatter that sets its windows, and applies no function to them."""
+    return eqn.name == "scatter" and eqn.params["update_jaxpr"] is None
+
+
 def is_writable(var: Var) -> bool:
-    return var.dtype in _DTYPES and len(var.shape) > 1 and is_local(var)
+    return var.dtype in _DTYPES and len(var.shape) > 0 and is_local(var)
 
 
 def as_starts(indices: Any) -> jax.Array:
@@ -83,13 +95,16 @@ def replaced_part(eqn: Equation) -> tuple[Var, dict[int, int | Var]] | None:
     """Returns the update and its index on each axis that it does not span, if it has one there."""
     if eqn.name == "dynamic_update_slice":
         update, window, starts = eqn.inputs[1], eqn.inputs[1].shape, dict(enumerate(eqn.inputs[2:]))
-    elif eqn.name == "scatter" and math.prod(eqn.inputs[1].shape[:-1]) == 1:
+    elif _overwrites(eqn) and math.prod(eqn.inputs[1].shape[:-1]) == 1:
         numbers, update = eqn.params["dimension_numbers"], eqn.inputs[2]
         window, axes = tuple(_window_shape(numbers, update)), numbers.scatter_dims_to_operand_dims
         entries = _entries(eqn.inputs[1])
         if len(entries) != len(axes) or any(window[axis] > 1 for axis in axes):
             return None
         starts = dict(zip(axes, entries, strict=True))
+        known = ((number_in(i) if isinstance(i, Var) else i, axis) for axis, i in starts.items())
+        if any(i is not None and not 0 <= i < eqn.output.shape[axis] for i, axis in known):
+            return None
     else:
         return None
     whole = eqn.output.shape

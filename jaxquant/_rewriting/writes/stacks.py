@@ -22,7 +22,9 @@ from jaxquant._rewriting.program import (
 from jaxquant._rewriting.writes.spellings import Write, as_starts, replaced_part, write_of
 from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.program import Equation, Var
+from jaxquant.ops.formats.quantized_cache import QuantizedCache, decoded
 
+_CLAMPED = {"allow_negative_indices": False}
 Place = tuple[int | Var, ...]  # the indices on the first of the stack's axes that are longer than 1
 
 
@@ -76,6 +78,7 @@ class _Merger:
         self._stack = self._current = stack
         self._aliases = {stack: _Alias((), frozenset())}
         self._writes: dict[Equation, Place] = {}
+        self._dropping: set[Equation] = set()  # The writes that a layer out of range would lose.
         self.new_inputs: dict[Equation, list[Var]] = {}
         self.has_put_back = self.is_read_whole = False
 
@@ -118,8 +121,10 @@ class _Merger:
         if (replaced := replaced_part(eqn)) and replaced[0] in self._aliases:
             part, place = replaced[0], _within(alias, source, replaced[1])
             if place is not None and _key(place) == _key(self._aliases[part].place):
-                self.has_put_back = True
-                return _Alias(alias.place, alias.seen | self._seen_inside(part))
+                self.has_put_back, inside = True, self._seen_inside(part)
+                if (write := write_of(eqn)) and not write.clips:
+                    self._dropping |= inside
+                return _Alias(alias.place, alias.seen | inside)
         if eqn.name in ("concatenate", "stack") and alias.place:
             lead, axis = alias.place[:-1], eqn.params.get("dimension", eqn.params.get("axis"))
             places = [self._aliases.get(x) and _key(self._aliases[x].place) for x in eqn.inputs]
@@ -131,39 +136,31 @@ class _Merger:
         return None
 
     def _write(self, eqn: Equation, write: Write) -> Equation:
+        """Returns the equation that makes a write into a part, but in the whole stack."""
         part = eqn.inputs[0]
         place, seen = self._fresh(part)
         self._writes[eqn], self._aliases[eqn.output] = place, _Alias(place, seen | {eqn})
         traced, count = [i for i in place if isinstance(i, Var)], len(write.operands)
-        sizes, ones = _lengths(self._stack), (1,) * len(place)
-        axes = dict(
-            zip(
-                long_axes(self._stack),
-                [*range(len(place)), *(len(place) + i for i in long_axes(part))],
-                strict=True,
-            )
-        )
-        rank = len(self._stack.shape)
-        units = [i for i, size in enumerate(part.shape) if size == 1]
+        shape, axes = self._stack.shape, long_axes(self._stack)
+        of_part = dict(zip(axes[len(place) :], long_axes(part), strict=True))
 
         def windows(*operands: Any) -> tuple[Any, jax.Array]:
             updates, starts = write.windows(*operands[:count])
-            lead = _indices(place, sizes, dict(zip(traced, operands[count:], strict=True)))
-            columns = [*(jnp.broadcast_to(i, len(starts)) for i in lead), *starts.T]
-            if (
-                units and not write.clips
-            ):  # The stack may lack the axes on which a window falls out.
-                is_inside = (starts[:, np.array(units)] == 0).all(1)
-                columns = [jnp.where(is_inside, column, -1) for column in columns]
-            own = (*ones, *updates.shape[1:])
-            shape = [own[axes[i]] if i in axes else 1 for i in range(rank)]
-            zeros = jnp.zeros(len(starts), np.int32)
-            columns = [columns[axes[i]] if i in axes else zeros for i in range(rank)]
-            return updates.reshape((len(starts), *shape)), jnp.stack(columns, -1)
+            moved = starts.clip(0, np.subtract([part.shape], updates.shape[1:], dtype=np.int32))
+            is_kept = (moved == starts).all(1) | write.clips
+            columns = {axis: moved[:, own] for axis, own in of_part.items()}
+            given = dict(zip(traced, operands[count:], strict=True))
+            for axis, entry in zip(axes, place, strict=False):
+                index = as_starts(given[entry] if isinstance(entry, Var) else entry).reshape(())
+                columns[axis] = index if eqn in self._dropping else index.clip(0, shape[axis] - 1)
+            sizes = (
+                updates.shape[1 + of_part[i]] if i in of_part else 1 for i in range(len(shape))
+            )
+            each = [jnp.where(is_kept, columns.get(i, np.int32(0)), -1) for i in range(len(shape))]
+            return updates.reshape((len(starts), *sizes)), jnp.stack(each, -1)
 
-        merged = Write([*write.operands, *traced], windows, write.clips)
         before, self._current = self._current, like(self._stack)
-        return merged.equation(before, self._current)
+        return Write([*write.operands, *traced], windows, False).equation(before, self._current)
 
     def read(self, var: Var, eqns: list[Equation]) -> Var:
         """Returns a tensor with the value of `var`, and adds the equations that compute it."""
@@ -191,22 +188,14 @@ def _as_var(index: int | Var) -> Var:
     )
 
 
-def _indices(place: Place, sizes: list[int], traced: dict[Var, Any]) -> list[jax.Array]:
-    given = (traced[i] if isinstance(i, Var) else i for i in place)
-    return [as_starts(i).reshape(()).clip(0, n - 1) for i, n in zip(given, sizes, strict=False)]
-
-
 def _slicer(shape: list[int]) -> Any:
     def take(array: Any, *indices: Any) -> Any:
         starts = [as_starts(index).reshape(()) for index in indices]
-        return jax.tree.map(
-            lambda x: jax.lax.dynamic_slice(
-                x,
-                starts,
-                (*shape[:-1], x.shape[-1] if shape[-1] > 1 else 1),
-                allow_negative_indices=False,
-            ),
-            array,
-        )
+        if isinstance(array, QuantizedCache) and shape[-1] == array.width:
+            sizes = (*shape[:-1], array.blocks.shape[-1])
+            return array._replace(
+                blocks=jax.lax.dynamic_slice(array.blocks, starts, sizes, **_CLAMPED)
+            )
+        return jax.lax.dynamic_slice(decoded(array), starts, shape, **_CLAMPED)
 
     return take

@@ -5,25 +5,32 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxquant._rewriting.program import Function, keeps_elements
-from jaxquant._tracing.primitives import CAST
+from jaxquant._rewriting.program import IDENTITIES, keeps_elements, number_in
+from jaxquant._rewriting.writes.spellings import write_of
+from jaxquant._tracing.primitives import CAST, RESHAPES
 from jaxquant._tracing.program import Equation, Var, bind
 from jaxquant._types.arguments import FLOAT_DTYPES
 from jaxquant.ops._attention.primitive import reading_caches
+from jaxquant.ops._movement.write_windows import write_windows
 from jaxquant.ops.formats.quantized_cache import QuantizedCache, decoded, encoded_like
 
-# An update that no kernel took is made of these, and has one of the first kind.
-_MERGING = {"add", "concatenate", "dynamic_update_slice", "gather", "pad", "rev", "scatter"}
-_MERGING |= {"scatter-add", "scatter_add", "select_n", "stack"}
-_PASSING = {CAST, "broadcast_in_dim", "copy", "mul", "reshape", "squeeze", "transpose"}
+_SLICING = {"slice", "dynamic_slice", "split", "unstack"}
+# An update that no rule took is made of these, and has one of the first kind.
+_MERGING = {"concatenate", "dynamic_update_slice", "gather", "pad", "rev", "scatter", "stack"}
+_MERGING |= {"scatter-add", "scatter_add", "select_n"}
+_MOVING = {*RESHAPES, *IDENTITIES, CAST, "transpose"}
+# These give their operands back, whatever those hold.
+_KEEPING = {*IDENTITIES, "device_put", "optimization_barrier"}
+_MAX_DISTANCE = 6  # in equations, from an update to its one-hot mask
 
 
 def apply_to_caches(eqn: Equation, operands: Sequence[Any]) -> Any:
     """Returns an equation's outputs, or None if it needs the floats of its caches."""
     cache, *others = operands
-    if isinstance(eqn.primitive, Function):
-        return eqn.primitive.bind(*operands)
+    if eqn.name in _KEEPING:
+        return _on_blocks(eqn, operands)
     if eqn.name == "jaxquant_attention":
         arrays, options = reading_caches(operands)
         return eqn.primitive.bind(*map(decoded, arrays), **(eqn.params | options))
@@ -31,21 +38,45 @@ def apply_to_caches(eqn: Equation, operands: Sequence[Any]) -> Any:
         return _join(eqn, operands)
     if not isinstance(cache, QuantizedCache):
         return None
+    if write := write_of(eqn):
+        return write_windows(cache, *write.windows(*others), write.clips)
     if keeps_elements(eqn) or eqn.name == "stop_gradient":
         return cache.reshape(eqn.output.shape)
     if eqn.name == "transpose":
         return cache.transpose(eqn.params["permutation"])
     if eqn.name == CAST and eqn.output.dtype in FLOAT_DTYPES:
         return cache._replace(float_dtype=eqn.output.dtype.name)
+    if (
+        eqn.name == "pad"
+        and number_in(eqn.inputs[1]) == 0
+        and not any(eqn.params["padding_config"][-1])
+    ):
+        return cache._replace(blocks=bind(eqn, cache.blocks, np.uint8(0)))
     if eqn.name in _SLICES and _keeps_rows(eqn):
         blocks = _SLICES[eqn.name](eqn, cache.blocks, *others)
         return jax.tree.map(lambda x: cache._replace(blocks=x), blocks)
     return None
 
 
+def _on_blocks(eqn: Equation, operands: Sequence[Any]) -> Any:
+    """Applies an equation that changes no number to the blocks, unless it shards their bytes."""
+    spec = getattr(eqn.params.get("sharding", eqn.params.get("dst_sharding")), "spec", ())
+    if any(spec[len(eqn.output.shape) - 1 :]):
+        return None
+    leaves, structure = jax.tree.flatten(list(operands))
+    outputs = jax.tree.unflatten(
+        structure, jax.tree.leaves(eqn.primitive.bind(*leaves, **eqn.params))
+    )
+    return outputs if eqn.primitive.multiple_results else outputs[0]
+
+
 def _keeps_rows(eqn: Equation) -> bool:
-    """Returns whether a slice leaves the last axis whole, and as the last."""
+    """Returns whether a slice or a repetition leaves the last axis whole, and as the last."""
     shape = eqn.inputs[0].shape
+    if eqn.name == "broadcast_in_dim" and eqn.params["broadcast_dimensions"][-1] + 1 < len(
+        eqn.output.shape
+    ):
+        return False
     if eqn.name == "gather":
         numbers, last = eqn.params["dimension_numbers"], len(shape) - 1
         fills = eqn.params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
@@ -68,6 +99,7 @@ def _with_last(name: str) -> Callable[..., Any]:
 
 
 _SLICES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _with_last("shape"),
     "slice": _with_last("limit_indices"),
     **dict.fromkeys(("dynamic_slice", "gather"), _with_last("slice_sizes")),
     **dict.fromkeys(("split", "unstack"), bind),
@@ -83,16 +115,25 @@ def _join(eqn: Equation, parts: Sequence[Any]) -> QuantizedCache | None:
     return first._replace(blocks=getattr(jnp, eqn.name)(blocks, axis))
 
 
-def as_result(value: Any, var: Var, values: Mapping[Var, Any], shapes: set[Any]) -> Any:
+def as_result(
+    value: Any, var: Var, values: Mapping[Var, Any], shapes: set[Any], keeps_slices: bool
+) -> Any:
     """Returns a result as a quantized cache if it is an updated one, and otherwise as floats.
 
     `shapes` are those of the caches that the function was given.
     """
     if isinstance(value, QuantizedCache):
-        is_joined = var.source is not None and var.source.name in ("concatenate", "stack")
-        return value if var.shape in shapes or is_joined else decoded(value)
+        return (
+            value if keeps_slices or var.shape in shapes or not _is_slice(var) else decoded(value)
+        )
     cache = _updated(var, values) if var.shape in shapes and var.dtype in FLOAT_DTYPES else None
     return value if cache is None else encoded_like(cache, value)
+
+
+def _is_slice(var: Var) -> bool:
+    while var.source is not None and var.source.name in _MOVING:
+        var = var.source.inputs[0]
+    return var.source is not None and var.source.name in _SLICING
 
 
 def _updated(result: Var, values: Mapping[Var, Any]) -> QuantizedCache | None:
@@ -102,12 +143,19 @@ def _updated(result: Var, values: Mapping[Var, Any]) -> QuantizedCache | None:
         var, is_merged = state = pending.pop()
         if is_merged and isinstance(values.get(var), QuantizedCache):
             return values[var]
-        if state not in seen and (eqn := var.source) and eqn.name in _MERGING | _PASSING:
-            seen.add(state)
-            adds_number = eqn.name == "add" and min(x.size for x in eqn.inputs) == 1
-            is_merged |= eqn.name in _MERGING and not adds_number
-            pending += [(x, is_merged) for x in eqn.inputs if x.is_float]
+        if state in seen or (eqn := var.source) is None:
+            continue
+        seen.add(state)
+        merges = eqn.name in _MERGING or (eqn.name in ("add", "mul") and _has_one_hot(var))
+        if merges or eqn.name in _MOVING:
+            pending += [(x, is_merged or merges) for x in eqn.inputs if x.is_float]
     return None
+
+
+def _has_one_hot(var: Var, distance: int = _MAX_DISTANCE) -> bool:
+    if (eqn := var.source) is None or distance == 0:
+        return False
+    return eqn.name == "eq" or any(_has_one_hot(x, distance - 1) for x in eqn.inputs)
 
 
 def alike(models: Sequence[Any], values: Sequence[Any]) -> list[Any]:

@@ -70,7 +70,7 @@ def _spare_bytes(call: FlatCall, choices: Mapping[int, Choice], max_bits: float)
     if 8 * nbytes > max_bits * size:
         raise ValueError(
             f"max_bits must be at least {math.ceil(8000 * nbytes / size) / 1000}, which the "
-            f"recipe's own types take, got {max_bits}"
+            f"recipe's own types take with their padding, got {max_bits}"
         )
     others = [x for i, x in call.traced.items() if i < len(call.names) and i not in choices]
     size, nbytes = size + sum(x.size for x in others), nbytes + sum(x.nbytes for x in others)

@@ -96,12 +96,12 @@ def _as_reals(name: str, value: Any) -> jax.Array:
 
 
 def _as_mask(mask: Any) -> jax.Array:
-    array = jnp.asarray(mask)
+    array = mask if isinstance(mask, jax.Array) else np.asarray(mask)
     if array.dtype != bool:
         raise TypeError(
             f"mask must be boolean, got {array.dtype}; pass a mask that is to be added as bias"
         )
-    return array
+    return jnp.asarray(array)
 
 
 def _padded(shape: Shape) -> Shape:

@@ -181,5 +181,6 @@ _operation = Operation(
     multiple_results=True,
     roles="#->#",
     attributes=_attributes,
+    flattened=(1, 2),
 )
 _operation.define_jvp(tangent_of(_definition))

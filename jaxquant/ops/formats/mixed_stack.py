@@ -3,9 +3,10 @@
 from typing import Any
 
 from jaxquant._types.pytree import Pytree
+from jaxquant.ops.formats.no_array import NoArray
 
 
-class MixedStack(Pytree):
+class MixedStack(Pytree, NoArray):
     """The pytree that `quantize_weights` returns for a stack with layers of several types.
 
     `parts` has a stack for each type, as PackedWeights or as floats. `places` gives each layer's

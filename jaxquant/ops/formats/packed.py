@@ -15,6 +15,7 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import Shape
 from jaxquant._types.qtype import WEIGHT_TYPE, QType, name_of
 from jaxquant._types.stored import Stored
+from jaxquant.ops.formats.no_array import NoArray
 
 # What a factor of an array's shape counts: matrices, or the depths or the columns of each.
 # A shard is one device's part of an axis, and has matrices of its own.
@@ -30,7 +31,7 @@ class Label(Stored):
     text: str = dataclasses.field(compare=False)
 
 
-class PackedWeights(Pytree):
+class PackedWeights(Pytree, NoArray):
     """The pytree that `pack` and `quantize_weights` return in place of weights.
 
     The layout is the same on every processor, so a checkpoint of it can be used anywhere.
@@ -45,6 +46,7 @@ class PackedWeights(Pytree):
         *("qtype", "shape", "groups", "format", "block_size", "arrangement", "float_dtype"),
         "_scale_dtype",
     )
+    _is_long_lived = True
 
     values: jax.Array
     scale: jax.Array

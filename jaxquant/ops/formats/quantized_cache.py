@@ -10,11 +10,12 @@ import numpy as np
 
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qparams import Shape
+from jaxquant.ops.formats.no_array import NoArray
 
 _SCALE_BYTES = 2
 
 
-class QuantizedCache(Pytree):
+class QuantizedCache(Pytree, NoArray):
     """The pytree that `quantize_cache` returns for an array. `np.asarray` gives its floats.
 
     `blocks` has the array's axes, but its last one holds bytes. docs/storage.md gives their format.

@@ -8,6 +8,7 @@
 namespace jq::JQ_ISA {
 
 constexpr int kOctetRows = 8, kOctetSums = 16;
+constexpr bool kSpills = false;
 
 template <int kRows, int kVectors>
 JQ_INLINE void swap_halves(I32 (&sums)[kRows][kVectors]) {

@@ -7,6 +7,7 @@
 namespace jq::JQ_ISA {
 
 constexpr int kOctetRows = 3, kOctetSums = 6;
+constexpr bool kSpills = false;
 constexpr int kByteOffset = 0;
 
 // Sums for the first two and for the last two columns of a vector, which each take several lanes.

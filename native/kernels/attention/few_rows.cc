@@ -6,7 +6,23 @@ namespace jq::JQ_ISA {
 namespace {
 
 constexpr int kGroup = kLanes > 8 ? kLanes : 8;  // So many keys or values are read at a time.
-constexpr int kBytesAhead = 6144;
+constexpr int kBytesAhead = 8192;
+
+// Prefetches the keys or the values of all heads in their order, a few lines at a time.
+struct Stream {
+  const uint8_t* start;
+  int64_t offset, step;
+
+  // It advances by a group while each of the rows takes its steps along the width.
+  JQ_INLINE Stream(const VectorFormat& format, const uint8_t* from, int64_t rows_of_head)
+      : start(from),
+        offset(kBytesAhead),
+        step((kGroup * kLanes * format.bytes - 1) / (rows_of_head * format.padded) + 1) {}
+  JQ_INLINE void advance() {
+    for (int64_t line = 0; line < step; line += 64) prefetch(start, offset + line);
+    offset += step;
+  }
+};
 
 struct Group {
   const float* floats;
@@ -16,11 +32,6 @@ struct Group {
 // Gives `count` vectors as a whole group of floats: in place if they are that, or else in scratch.
 JQ_INLINE Group load_group(const VectorFormat& format, const uint8_t* from, int64_t count,
                            float* scratch) {
-  const int64_t ahead = greatest<int64_t>(kGroup * format.stride, kBytesAhead);
-  for (int i = 0; i < kGroup; ++i) {
-    for (int64_t line = 0; line < format.bytes; line += 64)
-      prefetch(from, ahead + i * format.stride + line);
-  }
   if (format.type == Type::kFloat32 && format.width == format.padded && count >= kGroup)
     return {reinterpret_cast<const float*>(from), format.stride / 4};
   count = least<int64_t>(count, kGroup);
@@ -29,10 +40,12 @@ JQ_INLINE Group load_group(const VectorFormat& format, const uint8_t* from, int6
   return {scratch, format.padded};
 }
 
-JQ_INLINE void score_group(const float* query, Group keys, int64_t width, float* scores) {
+JQ_INLINE void score_group(const float* query, Group keys, int64_t width, float* scores,
+                           Stream& stream) {
   F32 sums[kGroup] = {};
   JQ_ROLLED
   for (int64_t at = 0; at < width; at += kLanes) {
+    stream.advance();
     const F32 part = load(query + at);
     JQ_UNROLL
     for (int i = 0; i < kGroup; ++i)
@@ -42,12 +55,14 @@ JQ_INLINE void score_group(const float* query, Group keys, int64_t width, float*
   for (int i = 0; i < kGroup; i += kLanes) store_as(scores + i, sum_each(sums + i));
 }
 
-JQ_INLINE void add_group(const float* weights, Group values, int64_t width, float* sum) {
+JQ_INLINE void add_group(const float* weights, Group values, int64_t width, float* sum,
+                         Stream& stream) {
   F32 factors[kGroup];
   JQ_UNROLL
   for (int i = 0; i < kGroup; ++i) factors[i] = splat(weights[i]);
   JQ_ROLLED
   for (int64_t at = 0; at < width; at += kLanes) {
+    stream.advance();
     F32 halves[2] = {load(sum + at), splat(0.0f)};
     JQ_UNROLL
     for (int i = 0; i < kGroup; ++i) {
@@ -108,13 +123,15 @@ void attend_few(const AttentionForm& given, const FewRows& task, float* scratch)
           load_addends(task.rows[row].narrowed, first, kFewRowsKeys, addends + row * kFewRowsKeys);
     }
     if (!sees_any) continue;
+    Stream of_keys(form.key, task.heads->keys + first * form.key.stride, per_head);
+    Stream of_values(form.value, task.heads->values + first * form.value.stride, per_head);
     for (int64_t at = 0; at < count; at += kGroup) {
       for (int64_t head = 0; head < heads; ++head) {
         const uint8_t* from = task.heads[head].keys + (first + at) * form.key.stride;
         const Group keys = load_group(form.key, from, count - at, staged);
         for (int64_t row = head * per_head; row < (head + 1) * per_head; ++row) {
           score_group(task.queries + row * form.key.padded, keys, form.key.padded,
-                      scores + row * kFewRowsKeys + at);
+                      scores + row * kFewRowsKeys + at, of_keys);
         }
       }
     }
@@ -128,7 +145,7 @@ void attend_few(const AttentionForm& given, const FewRows& task, float* scratch)
         const Group values = load_group(form.value, from, count - at, staged);
         for (int64_t row = head * per_head; row < (head + 1) * per_head; ++row) {
           add_group(scores + row * kFewRowsKeys + at, values, form.value.padded,
-                    task.states + row * state_size + kStateHeader);
+                    task.states + row * state_size + kStateHeader, of_values);
         }
       }
     }

@@ -43,6 +43,13 @@ struct Outlier {
 // fewer numbers are at stake, and looking at each outlier costs more.
 constexpr int kOutlierRatioOfRows = 10, kOutlierRatioOfBlocks = 20;
 
+// Codes that were taken out of a row because they might saturate a sum of two products. They are
+// multiplied apart, into the same exact sums.
+struct Spill {
+  uint32_t quad : 24, row : 8;
+  int32_t codes;  // They are zeros at the end of a list.
+};
+
 // A few quantized rows, as [octet][row][depth] and [block][row]. Zeros pad the depth to a multiple
 // of kBlockMultiple.
 struct RowTile {
@@ -51,6 +58,7 @@ struct RowTile {
   RowBlock* blocks;
   // They lie in order, and are followed by one whose code is 0. If this is null, none are sought.
   Outlier* outliers;
+  Spill* spills;  // It is null unless the kernels `spill`, and the rows are one block for 8 bits.
 };
 
 // Up to kBlockColumns columns of one matrix. Its parameters lie as [panel][block][column].
@@ -65,14 +73,16 @@ struct WeightStrip {
 
 struct BlockKernels {
   int tile_rows;
+  bool spills;
 
   void (*quantize_rows)(const void* const* rows, Type, int64_t depth, const Blocks&,
                         const RowTile&);
   // The totals lie as [row][kBlockColumns].
   void (*multiply)(const RowTile&, const Blocks&, const WeightStrip&, float* totals);
   void (*add_outliers)(const Outlier*, const Blocks&, const WeightStrip&, float* totals);
-  // Adds a bias, which is padded to whole panels, and rounds to the result's type.
-  void (*finish_row)(const float* totals, const float* bias, int columns, Type, void* result);
+  // Adds a bias, which is padded to kBlockColumns, and rounds to the result's type.
+  void (*finish_rows)(const float* totals, int rows, const float* bias, int columns, Type,
+                      void* const* results);
 };
 
 }  // namespace jq

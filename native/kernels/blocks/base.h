@@ -47,6 +47,7 @@ struct OctetLines {
 void quantize_rows(const void* const* rows, Type, int64_t depth, const Blocks&, const RowTile&);
 void multiply_blocks(const RowTile&, const Blocks&, const WeightStrip&, float* totals);
 void add_outliers(const Outlier*, const Blocks&, const WeightStrip&, float* totals);
-void finish_row(const float* totals, const float* bias, int columns, Type, void* result);
+void finish_rows(const float* totals, int rows, const float* bias, int columns, Type,
+                 void* const* results);
 
 }  // namespace jq::JQ_ISA

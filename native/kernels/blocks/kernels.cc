@@ -2,7 +2,7 @@
 
 namespace jq::JQ_ISA {
 
-extern constexpr BlockKernels kBlockKernels = {kOctetRows, quantize_rows, multiply_blocks,
-                                               add_outliers, finish_row};
+extern constexpr BlockKernels kBlockKernels = {kOctetRows,      kSpills,      quantize_rows,
+                                               multiply_blocks, add_outliers, finish_rows};
 
 }  // namespace jq::JQ_ISA

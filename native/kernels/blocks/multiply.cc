@@ -29,7 +29,7 @@ JQ_INLINE void start_sums(I32 (&sums)[kRows][kVectors], const RowBlock* rows,
   }
 }
 
-template <int kBits, int kRows, int kVectors>
+template <int kBits, bool kHasSpills, int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const RowTile& tile, const Blocks blocks,
                                              const WeightStrip strip, int column, float* totals) {
   const int panel = column / kPanelColumns, place = column % kPanelColumns;
@@ -40,10 +40,14 @@ __attribute__((noinline)) void multiply_tile(const RowTile& tile, const Blocks b
   const int8_t* codes = tile.codes;
   const RowBlock* rows = tile.blocks;
   F32 running[kRows][kVectors] = {};
-  for (int64_t block = 0; block < blocks.count; ++block, rows += kRows) {
+  for (int64_t block = 0; block < (kHasSpills ? 1 : blocks.count); ++block, rows += kRows) {
     I32 sums[kRows][kVectors];
     start_sums<kBits>(sums, rows, strip, places, block);
-    add_octets(sums, codes, lines, blocks.octets);
+    if constexpr (kHasSpills) {
+      add_with_spills(sums, tile, lines, blocks.octets);
+    } else {
+      add_octets(sums, codes, lines, blocks.octets);
+    }
     codes += blocks.octets * kRows * kOctet, lines.first += blocks.octets * lines.kBytes;
     JQ_UNROLL
     for (int i = 0; i < kVectors; ++i) {
@@ -61,11 +65,12 @@ __attribute__((noinline)) void multiply_tile(const RowTile& tile, const Blocks b
   }
 }
 
-template <int kBits, int kRows = kOctetRows>
+template <int kBits, bool kHasSpills, int kRows = kOctetRows>
 void multiply_as(const RowTile& tile, const Blocks& blocks, const WeightStrip& strip,
                  float* totals) {
   if constexpr (kRows > 1) {
-    if (tile.rows < kRows) return multiply_as<kBits, kRows - 1>(tile, blocks, strip, totals);
+    if (tile.rows < kRows)
+      return multiply_as<kBits, kHasSpills, kRows - 1>(tile, blocks, strip, totals);
   }
   constexpr int kMost = 4 * kRows <= kOctetSums ? 4 : 2 * kRows <= kOctetSums ? 2 : 1;
   // One row waits for memory, which is fastest as one stream: a panel at a time.
@@ -73,10 +78,10 @@ void multiply_as(const RowTile& tile, const Blocks& blocks, const WeightStrip& s
   const int end = (strip.columns + kPanelColumns - 1) / kPanelColumns * kPanelColumns;
   int column = 0;
   for (; column + kVectors * kLanes <= end; column += kVectors * kLanes)
-    multiply_tile<kBits, kRows, kVectors>(tile, blocks, strip, column, totals);
+    multiply_tile<kBits, kHasSpills, kRows, kVectors>(tile, blocks, strip, column, totals);
   if constexpr (kVectors > kPanelVectors) {
     for (; column < end; column += kPanelColumns)
-      multiply_tile<kBits, kRows, kPanelVectors>(tile, blocks, strip, column, totals);
+      multiply_tile<kBits, kHasSpills, kRows, kPanelVectors>(tile, blocks, strip, column, totals);
   }
 }
 
@@ -84,7 +89,9 @@ void multiply_as(const RowTile& tile, const Blocks& blocks, const WeightStrip& s
 
 void multiply_blocks(const RowTile& tile, const Blocks& blocks, const WeightStrip& strip,
                      float* totals) {
-  (blocks.bits == 4 ? multiply_as<4> : multiply_as<8>)(tile, blocks, strip, totals);
+  (blocks.bits == 4 ? multiply_as<4, false>
+   : tile.spills    ? multiply_as<8, kSpills>
+                    : multiply_as<8, false>)(tile, blocks, strip, totals);
 }
 
 }  // namespace jq::JQ_ISA

@@ -140,8 +140,8 @@ __attribute__((noinline)) Outlier* take_out_outliers(const Block<In> block, int3
   return next;
 }
 
-template <class In>
-void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, const RowTile tile) {
+template <class In, class Tile = RowTile>
+void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, const Tile tile) {
   const int64_t size = blocks.octets * kOctet;
   const int32_t offset = blocks.bits == 4 ? kNibbleOffset : kByteOffset;
   const int32_t ratio = blocks.count == 1 ? kOutlierRatioOfRows : kOutlierRatioOfBlocks;
@@ -172,17 +172,23 @@ void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, co
     }
   }
   if (outliers) *outliers = {};
+  if constexpr (kSpills) {
+    if (tile.spills) spill_pairs(tile, blocks.octets);
+  }
 }
 
 template <class Out>
-void finish_as(const float* totals, const float* bias, int columns, void* result) {
-  for (int at = 0; at < columns; at += kPanelColumns) {
-    F32 panel[kPanelVectors];
-    JQ_UNROLL
-    for (int i = 0; i < kPanelVectors; ++i)
-      panel[i] = load(totals + at + i * kLanes) + load(bias + at + i * kLanes);
-    store_panel(static_cast<Out*>(result) + at, panel,
-                columns - at < kPanelColumns ? columns - at : kPanelColumns);
+void finish_as(const float* totals, int rows, const float* bias, int columns,
+               void* const* results) {
+  for (int row = 0; row < rows; ++row, totals += kBlockColumns) {
+    Out* result = static_cast<Out*>(results[row]);
+    for (int at = 0; at < columns; at += kStep) {
+      F32 step[kUnroll];
+      JQ_UNROLL
+      for (int i = 0; i < kUnroll; ++i)
+        step[i] = load(totals + at + i * kLanes) + load(bias + at + i * kLanes);
+      store_within(result + at, step, columns - at);
+    }
   }
 }
 
@@ -195,10 +201,11 @@ void quantize_rows(const void* const* rows, Type type, int64_t depth, const Bloc
                             : quantize_as<Bfloat16>)(rows, depth, blocks, tile);
 }
 
-void finish_row(const float* totals, const float* bias, int columns, Type type, void* result) {
+void finish_rows(const float* totals, int rows, const float* bias, int columns, Type type,
+                 void* const* results) {
   (type == Type::kFloat32   ? finish_as<float>
    : type == Type::kFloat16 ? finish_as<Float16>
-                            : finish_as<Bfloat16>)(totals, bias, columns, result);
+                            : finish_as<Bfloat16>)(totals, rows, bias, columns, results);
 }
 
 }  // namespace jq::JQ_ISA

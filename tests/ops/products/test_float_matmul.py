@@ -60,6 +60,17 @@ def test_every_height_of_tile(backend, qtype):
         assert_product(found, x[:count], w, 64)
 
 
+@pytest.mark.products
+@pytest.mark.native
+@pytest.mark.parametrize("count", [1, 7])
+def test_pairs_of_codes_that_would_saturate_16_bits(backend, count):
+    rng = np.random.default_rng(0)
+    codes = rng.choice(np.int8([-128, 127, 126]), (200, 40))
+    w = jq.QArray(codes, jq.QParams(np.ones(40), 0, jq.QType(8), axis=1))
+    x = rng.choice(np.float32([-127, -65, -64, 2, 64, 65, 127]), (count, 200))
+    assert_same(matmul(x, ops.pack(w)), np.float32(x.astype(np.int64) @ codes))
+
+
 @pytest.mark.cuda
 @pytest.mark.products
 @pytest.mark.parametrize("count", [1, 7])
