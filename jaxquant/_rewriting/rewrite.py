@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from jaxquant._rewriting.attention.replacing import replace_attention
+from jaxquant._rewriting.attention.replacing import ATTENTION, replace_attention
+from jaxquant._rewriting.gelu import replace_erfc
 from jaxquant._rewriting.program import Program, has_sizes
 from jaxquant._rewriting.rotary import store_angles
 from jaxquant._rewriting.writes.one_hot import replace_one_hot_updates
@@ -37,7 +38,9 @@ def rewrite(program: Program) -> None:
         }
     )
     replace_attention(program)
-    store_angles(program)
+    if any(eqn.name in (ATTENTION, "jaxquant_attention") for eqn in program.eqns):
+        store_angles(program)
+        replace_erfc(program)
 
 
 def _joins_parts(eqn: Any) -> bool:

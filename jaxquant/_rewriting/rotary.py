@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._rewriting.attention.replacing import ATTENTION
 from jaxquant._rewriting.program import Program, calling, like
 from jaxquant._rewriting.writes.spellings import is_writable
 from jaxquant._tracing.primitives import ELEMENTWISE, RESHAPES
@@ -17,8 +16,6 @@ _MAX_DISTANCE = 6  # in equations, from a sine to what repeats it
 
 
 def store_angles(program: Program) -> None:
-    if not any(eqn.name in (ATTENTION, "jaxquant_attention") for eqn in program.eqns):
-        return
     edits: dict[Equation, list[Equation]] = {}
     for eqn in program.eqns:
         if eqn.name in ("sin", "cos") and is_writable(var := eqn.output) and _is_repeated(var):

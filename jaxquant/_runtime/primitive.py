@@ -280,7 +280,8 @@ class Operation:
         if backend == backends.JNP or not is_whole or attributes is None:
             return self._lower_definition(ctx, operands, options)
         operands, avals = list(operands), list(ctx.avals_in)
-        for index in () if ctx.dim_var_values else self._flattened:
+        has_bfloat16 = any(avals[index].dtype == jnp.bfloat16 for index in self._flattened)
+        for index in self._flattened if has_bfloat16 and not ctx.dim_var_values else ():
             shape, size = avals[index].shape, avals[index].size
             flat = ir.RankedTensorType.get([size], operands[index].type.element_type)
             operands[index] = stablehlo.reshape(flat, operands[index])

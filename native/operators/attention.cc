@@ -94,6 +94,7 @@ AttentionPlan::AttentionPlan(const Backend& backend, Tensors operands, Tensors r
   if (results.count > 1) check(kLogTotal, kFloat, 1, "the log total");
 
   constexpr int64_t kMaxNeighbours = 64;
+  head_axes_.reserve(rank), row_axes_.reserve(rank);
   for (size_t axis = rank; axis-- > 0;) {
     if (shape[axis] == 1) continue;
     Axis own = {shape[axis], {}};

@@ -1,5 +1,7 @@
 #include "operators/block_product.h"
 
+#include <cstring>
+
 namespace jq {
 namespace {
 
@@ -83,13 +85,17 @@ class Pass {
   int64_t rows() const { return rows_; }
 
   void run(Executor& executor) const {
-    constexpr int64_t kCellsPerThread = 16;
+    constexpr int64_t kCellsPerThread = 4, kLeastBandRows = 32, kMostBandRows = 128;
     executor.run(tiles_, [this](int64_t index) { quantize(index); });
-    const int64_t parts =
-        std::min(tiles_, divide_up(executor.threads() * kCellsPerThread, plan_.strips));
-    executor.run(plan_.strips * parts, [this, parts](int64_t cell) {
-      const int64_t part = cell % parts;
-      multiply(cell / parts, tiles_ * part / parts, tiles_ * (part + 1) / parts);
+    // A band of rows meets every strip in turn, and so stays in the cache of the thread that
+    // quantized it. Few rows are one band, whose strips the threads share.
+    const int64_t threads = executor.threads();
+    const int64_t bands = std::max(
+        std::min(round_up(divide_up(rows_, kMostBandRows), threads), rows_ / kLeastBandRows),
+        std::min(tiles_, divide_up(threads * kCellsPerThread, plan_.strips)));
+    executor.run(bands * plan_.strips, [this, bands](int64_t cell) {
+      const int64_t band = cell / plan_.strips;
+      multiply(cell % plan_.strips, tiles_ * band / bands, tiles_ * (band + 1) / bands);
     });
   }
 
@@ -171,7 +177,9 @@ class Pass {
     while (weights->first_strip > strip_index) --weights;
     const int64_t column = (strip_index - weights->first_strip) * kBlockColumns;
     const WeightStrip strip = strip_at(*weights, column);
-    alignas(kCacheLine) float totals[kMaxTileRows][kBlockColumns] = {}, bias[kBlockColumns] = {};
+    alignas(kCacheLine) float totals[kMaxTileRows][kBlockColumns], bias[kBlockColumns] = {};
+    // Finishing reads whole steps, which may reach past the last panel.
+    if (strip.columns < kBlockColumns) std::memset(totals, 0, sizeof totals);
     const auto* biases = reinterpret_cast<const float*>(locate(weights->bias));
     if (own_axes(weights->bias).back() == weights->columns)
       std::copy_n(biases + column, strip.columns, bias);

@@ -1,6 +1,5 @@
 #include "runtime/recruiting.h"
 
-#include <chrono>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -13,7 +12,6 @@ struct Vacancies {
   std::mutex mutex;
   std::vector<std::shared_ptr<Team>> teams;  // A team stands here once for each vacancy.
   int64_t waiting_tasks = 0;
-  std::atomic<bool> has_any{false};  // It repeats whether there are teams, for those who poll.
 
   // It is never destroyed, since a pool may drop its tasks while the process exits.
   static Vacancies& get() {
@@ -44,25 +42,10 @@ class Recruit {
   }
 
   void start() {
-    for (auto team = stop_waiting(!is_scheduling); team; team = linger()) team->help();
+    if (const auto team = stop_waiting(!is_scheduling)) team->help();
   }
 
  private:
-  // In a model, the next call follows within microseconds, and the pool would take longer to hand
-  // this thread back. So it counts as a waiting task for a moment.
-  std::shared_ptr<Team> linger() {
-    using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::microseconds kMoment(40);
-    Vacancies& vacancies = Vacancies::get();
-    {
-      const std::lock_guard lock(vacancies.mutex);
-      ++vacancies.waiting_tasks;
-    }
-    const auto end = Clock::now() + kMoment;
-    while (!vacancies.has_any.load(std::memory_order_relaxed) && Clock::now() < end) relax();
-    return stop_waiting(true);
-  }
-
   // Gives the team whose vacancy it has taken, if any.
   std::shared_ptr<Team> stop_waiting(bool can_help) {
     Vacancies& vacancies = Vacancies::get();
@@ -72,7 +55,6 @@ class Recruit {
     if (!can_help || vacancies.teams.empty()) return nullptr;
     std::shared_ptr<Team> team = std::move(vacancies.teams.back());
     vacancies.teams.pop_back();
-    vacancies.has_any.store(!vacancies.teams.empty(), std::memory_order_relaxed);
     return team;
   }
 
@@ -91,13 +73,11 @@ class Scheduling {
 }  // namespace
 
 void recruit(ThreadPool& pool, const std::shared_ptr<Team>& team, int64_t count) {
-  Vacancies& vacancies = Vacancies::get();
   {
+    Vacancies& vacancies = Vacancies::get();
     const std::lock_guard lock(vacancies.mutex);
     vacancies.teams.insert(vacancies.teams.end(), count, team);
-    count = std::min<int64_t>(count, vacancies.teams.size() - vacancies.waiting_tasks);
   }
-  vacancies.has_any.store(true, std::memory_order_relaxed);
   const Scheduling scheduling;
   for (; count > 0; --count) {
     auto task = std::make_shared<Recruit>();
@@ -107,14 +87,11 @@ void recruit(ThreadPool& pool, const std::shared_ptr<Team>& team, int64_t count)
 }
 
 void disband(const std::shared_ptr<Team>& team) {
-  Vacancies& vacancies = Vacancies::get();
-  {
-    const std::lock_guard lock(vacancies.mutex);
-    auto& teams = vacancies.teams;
-    teams.erase(std::remove(teams.begin(), teams.end(), team), teams.end());
-    vacancies.has_any.store(!teams.empty(), std::memory_order_relaxed);
-  }
   team->dismiss();
+  Vacancies& vacancies = Vacancies::get();
+  const std::lock_guard lock(vacancies.mutex);
+  auto& teams = vacancies.teams;
+  teams.erase(std::remove(teams.begin(), teams.end(), team), teams.end());
 }
 
 }  // namespace jq

@@ -13,7 +13,11 @@ void wait_until(Condition condition) {
   constexpr int kSpins = 256;
   for (int spins = 0; !condition(); spins += spins < kSpins) {
     if (spins == kSpins) std::this_thread::yield();
-    relax();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");  // `yield` takes no time on most cores.
+#endif
   }
 }
 

@@ -14,15 +14,6 @@
 
 namespace jq {
 
-// Tells the processor that this thread is polling.
-inline void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  __asm__ volatile("isb");  // `yield` takes no time on most cores.
-#endif
-}
-
 // A lambda that must not throw. Unlike std::function, it never allocates. It borrows a large one,
 // and copies a small one, which saves another thread the wait for the caller's stack.
 template <class... Arguments>

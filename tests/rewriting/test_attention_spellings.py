@@ -268,6 +268,19 @@ def test_rotary_angles_are_computed_once():
     assert_close(program(*GIVEN[:3], 1.0), fn(*GIVEN[:3], 1.0))
 
 
+def test_the_exact_gelu_of_a_transformer_takes_erf():
+    def fn(w, q, k, v):
+        hidden = jax.nn.gelu(jax.nn.dot_product_attention(q, k, v), approximate=False)
+        return hidden @ w, jax.scipy.special.erfc(q + 6)
+
+    small = jq.quantize_weights(fn, 127 * np.eye(H, dtype=np.float32), *GIVEN[:3])
+    text = jax.jit(jq.dynamic(fn)).lower(small, *GIVEN[:3]).as_text()
+    assert (text.count("chlo.erf "), text.count("chlo.erfc ")) == (1, 1)
+    found, expected = jax.jit(jq.dynamic(fn))(small, *GIVEN[:3]), jax.jit(fn)(np.eye(H), *GIVEN[:3])
+    assert_close(found[0] / 127, expected[0], 0.02)  # Rows of up to 3 are rounded to 8 bits.
+    assert_close(found[1], expected[1], 0)
+
+
 def flax_linen(x, mask):
     from flax import linen
 

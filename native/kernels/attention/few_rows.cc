@@ -111,6 +111,10 @@ void attend_few(const AttentionForm& given, const FewRows& task, float* scratch)
   const int64_t state_size = kStateHeader + form.value.padded;
   float *const scores = scratch, *const addends = scores + rows * kFewRowsKeys;
   float* const staged = addends + rows * kFewRowsKeys;
+  for (int line = 0; line < kBytesAhead; line += 64) {
+    prefetch(task.heads->keys, task.first * form.key.stride + line);
+    prefetch<kToL2>(task.heads->values, task.first * form.value.stride + line);
+  }
   fill_floats(scores, rows * kFewRowsKeys, 0);
   fill_floats(task.states, rows * state_size, 0);
   for (int64_t row = 0; row < rows; ++row) task.states[row * state_size] = kLowest;

@@ -1,4 +1,7 @@
 import functools
+import os
+import subprocess
+import sys
 
 import attention_oracle as oracle
 import jax
@@ -176,6 +179,22 @@ def test_gradients_are_those_of_jax(backend, lenient):
     ):
         # Each is a float32 sum of up to a thousand terms of about 1.
         np.testing.assert_allclose(found, wanted, 1e-4, 1e-5)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot choose the threads")
+def test_the_bits_do_not_depend_on_the_thread_count():
+    program = """
+import hashlib, os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+os.environ["JAX_PLATFORMS"] = "cpu"
+import numpy as np, jaxquant as jq
+query, key, value = np.float32(np.random.default_rng(0).normal(size=(3, 3000, 2, 64)))
+for rows in 1, 500:
+    mask = np.arange(3000) < np.arange(rows)[:, None] + 2000
+    print(hashlib.sha256(jq.ops.attention(query[:rows], key, value, mask=mask).tobytes()).digest())
+"""
+    one, many = (subprocess.check_output([sys.executable, "-c", program, n]) for n in ("1", "16"))
+    assert one == many != b""
 
 
 def test_inputs_as_users_bring_them():
