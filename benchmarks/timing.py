@@ -17,7 +17,7 @@ BACKEND = jq.backends()[0] if requested() == AUTO else requested()
 OURS, LIMIT, FLOAT = "jaxquant", "limit", "XLA float32"
 EMPTY, FLOAT_FILE = "an empty jitted call", "LiteRT float32"
 IN_MODEL, _REPEATS = "jaxquant, in a model", 16
-_TURN_SECONDS = 0.03
+_TURN_SECONDS, _LONG_SECONDS = 0.03, 1.0
 # The peers' threads spin after a call, and would take cores from the next contender.
 _SETTLE_SECONDS = 0.06
 
@@ -90,7 +90,7 @@ def measure(row: Row, rounds: int) -> Result:
 def _turn(run: Callable[[], Any]) -> float:
     times: list[float] = []
     end = time.perf_counter() + _TURN_SECONDS
-    while (start := time.perf_counter()) < end or len(times) < 3:
+    while (start := time.perf_counter()) < end or (len(times) < 3 and sum(times) < _LONG_SECONDS):
         run()
         times.append(time.perf_counter() - start)
     return statistics.median(times)

@@ -117,6 +117,7 @@ def test_a_file_runs_on_each_target_and_loads_again(name, form, target, tmp_path
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["mobile", "transformer"])
+@pytest.mark.thorough
 def test_a_dynamic_model_is_simulated_reported_and_stored(backend, name, tmp_path):
     fn, x = CASES[name]
     scales = calibrate(fn, W, x, recipe=jq.Recipe(activations="dynamic"))

@@ -186,6 +186,7 @@ def test_a_near_miss_runs_as_written(name):
     "name", ["JAX", "heads first", "grouped, with a cap", "softmax with where"]
 )
 @pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.thorough
 def test_on_each_back_end_with_vmap_and_gradients(backend, name, rows):
     def loss(fn):
         def of(q, k, v):
@@ -228,6 +229,7 @@ def test_an_input_that_the_function_closes_over():
     ("kind", "devices", "count"),
     [("Explicit", 1, 1), ("Auto", 1, 1), ("Auto", 2, 0), ("Explicit", 2, 0), ("Manual", 2, 1)],
 )
+@pytest.mark.thorough
 def test_on_a_mesh(kind, devices, count):
     def fn(q, k, v, m):
         def step(q, k):

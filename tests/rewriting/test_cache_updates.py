@@ -155,9 +155,8 @@ def assert_close(found, wanted, tolerance):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(
-    "kind", ["float32", "bfloat16", pytest.param("8 bits", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "8 bits"])
+@pytest.mark.thorough
 def test_nothing_of_the_size_of_a_cache_is_copied(name, kind):
     fn, arrange = MODELS[name]
     dtype = jnp.bfloat16 if kind == "bfloat16" else np.float32
@@ -284,6 +283,7 @@ def test_a_near_miss_is_exact(name):
         "checkpoint",
     ],
 )
+@pytest.mark.thorough
 def test_a_write_leaves_the_other_codes_alone(write, bits):
     cache = jq.quantize_cache(normal(0, B, S, K, H), bits)
     floats, updated = np.asarray(cache), jax.jit(jq.dynamic(write))(cache, NEW, 5)

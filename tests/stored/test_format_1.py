@@ -17,6 +17,7 @@ TARGETS = """binary dequantize extent fake_quantize fake_quantize_gradient look_
 
 
 @pytest.mark.parametrize("sort", ["pickles", "checkpoint_and_programs", "tflite"])
+@pytest.mark.thorough
 def test_it_opens_in_a_fresh_process(sort):
     path = os.pathsep.join(map(str, [HERE, HERE.parent / "support", *filter(None, sys.path)]))
     settings = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}

@@ -202,6 +202,7 @@ def alarmed(w, x):
 
 
 @pytest.mark.parametrize("size", [104, 512, 40_000])
+@pytest.mark.thorough
 def test_a_rare_alarm_is_kept(size):
     x, unseen = normal(size, 16, seed=2), normal(4096, 16, seed=3)
     assert alarmed(W, x)["signals"][:, 0].any()

@@ -97,6 +97,7 @@ def test_masks_and_biases(backend, rows):
     ],
     ids=lambda options: " and ".join(options),
 )
+@pytest.mark.slow
 def test_the_arguments_mean_what_they_do_in_jax(backend, lenient, rows, options):
     given = operands(rows, 90)
     theirs = jax.jit(
@@ -165,6 +166,7 @@ def test_vmap(backend, axes):
         assert_within(result, *oracle.attention(*given, 0, mask)[:2])
 
 
+@pytest.mark.slow
 def test_gradients_are_those_of_jax(backend, lenient):
     given = *operands(5, 9), normal(3, 4, 5, 9), np.float32(0.4)
 
@@ -182,6 +184,7 @@ def test_gradients_are_those_of_jax(backend, lenient):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="cannot choose the threads")
+@pytest.mark.slow
 def test_the_bits_do_not_depend_on_the_thread_count():
     program = """
 import hashlib, os, sys
