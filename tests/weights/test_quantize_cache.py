@@ -16,6 +16,7 @@ import jaxquant as jq
     # Rounding normal numbers to steps of about 2.3 / 127 and 2.3 / 8 gives 45 and 21 dB.
     [(8, 64, 68, 44), (4, 64, 36, 20), (8, 40, 54, 44), (4, 16, 10, 20)],
 )
+@pytest.mark.any_device
 def test_size_and_error(bits, width, size, snr):
     floats = normal(0, 50, 3, width) * np.float32(10.0 ** np.arange(-25, 25))[:, None, None]
     cache = jq.quantize_cache(floats, bits=bits)

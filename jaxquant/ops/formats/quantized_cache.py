@@ -125,13 +125,16 @@ def _encode(floats: jax.Array, bits: int, block_size: int) -> jax.Array:
         blocks = _rotated(blocks)
         low, high = blocks.min(-1, keepdims=True), blocks.max(-1, keepdims=True)
         scale, lowest, highest = jnp.where(high > -low, high, low) / -8, -8, 7
-    words = jax.lax.bitcast_convert_type(scale.astype(jnp.bfloat16), np.uint16)
+    words = jax.lax.bitcast_convert_type(scale.astype(jnp.bfloat16), np.uint16).astype(np.int32)
     ratios = blocks / _as_scale(words)
-    codes = jnp.where(jnp.isfinite(ratios), ratios, 0).round().clip(lowest, highest).astype(np.int8)
+    codes = (
+        jnp.where(jnp.isfinite(ratios), ratios, 0).round().clip(lowest, highest).astype(np.int32)
+    )
     if bits == 4:
         codes = (codes[:, : block_size // 2] + 8) | (codes[:, block_size // 2 :] + 8) << 4
-    parts = [x.astype(np.uint8) for x in (words, words >> 8, codes)]
-    return jnp.concatenate(parts, -1).reshape(*lead, row_bytes(width, bits, block_size))
+    # With narrower integers here, XLA's code for a GPU gave wrong scales for padded blocks.
+    stored = (jnp.concatenate([words, words >> 8, codes], -1) & 255).astype(np.uint8)
+    return stored.reshape(*lead, row_bytes(width, bits, block_size))
 
 
 def _as_scale(words: jax.Array) -> jax.Array:
@@ -143,10 +146,9 @@ def decode(stored: jax.Array, bits: int, block_size: int, width: int) -> jax.Arr
     """Returns the float32 numbers of stored blocks."""
     blocks = stored.reshape(-1, row_bytes(block_size, bits, block_size))
     low, high = (blocks[:, i : i + 1].astype(np.uint16) for i in range(_SCALE_BYTES))
-    codes = blocks[:, _SCALE_BYTES:]
-    if bits == 4:
-        codes = jnp.concatenate([codes & 15, codes >> 4], -1) - 8
-    floats = codes.astype(np.int8).astype(np.float32) * _as_scale(low | high << 8)
+    codes = blocks[:, _SCALE_BYTES:].astype(np.int32)
+    codes = jnp.concatenate([codes & 15, codes >> 4], -1) - 8 if bits == 4 else (codes ^ 128) - 128
+    floats = codes.astype(np.float32) * _as_scale(low | high << 8)
     floats = _rotated(floats) if bits == 4 else floats
     return floats.reshape(*stored.shape[:-1], width + -width % block_size)[..., :width]
 

@@ -6,8 +6,9 @@
 
 namespace jq::JQ_ISA {
 
-// About so many bytes of weights must be on their way to use the memory's bandwidth.
-constexpr int kBytesInFlight = 6144;
+// About so many bytes of weights must be on their way to use the memory's bandwidth. The processors
+// that have only AVX2 track fewer misses, and are slower with more.
+constexpr int kBytesInFlight = kLanes == 8 ? 1536 : 6144;
 
 // Walks down the lines of some columns, which start at a panel's edge or lie within one panel.
 template <int kBits>
