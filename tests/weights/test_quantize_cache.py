@@ -30,6 +30,16 @@ def test_size_and_error(bits, width, size, snr):
     ).all()
 
 
+@pytest.mark.any_device
+def test_entries_that_a_concatenation_made():
+    def rotated(x):
+        return jnp.concatenate([x[:, 32:], -x[:, :32]], -1)
+
+    x = normal(0, 5, 64)
+    found = jax.jit(lambda x: jq.quantize_cache(rotated(x)))(x)
+    assert_same(found.blocks, jq.quantize_cache(rotated(x)).blocks)
+
+
 def test_the_stored_format():
     cache = jq.quantize_cache(np.float32([[254, -2, 1.2, *[0] * 13]]))
     assert cache.blocks.tolist() == [[0x00, 0x40, 127, 255, 1, *[0] * 13]]

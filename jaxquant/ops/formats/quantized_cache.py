@@ -119,8 +119,8 @@ def _encode(floats: jax.Array, bits: int, block_size: int) -> jax.Array:
     *lead, width = floats.shape
     padding = [(0, 0)] * len(lead) + [(0, -width % block_size)]
     blocks = jnp.pad(floats.astype(np.float32), padding).reshape(-1, block_size)
-    if width % block_size:  # Fused with the padding, XLA's code for a GPU stores wrong scales.
-        blocks = jax.lax.optimization_barrier(blocks)
+    # Fused with a padding or a concatenation before it, XLA's code for a GPU stores wrong scales.
+    blocks = jax.lax.optimization_barrier(blocks)
     if bits == 8:
         scale, lowest, highest = abs(blocks).max(-1, keepdims=True) / 127, -127, 127
     else:
