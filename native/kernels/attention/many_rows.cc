@@ -130,7 +130,7 @@ JQ_INLINE F32 weigh(Panel& panel, const Tile& tile, bool has_cap, int lane, int 
     const int32_t offset = tile.first;
     const I32 first = load(panel.firsts + lane) - offset, last = load(panel.ends + lane) - offset;
     change([=](F32 x, int key)
-               JQ_LAMBDA { return (first <= key) & (last > key) ? x : splat(-kInfinity); });
+               JQ_LAMBDA { return ((first <= key) & (last > key)) ? x : splat(-kInfinity); });
   }
   const F32 before = load(panel.tops + lane);
   F32 tops[2] = {before, before};
