@@ -358,3 +358,14 @@ def sees_whole_operands(context: Any) -> bool:
         sizes = context.mesh.shape
         return all(size == 1 or axis in context.manual_axes for axis, size in sizes.items())
     return context.num_devices == 1
+
+
+def refusing_gradients(message: str) -> Callable[[jax.Array], jax.Array]:
+    """Returns an identity function whose derivative raises a TypeError with this message."""
+
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise TypeError(message)
+
+    identity = jax.custom_jvp(lambda x: x)
+    identity.defjvp(refuse)
+    return identity

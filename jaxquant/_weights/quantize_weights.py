@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jaxquant._recipe.recipe import Recipe
+from jaxquant._runtime.primitive import refusing_gradients
 from jaxquant._tracing.functions import check_function
 from jaxquant._types.arguments import as_flag, is_concrete
 from jaxquant._weights.calibration.batches import as_calls
@@ -102,15 +103,8 @@ def _refuse_exact_table(name: str, is_exact: Any) -> None:
         )
 
 
-@jax.custom_jvp
-def _refuse_gradients(w: jax.Array) -> jax.Array:
-    return w
-
-
-@_refuse_gradients.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "jaxquant.quantize_weights gives integers, which have no gradient. To train through it, "
-        "call jaxquant.dynamic(fn, recipe=recipe) on the float weights; to hold them constant, "
-        "pass them through jax.lax.stop_gradient."
-    )
+_refuse_gradients = refusing_gradients(
+    "jaxquant.quantize_weights gives integers, which have no gradient. To train through it, "
+    "call jaxquant.dynamic(fn, recipe=recipe) on the float weights; to hold them constant, "
+    "pass them through jax.lax.stop_gradient."
+)

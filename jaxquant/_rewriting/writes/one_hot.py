@@ -1,5 +1,7 @@
 """Finds updates that compute a whole cache anew, though a one-hot mask changes one row of it."""
 
+import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +16,7 @@ from jaxquant._rewriting.operands import (
     Labelled,
     as_operand,
     before_all_moving,
+    evaluated,
     leaves_of,
     numbered,
 )
@@ -21,8 +24,9 @@ from jaxquant._rewriting.program import Program, keeps_elements, number_in
 from jaxquant._rewriting.writes.spellings import Write, as_starts, is_writable, origin_of
 from jaxquant._tracing.factors import Factor, aligned, joined, sizes
 from jaxquant._tracing.primitives import CAST
-from jaxquant._tracing.program import Equation, bind
-from jaxquant.ops.formats.quantized_cache import QuantizedCache, decoded
+from jaxquant._tracing.program import Equation
+from jaxquant._types.qparams import Shape
+from jaxquant.ops.formats.quantized_cache import decoded
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": operator.add,
@@ -103,49 +107,51 @@ def _as_write(expression: Expression, eqn: Equation, inputs: set[Any]) -> Equati
     has_whole_axes = all(x in factors for leaf in [*leaves, positions] for x in joined(leaf.axes))
     if not has_whole_axes or counted not in factors or joined(cache.axes) != factors:
         return None
-    shape, rank = whole.var.shape, len(whole.var.shape)
-    varying = sorted(int(x.role) for x in joined(positions.axes))
-    if rank - 1 in (axis, *varying):
+    lead = {str(i) for i in range(len(eqn.output.shape) - 1)}
+    array = next((x for x in _moved_from(eqn, cache) if x.shape == eqn.output.shape), None)
+    if array is None or not {x.role for x in [counted, *joined(positions.axes)]} <= lead:
         return None
 
     def windows(*arrays: Any) -> tuple[Any, jax.Array]:
-        given = dict(zip(tensors, arrays, strict=True))
+        given = {x: _laid_out(own, x, whole) for x, own in zip(tensors, arrays, strict=True)}
+        return _marked_rows(expression, given, as_starts(given[positions]), axis, whole.var.shape)
 
-        def laid_out(tensor: Labelled) -> Any:
-            own, array = joined(tensor.axes), given[tensor]
-            if isinstance(array, QuantizedCache) and own == factors:
-                return array.reshape(shape)
-            array = aligned(jnp.reshape(decoded(array), sizes(own)), own, factors)
-            return array.reshape(
-                [n if f and f[0] in own else 1 for n, f in zip(shape, whole.axes, strict=True)]
-            )
+    return Write([x.var for x in tensors], windows, False).equation(array, eqn.output)
 
-        places = as_starts(laid_out(positions))
 
-        def on_the_row(expression: Expression) -> Any:
-            if isinstance(expression, Elementwise):
-                return bind(
-                    expression.eqn, *jnp.broadcast_arrays(*map(on_the_row, expression.operands))
-                )
-            if _marker(expression):
-                return jnp.ones((1,) * rank, bool)
-            at = places.clip(0, shape[axis] - 1)
-            array = laid_out(expression)
-            if array.shape[axis] > 1:
-                array = jax.tree.map(lambda x: jnp.take_along_axis(x, at, axis, mode="clip"), array)
-            return decoded(array)
+def _laid_out(array: Any, tensor: Labelled, whole: Labelled) -> Any:
+    """Gives an array the axes of `whole`, with size 1 on those that it lacks."""
+    own, factors = joined(tensor.axes), joined(whole.axes)
+    shape = tuple(math.prod(x.size for x in axis if x in own) for axis in whole.axes)
+    if own == factors:
+        return array.reshape(shape)
+    return aligned(jnp.reshape(decoded(array), sizes(own)), own, factors).reshape(shape)
 
-        rows = jnp.broadcast_to(on_the_row(expression), (*shape[:axis], 1, *shape[axis + 1 :]))
-        window = [1 if i in (axis, *varying) else size for i, size in enumerate(shape)]
-        starts = [
-            places if i == axis else jax.lax.broadcasted_iota(np.int32, places.shape, i)
-            for i in range(rank)
-        ]
-        rows = jnp.moveaxis(rows, varying, range(len(varying))).reshape(-1, *window)
-        return rows, jnp.stack(starts, -1).reshape(-1, rank)
 
-    array = next((x for x in _moved_from(eqn, cache) if x.shape == shape), None)
-    return array and Write([x.var for x in tensors], windows, False).equation(array, eqn.output)
+def _marked_rows(
+    expression: Expression, arrays: dict[Labelled, Any], places: jax.Array, axis: int, shape: Shape
+) -> tuple[jax.Array, jax.Array]:
+    """Computes an expression only at some places on an axis, as windows and their starts."""
+    inside = places.clip(0, shape[axis] - 1)
+
+    def at_places(tensor: Labelled) -> Any:
+        if tensor not in arrays:  # It is a marker.
+            return jnp.ones((1,) * len(shape), bool)
+        take = functools.partial(jnp.take_along_axis, indices=inside, axis=axis, mode="clip")
+        array = arrays[tensor]
+        return decoded(jax.tree.map(take, array) if array.shape[axis] > 1 else array)
+
+    rows = jnp.broadcast_to(
+        evaluated(expression, at_places), (*shape[:axis], 1, *shape[axis + 1 :])
+    )
+    varying = [i for i, size in enumerate(places.shape) if size > 1]
+    window = [1 if i in (axis, *varying) else size for i, size in enumerate(shape)]
+    starts = [
+        places if i == axis else jax.lax.broadcasted_iota(np.int32, places.shape, i)
+        for i in range(len(shape))
+    ]
+    rows = jnp.moveaxis(rows, varying, range(len(varying))).reshape(-1, *window)
+    return rows, jnp.stack(starts, -1).reshape(-1, len(shape))
 
 
 def _moved_from(eqn: Equation, cache: Labelled) -> list[Any]:

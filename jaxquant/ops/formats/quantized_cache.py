@@ -8,11 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxquant._runtime.primitive import refusing_gradients
 from jaxquant._types.pytree import Pytree
 from jaxquant._types.qparams import Shape
 from jaxquant.ops.formats.no_array import NoArray
 
 _SCALE_BYTES = 2
+_without_gradient = refusing_gradients(
+    "a quantized cache holds integers, which have no gradient. Train with a cache of floats, "
+    "or pass what is written through jax.lax.stop_gradient."
+)
 
 
 class QuantizedCache(Pytree, NoArray):
@@ -152,16 +157,3 @@ def decode(stored: jax.Array, bits: int, block_size: int, width: int) -> jax.Arr
     floats = codes.astype(np.float32) * _as_scale(low | high << 8)
     floats = _rotated(floats) if bits == 4 else floats
     return floats.reshape(*stored.shape[:-1], width + -width % block_size)[..., :width]
-
-
-@jax.custom_jvp
-def _without_gradient(floats: jax.Array) -> jax.Array:
-    return floats
-
-
-@_without_gradient.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise TypeError(
-        "a quantized cache holds integers, which have no gradient. Train with a cache of floats, "
-        "or pass what is written through jax.lax.stop_gradient."
-    )
