@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 
 from jaxquant._recipe.recipe import Recipe
 from jaxquant._rewriting.rewrite import may_change
@@ -61,7 +60,7 @@ def dynamic(fn: Callable[..., Any], *, recipe: Recipe | None = None) -> Callable
         jaxpr, rebuild = call.trace()
         is_quantized = any(isinstance(leaf, Packed | QuantizedCache) for leaf in call.leaves)
         if not (choices or is_quantized or may_change(jaxpr)):
-            return rebuild(jaxpr_as_fun(jaxpr)(*call.traced.values()))
+            return fn(*args, **kwargs)
         trained = {choice: _for_training(choice) for choice in dict.fromkeys(choices.values())}
         operands = call.operands({index: trained[choice] for index, choice in choices.items()})
         return rebuild(run(jaxpr, operands, rewrites=True))

@@ -207,6 +207,15 @@ def test_sixteen_bits(dtype):
     assert_close(jq.dynamic(fn)(*given), exact, float(jnp.finfo(dtype).eps))
 
 
+def test_a_users_own_derivative_of_the_softmax_is_kept():
+    @jax.custom_jvp
+    def softmax(x):
+        return jax.nn.softmax(x)
+
+    softmax.defjvp(lambda primals, tangents: (softmax(*primals), tangents[0]))
+    assert calls(with_softmax(lambda s, m: softmax(s)), *GIVEN)[0] == 0
+
+
 def test_a_softmax_between_two_weights_is_no_attention():
     def fn(w, x):
         return jax.nn.softmax(x @ w["keys"].T) @ w["values"]
@@ -276,8 +285,8 @@ def test_the_exact_gelu_of_a_transformer_takes_erf():
         return hidden @ w, jax.scipy.special.erfc(q + 6)
 
     small = jq.quantize_weights(fn, 127 * np.eye(H, dtype=np.float32), *GIVEN[:3])
-    text = jax.jit(jq.dynamic(fn)).lower(small, *GIVEN[:3]).as_text()
-    assert (text.count("chlo.erf "), text.count("chlo.erfc ")) == (1, 1)
+    words = str(jax.make_jaxpr(jq.dynamic(fn))(small, *GIVEN[:3])).split()
+    assert (words.count("erf"), words.count("erfc")) == (1, 1)
     found, expected = jax.jit(jq.dynamic(fn))(small, *GIVEN[:3]), jax.jit(fn)(np.eye(H), *GIVEN[:3])
     assert_close(found[0] / 127, expected[0], 0.02)  # Rows of up to 3 are rounded to 8 bits.
     assert_close(found[1], expected[1], 0)

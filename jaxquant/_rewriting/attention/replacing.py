@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxquant._rewriting.attention.layout import Layout, choose_layout
 from jaxquant._rewriting.attention.matching import match_attention
+from jaxquant._rewriting.attention.own_derivatives import opened
 from jaxquant._rewriting.attention.sources import Source
 from jaxquant._rewriting.attention.steps import folded
 from jaxquant._rewriting.operands import Labelled, evaluated, leaves_of
@@ -24,12 +25,13 @@ ATTENTION = "attention"
 
 
 def replace_attention(program: Program) -> None:
-    edits = {}
-    for match in filter(None, map(match_attention, program.eqns)):
-        if (layout := choose_layout(match)) and (last := match.result.var.source):
-            compute = functools.partial(_compute, layout)
-            edits[last] = [calling(ATTENTION, compute, _inputs_of(layout), match.result.var)]
-    program.replace(edits)
+    with opened(program):
+        edits = {}
+        for match in filter(None, map(match_attention, program.eqns)):
+            if (layout := choose_layout(match)) and (last := match.result.var.source):
+                compute = functools.partial(_compute, layout)
+                edits[last] = [calling(ATTENTION, compute, _inputs_of(layout), match.result.var)]
+        program.replace(edits)
 
 
 def keys_and_values(eqn: Equation) -> list[Var]:

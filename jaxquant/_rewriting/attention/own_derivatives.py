@@ -1,0 +1,33 @@
+"""Opens JAX's own softmax and logsumexp, which some versions wrap in a custom derivative."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+
+from jaxquant._rewriting.program import Program, calling
+from jaxquant._tracing.program import Equation, inline
+
+
+@contextlib.contextmanager
+def opened(program: Program) -> Iterator[None]:
+    """Inlines those calls for a while. Each whose result is still needed then comes back."""
+    edits, calls = {}, {}
+    for call in filter(_is_softmax_of_jax, program.eqns):
+        eqns, (result,) = inline(call.params["call_jaxpr"], call.inputs)
+        copy = calling("copy", lambda x: x, [result], call.output)
+        edits[call], calls[copy] = [*eqns, copy], [call]
+    program.replace(edits)
+    yield
+    program.replace(calls)
+
+
+def _is_softmax_of_jax(eqn: Equation) -> bool:
+    """A user's custom derivative may differ from the true one, and so must stay."""
+    if eqn.name != "custom_jvp_call" or len(eqn.outputs) != 1:
+        return False
+    body = eqn.params["call_jaxpr"]
+    source = getattr(body, "jaxpr", body).debug_info
+    is_of_jax = Path(source.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+    return is_of_jax and any(name in source.func_name for name in ("softmax", "logsumexp"))
