@@ -45,7 +45,7 @@ class Result(NamedTuple):
 def jitted(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     """A contender whose arguments are traced and already on the device."""
     compiled, placed = jax.jit(function), jax.device_put(arguments)
-    if isinstance(compiled(*placed), jax.Array):
+    if isinstance(jax.block_until_ready(compiled(*placed)), jax.Array):
         return lambda: compiled(*placed).block_until_ready()
     return lambda: jax.block_until_ready(compiled(*placed))
 
