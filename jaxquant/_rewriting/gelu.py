@@ -7,7 +7,10 @@ from jaxquant._tracing.program import Var
 
 
 def replace_erfc(program: Program) -> None:
-    """The two differ by 1e-7 of the input, and only far below zero, which a product rounds away."""
+    """Replaces `erfc(x)` with `1 - erf(x)` where the result only multiplies packed weights.
+
+    The two differ by about 1e-7, which is lost when the product rounds its input to 8 bits.
+    """
     found = (eqn for eqn in program.eqns if eqn.name == "erfc" and eqn.output.dtype.itemsize == 4)
     program.replace(
         {

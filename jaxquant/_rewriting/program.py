@@ -19,6 +19,7 @@ from jaxquant._tracing.program import PLAIN_CALLS, Equation, Var, inline, new_eq
 
 # These change no number, and move none on a single device.
 IDENTITIES = {*COPIES, *SHARDINGS, "pvary"}
+SLICES = {"slice", "dynamic_slice", "split", "unstack"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,9 +108,9 @@ def keeps_elements(eqn: Equation) -> bool:
 
 
 def picked(var: Var) -> dict[int, int | Var] | None:
-    """Returns the index on each axis, if `var` is a slice with one index on all that it cuts."""
+    """Returns the index on each axis, if `var` is a slice of length 1 on every cut axis."""
     eqn = var.source
-    if eqn is None or eqn.name not in ("slice", "dynamic_slice", "split", "unstack"):
+    if eqn is None or eqn.name not in SLICES:
         return None
     whole, params = eqn.inputs[0].shape, eqn.params
     if eqn.name == "unstack":

@@ -63,9 +63,10 @@ class Operation:
         cuda_kernel: Its CUDA kernel, if that is not the CPU's target as it is.
         implied: The options that the kernel reads from its buffers instead, as it does dtypes
             and axes.
-        attributes: From the options to what the kernel takes, if that is not those themselves.
-        flattened: The operands that the kernel may get as vectors, with their shapes at the end of
-            its `numbers`. XLA would copy bfloat16 to which a reshape has added axes of size 1.
+        attributes: A function from the options to the kernel's attributes, where the two differ.
+        flattened: The operands that are passed as vectors if one of them is bfloat16, since XLA
+            copies such an array when a reshape adds axes of size 1. Their shapes are appended to
+            the attribute `numbers`.
         in_place: Whether the kernel's result shares the memory of its first operand.
         whole_axes: If given, the kernel also runs on the shards of an automatic mesh, which may
             split all but so many last axes.
@@ -279,7 +280,12 @@ class Operation:
         attributes = self.kernel_attributes(options)
         if backend == backends.JNP or not is_whole or attributes is None:
             return self._lower_definition(ctx, operands, options)
-        operands, avals = list(operands), list(ctx.avals_in)
+        return self._lower_to_kernel(ctx, list(operands), backend, attributes)
+
+    def _lower_to_kernel(
+        self, ctx: Any, operands: list[Any], backend: str, attributes: dict[str, Any]
+    ) -> Any:
+        avals = list(ctx.avals_in)
         has_bfloat16 = any(avals[index].dtype == jnp.bfloat16 for index in self._flattened)
         for index in self._flattened if has_bfloat16 and not ctx.dim_var_values else ():
             shape, size = avals[index].shape, avals[index].size

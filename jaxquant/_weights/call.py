@@ -65,16 +65,7 @@ class FlatCall:
     @property
     def signature(self) -> Hashable:
         """Returns a key that is equal for calls that differ only in the values of their arrays."""
-        return self.structure, *(
-            jax.typeof(x)
-            if is_traced(x)
-            else repr(x)
-            if isinstance(x, QuantizedCache)
-            else x
-            if isinstance(x, Hashable)
-            else id(x)
-            for x in self.leaves
-        )
+        return self.structure, *map(_without_values, self.leaves)
 
     def with_leaves(self, leaves: Mapping[int, Any]) -> Self:
         return dataclasses.replace(self, leaves=[leaves.get(*x) for x in enumerate(self.leaves)])
@@ -115,6 +106,15 @@ class FlatCall:
         """Runs the function as it was written, with views that only watch it."""
         jaxpr, rebuild = self.trace()
         return rebuild(run(jaxpr, self.operands(views), rewrites=False))
+
+
+def _without_values(leaf: Any) -> Hashable:
+    """Returns the type of an array or of a cache, and the identity of any other leaf."""
+    if is_traced(leaf):
+        return jax.typeof(leaf)
+    if isinstance(leaf, QuantizedCache):
+        return repr(leaf)
+    return leaf if isinstance(leaf, Hashable) else id(leaf)
 
 
 def _as_floats(leaf: Any) -> Any:

@@ -21,7 +21,7 @@ from jaxquant._rewriting.operands import (
     numbered,
     unrepeated,
 )
-from jaxquant._rewriting.program import IDENTITIES, is_local, keeps_elements, number_in
+from jaxquant._rewriting.program import IDENTITIES, SLICES, is_local, keeps_elements, number_in
 from jaxquant._tracing.factors import Axes, Factor, as_axes, joined, row_major, shape_of
 from jaxquant._tracing.primitives import CAST, RESHAPES
 from jaxquant._tracing.program import Equation, Var
@@ -38,7 +38,7 @@ _KEEPING_WEIGHTS = {
     "div",
     "stack",
 }
-_KEEPING_WEIGHTS |= {"concatenate", "slice", "dynamic_slice", "split", "unstack", "gather"}
+_KEEPING_WEIGHTS |= {*SLICES, "concatenate", "gather"}
 
 
 class Meaning(enum.Enum):

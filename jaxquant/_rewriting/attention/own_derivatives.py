@@ -12,7 +12,7 @@ from jaxquant._tracing.program import Equation, inline
 
 @contextlib.contextmanager
 def opened(program: Program) -> Iterator[None]:
-    """Inlines those calls for a while. Each whose result is still needed then comes back."""
+    """Inlines JAX's softmax calls, and afterwards restores those that were not replaced."""
     edits, calls = {}, {}
     for call in filter(_is_softmax_of_jax, program.eqns):
         eqns, (result,) = inline(call.params["call_jaxpr"], call.inputs)
@@ -24,7 +24,7 @@ def opened(program: Program) -> Iterator[None]:
 
 
 def _is_softmax_of_jax(eqn: Equation) -> bool:
-    """A user's custom derivative may differ from the true one, and so must stay."""
+    """Returns False for a user's function, whose custom derivative may not be the true one."""
     if eqn.name != "custom_jvp_call" or len(eqn.outputs) != 1:
         return False
     body = eqn.params["call_jaxpr"]

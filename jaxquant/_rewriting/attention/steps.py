@@ -14,14 +14,17 @@ from jaxquant.ops._attention.primitive import FILL, Scoring
 
 # A greater score hides no key, and the kernel would be slower than XLA.
 _MAX_FILL = -1000
-# Added to an ordinary score in float32, a lower number gives itself. bfloat16 rounds -1e9 up.
+# In float32, adding an ordinary score leaves a fill below this unchanged. The limit is a little
+# above -1e9, because bfloat16 rounds that number up.
 _ABSORBING_FILL = -0.99e9
 
 
 class Step(NamedTuple):
     name: str  # "mul", "div", "add", "sub", "tanh", "where" or "where_not"
     operand: Expression | None = None
-    number: float | None = None  # It is the operand if that is known, or else a hidden key's score.
+    number: float | None = (
+        None  # It is a constant operand, or for a mask the score that it fills in.
+    )
 
     @classmethod
     def of(cls, name: str, operand: Expression, numbers: Var) -> "Step":

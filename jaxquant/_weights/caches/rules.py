@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._rewriting.program import IDENTITIES, keeps_elements, number_in
+from jaxquant._rewriting.program import IDENTITIES, SLICES, keeps_elements, number_in
 from jaxquant._rewriting.writes.spellings import write_of
 from jaxquant._tracing.primitives import CAST, RESHAPES
 from jaxquant._tracing.program import Equation, Var, bind
@@ -16,8 +16,7 @@ from jaxquant.ops._attention.primitive import reading_caches
 from jaxquant.ops._movement.write_windows import write_windows
 from jaxquant.ops.formats.quantized_cache import QuantizedCache, decoded, encoded_like
 
-_SLICING = {"slice", "dynamic_slice", "split", "unstack"}
-# An update that no rule took is made of these, and has one of the first kind.
+# A result counts as an updated cache if these lead to it from one, and at least one of them merges.
 _MERGING = {"concatenate", "dynamic_update_slice", "gather", "pad", "rev", "scatter", "stack"}
 _MERGING |= {"scatter-add", "scatter_add", "select_n"}
 _MOVING = {*RESHAPES, *IDENTITIES, CAST, "transpose"}
@@ -52,8 +51,8 @@ def apply_to_caches(eqn: Equation, operands: Sequence[Any]) -> Any:
         and not any(eqn.params["padding_config"][-1])
     ):
         return cache._replace(blocks=bind(eqn, cache.blocks, np.uint8(0)))
-    if eqn.name in _SLICES and _keeps_rows(eqn):
-        blocks = _SLICES[eqn.name](eqn, cache.blocks, *others)
+    if eqn.name in _RULES_ON_ROWS and _keeps_rows(eqn):
+        blocks = _RULES_ON_ROWS[eqn.name](eqn, cache.blocks, *others)
         return jax.tree.map(lambda x: cache._replace(blocks=x), blocks)
     return None
 
@@ -98,7 +97,7 @@ def _with_last(name: str) -> Callable[..., Any]:
     return rule
 
 
-_SLICES: dict[str, Callable[..., Any]] = {
+_RULES_ON_ROWS: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _with_last("shape"),
     "slice": _with_last("limit_indices"),
     **dict.fromkeys(("dynamic_slice", "gather"), _with_last("slice_sizes")),
@@ -133,7 +132,7 @@ def as_result(
 def _is_slice(var: Var) -> bool:
     while var.source is not None and var.source.name in _MOVING:
         var = var.source.inputs[0]
-    return var.source is not None and var.source.name in _SLICING
+    return var.source is not None and var.source.name in SLICES
 
 
 def _updated(result: Var, values: Mapping[Var, Any]) -> QuantizedCache | None:
