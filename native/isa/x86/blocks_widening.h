@@ -1,6 +1,6 @@
 // Weights in blocks (see portable/blocks.h) without VNNI, for either vector width. The products of
-// 4-bit weights over four octets fit in 16 bits. A byte is taken as two such weights, unless
-// the rows are long: then few pairs of their codes could saturate vpmaddubsw, and those are
+// 4-bit weights over four octets fit in 16 bits. A byte is taken as two such weights, unless the
+// whole row is one block: then few pairs of its codes could saturate vpmaddubsw, and those are
 // spilled.
 #pragma once
 
