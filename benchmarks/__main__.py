@@ -7,7 +7,16 @@ from pathlib import Path
 
 from benchmarks import report, timing
 
-SUITES = ("primitives", "training", "layers", "operators", "conversion", "blocks", "widths")
+SUITES = (
+    "primitives",
+    "training",
+    "layers",
+    "operators",
+    "conversion",
+    "blocks",
+    "formats",
+    "widths",
+)
 
 
 def main() -> None:
@@ -15,7 +24,17 @@ def main() -> None:
     parser.add_argument(
         "--suite",
         nargs="+",
-        choices=(*SUITES, "models", "language", "encoder", "accuracy", "gpu", "gpu_products"),
+        choices=(
+            *SUITES,
+            "models",
+            "language",
+            "gguf_files",
+            "encoder",
+            "accuracy",
+            "gpu",
+            "gpu_language",
+            "gpu_products",
+        ),
         default=SUITES,
         type=str.lower,
     )

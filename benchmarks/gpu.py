@@ -13,7 +13,7 @@ import jaxquant as jq
 from benchmarks.timing import OURS, Contenders, Row
 
 SIDE, CALLS = 2**14, 30
-KERNEL, LOWERING = "CUDA kernel", "jnp lowering"
+KERNEL, LOWERING, BFLOAT16 = "CUDA kernel", "jnp lowering", "XLA bfloat16"
 
 
 def queued(

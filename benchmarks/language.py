@@ -79,13 +79,18 @@ def runners(name: str, size: int, length: int) -> dict[str, Any]:
     return found
 
 
+def write(runner: Any, text: list[int], size: int) -> None:
+    """Writes an answer after so many tokens of the text, which the runner has read."""
+    token = text[size]
+    for place in range(size, size + ANSWER):
+        token = runner.next_token([token], place)
+
+
 def contenders(name: str, size: int, length: int, writes: bool) -> Contenders:
     text = loaded(name).text
 
     def work(runner: Any) -> None:
-        token = text[size] if writes else runner.next_token(text[:size], 0)
-        for place in range(size, size + ANSWER * writes):
-            token = runner.next_token([token], place)
+        write(runner, text, size) if writes else runner.next_token(text[:size], 0)
 
     return {label: functools.partial(work, x) for label, x in runners(name, size, length).items()}
 

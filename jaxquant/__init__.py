@@ -1,6 +1,8 @@
 """Quantization for JAX that is exact, fast and native."""
 
 from jaxquant import _targets as _targets
+from jaxquant import gguf as gguf
+from jaxquant import huggingface as huggingface
 from jaxquant import ops as ops
 from jaxquant import tflite as tflite
 from jaxquant._calibration.choose import choose_params as choose_params
@@ -39,4 +41,6 @@ from jaxquant._version import __version__ as __version__
 from jaxquant._weights.caches.quantize_cache import quantize_cache as quantize_cache
 from jaxquant._weights.dynamic import dynamic as dynamic
 from jaxquant._weights.quantize_weights import quantize_weights as quantize_weights
+from jaxquant._weights.resharding import shard_weights as shard_weights
+from jaxquant._weights.stacking import stack_weights as stack_weights
 from jaxquant._weights.views.of_weights import dequantize_weights as dequantize_weights

@@ -5,8 +5,12 @@ import errno
 import os
 import shutil
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+# The bytes of a file, or a function that writes them to a path.
+Content = bytes | Callable[[Path], None]
 
 
 def as_path(path: Any) -> Path:
@@ -15,7 +19,7 @@ def as_path(path: Any) -> Path:
     return Path(path)
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, data: Content) -> None:
     """Writes `data` to a temporary file beside `path`, and then renames that file to `path`.
 
     An existing file keeps its permissions, and a link stays a link. Every OSError names `path`.
@@ -45,13 +49,13 @@ def _check_replaceable(target: Path, given: Path) -> None:
         )
 
 
-def _replace(target: Path, data: bytes) -> None:
+def _replace(target: Path, data: Content) -> None:
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as stream:
             if target.is_file():
                 shutil.copymode(target, temporary)  # This comes first, as the data may be private.
-            stream.write(data)
+            data(temporary) if callable(data) else stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
         temporary.replace(target)

@@ -1,6 +1,7 @@
 """Recipe: the choices that calibration makes for each layer."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,8 @@ from jaxquant._calibration.choose import METHODS, as_method
 from jaxquant._types.arguments import as_choice, as_flag, as_int, as_real
 from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16, QType, as_qtype
 from jaxquant._types.stored import Stored
-from jaxquant.ops.formats.block_panels import BLOCK_MULTIPLE
+from jaxquant.ops.formats.code_lines import BLOCK_MULTIPLE
+from jaxquant.ops.formats.coded_panels import GRIDS
 
 DYNAMIC = "dynamic"
 _OF_WHOLE_FUNCTIONS = "overrides", "outputs", "min_snr", "max_bits"
@@ -24,7 +26,8 @@ class Recipe(Stored):
         activations: The type of each layer's result, or a width: 8 is QASYMM8_SIGNED, and 16 is
             QSYMM16. With "dynamic", tensors are floats, and a product quantizes its input in each
             call. With None, `calibrate` starts from 8 bits and searches for what reaches `min_snr`.
-        weights: The type of the weights, or the width of a symmetric one: 8 is -127 to 127.
+        weights: The type of the weights, or the width of a symmetric one: 8 is -127 to 127. For
+            `quantize_weights`, it may also be GGUF's "Q4_0", "Q4_1" or "Q8_0", with blocks of 32.
         per_channel: Whether each output channel's weights have their own scale.
         block_size: How many weights along the contracted axis share a scale: a multiple of 32.
             Only `quantize_weights` takes it.
@@ -62,11 +65,12 @@ class Recipe(Stored):
     def __post_init__(self) -> None:
         if not isinstance(self.overrides, Mapping):
             raise TypeError(f"overrides must be a dict, got {type(self.overrides).__name__}")
+        weights = _as_weights(self.weights)
         vars(self).update(
             activations=_as_activations(self.activations),
-            weights=_as_type("weights", self.weights, is_symmetric=True),
+            weights=weights,
             per_channel=as_flag("per_channel", self.per_channel),
-            block_size=_as_block_size(self.block_size, self.per_channel),
+            block_size=_as_block_size(self.block_size, self.per_channel, weights),
             max_bits=_as_max_bits(self.max_bits),
             method=as_choice("method", self.method, METHODS),
             weight_method=as_choice("weight_method", self.weight_method, METHODS),
@@ -109,6 +113,15 @@ def _as_activations(value: Any) -> QType | str | None:
         ) from None
 
 
+def _as_weights(value: Any) -> QType | str:
+    if not (isinstance(value, str) and re.match(r"(?i)I?Q\d", value)):
+        return _as_type("weights", value, is_symmetric=True)
+    if value.upper() not in GRIDS:
+        names = ", ".join(map(repr, GRIDS))
+        raise ValueError(f"among GGUF's types, weights must be one of {names}, got {value!r}")
+    return value.upper()
+
+
 def _as_decibels(value: Any) -> float:
     if not np.isfinite(decibels := as_real("min_snr", value)):
         raise ValueError(f"min_snr must be a finite number of decibels, got {decibels}")
@@ -139,7 +152,14 @@ def _as_smoothing(value: Any) -> float | None:
     return value if value is None else float(value)
 
 
-def _as_block_size(value: Any, per_channel: Any) -> int | None:
+def _as_block_size(value: Any, per_channel: Any, weights: QType | str) -> int | None:
+    if weights in GRIDS:
+        if not per_channel or (value is not None and value != BLOCK_MULTIPLE):
+            raise ValueError(
+                f"weights={weights!r} has blocks of {BLOCK_MULTIPLE} in each channel, got "
+                f"block_size={value} and per_channel={per_channel}"
+            )
+        return BLOCK_MULTIPLE
     if value is None:
         return None
     if (size := as_int("block_size", value)) < 1 or size % BLOCK_MULTIPLE:

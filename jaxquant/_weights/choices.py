@@ -1,6 +1,7 @@
 """Chooses which weights are packed, and by which recipe."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from jaxquant._weights.unpacked import warn_of_floats
 from jaxquant._weights.views.survey import Uses
 from jaxquant.ops._products.float_rows import ROW_TYPE
 from jaxquant.ops._products.layer import check_depth
+from jaxquant.ops.formats.coded_panels import GRIDS
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,7 +83,9 @@ def choose(call: FlatCall, recipe: Recipe) -> dict[int, Choice]:
         )
         if index in thin or is_exact:
             recipes = [x if named else None for x, named in zip(recipes, are_named, strict=True)]
-        elif index in of_vocabularies and (recipe.max_bits is None or recipe.weights.bits == 8):
+        elif index in of_vocabularies and (
+            recipe.max_bits is None or types_of(recipe)[0].bits == 8
+        ):
             pairs = zip(recipes, are_named, strict=True)
             recipes = [own if named else in_8_bits(own, has_blocks=True) for own, named in pairs]
         if any(recipes):
@@ -168,10 +172,12 @@ def _check_weight(choice: Choice) -> None:
             check_depth(block_size_of(recipe, depth) or depth, ROW_TYPE, types_of(recipe)[0])
         except ValueError as error:
             raise ValueError(f"for the weight {name!r}, {error}, or a block_size") from None
-    if is_concrete(is_finite := _is_finite(choice.w)) and not is_finite:
-        raise ValueError(f"weights must be finite in float32, got NaN or infinity at {name!r}")
+    # GGUF's types hold a block's range in float16.
+    dtype = "float16" if any(x and x.weights in GRIDS for x in choice.recipes) else "float32"
+    if is_concrete(is_finite := _is_finite(choice.w, dtype)) and not is_finite:
+        raise ValueError(f"weights must be finite in {dtype}, got NaN or infinity at {name!r}")
 
 
-@jax.jit
-def _is_finite(w: jax.Array) -> jax.Array:
-    return jnp.isfinite(w.astype(np.float32)).all()
+@functools.partial(jax.jit, static_argnums=1)
+def _is_finite(w: jax.Array, dtype: str) -> jax.Array:
+    return (jnp.abs(w.astype(np.float32)) <= np.finfo(dtype).max).all()

@@ -12,13 +12,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._recipe.recipe import Recipe
 from jaxquant._runtime.sharding import on_automatic_mesh
-from jaxquant._types.qarray import QArray
 from jaxquant._weights.choices import Choice
 from jaxquant._weights.layout import Layout
-from jaxquant._weights.quantizers.by_recipe import block_size_of, quantize_matrix, types_of
+from jaxquant._weights.quantizers.by_recipe import Codes, block_size_of, quantize_matrix, types_of
+from jaxquant._weights.quantizers.grids import GridCodes
 from jaxquant.ops.formats.block_panels import BLOCK_PANELS, block_leaves, stored_depth
+from jaxquant.ops.formats.coded_panels import CODED_PANELS, GRIDS, CodedWeights, coded_leaves
 from jaxquant.ops.formats.mixed_stack import MixedStack
 from jaxquant.ops.formats.packed import COLUMN, DEPTH, ROLES, STACK, PackedWeights, sizes_of
+from jaxquant.ops.formats.parameter_lines import Parameters
 
 # The values, scales and zero points of matrices, each with a first axis that counts those.
 Leaves = tuple[Any, ...]
@@ -73,15 +75,31 @@ def as_packed(leaves: Leaves, layout: Layout, recipe: Recipe) -> PackedWeights:
             break
         arrangement, stack = (arrangement if shape[stack] == 1 else arrangement[1:]), stack + 1
     lead = *shape[:stack], sizes_of(arrangement)[0]
-    return PackedWeights._of(
-        BLOCK_PANELS,
-        jax.tree.map(lambda leaf: leaf.reshape(*lead, *leaf.shape[1:]), leaves),
+    leaves = jax.tree.map(lambda leaf: leaf.reshape(*lead, *leaf.shape[1:]), leaves)
+    make: Any = functools.partial(PackedWeights._of, BLOCK_PANELS, leaves)
+    if grid := GRIDS.get(recipe.weights):
+        make = functools.partial(
+            CodedWeights._of, CODED_PANELS, (*leaves, None), coding=grid.coding
+        )
+    return make(
         types_of(recipe)[0],
         shape[stack:],
         arrangement=arrangement,
         groups=lead[-1],
         block_size=block_size_of(recipe, layout.sizes[1]),
         float_dtype=layout.dtype,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="recipe")
+def leaves_of_codes(codes: Codes, recipe: Recipe) -> Leaves:
+    """Packs the codes that a quantizer chose for one matrix."""
+    if not isinstance(codes, GridCodes):
+        return block_leaves(codes, types_of(recipe)[1])
+    coding = GRIDS[recipe.weights].coding
+    offset = codes.offset.astype(np.float16) if coding.has_offsets else None
+    return coded_leaves(
+        codes.values, Parameters(codes.scale.astype(np.float16), None, offset), coding
     )
 
 
@@ -135,9 +153,7 @@ def _sharded_leaves(recipe: Recipe, across: int, w: jax.Array) -> Leaves:
         spread = jnp.broadcast_to(array, (max(len(array), down), columns))
         return spread.reshape(down, -1, across, columns // across).swapaxes(1, 2)
 
-    def pack(codes: QArray) -> Leaves:
-        return block_leaves(codes, types_of(recipe)[1])
-
+    pack = functools.partial(leaves_of_codes, recipe=recipe)
     values, scale, zero_point = jax.vmap(jax.vmap(pack))(jax.tree.map(in_shards, codes))
     # Under `jit` no error can be raised. All bits set are NaN in every type of scale.
     poison = jax.lax.bitcast_convert_type(jnp.array(-1, f"int{8 * scale.itemsize}"), scale.dtype)

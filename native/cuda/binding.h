@@ -28,14 +28,18 @@ inline ffi::Ffi* bind_cuda(const Operator& op, void (*handler)(cudaStream_t, con
   return bind<ffi::PlatformStream<cudaStream_t>>(op, serve, {ffi::Traits::kCmdBufferCompatible});
 }
 
-// Lists a target that has the operands of the named operator.
-#define JQ_CUDA_TARGET_AS(target, name, ...)                                           \
-  [[maybe_unused]] const void* const name##_handler = targets["cuda"][target] =        \
-      reinterpret_cast<void*>(+[](XLA_FFI_CallFrame* frame) {                          \
-        static const ffi::Ffi* handler = bind_cuda(find_operator(#name), __VA_ARGS__); \
-        return handler->Call(frame);                                                   \
+#define JQ_LIST_CUDA_TARGET(name, described, ...)                                             \
+  [[maybe_unused]] const void* const name##_handler = targets["cuda"][(described).target()] = \
+      reinterpret_cast<void*>(+[](XLA_FFI_CallFrame* frame) {                                 \
+        static const ffi::Ffi* handler = bind_cuda(described, __VA_ARGS__);                   \
+        return handler->Call(frame);                                                          \
       })
-#define JQ_CUDA_TARGET(name, ...) \
-  JQ_CUDA_TARGET_AS(find_operator(#name).target(), name, __VA_ARGS__)
+// Lists a target that has the operands of the named operator.
+#define JQ_CUDA_TARGET(name, ...) JQ_LIST_CUDA_TARGET(name, find_operator(#name), __VA_ARGS__)
+// Lists the function of this name, which checks its own buffers and takes these attributes.
+#define JQ_CUDA_ONLY_TARGET(name, attributes)                             \
+  const Operator& name##_operator =                                       \
+      *new Operator{#name, Operator::kTarget, {}, 0, attributes, {}, {}}; \
+  JQ_LIST_CUDA_TARGET(name, name##_operator, name)
 
 }  // namespace jq::cuda

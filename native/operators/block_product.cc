@@ -15,38 +15,15 @@ bool has_own_axes(Spec spec, std::initializer_list<int64_t> sizes) {
 }
 bool is_absent(Spec spec) { return has_own_axes(spec, {1, 1, 1, 1}); }
 
-void check_weights(const BlockWeights& weights, Blocks blocks) {
-  const int64_t matrices = own_axes(weights.panels)[0], lines = own_axes(weights.panels)[2];
-  const int64_t panels = divide_up(weights.columns, kPanelColumns);
-  require_type(weights.panels, Type::kInt8, "panels");
-  require_type(weights.zero_points, Type::kInt8, "zero points");
+void check_weights(const BlockWeights& weights, const Blocks& blocks) {
   require_type(weights.choice, kInt, "choice");
   require_type(weights.bias, kFloat, "bias");
-  const Type scales = weights.scales.type;
-  require(scales == kFloat || scales == Type::kBfloat16 || scales == Type::kUint16,
-          "scales must be float32, bfloat16 or uint16");
   require(weights.result.type >= Type::kFloat16, "a result must be of floats");
-  require(matrices > 0 && has_own_axes(weights.panels, {matrices, panels, lines, kLineBytes}) &&
-              lines * 4 / blocks.bits == blocks.count * blocks.octets,
-          "the panels do not fit the result and the blocks");
-  require(has_own_axes(weights.scales, {matrices, panels, blocks.count, kPanelColumns}) &&
-              (is_absent(weights.zero_points) ||
-               own_axes(weights.zero_points) == own_axes(weights.scales)),
-          "the parameters do not fit the panels");
+  check_panels(weights.panels, weights.scales, weights.zero_points, blocks,
+               divide_up(weights.columns, kPanelColumns));
   require(is_absent(weights.choice) && has_own_axes(weights.result, {1, 1, 1, weights.columns}) &&
               (is_absent(weights.bias) || own_axes(weights.bias) == own_axes(weights.result)),
           "a choice, a bias or a result has the wrong shape");
-}
-
-Blocks find_blocks(Spec panels, Spec scales, int64_t bits, int64_t depth) {
-  constexpr int64_t kMaxOctets = (1 << 17) / kOctet;  // An offset times a row's sum fits an int32.
-  require(bits == 4 || bits == 8, "bits must be 4 or 8");
-  // The odd last line of quad panels holds sums, which are not needed.
-  const int64_t octets = own_axes(panels)[2] * 4 / bits, count = own_axes(scales)[2];
-  require(count > 0 && octets > 0 && octets / count <= kMaxOctets && depth <= octets * kOctet &&
-              (count == 1 || octets * kOctet % (count * kBlockMultiple) == 0),
-          "the blocks do not fit the depth");
-  return {static_cast<int>(bits), count, octets / count};
 }
 
 void split_batch_axes(BlockProductPlan& plan, Shape batch) {
@@ -161,11 +138,13 @@ class Pass {
     const int64_t panel =
         std::clamp<int64_t>(choice, 0, shape[0] - 1) * shape[1] + column / kPanelColumns;
     const int64_t panel_bytes = shape[2] * kLineBytes;
-    const int64_t parameter = panel * plan_.blocks.count * kPanelColumns;
+    const int64_t scale_lines = own_axes(weights.scales)[2],
+                  parameter = panel * scale_lines * kPanelColumns;
     return {locate(weights.panels) + panel * panel_bytes,
             panel_bytes,
             static_cast<int>(std::min<int64_t>(kBlockColumns, weights.columns - column)),
             locate(weights.scales) + parameter * weights.scales.item_size(),
+            scale_lines,
             weights.scales.type,
             is_absent(weights.zero_points)
                 ? nullptr
@@ -215,6 +194,65 @@ class Pass {
 
 }  // namespace
 
+BlockCoding as_coding(int64_t bits, Shape numbers) {
+  return numbers.count == 0 ? BlockCoding{bits}
+                            : BlockCoding{bits, numbers[0] != 0, numbers.after(1)};
+}
+
+Blocks find_blocks(Spec panels, Spec scales, const BlockCoding& coding, int64_t depth) {
+  constexpr int64_t kMaxOctets = (1 << 17) / kOctet;  // An offset times a row's sum fits an int32.
+  const int64_t bits = coding.bits, factors = 1 + coding.has_offsets,
+                scale_lines = own_axes(scales)[2];
+  require(bits == 4 || bits == 6 || bits == 8, "bits must be 4, 6 or 8");
+  // The odd last line of quad panels holds sums, which are not needed.
+  const int64_t octets = own_axes(panels)[2] * 4 / bits, padded = octets * kOctet;
+  const int64_t count = scales.type == Type::kInt16 ? scale_lines - padded / kSuperblock * factors
+                                                    : scale_lines / factors;
+  require(count > 0 && octets > 0 && octets / count <= kMaxOctets && depth <= padded &&
+              (count == 1 || padded % (count * kBlockMultiple) == 0 ||
+               (count % 2 == 0 && 2 * padded == count * kBlockMultiple)) &&
+              (bits != 6 || octets % 2 == 0),
+          "the blocks do not fit the depth");
+  const Codes codes = bits == 4 ? Codes::kFourBits : bits == 6 ? Codes::kSixBits : Codes::kBytes;
+  Blocks blocks = {static_cast<int>(bits), count, octets / count, codes, coding.has_offsets, {}};
+  require(bits < 8 || !coding.has_offsets, "bytes take no offsets");
+  if (coding.table.count == 0) return blocks;
+  const auto [least, most] = std::minmax_element(coding.table.begin(), coding.table.end());
+  require(bits == 4 && !coding.has_offsets && coding.table.count == sizeof blocks.table &&
+              *least >= -INT8_MAX && *most <= INT8_MAX,
+          "a table must have 16 entries from -127 to 127, for 4 bits without offsets");
+  std::copy(coding.table.begin(), coding.table.end(), blocks.table);
+  blocks.codes = *least >= -16 && *most < 16 ? Codes::kSmallTable : Codes::kTable;
+  return blocks;
+}
+
+void check_panels(Spec codes, Spec scales, Spec zero_points, const Blocks& blocks, int64_t panels) {
+  const int64_t matrices = own_axes(codes)[0], lines = own_axes(codes)[2];
+  require_type(codes, Type::kInt8, "panels");
+  require_type(zero_points, Type::kInt8, "zero points");
+  const Type type = scales.type;
+  const bool is_nested = type == Type::kInt16, is_joint = type == Type::kUint16;
+  require(type >= Type::kFloat16 || is_nested || is_joint,
+          "scales must be floats, uint16 or int16");
+  const bool is_linear = blocks.codes != Codes::kTable && blocks.codes != Codes::kSmallTable;
+  require((is_linear && !blocks.has_offsets && !is_nested) || (is_absent(zero_points) && !is_joint),
+          "these weights take no zero points");
+  require(!blocks.has_offsets || is_nested || type == Type::kFloat16,
+          "offsets must be float16 or nested");
+  const int64_t size = blocks.octets * kOctet, depth = blocks.count * size;
+  require(!is_nested || (depth % kSuperblock == 0 && size <= kBlockMultiple),
+          "nested parameters need whole superblocks of short blocks");
+  const int64_t factors = 1 + blocks.has_offsets;
+  const int64_t scale_lines =
+      is_nested ? blocks.count + depth / kSuperblock * factors : blocks.count * factors;
+  require(matrices > 0 && has_own_axes(codes, {matrices, panels, lines, kLineBytes}) &&
+              lines * 4 / blocks.bits == blocks.count * blocks.octets,
+          "the panels do not fit the result and the blocks");
+  require(has_own_axes(scales, {matrices, panels, scale_lines, kPanelColumns}) &&
+              (is_absent(zero_points) || own_axes(zero_points) == own_axes(scales)),
+          "the parameters do not fit the panels");
+}
+
 void BlockProductPlan::run(Executor& executor, uint8_t* workspace) const {
   executor.settle_on(job.threads);
   for (int64_t matrix = 0; matrix < matrices; ++matrix) {
@@ -227,7 +265,8 @@ void BlockProductPlan::run(Executor& executor, uint8_t* workspace) const {
 }
 
 BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, Tensors operands,
-                                       Tensors results, int64_t bits, bool seeks_outliers) {
+                                       Tensors results, const BlockCoding& coding,
+                                       bool seeks_outliers) {
   require(results.count > 0 && operands.count == 1 + results.count * BlockWeights::kOperands,
           "the number of buffers is wrong");
   for (const Tensors tensors : {operands, results}) {
@@ -241,7 +280,7 @@ BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, 
   plan.kernels = &backend.blocks, plan.input = operands[0], plan.depth = operands[0].shape.back();
   require(plan.input.type >= Type::kFloat16 && has_own_axes(plan.input, {1, 1, 1, plan.depth}),
           "the input must be rows of floats");
-  plan.blocks = find_blocks(operands[1], operands[2], bits, plan.depth);
+  plan.blocks = find_blocks(operands[1], operands[2], coding, plan.depth);
   const Shape batch = batch_of(results[0]);
   for (size_t i = 0; i < results.count; ++i) {
     const Tensors own = operands.after(1 + i * BlockWeights::kOperands);
@@ -263,7 +302,8 @@ BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, 
   // So many outliers at most fit in the sum of a block's magnitudes. One further entry ends a list.
   const int64_t block_outliers = plan.blocks.octets * kOctet / kOutlierRatioOfRows + 1;
   plan.row_outliers = seeks_outliers ? plan.blocks.count * block_outliers + 1 : 0;
-  const bool spills = plan.kernels->spills && bits == 8 && plan.blocks.count == 1;
+  const bool spills = plan.kernels->spills && coding.bits == 8 && plan.blocks.count == 1;
+  if (spills) plan.blocks.codes = Codes::kBytesWithSpills;
   plan.row_spills = spills ? padded_depth / kQuad + 1 : 0;
   plan.workspace_bytes =
       plan.pass_rows * (plan.row_bytes + sizeof(int64_t) + plan.row_spills * sizeof(Spill) +
@@ -273,7 +313,7 @@ BlockProductPlan prepare_block_product(const Backend& backend, int64_t threads, 
   const double weights = 1.0 * plan.matrices * plan.strips * kBlockColumns * padded_depth;
   const int64_t reads = plan.rows_choose ? std::min(plan.rows, own_axes(operands[1])[0]) : 1;
   plan.job.choose_threads(threads,
-                          weights * (reads * bits / 8.0 / kBytesPerCycle +
+                          weights * (reads * coding.bits / 8.0 / kBytesPerCycle +
                                      1.0 * plan.rows / backend.product.products_per_cycle));
   return plan;
 }

@@ -4,7 +4,7 @@
 //
 //   rows         1, 1, 1, depth
 //   panels       matrices, panels, lines, 64
-//   scales       matrices, panels, blocks, 16
+//   scales       matrices, panels, lines of parameters, 16
 //   zero points  as the scales, or 1, 1, 1, 1 if there are none
 //   choice       1, 1, 1, 1: which of the matrices to take
 //   bias         1, 1, 1, columns, or 1, 1, 1, 1 if there is none
@@ -18,6 +18,19 @@
 #include "runtime/executor.h"
 
 namespace jq {
+
+// What the bits of all the weights stand for, as in `Blocks`.
+struct BlockCoding {
+  int64_t bits;
+  bool has_offsets = false;
+  Shape table = {};
+};
+
+// The numbers, if there are any, say whether the weights have offsets, and go on with their table.
+BlockCoding as_coding(int64_t bits, Shape numbers);
+// These two check some weights, whose last four axes are those above.
+Blocks find_blocks(Spec panels, Spec scales, const BlockCoding&, int64_t depth);
+void check_panels(Spec codes, Spec scales, Spec zero_points, const Blocks&, int64_t panels);
 
 struct BlockWeights {
   static constexpr size_t kOperands = 5;
@@ -48,6 +61,6 @@ struct BlockProductPlan {
 // The operands are the rows, and then kOperands for each result. The target's first version seeks
 // no outliers.
 BlockProductPlan prepare_block_product(const Backend&, int64_t threads, Tensors operands,
-                                       Tensors results, int64_t bits, bool seeks_outliers);
+                                       Tensors results, const BlockCoding&, bool seeks_outliers);
 
 }  // namespace jq

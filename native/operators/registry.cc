@@ -80,12 +80,13 @@ Operator of_two(std::string_view name, unsigned uses, std::vector<Operand> opera
                   });
 }
 
-// The second version takes the outliers out of the rows.
+// The second version takes the outliers out of the rows. The third also takes coded panels.
 Operator block_product(int version) {
   Operator op = describe(
-      "block_product", Operator::kTarget, {}, 0, kBits,
+      "block_product", Operator::kTarget, {}, 0, kBits | (version < 3 ? 0u : kNumbers),
       [](const Call& c) {
-        return prepare_block_product(c.backend, c.threads, c.operands, c.results, c.options.bits,
+        const BlockCoding coding = as_coding(c.options.bits, c.options.numbers);
+        return prepare_block_product(c.backend, c.threads, c.operands, c.results, coding,
                                      c.op.version > 1);
       },
       [](const auto& plan, Executor& executor, Inputs, Outputs) {
@@ -302,6 +303,7 @@ std::vector<Operator> list_operators() {
           [](const auto& plan, Executor& executor, Inputs, Outputs) { plan.run(executor); }),
       block_product(1),
       block_product(2),
+      block_product(3),
       describe(
           "move", kStep, {}, 0, kNumbers,
           [](const Call& c) {

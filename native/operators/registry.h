@@ -72,8 +72,8 @@ struct Operator {
   void check(Tensors operands, Tensors results) const;
 };
 
-// A product in blocks has the most: its rows, six for each of four results, and a workspace of two.
-constexpr size_t kMaxBuffers = 27;
+// A product in blocks has the most: its rows, and six for each of four results.
+constexpr size_t kMaxBuffers = 25;
 
 struct Call {
   const Operator& op;

@@ -1,5 +1,7 @@
 """The product of float rows and weights in blocks, as docs/numerics.md defines it, in NumPy."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
 from samples import assert_same
@@ -39,14 +41,29 @@ def rounded(block):
     return np.rint(block / scale), scale
 
 
-def terms(x, w, block_size):
+class Blocks(NamedTuple):
+    """Each array has an entry for each weight, as (depth, columns)."""
+
+    integers: np.ndarray
+    size: int | None
+    scales: np.ndarray
+    offsets: np.ndarray | None = None
+
+
+def as_blocks(w, block_size):
+    centred, scales = centred_and_scales(w)
+    return Blocks(centred, block_size, scales)
+
+
+def terms(x, blocks):
     """What each block adds without its outliers, and then what the outliers of each add."""
-    x, (centred, scales) = np.asarray(x, np.float32), centred_and_scales(w)
-    size = block_size or len(centred)
-    ratio = 10 if size >= len(centred) else 20
+    x, depth = np.asarray(x, np.float32), len(blocks.integers)
+    size = blocks.size or depth
+    shared = max(size, 32)  # Two blocks of 16 are rounded together.
+    ratio = 10 if shared >= depth else 20
     for takes_outliers in False, True:
-        for first in range(0, len(centred), size):
-            block = x[..., first : first + size]
+        for first in range(0, depth, size):
+            block = x[..., first - first % shared :][..., :shared]
             codes, scale = rounded(block)
             sizes = np.abs(codes).astype(np.int64)
             others = (np.abs(block) >= 2.0**-126).sum(-1, keepdims=True) - 1
@@ -54,24 +71,39 @@ def terms(x, w, block_size):
             codes *= scale > 2.0**-125
             if not takes_outliers:
                 codes, scale = rounded(block - codes * scale)
-            sums = np.float64(codes) @ np.float64(centred[first : first + size])
-            yield np.float32(sums) * (scale * scales[first])
+            codes = np.float64(codes[..., first % shared :][..., :size])
+            sums = codes @ np.float64(blocks.integers[first : first + size])
+            term = np.float32(sums) * (scale * blocks.scales[first])
+            if blocks.offsets is not None:
+                term += np.float32(codes.sum(-1, keepdims=True)) * scale * blocks.offsets[first]
+            yield term
 
 
 def product(x, w, block_size=None, bias=0, dtype=np.float32):
-    return (sum(terms(x, w, block_size)) + np.asarray(bias, np.float32)).astype(dtype)
+    return (sum(terms(x, as_blocks(w, block_size))) + np.asarray(bias, np.float32)).astype(dtype)
 
 
-def assert_product(found, x, w, block_size=None, bias=0, dtype=np.float32, low=-np.inf):
-    """Equality, but for the CUDA kernels with several blocks, which get the stated bound."""
-    expected = np.maximum(product(x, w, block_size, bias, dtype), dtype(low))
-    is_on_gpu = any(device.platform == "gpu" for device in found.devices())
-    if not (is_on_gpu and block_size and requested() != "jnp"):
-        return assert_same(found, expected)
-    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    sizes = [np.float64(np.abs(term)) for term in terms(x, w, block_size)]
-    bound = (len(sizes) + 1) * 2.0**-23 * (sum(sizes) + np.abs(np.float64(bias)))
-    last_rounding = (
-        (dtype != np.float32) * np.float64(jnp.finfo(dtype).eps) * np.abs(np.float64(expected))
+def assert_product(found, x, w, block_size=None, *rest, **options):
+    assert_blocks(found, x, as_blocks(w, block_size), *rest, **options)
+
+
+def assert_blocks(found, x, blocks, bias=0, dtype=np.float32, low=-np.inf):
+    """Equality, but for the CUDA kernels, which get the bound that docs/numerics.md states."""
+    if requested() == "jnp" or all(device.platform == "cpu" for device in found.devices()):
+        total = sum(terms(x, blocks)) + np.asarray(bias, np.float32)
+        return assert_same(found, np.maximum(total.astype(dtype), dtype(low)))
+    x, scales, bias = np.float64(x), np.float64(blocks.scales), np.float64(bias)
+    weights = blocks.integers * scales + (0 if blocks.offsets is None else blocks.offsets)
+    sizes = abs(weights) + (0 if blocks.offsets is None else 64 * abs(scales))
+    expected = np.maximum(x @ weights + bias, low)
+    assert (found.shape, found.dtype) == (expected.shape, dtype)
+    bound = (
+        (2.0**-6 + len(weights) * 2.0**-22) * (abs(x) @ sizes)
+        + 2.0**-126 * sizes.sum(0)
+        + 2.0**-126 * len(weights)
     )
-    assert (np.abs(np.float64(found) - np.float64(expected)) <= bound + last_rounding).all()
+    error = abs(np.float64(found) - expected) - np.float64(jnp.finfo(dtype).eps) * abs(expected)
+    assert (error <= bound + 2.0**-23 * abs(bias)).all()
+    # Those errors mostly cancel. A depth that was misread would stand out from their usual sum.
+    if blocks.offsets is None and len(np.unique(x)) > 2:
+        assert (error <= 2.0**-5 * np.sqrt(x**2 @ sizes**2) + bound / 100).all()

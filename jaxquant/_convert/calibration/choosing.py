@@ -78,6 +78,11 @@ def by_layer(recipe: Recipe, graph: NodeGraph) -> tuple[dict[str, Recipe], set[s
             "jaxquant.quantize_weights takes that field"
         )
     for own in (recipe, *recipes.values()):
+        if isinstance(own.weights, str):
+            raise ValueError(
+                f"for calibrate, weights must be a width or a QType, got {own.weights!r}; only "
+                "jaxquant.quantize_weights takes GGUF's types"
+            )
         if own.block_size is not None:
             raise ValueError(
                 f"for calibrate, block_size must be None, got {own.block_size}: an integer model "

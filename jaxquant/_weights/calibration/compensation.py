@@ -16,10 +16,8 @@ from jaxquant._weights.calibration.statistics import RowStatistics
 from jaxquant._weights.calibration.stepping import Matrix, Run, start_runs
 from jaxquant._weights.call import FlatCall
 from jaxquant._weights.choices import Choice
-from jaxquant._weights.packing import Leaves, assemble, matrix_leaves
-from jaxquant._weights.quantizers.by_recipe import types_of
+from jaxquant._weights.packing import Leaves, assemble, leaves_of_codes, matrix_leaves
 from jaxquant._weights.quantizers.gptq import quantize_with_compensation
-from jaxquant.ops.formats.block_panels import block_leaves
 
 # The statistics that are held at a time take at most so many bytes, or are those of one matrix.
 _MAX_STATISTICS = 256 << 20
@@ -111,15 +109,10 @@ def _round(matrix: Matrix, statistics: RowStatistics, choice: Choice) -> None:
 def _leaves(weight: ObservedWeight, layers: Sequence[int], recipe: Recipe) -> Leaves:
     """Packs the matrices of some layers. Those that no batch reached get their nearest codes."""
     each = [
-        _packed(weight.codes.pop(i), recipe)
+        leaves_of_codes(weight.codes.pop(i), recipe)
         if i in weight.codes
         else matrix_leaves(weight.original(i), recipe)
         for i in range(weight.layout.sizes[0])
         if weight.layout.layer_of(i) in layers
     ]
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _packed(codes: Any, recipe: Recipe) -> Leaves:
-    return block_leaves(codes, types_of(recipe)[1])

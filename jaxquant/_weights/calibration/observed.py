@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._types.arguments import is_concrete
-from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import Shape
 from jaxquant._weights.layout import Layout
+from jaxquant._weights.quantizers.by_recipe import Codes
 from jaxquant._weights.views.base import STATIC, pytree_dataclass
 from jaxquant._weights.views.matrices import MatrixStack
 from jaxquant._weights.views.packed import PackedView
@@ -23,7 +23,7 @@ class ObservedWeight:
     """The stored matrices of one weight. Those that have codes count with the values of these."""
 
     def __init__(self, w: Any, layout: Layout) -> None:
-        self.layout, self.codes = layout, dict[int, QArray]()
+        self.layout, self.codes = layout, dict[int, Codes]()
         factors = np.asarray(w).reshape([size for _, size in layout.factors])
         self._factors = factors.transpose(order_of(layout.arrangement))
         self._latest: tuple[Any, Any] = None, None

@@ -10,15 +10,20 @@ from jaxquant._primitives.quantize import quantize
 from jaxquant._recipe.recipe import Recipe
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qtype import QType
+from jaxquant._weights.quantizers.grids import GridCodes, quantize_to_grid
 from jaxquant._weights.quantizers.scale_search import quantize_blocks
-from jaxquant.ops.formats.block_panels import (
+from jaxquant.ops.formats.block_panels import has_zero_points
+from jaxquant.ops.formats.code_lines import BLOCK_MULTIPLE
+from jaxquant.ops.formats.coded_panels import GRIDS
+from jaxquant.ops.formats.parameter_lines import (
     BFLOAT16_SCALES,
-    BLOCK_MULTIPLE,
+    FLOAT16_SCALES,
     FLOAT32_SCALES,
     JOINT_SCALES,
     ScaleType,
-    has_zero_points,
 )
+
+Codes = QArray | GridCodes
 
 
 def types_of(recipe: Recipe) -> tuple[QType, ScaleType]:
@@ -27,6 +32,8 @@ def types_of(recipe: Recipe) -> tuple[QType, ScaleType]:
     Blocks also use the lowest code, which at 4 bits is one code in sixteen. At that width a small
     zero point fits in a scale's 16 bits too, and takes a sixth off a model's loss.
     """
+    if recipe.weights in GRIDS:
+        return GRIDS[recipe.weights].qtype, FLOAT16_SCALES
     if recipe.block_size is None:
         return recipe.weights, FLOAT32_SCALES
     if recipe.weights.bits <= 4 and not has_zero_points(recipe.weights):
@@ -36,6 +43,8 @@ def types_of(recipe: Recipe) -> tuple[QType, ScaleType]:
 
 def in_8_bits(recipe: Recipe, has_blocks: bool) -> Recipe:
     """Returns the recipe with 8 bits. With `has_blocks`, it gets blocks if it has none."""
+    if recipe.weights in GRIDS:
+        return dataclasses.replace(recipe, weights="Q8_0")
     weights = recipe.weights if recipe.weights.bits == 8 else 8
     if has_blocks and recipe.block_size is None:
         return dataclasses.replace(
@@ -51,15 +60,31 @@ def block_size_of(recipe: Recipe, depth: int) -> int | None:
 
 def quantize_matrix(
     w: jax.Array, recipe: Recipe, block_size: int, importance: jax.Array | None = None
-) -> QArray:
+) -> Codes:
     """Quantizes a float32 matrix. If the recipe has blocks, the matrix consists of whole ones.
 
     `importance` says what an error costs at each depth. Without it, the weights' sizes say so.
     """
     options: dict[str, Any] = {"method": recipe.weight_method, "percentile": recipe.percentile}
     qtype, scale_type = types_of(recipe)
+    if recipe.weights in GRIDS:
+        ends = _ends(w, qtype, block_size, options)
+        return quantize_to_grid(w, ends, GRIDS[recipe.weights], importance)
     if recipe.block_size is None:
         axis = 1 if recipe.per_channel else None
         return quantize(w, choose_params(w, qtype, axis=axis, **options))
     start = choose_params(w, qtype, axis=0, block_size=block_size, **options)
     return quantize_blocks(w, start, scale_type, importance)
+
+
+def _ends(
+    w: jax.Array, qtype: QType, block_size: int, options: dict[str, Any]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the least and the greatest number of each block, as far as the method keeps them."""
+    blocks = w.reshape(-1, block_size, w.shape[1])
+    low, high = blocks.min(1), blocks.max(1)
+    if options["method"] == "minmax":
+        return low, high
+    kept = choose_params(w, qtype, axis=0, block_size=block_size, **options)
+    bounds = [(code - kept.zero_point) * kept.scale for code in (qtype.qmin, qtype.qmax)]
+    return low.clip(*bounds), high.clip(*bounds)

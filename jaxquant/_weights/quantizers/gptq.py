@@ -13,14 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._recipe.recipe import Recipe
-from jaxquant._types.qarray import QArray
-from jaxquant._weights.quantizers.by_recipe import block_size_of, quantize_matrix, types_of
-from jaxquant.ops.formats.block_panels import BLOCK_MULTIPLE
+from jaxquant._weights.quantizers.by_recipe import Codes, block_size_of, quantize_matrix, types_of
+from jaxquant._weights.quantizers.grids import GridCodes
+from jaxquant.ops.formats.code_lines import BLOCK_MULTIPLE
 
 
 @functools.partial(jax.jit, static_argnums=2)
 @jax.default_matmul_precision("highest")
-def quantize_with_compensation(w: jax.Array, hessian: jax.Array, recipe: Recipe) -> QArray:
+def quantize_with_compensation(w: jax.Array, hessian: jax.Array, recipe: Recipe) -> Codes:
     """Chooses codes with a low `trace(error.T @ hessian @ error)`, for a positive definite one."""
     (depth, columns), (qtype, _) = w.shape, types_of(recipe)
     block_size = block_size_of(recipe, depth)
@@ -33,7 +33,7 @@ def quantize_with_compensation(w: jax.Array, hessian: jax.Array, recipe: Recipe)
     shares, importance = _error_shares(hessian[order][:, order])
     whole = None if block_size else quantize_matrix(w, recipe, len(w), power)
 
-    def round_block(errors: jax.Array, first: jax.Array) -> tuple[jax.Array, QArray]:
+    def round_block(errors: jax.Array, first: jax.Array) -> tuple[jax.Array, Codes]:
         own = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=size)
         block = w[own(order)]
         targets = block + own(shares) @ errors
@@ -47,8 +47,7 @@ def quantize_with_compensation(w: jax.Array, hessian: jax.Array, recipe: Recipe)
     if whole is not None:
         return whole._replace(values=values[:depth])
     places = jnp.argsort(order[::size])
-    scale, zero_point = (parameter[places, 0] for parameter in (blocks.scale, blocks.zero_point))
-    return blocks._replace(values=values, scale=scale, zero_point=zero_point)
+    return jax.tree.map(lambda parameter: parameter[places, 0], blocks)._replace(values=values)
 
 
 def _order(power: jax.Array, size: int) -> jax.Array:
@@ -69,10 +68,14 @@ def _error_shares(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _round_in_turn(
-    block: jax.Array, targets: jax.Array, shares: jax.Array, params: QArray
+    block: jax.Array, targets: jax.Array, shares: jax.Array, params: Codes
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the codes of a block, and by how much they fall short of its weights."""
-    scale, zero_point = params.scale[0], params.zero_point[0].astype(np.float32)
+    scale, zero_point = params.scale[0], jnp.zeros((), np.float32)
+    if isinstance(params, GridCodes):
+        block, targets = block - params.offset, targets - params.offset
+    else:
+        zero_point = params.zero_point[0].astype(np.float32)
 
     def round_depth(errors: jax.Array, given: Any) -> tuple[jax.Array, jax.Array]:
         index, w, target, own_shares = given

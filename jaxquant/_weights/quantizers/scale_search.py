@@ -9,7 +9,7 @@ import numpy as np
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import MAX_SCALE, MIN_SCALE, QParams
 from jaxquant._types.qtype import QType
-from jaxquant.ops.formats.block_panels import ScaleType
+from jaxquant.ops.formats.parameter_lines import ScaleType
 
 # A block tries the scales that put its extreme weight this many codes past the last code.
 _OVERSHOOTS = np.linspace(-1, 1, 9)
@@ -30,6 +30,21 @@ def quantize_blocks(
     )
     values, zero_point = codes.reshape(w.shape), zero_point.astype(np.int32)
     return QArray._unchecked(values=values, scale=scale, zero_point=zero_point, qtype=start.qtype)
+
+
+def stretches(qtype: QType) -> jax.Array:
+    """Returns the factors by which the search multiplies a block's steps."""
+    return jnp.asarray(1 + _OVERSHOOTS / 2 ** (qtype.bits - 1), np.float32)
+
+
+def error_costs(w: jax.Array, steps: jax.Array, importance: jax.Array | None) -> jax.Array:
+    """Returns what a squared error costs in each weight of a block, also given in steps."""
+    if importance is not None:
+        return importance / importance.max()
+    # An error costs more in a large weight, and at a depth whose weights are large. The plain
+    # squared error gives worse language models.
+    magnitude = (jnp.abs(w) / w.shape[1]).sum(1, keepdims=True)
+    return (steps**2 + (steps**2).mean(0, keepdims=True)) * (magnitude / magnitude.max())
 
 
 def _widening(zero_point: jax.Array, clipped: jax.Array, qtype: QType) -> jax.Array:
@@ -54,14 +69,7 @@ def _quantize_block(
 
     low, high = qtype.qmin - zero_point[None], qtype.qmax - zero_point[None]
     steps = w / start[None]
-
-    if importance is None:
-        # An error costs more in a large weight, and at a depth whose weights are large. The plain
-        # squared error gives worse language models.
-        magnitude = (jnp.abs(w) / w.shape[1]).sum(1, keepdims=True)
-        cost = (steps**2 + (steps**2).mean(0, keepdims=True)) * (magnitude / magnitude.max())
-    else:
-        cost = importance / importance.max()
+    cost = error_costs(w, steps, importance)
 
     def try_stretch(best: tuple[jax.Array, jax.Array], stretch: jax.Array) -> Any:
         codes = jnp.clip(jnp.round(steps * stretch), low, high)
@@ -71,8 +79,7 @@ def _quantize_block(
         is_better = error < best[0]
         return (jnp.where(is_better, error, best[0]), jnp.where(is_better, scale, best[1])), None
 
-    stretches = jnp.asarray(1 + _OVERSHOOTS / 2 ** (qtype.bits - 1), np.float32)
     first = jnp.full_like(start, np.inf), rounded(start)
-    (_, scale), _ = jax.lax.scan(try_stretch, first, stretches)
+    (_, scale), _ = jax.lax.scan(try_stretch, first, stretches(qtype))
     codes = jnp.clip(jnp.round(w / scale[None]), low, high) + zero_point[None]
     return codes.astype(qtype.dtype), scale

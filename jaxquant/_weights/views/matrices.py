@@ -8,8 +8,8 @@ import jax
 
 from jaxquant._types.qparams import Shape
 from jaxquant._weights.views.base import pytree_dataclass
-from jaxquant.ops._products.block_product import MAX_PRODUCTS, Multiplier, block_products
-from jaxquant.ops.formats.block_panels import Matrices
+from jaxquant.ops._products.block_product import Multiplier, block_products
+from jaxquant.ops.formats.matrices import Matrices
 
 
 class MatrixStack(abc.ABC):
@@ -75,5 +75,4 @@ class PackedStack(MatrixStack):
         self, rows: jax.Array, multipliers: Sequence[tuple[Any, Any]], dtype: Any
     ) -> list[jax.Array]:
         given = [Multiplier(stack.packed, choice) for stack, choice in multipliers]
-        calls = (given[i : i + MAX_PRODUCTS] for i in range(0, len(given), MAX_PRODUCTS))
-        return [result for own in calls for result in block_products(rows, own, dtype)]
+        return block_products(rows, given, dtype)

@@ -31,7 +31,8 @@ def pack(w: QArray, groups: int = 1, *, format: str | None = None) -> PackedWeig
         is_matrix = w.ndim == 2 and groups == 1 and 0 not in w.shape
         needs_blocks = is_matrix and (count_blocks(w) > 1 or w.qtype.bits <= 4)
         format = BLOCK_PANELS if needs_blocks else QUAD_PANELS
-    return FORMATS[as_choice("format", format, list(FORMATS))].pack(w, groups)
+    packers = {name: own.pack for name, own in FORMATS.items() if own.pack}
+    return packers[as_choice("format", format, list(packers))](w, groups)
 
 
 def as_weights(name: str, w: Weights) -> Weights:

@@ -84,23 +84,26 @@ class PackedWeights(Pytree, NoArray):
         scales = f"{self._scale_dtype.text}_scales_per_{self.block_size or 'channel'}"
         return f"{name_of(self.qtype)}_{scales}"
 
+    def _unpacked_type(self) -> QType:
+        return self.qtype
+
     def unpack(self) -> QArray:
         """Returns the QArray that was packed."""
         check_packed("these weights", self)
         values, scale, zero_point = left_to_xla(FORMATS[self.format].unpack, self)
+        qtype = self._unpacked_type()
         return QArray._unchecked(
-            values=cast(values.reshape(*stack_of(self), *self.shape), self.qtype.dtype),
+            values=cast(values.reshape(*stack_of(self), *self.shape), qtype.dtype),
             scale=cast(scale, np.float32),
             zero_point=cast(zero_point, np.int32),
-            qtype=self.qtype,
+            qtype=qtype,
         )
 
     def __repr__(self) -> str:
         blocks = f", format={self.format!r}, block_size={self.block_size}"
         others = blocks if self.arrangement else ""
-        return (
-            f"PackedWeights(shape={self.shape}, groups={self.groups}, qtype={self.qtype}{others})"
-        )
+        name = type(self).__name__
+        return f"{name}(shape={self.shape}, groups={self.groups}, qtype={self.qtype}{others})"
 
 
 Weights = QArray | PackedWeights
@@ -119,18 +122,19 @@ class Format:
 
     Attributes:
         name: What `pack` takes as `format`, and what stored weights record.
-        pack: Packs a QArray, given its number of groups. The packed `values` have four axes.
+        pack: Packs a QArray, given its number of groups. The packed `values` have four axes. It is
+            None for a format that holds what a QArray cannot.
         unpack: Returns the codes, and a scale and a zero point as a QArray holds them.
-        leaves: Describes the values, the scale and, if there is one, the zero point.
+        leaves: Describes the leaves in their order, with None for one that is absent.
         check: Raises ValueError if the contents of the leaves are not valid.
         as_matrices: Returns the weights as the kernel of float rows reads them. Without it, they
             are unpacked in each call.
     """
 
     name: str
-    pack: Callable[[QArray, int], PackedWeights]
+    pack: Callable[[QArray, int], PackedWeights] | None
     unpack: Callable[[PackedWeights], tuple[Any, Any, Any]]
-    leaves: Callable[[PackedWeights], Sequence[Leaf]]
+    leaves: Callable[[PackedWeights], Sequence[Leaf | None]]
     check: Callable[[PackedWeights], None] = lambda _: None
     as_matrices: Callable[[PackedWeights], Any] | None = None
 
@@ -167,7 +171,10 @@ def check_packed(name: str, w: PackedWeights) -> None:
     """Checks that the leaves of `w` suit its format, since `jax.tree.map` can change them."""
     if w.format not in FORMATS:
         raise ValueError(f"the format {w.format!r} of {name} needs a newer jaxquant")
-    for field, (dtypes, own_shapes) in zip(w._leaves, FORMATS[w.format].leaves(w), strict=False):
+    for field, described in zip(w._leaves, FORMATS[w.format].leaves(w), strict=False):
+        if described is None:
+            continue
+        dtypes, own_shapes = described
         leaf, shapes = getattr(w, field), [stack_of(w) + shape for shape in own_shapes]
         found = getattr(leaf, "dtype", type(leaf))
         if str(found) not in dtypes or leaf.shape not in shapes:

@@ -13,17 +13,11 @@ from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import SCALE_RULE, Shape
 from jaxquant._types.qtype import zero_point_rule
 from jaxquant.ops._shared.operands import operands_of, require_shared
-from jaxquant.ops.formats.block_panels import (
-    LINE,
-    OCTET,
-    PANEL_COLUMNS,
-    QUAD,
-    Matrices,
-    as_matrices,
-    has_zero_points,
-    to_parameter_panels,
-)
+from jaxquant.ops.formats.block_panels import has_zero_points
+from jaxquant.ops.formats.code_lines import LINE, OCTET, PANEL_COLUMNS, QUAD, Coding
+from jaxquant.ops.formats.matrices import Matrices, as_matrices
 from jaxquant.ops.formats.packed import FORMATS, Format, Leaf, PackedWeights, stack_of
+from jaxquant.ops.formats.parameter_lines import to_parameter_panels
 
 QUAD_PANELS = "quad panels"
 
@@ -114,7 +108,7 @@ def _as_matrices(w: PackedWeights) -> Matrices:
 
     signed = (w.zero_point - (0 if w.qtype.signed else 128)).astype(np.int8)
     zero_point = in_panels(signed) if has_zero_points(w.qtype) else None
-    return as_matrices(w, in_panels(w.scale), zero_point, 8)
+    return as_matrices(w, Coding(8), in_panels(w.scale), zero_point, None)
 
 
 FORMATS[QUAD_PANELS] = Format(

@@ -39,6 +39,8 @@ struct Layer {
 
 void convolve(const Layer&, cudaStream_t);
 void convolve_depthwise(const Layer&, cudaStream_t);
+// It is faster, and returns false for a layer that it does not take.
+bool convolve_depthwise_3x3(const Layer&, cudaStream_t);
 
 // Of two arrays of bytes with one shape, and the parameters of kernels/binary_parameters.h for all
 // of them.
@@ -54,34 +56,40 @@ struct Addition {
 
 void add(const Addition&, cudaStream_t);
 
+// A stack of matrices in block panels or coded panels.
 struct BlockMatrices {
   const uint8_t *panels, *scales;
-  const int8_t* zero_points;  // These two may be null.
-  const float* bias;
-  const int32_t* choices;  // of a matrix, for each batch
-  void* output;            // [batch][row][column]
-  int count, columns, lines;
+  const int8_t* zero_points;  // It may be null.
+  int lines, scale_lines;     // of each panel
   Type scale_type;
+};
+
+// Writes the weights of so many panels as bfloat16, in the order [column][depth].
+void decode_panels(const BlockMatrices&, const Blocks&, int panels, void* output, cudaStream_t);
+
+struct WeightProduct {
+  BlockMatrices matrices;
+  const int32_t* choices;  // of a matrix, for each batch
+  void* output;            // [part][batch][row][column]
+  int count, columns;
 };
 
 constexpr int kMaxProducts = 4;
 
-// Float rows, [batch][row][depth], times matrices in blocks.
-struct BlockProducts {
+// Rows of bfloat16, [batch][row][depth], times matrices in blocks. The depth is cut into parts,
+// each of which has a result of its own.
+struct WeightProducts {
   const void* input;
-  Type input_type, output_type;
-  int batches, rows, depth;
-  bool shares_rows;  // between the batches
+  Type output_type;
+  int parts, batches, rows, depth;  // The last is a multiple of an octet.
+  bool shares_rows;                 // between the batches
+  // A thread block has so many warps side by side, in each of so many slices of its part.
+  int warps_across, slices;
   Blocks blocks;
   int products;
-  BlockMatrices matrices[kMaxProducts];
-  // The workspace: codes as [batch][row][padded depth], and for each block of each row its scale
-  // and the sum of its codes, as [batch][block][padded row].
-  int8_t* codes;
-  int32_t* row_blocks;
-  int padded_depth, padded_rows;
+  WeightProduct each[kMaxProducts];
 };
 
-void multiply_blocks(const BlockProducts&, cudaStream_t);
+void multiply_weights(const WeightProducts&, cudaStream_t);
 
 }  // namespace jq::cuda

@@ -10,8 +10,6 @@ namespace {
 template <class Tile>
 class WindowSource {
  public:
-  static constexpr int kStageBytes = 0;
-
   JQ_INLINE WindowSource(const Layer& layer, Place<Tile> place, Margins<Tile>& margins,
                          int first_step)
       : layer_(layer),
@@ -55,9 +53,6 @@ class WindowSource {
     }
   }
 
-  JQ_INLINE bool starts_block() const { return false; }
-  JQ_INLINE bool ends_block() const { return false; }
-  JQ_INLINE void take(uint32_t, int, LaneSums<Tile, int32_t>&) const {}
   JQ_INLINE bool has_row_sums() const { return sums_rows_; }
 
  private:
@@ -112,7 +107,7 @@ class WindowSource {
 };
 
 template <class Tile>
-using Loop = TileLoop<Tile, 8, WindowSource<Tile>>;
+using Loop = TileLoop<Tile, WindowSource<Tile>>;
 
 template <class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksAtOnce)

@@ -105,6 +105,7 @@ __global__ void __launch_bounds__(Tile::kThreads)
 }  // namespace
 
 void convolve_depthwise(const Layer& layer, cudaStream_t stream) {
+  if (convolve_depthwise_3x3(layer, stream)) return;
   depthwise_tile<<<Place<Tile>::count(layer), Tile::kThreads, 0, stream>>>(layer);
 }
 

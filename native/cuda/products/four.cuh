@@ -8,6 +8,11 @@ namespace jq::cuda {
 template <class T>
 using Four = Vector<T, 4>;
 
+JQ_INLINE uint32_t low_bytes(const int32_t (&four)[4]) {
+  return __byte_perm(__byte_perm(four[0], four[1], 0x40), __byte_perm(four[2], four[3], 0x40),
+                     0x5410);
+}
+
 // Stores the first `count`, at element `at` of a result whose rows have `columns` elements.
 template <class Out, class T>
 JQ_INLINE void store_four(void* output, int64_t at, int columns, int count,

@@ -83,67 +83,96 @@ void binary(cudaStream_t stream, const Call& call) {
   check_launches();
 }
 
-BlockMatrices as_matrices(const BlockWeights& weights, int64_t batches) {
-  for (const Tensor& shared : {weights.panels, weights.scales, weights.zero_points, weights.bias})
-    require(shared.shape[0] == 1 && shared.shape[1] == 1, "only a choice may vary between batches");
-  require(weights.choice.shape[0] == batches && weights.choice.shape[1] == 1,
-          "each batch needs a choice");
-  const bool has_bias = weights.bias.size() == weights.columns;
-  const bool has_zero_points =
-      weights.zero_points.size() > 1 && weights.scales.type != Type::kUint16;
-  return {
-      static_cast<const uint8_t*>(weights.panels.data),
-      static_cast<const uint8_t*>(weights.scales.data),
-      static_cast<const int8_t*>(has_zero_points ? weights.zero_points.data : nullptr),
-      static_cast<const float*>(has_bias ? weights.bias.data : nullptr),
-      static_cast<const int32_t*>(weights.choice.data),
-      weights.result.data,
-      narrowed(weights.panels.shape[2]),
-      narrowed(weights.columns),
-      narrowed(weights.panels.shape[4] * kLineBytes * kPanelColumns) / (kLineBytes * kPanelColumns),
-      weights.scales.type};
+BlockMatrices as_matrices(Tensor panels, Tensor scales, Tensor zero_points) {
+  const size_t lines = panels.shape.count - 2;
+  narrowed(panels.shape[lines] * kLineBytes * kPanelColumns);
+  return {static_cast<const uint8_t*>(panels.data),
+          static_cast<const uint8_t*>(scales.data),
+          static_cast<const int8_t*>(
+              zero_points.size() > 1 && scales.type != Type::kUint16 ? zero_points.data : nullptr),
+          narrowed(panels.shape[lines]),
+          narrowed(scales.shape[lines]),
+          scales.type};
 }
 
-// It has the operands of jaxquant_block_product_v1, with two batch axes: batches and rows. The last
-// two results are its workspace.
-void batched_block_product(cudaStream_t stream, const Call& call) {
-  constexpr int64_t kMaxBatches = 65535;
-  require(call.results.count > 2 && call.results.count <= 2 + kMaxProducts,
-          "the number of buffers is wrong");
-  const Tensors results = call.results.first(call.results.count - 2),
-                workspace = call.results.after(results.count);
-  require_elements(results[0]);
-  const auto plan =
-      prepare_block_product(call.backend, 1, call.operands, results, call.options.bits, false);
-  const Shape shape = results[0].shape, input = plan.input.shape;
-  require(shape.count == 6 && shape[0] <= kMaxBatches && input[1] == shape[1],
-          "the CUDA kernel does not take these batch axes");
-  BlockProducts products = {};
-  products.input = plan.input.data, products.input_type = plan.input.type;
-  products.output_type = results[0].type, products.blocks = plan.blocks;
-  products.batches = shape[0], products.shares_rows = input[0] == 1;
-  products.rows = narrowed(shape[1]), products.depth = narrowed(plan.depth);
+// The kernels find an octet's block by a product with a reciprocal, which is exact so far.
+const Blocks& checked_depth(const Blocks& blocks) {
+  require(
+      blocks.count == 1 || (blocks.count * blocks.octets + 64) * blocks.octets < int64_t{1} << 31,
+      "the matrices are too deep for the CUDA kernel");
+  return blocks;
+}
+
+// It has the operands of jaxquant_block_product_v3, with three batch axes: the parts of the depth,
+// the batches and the rows. It ignores the biases. Its numbers start with the shape of a thread
+// block.
+void weight_product(cudaStream_t stream, const Call& call) {
+  constexpr int64_t kMaxGridSize = 65535;
+  const Shape numbers = call.options.numbers;
+  require(
+      call.results.count <= kMaxProducts && numbers.count > 2 && numbers[0] > 0 && numbers[1] > 0,
+      "the number of buffers is wrong, or a thread block has no shape");
+  require_elements(call.result());
+  const auto plan = prepare_block_product(call.backend, 1, call.operands, call.results,
+                                          as_coding(call.options.bits, numbers.after(2)), false);
+  const Shape shape = call.result().shape, input = plan.input.shape;
+  require(shape.count == 7 && std::max(shape[0], shape[1]) <= kMaxGridSize && input[0] == 1 &&
+              input[2] == shape[2] && plan.input.type == Type::kBfloat16 &&
+              plan.depth % kOctet == 0,
+          "the CUDA kernel does not take these rows");
+  WeightProducts products = {plan.input.data,
+                             call.result().type,
+                             narrowed(shape[0]),
+                             narrowed(shape[1]),
+                             narrowed(shape[2]),
+                             narrowed(plan.depth),
+                             input[1] == 1,
+                             narrowed(numbers[0]),
+                             narrowed(numbers[1]),
+                             checked_depth(plan.blocks),
+                             0,
+                             {}};
   for (const BlockWeights& weights : plan.weights) {
+    for (const Tensor& shared : {weights.panels, weights.scales, weights.zero_points})
+      require(shared.shape[0] * shared.shape[1] * shared.shape[2] == 1,
+              "only a choice may vary between batches");
+    require(weights.choice.shape[1] == shape[1] && weights.choice.size() == shape[1],
+            "each batch needs a choice");
     require(weights.result.type == products.output_type, "the results must have one dtype");
     narrowed(weights.result.size() / kPanelColumns);
-    products.matrices[products.products++] = as_matrices(weights, shape[0]);
+    products.each[products.products++] = {
+        as_matrices(weights.panels, weights.scales, weights.zero_points),
+        static_cast<const int32_t*>(weights.choice.data), weights.result.data,
+        narrowed(weights.panels.shape[3]), narrowed(weights.columns)};
   }
-  products.padded_depth =
-      narrowed(round_up(plan.blocks.count * plan.blocks.octets * kOctet, kBlockMultiple));
-  products.padded_rows = round_up(products.rows, 2);  // Parameters are copied two rows at a time.
-  const int64_t row_blocks = narrowed(input[0] * plan.blocks.count * products.padded_rows);
-  require(workspace[0].bytes() == input[0] * products.rows * products.padded_depth &&
-              workspace[1].bytes() == row_blocks * 2 * int64_t{sizeof(int32_t)},
-          "the workspace has the wrong size");
-  products.codes = static_cast<int8_t*>(workspace[0].data);
-  products.row_blocks = static_cast<int32_t*>(workspace[1].data);
-  multiply_blocks(products, stream);
+  multiply_weights(products, stream);
+  check_launches();
+}
+
+// Its operands are the panels, scales and zero points of one matrix. Any further ones only keep XLA
+// from decoding long before the result is needed.
+void decode_weights(cudaStream_t stream, const Call& call) {
+  const Tensors in = call.operands;
+  require(in.count >= 3 &&
+              std::all_of(in.begin(), in.begin() + 3, [](Spec s) { return s.shape.count == 4; }),
+          "the panels, the scales and the zero points must have four axes");
+  const Blocks blocks =
+      find_blocks(in[0], in[1], as_coding(call.options.bits, call.options.numbers), 0);
+  const int64_t panels = in[0].shape[1], depth = blocks.count * blocks.octets * kOctet;
+  check_panels(in[0], in[1], in[2], blocks, panels);
+  require(panels > 0 && call.result().type == Type::kBfloat16 &&
+              call.result().size() == panels * kPanelColumns * depth,
+          "the result does not fit the panels");
+  narrowed(panels * divide_up(depth, kBlockMultiple));
+  decode_panels(as_matrices(in[0], in[1], in[2]), checked_depth(blocks), narrowed(panels),
+                call.result().data, stream);
   check_launches();
 }
 
 JQ_CUDA_TARGET(binary, binary);
 JQ_CUDA_TARGET(product, product);
-JQ_CUDA_TARGET_AS("jaxquant_batched_block_product_v1", block_product, batched_block_product);
+JQ_CUDA_ONLY_TARGET(weight_product, kBits | kNumbers);
+JQ_CUDA_ONLY_TARGET(decode_weights, kBits | kNumbers);
 
 }  // namespace
 }  // namespace jq::cuda

@@ -43,6 +43,11 @@ JQ_INLINE void copy_chunk(uint32_t to, const void* from, bool is_wanted) {
   }
 }
 
+JQ_INLINE void copy_chunk_or_zeros(uint32_t to, const void* from, bool is_wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(is_wanted ? 16 : 0));
+}
+
 // With no branch, so that many such loads can be under way.
 JQ_INLINE uint32_t load_byte_or(const uint8_t* from, bool is_wanted, uint32_t otherwise) {
   asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u8 %0, [%1];}"
@@ -109,15 +114,15 @@ JQ_INLINE void wait_for_group_products() {
 // them, from `offset` bytes past `rows` on.
 JQ_INLINE void add_group_products([[maybe_unused]] int32_t (*sums)[4],
                                   [[maybe_unused]] const uint32_t (&weights)[4], uint32_t rows,
-                                  uint32_t offset, [[maybe_unused]] bool keeps_sums) {
+                                  uint32_t offset) {
   // Rows of 64 bytes in swizzled order, with 512 bytes from one octet to the next.
   [[maybe_unused]] const uint64_t described =
       2ull << 62 | 32ull << 32 | ((1 << 16 | (rows & 0x3ffff) >> 4) + offset / kChunkBytes);
   JQ_ON_HOPPER(
-      "{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 "
+      "wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8 "
       "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, "
       "%20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
-      "{%32, %33, %34, %35}, %36, p;}" : "+r"(sums[0][0]),
+      "{%32, %33, %34, %35}, %36, 1;" : "+r"(sums[0][0]),
       "+r"(sums[0][1]), "+r"(sums[0][2]), "+r"(sums[0][3]), "+r"(sums[1][0]), "+r"(sums[1][1]),
       "+r"(sums[1][2]), "+r"(sums[1][3]), "+r"(sums[2][0]), "+r"(sums[2][1]), "+r"(sums[2][2]),
       "+r"(sums[2][3]), "+r"(sums[3][0]), "+r"(sums[3][1]), "+r"(sums[3][2]), "+r"(sums[3][3]),
@@ -125,42 +130,7 @@ JQ_INLINE void add_group_products([[maybe_unused]] int32_t (*sums)[4],
       "+r"(sums[5][1]), "+r"(sums[5][2]), "+r"(sums[5][3]), "+r"(sums[6][0]), "+r"(sums[6][1]),
       "+r"(sums[6][2]), "+r"(sums[6][3]), "+r"(sums[7][0]), "+r"(sums[7][1]), "+r"(sums[7][2]),
       "+r"(sums[7][3]) : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
-      "l"(described), "r"(+keeps_sums));
-}
-
-// A barrier in shared memory. A phase ends once so many threads have arrived, and all the bytes
-// that they announced.
-JQ_INLINE void make_barrier([[maybe_unused]] uint32_t barrier, [[maybe_unused]] int threads) {
-  JQ_ON_HOPPER("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-JQ_INLINE void arrive([[maybe_unused]] uint32_t barrier) {
-  JQ_ON_HOPPER("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
-}
-JQ_INLINE void wait_for_phase([[maybe_unused]] uint32_t barrier, [[maybe_unused]] int parity) {
-  JQ_ON_HOPPER(
-      "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; "
-      "@!p bra again;}" ::"r"(barrier),
-      "r"(parity) : "memory");
-}
-
-// Arrives, and has the copy engine bring whole chunks to shared memory.
-JQ_INLINE void copy_and_arrive([[maybe_unused]] uint32_t to, [[maybe_unused]] const void* from,
-                               [[maybe_unused]] int bytes, [[maybe_unused]] uint32_t barrier) {
-  JQ_ON_HOPPER(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2; "
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-          "r"(to),
-      "l"(from), "r"(bytes), "r"(barrier) : "memory");
-}
-
-// A warp group gives up registers, or takes those that another gave up.
-template <int kLeft>
-JQ_INLINE void give_up_registers() {
-  JQ_ON_HOPPER("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLeft));
-}
-template <int kInAll>
-JQ_INLINE void take_registers() {
-  JQ_ON_HOPPER("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kInAll));
+      "l"(described));
 }
 
 // From Hopper on, a kernel may start while the one before it runs, and wait only when it must.

@@ -1,5 +1,5 @@
-// The loop that every product on the tensor cores runs: a thread block takes one tile of the
-// result.
+// The loop that every product of codes on the tensor cores runs: a thread block takes one tile of
+// the result.
 //
 // A step is 32 depths, and a stage two steps of rows and of weights in shared memory. Several
 // stages are on their way at a time. Where tiles are too few to fill the GPU, the depth is cut into
@@ -61,11 +61,11 @@ template <class Tile, class T>
 struct LaneSums {
   T parts[Tile::kPanels][Tile::kOctets][4] = {};  // The last index is 2 * column + row.
 
-  // Keeps the compiler from reading some octets before a warp group has written them.
-  JQ_INLINE void pin(int first_octet = 0, int octets = Tile::kOctets) {
+  // Keeps the compiler from reading the sums before a warp group has written them.
+  JQ_INLINE void pin() {
     JQ_UNROLL
-    for (int i = 0; i < Tile::kPanels * octets * 4; ++i)
-      asm volatile("" : "+r"(parts[i / 4 / octets][first_octet + i / 4 % octets][i % 4])::"memory");
+    for (int i = 0; i < Tile::kPanels * Tile::kOctets * 4; ++i)
+      asm volatile("" : "+r"(parts[i / 4 / Tile::kOctets][i / 4 % Tile::kOctets][i % 4])::"memory");
   }
 
   // They take the place of the stages.
@@ -105,15 +105,10 @@ JQ_INLINE int row_chunk_at(int row, int chunk) {
   return row * kStageDepth + (chunk ^ (row >> 1 & 3)) * kChunkBytes;
 }
 
-// Loads two quads of two columns, as `add_products` takes them. With 4 bits, one line has both.
-// They are then neighbours in depth, so the rows must be in that order too.
-template <int kBits>
+// Loads two quads of two columns, as `add_products` takes them.
 JQ_INLINE void load_quads(uint32_t at, uint32_t (&weights)[4]) {
-  constexpr uint32_t kMask = kBits == 4 ? 0x0f0f0f0f : ~0u;
-  const uint2 first = in_shared<uint2>(at);
-  const uint2 second = kBits == 4 ? first : in_shared<uint2>(at + 4 * kLineBytes);
-  weights[0] = first.x & kMask, weights[1] = first.y & kMask;
-  weights[2] = second.x >> (8 - kBits) & kMask, weights[3] = second.y >> (8 - kBits) & kMask;
+  const uint2 first = in_shared<uint2>(at), second = in_shared<uint2>(at + 4 * kLineBytes);
+  weights[0] = first.x, weights[1] = first.y, weights[2] = second.x, weights[3] = second.y;
 }
 
 // The panels of a tile's columns.
@@ -122,24 +117,20 @@ struct TilePanels {
   int count, lines, lines_apart;  // The last has the line of sums of quad panels.
 };
 
-// A `Source` has kStageBytes for its own use after each stage's rows and weights, and
+// A `Source` has
 //
 //   void start();                       before it reads anything
 //   void copy(uint32_t stage);          for each stage in turn: its rows, at least
 //   void look_at(uint32_t stage);       once this thread's copies have come
-//   bool starts_block() const;          whether the next step's sums start from zero
-//   bool ends_block();                  after each step; if so, it gets
-//   void take(uint32_t own, int half, LaneSums&);
-template <class Tile, int kBits, class Source>
+template <class Tile, class Source>
 class TileLoop {
  public:
-  static constexpr int kStepLines = kBits, kStageLines = 2 * kStepLines;
+  static constexpr int kStepLines = kStepDepth / kQuad, kStageLines = 2 * kStepLines;
   static constexpr int kRowBytes = Tile::kRows * kStageDepth,
                        kPanelBytes = kStageLines * kLineBytes;
   static constexpr int kWeightBytes = Tile::kColumns / kPanelColumns * kPanelBytes;
-  static constexpr int kOwnAt = kRowBytes + kWeightBytes;
   static constexpr int kStageBytes =
-      round_up(kOwnAt + Source::kStageBytes, Tile::kSuitsGroups ? 512 : 128);
+      round_up(kRowBytes + kWeightBytes, Tile::kSuitsGroups ? 512 : 128);
   static constexpr int kBytes =
       std::max(Tile::kSlices * Tile::kStages * kStageBytes, Tile::kSumBytes);
 
@@ -231,8 +222,8 @@ class TileLoop {
                               uint32_t (&weights)[Tile::kPanels][4]) const {
     JQ_UNROLL
     for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      load_quads<kBits>(stage + weights_at_ + panel * kPanelBytes + half * kStepLines * kLineBytes,
-                        weights[panel]);
+      load_quads(stage + weights_at_ + panel * kPanelBytes + half * kStepLines * kLineBytes,
+                 weights[panel]);
     }
   }
 
@@ -246,7 +237,7 @@ class TileLoop {
       for (int i = 0; i < Tile::kPanels * Tile::kOctets; i += 8) {
         const int panel = i / Tile::kOctets, octet = i % Tile::kOctets;
         add_group_products(sums.parts[panel] + octet, weights[panel], stage + rows_at_,
-                           8 * octet * kStageDepth + half * kStepDepth, !source_.starts_block());
+                           8 * octet * kStageDepth + half * kStepDepth);
       }
       end_group_products();
     } else {
@@ -262,10 +253,6 @@ class TileLoop {
         }
       }
     }
-    if (!source_.ends_block()) return;
-    settle(sums);
-    source_.take(stage + kOwnAt, half, sums);
-    if (!Tile::kUsesGroups) sums = {};
   }
 
   Source& source_;

@@ -16,4 +16,19 @@ JQ_INLINE Bytes pack_bytes(const I32* vectors, int16_t addend) {
                                            _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
+struct NibbleTable {
+  Bytes entries;
+
+  JQ_INLINE NibbleTable(const int8_t* given, int offset)
+      : entries(Bytes(_mm256_broadcastsi128_si256(load_as<__m128i>(given))) +
+                static_cast<uint8_t>(offset)) {}
+  JQ_INLINE U32 look_up(U32 indices) const {
+    return U32(_mm256_shuffle_epi8(__m256i(entries), __m256i(indices)));
+  }
+};
+
+// These give the magnitudes of signed bytes, and bytes that are negated where `signs` is negative.
+JQ_INLINE U32 byte_magnitudes(U32 a) { return U32(_mm256_abs_epi8(__m256i(a))); }
+JQ_INLINE I32 with_signs(I32 a, U32 signs) { return I32(_mm256_sign_epi8(raw(a), __m256i(signs))); }
+
 }  // namespace jq::JQ_ISA

@@ -14,4 +14,14 @@ JQ_INLINE Bytes pack_bytes(const I32* vectors, int16_t addend) {
   return vqmovun_high_s16(vqmovun_s16(words(0)), words(2));
 }
 
+struct NibbleTable {
+  Bytes entries;
+
+  JQ_INLINE NibbleTable(const int8_t* given, int offset)
+      : entries(vaddq_u8(load_as<Bytes>(given), vdupq_n_u8(offset))) {}
+  JQ_INLINE U32 look_up(U32 indices) const {
+    return vreinterpretq_u32_u8(vqtbl1q_u8(entries, vreinterpretq_u8_u32(indices)));
+  }
+};
+
 }  // namespace jq::JQ_ISA

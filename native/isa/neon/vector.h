@@ -80,6 +80,9 @@ JQ_INLINE void load_step(const uint8_t* from, I32* step) {
   step[2] = vmovl_s16(vget_low_s16(high));
   step[3] = vmovl_high_s16(high);
 }
+JQ_INLINE I32 load(const int8_t* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load_as<uint32_t>(from)))));
+}
 JQ_INLINE I32 load(const int16_t* from) { return vmovl_s16(vld1_s16(from)); }
 JQ_INLINE I32 load(const uint16_t* from) {
   return vreinterpretq_s32_u32(vmovl_u16(vld1_u16(from)));

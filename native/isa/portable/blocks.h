@@ -11,8 +11,9 @@ namespace jq::JQ_ISA {
 
 // The most rows of a tile, and how many vectors of its sums fit in the registers.
 constexpr int kOctetRows = 2, kOctetSums = 4;
-// Whether it also defines `spill_pairs` and `add_with_spills`, as x86/blocks_widening.h does.
-constexpr bool kSpills = false;
+// Whether it also defines `spill_pairs` and `add_spills`, as x86/blocks_widening.h does,
+// and whether it adds products in 16 bits, which makes small weights faster.
+constexpr bool kSpills = false, kSumsIn16Bits = false;
 // 8-bit weights are multiplied with this added: 0 as int8, or 128 as uint8.
 constexpr int kByteOffset = 0;
 

@@ -7,7 +7,7 @@
 namespace jq::JQ_ISA {
 
 constexpr int kOctetRows = kLanes == 16 ? 6 : 4, kOctetSums = kLanes == 16 ? 24 : 8;
-constexpr bool kSpills = false;
+constexpr bool kSpills = false, kSumsIn16Bits = false;
 constexpr int kByteOffset = 128;
 
 // Here the weights are the unsigned operand.

@@ -1,7 +1,7 @@
 // Weights in blocks (see portable/blocks.h) without VNNI, for either vector width. The products of
-// 4-bit weights over four octets fit in 16 bits. A byte is taken as two such weights, unless the
-// whole row is one block: then few pairs of its codes could saturate vpmaddubsw, and those are
-// spilled.
+// small weights over a few octets fit in 16 bits. A weight that takes a whole byte gives its sign
+// to the row's code, unless the whole row is one block: then few pairs of its codes could saturate
+// vpmaddubsw, and those are spilled.
 #pragma once
 
 #include "kernels/blocks/base.h"
@@ -9,57 +9,100 @@
 namespace jq::JQ_ISA {
 
 constexpr int kOctetRows = 4, kOctetSums = kLanes == 16 ? 16 : 8;
-constexpr int kByteOffset = 128;
-constexpr bool kSpills = true;
+constexpr int kByteOffset = 0;
+constexpr bool kSpills = true, kSumsIn16Bits = true;
 
-// Adds the products of the weights' low or high four bits, at the worth of those.
-template <int kShift, int kBits, int kRows, int kVectors>
-JQ_INLINE void add_nibbles(I32 (&sums)[kRows][kVectors], const int8_t* codes,
-                           OctetLines<kBits> lines, int count) {
-  I32 pairs[kRows][kVectors] = {}, products;
-  JQ_ROLLED
-  for (; count > 0; --count, codes += kRows * kOctet, lines.template advance<kVectors>()) {
+// Adds the products of unsigned and signed bytes. No sum of two of them may exceed 16 bits.
+JQ_INLINE void add_bytes(I32& sums, U32 weights, I32 codes) {
+  I32 sum = sums, products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
+          : "+v"(sum), "=&v"(products)
+          : "v"(weights), "v"(codes), "v"(splat(0x00010001)));
+  sums = sum;
+}
+
+// Calls add(sum, weights, codes) for one of a step's quads, with each row and vector.
+template <Codes kCodes, int kRows, int kVectors, class Add>
+JQ_INLINE void add_quad(I32 (&sums)[kRows][kVectors], const int8_t* codes,
+                        const OctetLines<kCodes>& lines, int quad, Add add) {
+  U32 weights[kVectors];
+  JQ_UNROLL
+  for (int i = 0; i < kVectors; ++i) weights[i] = lines.template quads<kByteOffset>(i, quad);
+  JQ_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    const I32 own = splat(load_as<int32_t>(codes + place_of<kRows>(row, quad)));
     JQ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      U32 weights[kVectors];
-      JQ_UNROLL
-      for (int i = 0; i < kVectors; ++i)
-        weights[i] = lines.template quads<kShift ? kByteOffset : 0>(i, half) >> kShift & 0x0f0f0f0f;
-      JQ_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const I32 quad = splat(load_as<int32_t>(codes + row * kOctet + half * kQuad));
-        JQ_UNROLL
-        for (int i = 0; i < kVectors; ++i) {
-          I32 pair = pairs[row][i];
-          __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
-                  : "+v"(pair), "=&v"(products)
-                  : "v"(weights[i]), "v"(quad));
-          pairs[row][i] = pair;
-        }
-      }
-    }
+    for (int i = 0; i < kVectors; ++i) add(sums[row][i], weights[i], own);
   }
+}
+
+// These two start and continue 16-bit sums.
+constexpr auto kStartPairs = [](I32& pairs, U32 weights, I32 codes) JQ_LAMBDA {
+  I32 pair;
+  __asm__("vpmaddubsw %2, %1, %0" : "=v"(pair) : "v"(weights), "v"(codes));
+  pairs = pair;
+};
+constexpr auto kAddPairs = [](I32& pairs, U32 weights, I32 codes) JQ_LAMBDA {
+  I32 pair = pairs, products;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0"
+          : "+v"(pair), "=&v"(products)
+          : "v"(weights), "v"(codes));
+  pairs = pair;
+};
+
+template <int kRows, int kVectors>
+JQ_INLINE void widen_pairs(I32 (&sums)[kRows][kVectors], const I32 (&pairs)[kRows][kVectors]) {
   JQ_UNROLL
   for (int row = 0; row < kRows; ++row) {
     JQ_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      __asm__("vpmaddwd %2, %1, %0"
-              : "=v"(products)
-              : "v"(pairs[row][i]), "v"(splat(0x00010001 << kShift)));
+      I32 products;
+      __asm__("vpmaddwd %2, %1, %0" : "=v"(products) : "v"(pairs[row][i]), "v"(splat(0x00010001)));
       sums[row][i] = I32(U32(sums[row][i]) + U32(products));
     }
   }
 }
 
-template <int kBits, int kRows, int kVectors>
+template <Codes kCodes, int kRows, int kVectors>
 JQ_INLINE void add_octets(I32 (&sums)[kRows][kVectors], const int8_t* codes,
-                          OctetLines<kBits> lines, int64_t count) {
-  constexpr int kRun = 4;
-  for (; count > 0; count -= kRun) {
-    const int run = count < kRun ? count : kRun;
-    add_nibbles<0>(sums, codes, lines, run);
-    if constexpr (kBits == 8) add_nibbles<4>(sums, codes, lines, run);
-    codes += run * kRows * kOctet, lines.first += run * lines.kBytes;
+                          OctetLines<kCodes> lines, int64_t count) {
+  const auto advance = [&]() JQ_LAMBDA {
+    count -= lines.kOctets, codes += lines.kOctets * kRows * kOctet;
+    lines.template advance<kVectors>();
+  };
+  I32 pairs[kRows][kVectors];
+  JQ_ROLLED
+  while (count > 0) {
+    if constexpr (kCodes == Codes::kSixBits) {
+      JQ_UNROLL
+      for (int quad = 0; quad < 4; quad += 2) {
+        add_quad(pairs, codes, lines, quad, kStartPairs);
+        add_quad(pairs, codes, lines, quad + 1, kAddPairs);
+        widen_pairs(sums, pairs);
+      }
+      advance();
+    } else if constexpr (greatest_small(kCodes) > 0) {
+      constexpr int kRun = kCodes == Codes::kFourBits ? 4 : 2;
+      add_quad(pairs, codes, lines, 0, kStartPairs), add_quad(pairs, codes, lines, 1, kAddPairs);
+      advance();
+      JQ_UNROLL
+      for (int i = 1; i < kRun; ++i) {
+        if (__builtin_expect(count == 0, false)) break;
+        add_quad(pairs, codes, lines, 0, kAddPairs), add_quad(pairs, codes, lines, 1, kAddPairs);
+        advance();
+      }
+      widen_pairs(sums, pairs);
+    } else {
+      const auto add = [](I32& sum, U32 weights, I32 own) JQ_LAMBDA {
+        if constexpr (kCodes == Codes::kBytesWithSpills) {
+          add_bytes(sum, weights, own);
+        } else {
+          add_bytes(sum, byte_magnitudes(weights), with_signs(own, weights));
+        }
+      };
+      add_quad(sums, codes, lines, 0, add), add_quad(sums, codes, lines, 1, add);
+      advance();
+    }
   }
 }
 
@@ -86,35 +129,10 @@ JQ_INLINE void spill_pairs(const Tile& tile, int64_t octets) {
   *next = {};
 }
 
-JQ_INLINE void add_bytes(I32& sums, U32 weights, I32 codes) {
-  I32 sum = sums, products;
-  __asm__("vpmaddubsw %3, %2, %1\n\tvpmaddwd %4, %1, %1\n\tvpaddd %1, %0, %0"
-          : "+v"(sum), "=&v"(products)
-          : "v"(weights), "v"(codes), "v"(splat(0x00010001)));
-  sums = sum;
-}
-
-// As `add_octets`, for bytes and for rows that have been through `spill_pairs`.
+// Adds the products of the codes that `spill_pairs` took out of the rows.
 template <int kRows, int kVectors>
-JQ_INLINE void add_with_spills(I32 (&sums)[kRows][kVectors], const RowTile& tile,
-                               OctetLines<8> lines, int64_t count) {
-  const OctetLines<8> start = lines;
-  JQ_ROLLED
-  for (const int8_t* codes = tile.codes; count > 0;
-       --count, codes += kRows * kOctet, lines.template advance<kVectors>()) {
-    JQ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      U32 weights[kVectors];
-      JQ_UNROLL
-      for (int i = 0; i < kVectors; ++i) weights[i] = lines.template quads<kByteOffset>(i, half);
-      JQ_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        const I32 quad = splat(load_as<int32_t>(codes + row * kOctet + half * kQuad));
-        JQ_UNROLL
-        for (int i = 0; i < kVectors; ++i) add_bytes(sums[row][i], weights[i], quad);
-      }
-    }
-  }
+JQ_INLINE void add_spills(I32 (&sums)[kRows][kVectors], const RowTile& tile,
+                          OctetLines<Codes::kBytesWithSpills> lines) {
   if (tile.spills->codes == 0) return;
   I32 spilled[kRows][kVectors];
   JQ_UNROLL
@@ -123,7 +141,7 @@ JQ_INLINE void add_with_spills(I32 (&sums)[kRows][kVectors], const RowTile& tile
   for (const Spill* spill = tile.spills; spill->codes != 0; ++spill) {
     JQ_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      add_bytes(spilled[spill->row][i], start.quads<kByteOffset>(i, spill->quad),
+      add_bytes(spilled[spill->row][i], lines.quads<kByteOffset>(i, spill->quad),
                 splat(spill->codes));
     }
   }

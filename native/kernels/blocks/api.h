@@ -1,8 +1,8 @@
 // What the kernels for float rows and weights in blocks offer. Data only, as in kernels/api.h.
 //
-// Weights are in the format "block panels", which docs/storage.md defines. The kernels read them an
-// octet, eight depths, at a time: one line of 4-bit codes, or two of bytes. So they also read "quad
-// panels", as a single block.
+// Weights are in "block panels" or "coded panels", which docs/storage.md defines. The kernels read
+// them an octet, eight depths, at a time: one line of 4-bit codes, or two of bytes. So they also
+// read "quad panels", as a single block. Codes of 6 bits take three lines for two octets.
 #pragma once
 
 #include "kernels/product/api.h"
@@ -10,8 +10,10 @@
 namespace jq {
 
 constexpr int kOctet = 2 * kQuad;
-// Where there are several blocks, their depth is a multiple of this.
+// Where there are several blocks, their depth is a multiple of this, or half of it.
 constexpr int kBlockMultiple = 32;
+// So many depths share the float16 factors of nested parameters.
+constexpr int kSuperblock = 256;
 
 // A 4-bit code is stored with this added.
 constexpr int kNibbleOffset = 8;
@@ -19,14 +21,29 @@ constexpr int kNibbleOffset = 8;
 // One block of one quantized row.
 struct RowBlock {
   float scale;
-  int32_t sum;    // of its codes
-  int32_t start;  // of its products: it cancels the offset with which a kernel reads the weights
+  int32_t sum;     // of its codes
+  int32_t start;   // of its products: it cancels the offset with which a kernel reads the weights
+  float real_sum;  // It is the sum times the scale, which the weights' float offset multiplies.
 };
 
-// How weights and rows are cut along the depth.
+// How the kernels read a weight's code.
+enum class Codes {
+  kFourBits,
+  kSixBits,
+  kBytes,
+  kBytesWithSpills,  // The rows are one block, and the kernels `spill`.
+  kTable,            // Four bits choose an entry of a table, from -127 to 127.
+  kSmallTable,       // The same, with entries from -16 to 15.
+};
+
+// How weights and rows are cut along the depth, and what the weights' bits stand for.
 struct Blocks {
-  int bits;               // of a weight, 4 or 8
+  int bits;               // of a weight: 4, 6 or 8
   int64_t count, octets;  // The second is the depth of one block.
+  Codes codes;
+  // With these, a weight is its unsigned code times the block's scale, plus the block's offset.
+  bool has_offsets;
+  alignas(16) int8_t table[16];
 };
 
 // A number that is far greater than the rest of its block. It has a code of its own, so that the
@@ -58,16 +75,17 @@ struct RowTile {
   RowBlock* blocks;
   // They lie in order, and are followed by one whose code is 0. If this is null, none are sought.
   Outlier* outliers;
-  Spill* spills;  // It is null unless the kernels `spill`, and the rows are one block for 8 bits.
+  Spill* spills;  // It is null unless the codes are kBytesWithSpills.
 };
 
-// Up to kBlockColumns columns of one matrix. Its parameters lie as [panel][block][column].
+// Up to kBlockColumns columns of one matrix. Its parameters lie as [panel][line][column].
 struct WeightStrip {
   const uint8_t* panels;
   int64_t panel_bytes;
   int columns;
   const void* scales;
-  Type scale_type;            // float32, bfloat16, or uint16 for joint parameters
+  int64_t scale_lines;        // of each panel
+  Type scale_type;            // a float, uint16 for joint parameters, or int16 for nested ones
   const int8_t* zero_points;  // null if they are all zero
 };
 

@@ -1,6 +1,7 @@
 // What every instruction set's blocks.h starts from.
 #pragma once
 
+#include "bytes.h"
 #include "kernels/blocks/api.h"
 #include "kernels/product/base.h"
 
@@ -10,27 +11,59 @@ namespace jq::JQ_ISA {
 // that have only AVX2 track fewer misses, and are slower with more.
 constexpr int kBytesInFlight = kLanes == 8 ? 1536 : 6144;
 
+constexpr bool is_table(Codes codes) {
+  return codes == Codes::kTable || codes == Codes::kSmallTable;
+}
+
+// The greatest byte that stands for such a code, where all are small and unsigned; otherwise 0.
+constexpr int greatest_small(Codes codes) {
+  return codes == Codes::kFourBits     ? 15
+         : codes == Codes::kSmallTable ? 31
+         : codes == Codes::kSixBits    ? 63
+                                       : 0;
+}
+
+// What the bytes that a kernel multiplies exceed the signed codes by.
+constexpr int offset_of(Codes codes, int byte_offset) {
+  return greatest_small(codes)              ? (greatest_small(codes) + 1) / 2
+         : codes == Codes::kBytesWithSpills ? 128
+                                            : byte_offset;
+}
+
 // Walks down the lines of some columns, which start at a panel's edge or lie within one panel.
-template <int kBits>
+template <Codes kCodes>
 struct OctetLines {
-  static constexpr int kBytes = kLineBytes * kBits / 4;
+  // A step takes so many octets and bytes.
+  static constexpr int kOctets = kCodes == Codes::kSixBits ? 2 : 1;
+  static constexpr int kBytes = kLineBytes * (kCodes == Codes::kSixBits                        ? 3
+                                              : kCodes == Codes::kFourBits || is_table(kCodes) ? 1
+                                                                                               : 2);
   const uint8_t* first;
   int64_t panel_bytes;
+  NibbleTable table;  // Its entries already have their offset.
 
-  // The bytes of kLanes columns in one of the octet's lines.
+  // The bytes of kLanes columns in one of the step's lines.
   JQ_INLINE U32 load(int vector, int line = 0) const {
     return load_as<U32>(first + vector / kPanelVectors * panel_bytes + line * kLineBytes +
                         vector % kPanelVectors * sizeof(U32));
   }
 
-  // The first or the second quad of each column, as bytes. Those of 4-bit codes have 8 added.
+  // One of the step's quads of each column, as bytes with the offset that `offset_of` gives.
   template <int kByteOffset>
-  JQ_INLINE U32 quads(int vector, int half) const {
-    if constexpr (kBits == 4) return load(vector) >> 4 * half & 0x0f0f0f0f;
-    return load(vector, half) ^ kByteOffset * 0x01010101u;
+  JQ_INLINE U32 quads(int vector, int quad) const {
+    if constexpr (kCodes == Codes::kSixBits) {
+      if (quad < 3) return load(vector, quad) & 0x3f3f3f3f;
+      return (load(vector, 0) >> 6 & 0x03030303) | (load(vector, 1) >> 4 & 0x0c0c0c0c) |
+             (load(vector, 2) >> 2 & 0x30303030);
+    } else if constexpr (kBytes == kLineBytes) {
+      const U32 nibbles = load(vector) >> 4 * quad & 0x0f0f0f0f;
+      return is_table(kCodes) ? table.look_up(nibbles) : nibbles;
+    } else {
+      return load(vector, quad) ^ offset_of(kCodes, kByteOffset) * 0x01010101u;
+    }
   }
 
-  // Goes on to the next octet. The processor's own prefetcher would stop at each page.
+  // Goes on to the next step. The processor's own prefetcher would stop at each page.
   template <int kVectors>
   JQ_INLINE void advance() {
     constexpr int kPanels = (kVectors + kPanelVectors - 1) / kPanelVectors;
@@ -42,7 +75,15 @@ struct OctetLines {
     }
     first += kBytes;
   }
+
+  JQ_INLINE void skip(uint64_t octets) { first += octets / kOctets * kBytes; }
 };
+
+// Where a row's codes for one of a step's quads are, from those of its first quad.
+template <int kRows>
+constexpr int place_of(int row, int quad) {
+  return (quad / 2 * kRows + row) * kOctet + quad % 2 * kQuad;
+}
 
 // What kernels.cc gathers.
 void quantize_rows(const void* const* rows, Type, int64_t depth, const Blocks&, const RowTile&);

@@ -3,26 +3,27 @@
 
 namespace jq::JQ_ISA {
 
-template <int kBits, int kRows, int kVectors>
+template <Codes kCodes, int kRows, int kVectors>
 JQ_INLINE void add_octets(I32 (&sums)[kRows][kVectors], const int8_t* codes,
-                          OctetLines<kBits> lines, int64_t count) {
+                          OctetLines<kCodes> lines, int64_t count) {
   // Few sums would wait for each other, so the second quads then get sums of their own.
   constexpr bool kIsSplit = kRows * kVectors <= 2;
   I32 seconds[kRows][kVectors] = {};
   JQ_ROLLED
-  for (; count > 0; --count, codes += kRows * kOctet, lines.template advance<kVectors>()) {
+  for (; count > 0; count -= lines.kOctets, codes += lines.kOctets * kRows * kOctet,
+                    lines.template advance<kVectors>()) {
     JQ_UNROLL
-    for (int half = 0; half < 2; ++half) {
+    for (int quad = 0; quad < 2 * lines.kOctets; ++quad) {
       I32 weights[kVectors];
       JQ_UNROLL
       for (int i = 0; i < kVectors; ++i)
-        weights[i] = bit_cast<I32>(lines.template quads<kByteOffset>(i, half));
+        weights[i] = bit_cast<I32>(lines.template quads<kByteOffset>(i, quad));
       JQ_UNROLL
       for (int row = 0; row < kRows; ++row) {
         JQ_UNROLL
         for (int i = 0; i < kVectors; ++i)
-          add_half((kIsSplit && half ? seconds : sums)[row][i], weights[i], codes + row * kOctet,
-                   half);
+          add_half((kIsSplit && quad % 2 ? seconds : sums)[row][i], weights[i],
+                   codes + place_of<kRows>(row, quad & ~1), quad % 2);
       }
     }
   }

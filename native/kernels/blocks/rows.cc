@@ -140,11 +140,10 @@ __attribute__((noinline)) Outlier* take_out_outliers(const Block<In> block, int3
   return next;
 }
 
-template <class In, class Tile = RowTile>
-void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, const Tile tile) {
-  const int64_t size = blocks.octets * kOctet;
-  const int32_t offset = blocks.bits == 4 ? kNibbleOffset : kByteOffset;
-  const int32_t ratio = blocks.count == 1 ? kOutlierRatioOfRows : kOutlierRatioOfBlocks;
+template <class In>
+void quantize_as(const void* const* rows, int64_t depth, int64_t count, int64_t size,
+                 const RowTile tile) {
+  const int32_t ratio = count == 1 ? kOutlierRatioOfRows : kOutlierRatioOfBlocks;
   Outlier* outliers = tile.outliers;
   for (uint8_t row = 0; row < tile.rows; ++row) {
     const auto block_at = [&](int64_t i) JQ_LAMBDA {
@@ -152,9 +151,9 @@ void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, co
     };
     int8_t* const codes = tile.codes + row * kOctet;
     // All scales come first, since the codes would wait long for each.
-    for (int32_t i = 0; i < blocks.count; ++i)
+    for (int32_t i = 0; i < count; ++i)
       tile.blocks[i * tile.rows + row].scale = measure_block(block_at(i), kAsItIs);
-    for (int32_t i = 0; i < blocks.count; ++i) {
+    for (int32_t i = 0; i < count; ++i) {
       RowBlock& own = tile.blocks[i * tile.rows + row];
       const CodeSums sums = quantize_block(block_at(i), kAsItIs, own.scale, codes, tile.rows);
       own.sum = sums.of_codes;
@@ -168,10 +167,36 @@ void quantize_as(const void* const* rows, int64_t depth, const Blocks blocks, co
                                 outliers, own, codes, tile.rows);
         }
       }
-      own.start = -offset * own.sum;
     }
   }
   if (outliers) *outliers = {};
+}
+
+// Takes each block of kBlockMultiple codes as two, which share its scale.
+void halve_blocks(const RowTile& tile, int64_t count) {
+  constexpr int kHalf = kBlockMultiple / 2;
+  for (int64_t block = count - 1; block >= 0; --block) {
+    for (int row = 0; row < tile.rows; ++row) {
+      const int8_t* codes = tile.codes + block * kBlockMultiple * tile.rows + row * kOctet;
+      int32_t first = 0;
+      for (int i = 0; i < kOctet; ++i) first += codes[i] + codes[tile.rows * kOctet + i];
+      const RowBlock whole = tile.blocks[block * tile.rows + row];
+      tile.blocks[2 * block * tile.rows + row] = {whole.scale, first, 0, 0};
+      tile.blocks[(2 * block + 1) * tile.rows + row] = {whole.scale, whole.sum - first, 0, 0};
+    }
+  }
+  for (Outlier* own = tile.outliers; own && own->code != 0; ++own) {
+    own->ends_block = own->ends_block || own->place / kHalf != own[1].place / kHalf;
+    own->block = 2 * own->block + own->place / kHalf, own->place %= kHalf;
+  }
+}
+
+// Derives from the codes what the kernel of these weights needs.
+template <class Tile>
+void prepare_for_weights(const Tile& tile, const Blocks& blocks) {
+  const int32_t offset = blocks.has_offsets ? 0 : offset_of(blocks.codes, kByteOffset);
+  for (RowBlock* own = tile.blocks; own < tile.blocks + blocks.count * tile.rows; ++own)
+    own->start = -offset * own->sum, own->real_sum = own->sum * own->scale;
   if constexpr (kSpills) {
     if (tile.spills) spill_pairs(tile, blocks.octets);
   }
@@ -196,9 +221,13 @@ void finish_as(const float* totals, int rows, const float* bias, int columns,
 
 void quantize_rows(const void* const* rows, Type type, int64_t depth, const Blocks& blocks,
                    const RowTile& tile) {
+  const bool are_halves = blocks.count > 1 && blocks.octets * kOctet < kBlockMultiple;
   (type == Type::kFloat32   ? quantize_as<float>
    : type == Type::kFloat16 ? quantize_as<Float16>
-                            : quantize_as<Bfloat16>)(rows, depth, blocks, tile);
+                            : quantize_as<Bfloat16>)(rows, depth, blocks.count >> are_halves,
+                                                     blocks.octets * kOctet << are_halves, tile);
+  if (are_halves) halve_blocks(tile, blocks.count / 2);
+  prepare_for_weights(tile, blocks);
 }
 
 void finish_rows(const float* totals, int rows, const float* bias, int columns, Type type,

@@ -169,7 +169,10 @@ def test_a_row_that_is_not_finite_gives_nan_and_spoils_no_other(backend):
     w, x = random_weights(rng, 64, 20, INT4, 32), rows(rng, 4, 64)
     x[0, 3], x[1, 63], x[2, 40] = np.nan, np.inf, -np.inf
     found = matmul(x, ops.pack(w))
-    assert np.isnan(found[:3]).all()
+    # On a GPU, an infinity gives what it does in floats.
+    assert (
+        np.isnan(found[: 1 if backend == "cuda" else 3]).all() and not np.isfinite(found[:3]).any()
+    )
     assert_product(found[3], x[3], w, 32)
 
 
@@ -214,22 +217,20 @@ def layers():
 
 @pytest.mark.cuda
 def test_vmap_over_rows_weights_and_biases(backend, layers):
-    _, _, x, bias = layers
-    # With one block, every back end has the same bits.
-    ws = [random_weights(np.random.default_rng(seed), 64, 64, UINT4) for seed in range(4)]
-    stack = jax.vmap(ops.pack)(jax.tree.map(lambda *leaves: np.stack(leaves), *ws))
+    ws, stack, x, bias = layers
 
     def layer(x, w, bias):
         return matmul(x, w, bias=bias)
 
-    each = np.array(
-        [[oracle.product(own, w, None, b) for w, b in zip(ws, bias, strict=True)] for own in x]
-    )
-    assert_same(jax.vmap(layer)(x, stack, bias), each[range(4), range(4)])
-    assert_same(matmul(x, stack, bias=bias[:, None]), each[range(4), range(4)])
     over_weights = jax.vmap(layer, (None, 0, 0))
-    assert_same(jax.vmap(over_weights, (0, None, None))(x, stack, bias), each)
-    assert_same(jax.vmap(layer, (1, None, None), 1)(x, ops.pack(ws[0]), bias[0]), each[:, 0])
+    paired = jax.vmap(layer)(x, stack, bias), matmul(x, stack, bias=bias[:, None])
+    crossed = jax.vmap(over_weights, (0, None, None))(x, stack, bias)
+    for i, w in enumerate(ws):
+        assert_product(crossed[:, i], x, w, 32, bias[i])
+        for found in paired:
+            assert_product(found[i], x[i], w, 32, bias[i])
+    over_rows = jax.vmap(layer, (1, None, None), 1)(x, ops.pack(ws[0]), bias[0])
+    assert_product(over_rows, x, ws[0], 32, bias[0])
     assert "while" not in str(jax.make_jaxpr(over_weights)(x[0], stack, bias))
 
 
@@ -280,11 +281,23 @@ def test_the_gradient_goes_straight_through(backend, layers, dtype):
     assert all(leaf.dtype == np.int8 or leaf.size < 64 * 64 for leaf in jax.tree.leaves(pull_back))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("count", [3, 300])
+def test_the_gradient_of_a_function_in_bfloat16(backend, layers, count):
+    ws, stack, *_ = layers
+    x, cotangent = np.random.default_rng(0).normal(size=(2, 4, count, 64)).astype(jnp.bfloat16)
+    (found,) = jax.vjp(lambda x: ops.matmul(x, stack, to=x.dtype), x)[1](cotangent)
+    transposed = np.stack([oracle.reals(w).T for w in ws])
+    # That is the rounding of the weights and of the result to bfloat16.
+    error = abs(np.float32(found) - np.float32(cotangent) @ transposed)
+    assert (error <= 2.0**-6 * abs(np.float32(cotangent)) @ abs(transposed)).all()
+
+
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize("choice", ["auto", "jnp"])
 def test_export_with_a_symbolic_batch(layers, choice):
     ws, _, x, _ = layers
-    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxquant_block_product_v2")]
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("jaxquant_block_product_v3")]
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 3, 64"), np.float32)
     with jq.use_backend(choice):
         exported = jax.export.export(jax.jit(matmul), platforms=["cpu"], disabled_checks=allowed)(

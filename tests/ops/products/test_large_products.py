@@ -23,6 +23,8 @@ LAYERS = {
     "odd channels, wide": ((3, 80, 80, 21), (1, 1, 21, 127), {}),
     "odd channels, small": ((2, 9, 11, 20), (3, 3, 20, 37), {"padding": [(4, 0), (1, 7)]}),
     "depthwise": ((2, 19, 31, 72), (3, 3, 1, 72), {"groups": 72, "strides": (2, 1)}),
+    "depthwise, tall": ((3, 45, 9, 8), (3, 3, 1, 8), {"groups": 8, "padding": [(3, 0), (1, 2)]}),
+    "depthwise, many": ((40, 14, 14, 960), (3, 3, 1, 960), {"groups": 960, "strides": (1, 2)}),
     "depthwise, odd": ((2, 9, 9, 7), (5, 4, 1, 21), {"groups": 7, "dilation": (2, 2)}),
 }
 
@@ -57,6 +59,16 @@ def test_codes(backend, name, rounding, qtype):
     assert_same(found.values, oracle.clamp_codes(codes, bounds, *target))
 
 
+def test_depthwise_codes_with_zero_points_of_each_column(backend):
+    rng, to = np.random.default_rng(5), jq.QParams(0.1, 100, jq.QASYMM8)
+    x = random_qarray(rng, jq.QASYMM8, (2, 20, 7, 12), scale=(0.002, 0.02))
+    w = random_qarray(rng, jq.QASYMM8, (3, 3, 1, 12), -1, scale=(0.002, 0.02))
+    codes = oracle.product_codes(
+        exact_sums(x, w, groups=12), x.scale, w.scale, *samples.target(to), "double"
+    )
+    assert_same(ops.conv(x, w, to=to, groups=12).values, codes)
+
+
 @pytest.mark.parametrize("dtype", samples.FLOAT_DTYPES)
 def test_float_results_with_a_scale_for_each_row(backend, dtype):
     rng = np.random.default_rng(3)
@@ -66,7 +78,7 @@ def test_float_results_with_a_scale_for_each_row(backend, dtype):
     assert_same(ops.matmul(a, b, to=dtype, bias=np.arange(70), activation="relu"), expected)
 
 
-ROWS = [(3, 2304, 1000), (11, 1152, 500), (50, 1152, 4301), (601, 1536, 1990), (1100, 768, 2001)]
+ROWS = [(3, 2304, 1000), (11, 1152, 500), (50, 1152, 4301), (200, 768, 70), (601, 1536, 1990)]
 
 
 @pytest.mark.parametrize("shape", ROWS, ids=str)

@@ -1,0 +1,130 @@
+"""Packs a matrix of integer codes in groups, which is what all the layouts hold."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jaxquant._checkpoints.bit_fields import split_bits
+from jaxquant._checkpoints.loading import BlockFormat, read_matrices
+from jaxquant._types.qtype import QType
+from jaxquant.huggingface._files import Tensor
+from jaxquant.ops.formats.code_lines import BLOCK_MULTIPLE, Coding
+from jaxquant.ops.formats.coded_panels import coded_depth
+from jaxquant.ops.formats.parameter_lines import Parameters
+
+FLOATS = "float16", "bfloat16", "float32"
+
+
+class Module:
+    """The tensors of one quantized layer. It remembers which of them a layout has taken."""
+
+    def __init__(self, prefix: str, tensors: dict[str, Tensor]) -> None:
+        self.prefix, self._tensors, self.taken = prefix, tensors, list[Tensor]()
+
+    def has(self, part: str) -> bool:
+        return self.prefix + part in self._tensors
+
+    def take(self, part: str, dtypes: tuple[str, ...], *shapes: tuple[int | None, ...]) -> Tensor:
+        """Returns a tensor, which must have one of the shapes. None stands for any size."""
+        if (tensor := self._tensors.get(name := self.prefix + part)) is None:
+            raise ValueError(f"the tensor {name!r} is missing")
+        fits = 0 not in tensor.shape and any(
+            len(shape) == len(tensor.shape)
+            and all(n in (None, m) for n, m in zip(shape, tensor.shape, strict=True))
+            for shape in shapes
+        )
+        if not fits or tensor.dtype.name not in dtypes:
+            shape = ", ".join("any" if n is None else str(n) for n in shapes[0])
+            raise ValueError(
+                f"by its quantization_config, the tensor {name!r} must be {' or '.join(dtypes)} of "
+                f"shape ({shape}), got {tensor.dtype} of shape {tensor.shape}"
+            )
+        self.taken.append(tensor)
+        return tensor
+
+
+def signed_fields(words: np.ndarray, bits: int) -> np.ndarray:
+    """Splits the int32 along the last axis into unsigned numbers, less half their range."""
+    fields = split_bits(np.ascontiguousarray(words).view(np.uint8), bits)
+    return (fields - (1 << bits - 1)).view(np.int8)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupedMatrix:
+    """A matrix of the shape (out, in). Each weight is its group's `scale * (code - zero point)`."""
+
+    shape: tuple[int, int]
+    bits: int
+    group_size: int  # It is at least `in` if each output channel is one group.
+    codes: Callable[[int, int], np.ndarray]  # A range of the output channels, as signed (in, out).
+    parameters: Callable[[], tuple[np.ndarray, Any]]  # Scales and zero points, as (groups, out).
+    is_symmetric: bool  # by the configuration
+    groups: Tensor | None  # It gives the group of each input channel.
+    is_reordered: bool = False  # by the configuration
+
+    def __post_init__(self) -> None:
+        if self.group_size < self.shape[1] and self.group_size % (BLOCK_MULTIPLE // 2):
+            raise ValueError(f"group_size must be -1 or a multiple of 16, got {self.group_size}")
+
+    def read(self) -> Any:
+        """Layers of one configuration get the same leaves, so that they can be stacked."""
+        depth, size, order = self.shape[1], self.group_size, self._order()
+        block_size = (
+            None
+            if size >= depth
+            else size
+            if size % BLOCK_MULTIPLE == 0
+            else math.gcd(size, BLOCK_MULTIPLE)
+        )
+        padded, (scale, zero_point) = coded_depth(depth, block_size), self.parameters()
+        zero_point = np.broadcast_to(np.int8(zero_point), scale.shape)
+        is_symmetric = self.is_symmetric and not zero_point.any()
+        groups = np.minimum(np.arange(0, padded, block_size or padded) // size, len(scale) - 1)
+
+        def read(start: int, stop: int) -> tuple[np.ndarray, Parameters]:
+            codes = self.codes(start, stop)[slice(depth) if order is None else order]
+            own = None if is_symmetric else zero_point[groups, start:stop]
+            return np.pad(codes, [(0, padded - depth), (0, 0)]), Parameters(
+                scale[groups, start:stop], own
+            )
+
+        format = BlockFormat(
+            QType(self.bits, symmetric=is_symmetric), Coding(self.bits), block_size
+        )
+        return read_matrices(self.shape, format, read, order)
+
+    def _order(self) -> np.ndarray | None:
+        """Returns the input channels group by group, or None if they already lie so."""
+        expected = np.arange(self.shape[1]) // self.group_size
+        groups = expected if self.groups is None else self.groups.read()
+        if (groups == -1).all():  # compressed-tensors marks unused indices so.
+            groups = expected
+        if not np.array_equal(np.sort(groups), expected):
+            raise ValueError(f"its g_idx must put {self.group_size} input channels into each group")
+        is_in_order = np.array_equal(groups, expected) and not (
+            self.is_reordered and expected[-1] > 0
+        )
+        return None if is_in_order else np.argsort(groups, kind="stable")
+
+
+def option(config: dict[str, Any], name: str, choices: Any, default: Any = None) -> Any:
+    """Returns an entry of a configuration, which must be a choice in either letter case."""
+    value = default if config.get(name) is None else config[name]
+    if (value := value.lower() if isinstance(value, str) else value) not in list(choices):
+        raise ValueError(
+            f"in its quantization_config, {name} must be one of {', '.join(map(repr, choices))}, "
+            f"got {value!r}"
+        )
+    return value
+
+
+def group_size_of(config: dict[str, Any], depth: int) -> int:
+    size = config.get("group_size", -1)
+    if not isinstance(size, int) or (size < 1 and size != -1):
+        raise ValueError(
+            f"in its quantization_config, group_size must be -1 or positive, got {size!r}"
+        )
+    return depth if size == -1 else min(size, depth)
