@@ -36,9 +36,7 @@ bool is_same(const Window& a, const Window& b) {
 
 }  // namespace
 
-AttentionPlan::AttentionPlan(const Backend& backend, Tensors operands, Tensors results,
-                             Shape numbers, float fill)
-    : kernels_(*backend.kernels.attention) {
+AttentionLayout::AttentionLayout(Tensors operands, Tensors results, Shape numbers, float fill) {
   require(operands.count == kResult && results.count <= 2, "the number of buffers is wrong");
   std::vector<Tensor> buffers(operands.begin(), operands.end());
   buffers.insert(buffers.end(), results.begin(), results.end());
@@ -63,30 +61,30 @@ AttentionPlan::AttentionPlan(const Backend& backend, Tensors operands, Tensors r
       require(is_free || own[axis] == shape[axis] || (own[axis] == 1 && i < kResult),
               "an operand does not broadcast to the result's shape");
     }
-    data_[i] = static_cast<uint8_t*>(buffers[i].data);
+    data[i] = static_cast<uint8_t*>(buffers[i].data);
   }
 
   const Tensor &key = buffers[kKey], &value = buffers[kValue];
   const int64_t width = buffers[kQuery].shape.back(), length = key.shape[positions];
   require(value.shape[positions] == length && length < INT32_MAX - kManyRowsKeys,
           "the keys and the values differ in length, or are too many");
-  form_ = {format_of(buffers[kQuery], width),
-           format_of(key, width, numbers[2], numbers[3]),
-           format_of(value, shape.back(), numbers[4], numbers[5]),
-           format_of(results[0], shape.back()),
-           length,
-           fill,
-           numbers[6] != 0};
-  form_.key.stride = stride_of(key, positions), form_.value.stride = stride_of(value, positions);
-  key_stack_ = {key.shape[stack], {stride_of(key, stack)}};
-  value_stack_ = {value.shape[stack], {stride_of(value, stack)}};
+  form = {format_of(buffers[kQuery], width),
+          format_of(key, width, numbers[2], numbers[3]),
+          format_of(value, shape.back(), numbers[4], numbers[5]),
+          format_of(results[0], shape.back()),
+          length,
+          fill,
+          numbers[6] != 0};
+  form.key.stride = stride_of(key, positions), form.value.stride = stride_of(value, positions);
+  key_stack = {key.shape[stack], {stride_of(key, stack)}};
+  value_stack = {value.shape[stack], {stride_of(value, stack)}};
 
   const auto check = [&](Buffer index, Type type, int64_t size, const char* name) {
     require_type(buffers[index], type, name);
     if (buffers[index].shape.back() == size) return;
     require((index == kMask || index == kBias) && buffers[index].shape.back() == 1,
             "an operand's last axis has the wrong size");
-    data_[index] = nullptr;
+    data[index] = nullptr;
   };
   check(kChoices, kInt, 2, "choices"), check(kFactors, kFloat, 2, "factors");
   check(kBounds, kInt, 2, "bounds"), check(kMask, Type::kUint8, length, "mask");
@@ -94,15 +92,15 @@ AttentionPlan::AttentionPlan(const Backend& backend, Tensors operands, Tensors r
   if (results.count > 1) check(kLogTotal, kFloat, 1, "the log total");
 
   constexpr int64_t kMaxNeighbours = 64;
-  head_axes_.reserve(rank), row_axes_.reserve(rank);
+  head_axes.reserve(rank), row_axes.reserve(rank);
   for (size_t axis = rank; axis-- > 0;) {
     if (shape[axis] == 1) continue;
     Axis own = {shape[axis], {}};
     for (size_t i = 0; i < buffers.size(); ++i) own.strides[i] = stride_of(buffers[i], axis);
     const bool has_heads = own.strides[kKey] || own.strides[kValue] || own.strides[kChoices];
-    (has_heads ? head_axes_ : row_axes_).push_back(own);
-    (has_heads ? heads_ : rows_) *= own.size;
-    if (has_heads && axis > positions && heads_ <= kMaxNeighbours) neighbours_ = heads_;
+    (has_heads ? head_axes : row_axes).push_back(own);
+    (has_heads ? head_count : head_rows) *= own.size;
+    if (has_heads && axis > positions && head_count <= kMaxNeighbours) neighbours = head_count;
   }
 }
 
@@ -117,12 +115,12 @@ AttentionPlan::Offsets AttentionPlan::offsets_of(const std::vector<Axis>& axes, 
 }
 
 Head AttentionPlan::describe(int64_t head, int64_t first_row, int64_t count, QueryRow* rows) const {
-  const Offsets start = offsets_of(head_axes_, head);
+  const Offsets start = offsets_of(head_axes, head);
   for (int64_t i = 0; i < count; ++i) {
-    const Offsets at = offsets_of(row_axes_, first_row + i, start);
+    const Offsets at = offsets_of(row_axes, first_row + i, start);
     const float* factors = locate<float>(kFactors, at);
     const int32_t* bounds = locate<int32_t>(kBounds, at);
-    const int32_t end = std::clamp<int32_t>(bounds[1], 0, form_.length);
+    const int32_t end = std::clamp<int32_t>(bounds[1], 0, form.length);
     const Window given = {std::clamp(bounds[0], 0, end), end, locate<uint8_t>(kMask, at),
                           locate<float>(kBias, at)};
     const bool repeats = i > 0 && is_same(given, rows[i - 1].given);
@@ -138,33 +136,33 @@ Head AttentionPlan::describe(int64_t head, int64_t first_row, int64_t count, Que
   const auto offset = [](const Axis& stack, int64_t choice) {
     return std::clamp<int64_t>(choice, 0, stack.size - 1) * stack.strides[0];
   };
-  return {locate<uint8_t>(kKey, start) + offset(key_stack_, choices[0]),
-          locate<uint8_t>(kValue, start) + offset(value_stack_, choices[1])};
+  return {locate<uint8_t>(kKey, start) + offset(key_stack, choices[0]),
+          locate<uint8_t>(kValue, start) + offset(value_stack, choices[1])};
 }
 
 void AttentionPlan::run(Executor& executor) const {
-  rows_ <= kMaxFewRows ? run_few_rows(executor) : run_many_rows(executor);
+  head_rows <= kMaxFewRows ? run_few_rows(executor) : run_many_rows(executor);
 }
 
 // A row's bits do not depend on the other rows of its task, so the tasks may follow the threads.
 void AttentionPlan::run_many_rows(Executor& executor) const {
   constexpr int64_t kTasksPerThread = 4, kRowMultiple = 48, kProductsPerCycle = 16;
   Job job;
-  job.choose_threads(executor.threads(), 1.0 * heads_ * rows_ * form_.length *
-                                             (form_.key.padded + form_.value.padded) /
+  job.choose_threads(executor.threads(), 1.0 * head_count * head_rows * form.length *
+                                             (form.key.padded + form.value.padded) /
                                              kProductsPerCycle);
-  const int64_t parts =
-      std::max(divide_up(rows_, kMaxManyRows), divide_up(job.threads * kTasksPerThread, heads_));
-  const int64_t step = round_up(divide_up(rows_, parts), kRowMultiple);
-  const int64_t steps = divide_up(rows_, step);
-  job.count = heads_ * steps;
-  job.reserve(kernels_.many_rows_scratch(form_) * sizeof(float));
+  const int64_t parts = std::max(divide_up(head_rows, kMaxManyRows),
+                                 divide_up(job.threads * kTasksPerThread, head_count));
+  const int64_t step = round_up(divide_up(head_rows, parts), kRowMultiple);
+  const int64_t steps = divide_up(head_rows, step);
+  job.count = head_count * steps;
+  job.reserve(kernels_.many_rows_scratch(form) * sizeof(float));
   job.run(executor, [&](Claims& claims, uint8_t* scratch) {
     claims.for_each([&](int64_t task) {
       QueryRow rows[kMaxManyRows];
-      const int64_t first = task % steps * step, count = std::min(step, rows_ - first);
+      const int64_t first = task % steps * step, count = std::min(step, head_rows - first);
       const Head head = describe(task / steps, first, count, rows);
-      kernels_.attend_many(form_, head, rows, count, reinterpret_cast<float*>(scratch));
+      kernels_.attend_many(form, head, rows, count, reinterpret_cast<float*>(scratch));
     });
   });
 }
@@ -176,19 +174,19 @@ void AttentionPlan::run_few_rows(Executor& executor) const {
   struct Chunks {
     int64_t first, end, size, count;
   };
-  const int64_t groups = heads_ / neighbours_, group_rows = neighbours_ * rows_;
-  const int64_t width = form_.key.padded, state_size = kStateHeader + form_.value.padded;
-  std::vector<Head> heads(heads_);
-  std::vector<QueryRow> rows(heads_ * rows_);
+  const int64_t groups = head_count / neighbours, group_rows = neighbours * head_rows;
+  const int64_t width = form.key.padded, state_size = kStateHeader + form.value.padded;
+  std::vector<Head> heads(head_count);
+  std::vector<QueryRow> rows(head_count * head_rows);
   std::vector<Chunks> chunks(groups);
   const std::unique_ptr<float[]> queries(new float[rows.size() * width]);
   parallel_for_ranges(executor, groups, group_rows * width, [&](int64_t group, int64_t end) {
     for (; group < end; ++group) {
-      for (int64_t i = group * neighbours_; i < (group + 1) * neighbours_; ++i)
-        heads[i] = describe(i, 0, rows_, &rows[i * rows_]);
-      Chunks& own = chunks[group] = {form_.length, 0, 0, 0};
+      for (int64_t i = group * neighbours; i < (group + 1) * neighbours; ++i)
+        heads[i] = describe(i, 0, head_rows, &rows[i * head_rows]);
+      Chunks& own = chunks[group] = {form.length, 0, 0, 0};
       for (int64_t i = group * group_rows; i < (group + 1) * group_rows; ++i) {
-        kernels_.load_query(form_, rows[i], &queries[i * width]);
+        kernels_.load_query(form, rows[i], &queries[i * width]);
         if (const Window& seen = rows[i].narrowed; seen.first < seen.end) {
           own.first = std::min<int64_t>(own.first, seen.first);
           own.end = std::max<int64_t>(own.end, seen.end);
@@ -205,19 +203,19 @@ void AttentionPlan::run_few_rows(Executor& executor) const {
   const int64_t chunk_floats = group_rows * state_size;
   const std::unique_ptr<float[]> states(new float[groups * most * chunk_floats + chunk_floats]);
   Job job = {groups * most};
-  job.choose_threads(executor.threads(), 1.0 * keys * neighbours_ * (width + form_.value.padded) *
+  job.choose_threads(executor.threads(), 1.0 * keys * neighbours * (width + form.value.padded) *
                                              sizeof(float) / kBytesPerCycle);
-  job.reserve(kernels_.few_rows_scratch(form_, group_rows) * sizeof(float));
+  job.reserve(kernels_.few_rows_scratch(form, group_rows) * sizeof(float));
   job.run(executor, [&](Claims& claims, uint8_t* scratch) {
     claims.for_each([&](int64_t task) {
       const int64_t group = task / most;
       const Chunks& own = chunks[group];
       if (task % most >= own.count) return;
       const int64_t first = own.first + task % most * own.size;
-      kernels_.attend_few(form_,
-                          {&heads[group * neighbours_], &rows[group * group_rows],
-                           &queries[group * group_rows * width], static_cast<int>(neighbours_),
-                           static_cast<int>(rows_), first, std::min(own.end, first + own.size),
+      kernels_.attend_few(form,
+                          {&heads[group * neighbours], &rows[group * group_rows],
+                           &queries[group * group_rows * width], static_cast<int>(neighbours),
+                           static_cast<int>(head_rows), first, std::min(own.end, first + own.size),
                            &states[task * chunk_floats]},
                           reinterpret_cast<float*>(scratch));
     });
@@ -229,8 +227,8 @@ void AttentionPlan::run_few_rows(Executor& executor) const {
     claims.for_each([&](int64_t row) {
       const int64_t group = row / group_rows;
       const float* own = &states[group * most * chunk_floats + row % group_rows * state_size];
-      kernels_.merge(form_, heads[row / rows_], rows[row], own, chunks[group].count, chunk_floats,
-                     reinterpret_cast<float*>(scratch));
+      kernels_.merge(form, heads[row / head_rows], rows[row], own, chunks[group].count,
+                     chunk_floats, reinterpret_cast<float*>(scratch));
     });
   });
 }

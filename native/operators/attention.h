@@ -22,16 +22,8 @@
 
 namespace jq {
 
-class AttentionPlan {
- public:
-  // The numbers are the axes of the positions and of the stack; the bits and the block size of the
-  // keys and of the values, or zeros for floats; and whether scores have a cap. The keys and the
-  // values may come as vectors, and then their shapes follow.
-  AttentionPlan(const Backend&, Tensors operands, Tensors results, Shape numbers, float fill);
-
-  void run(Executor&) const;
-
- private:
+// Where the rows and the heads lie in the buffers, which it checks.
+struct AttentionLayout {
   enum Buffer {
     kQuery,
     kKey,
@@ -51,10 +43,32 @@ class AttentionPlan {
     Offsets strides;
   };
 
+  // The numbers are the axes of the positions and of the stack; the bits and the block size of the
+  // keys and of the values, or zeros for floats; and whether scores have a cap. The keys and the
+  // values may come as vectors, and then their shapes follow.
+  AttentionLayout(Tensors operands, Tensors results, Shape numbers, float fill);
+
+  AttentionForm form;
+  std::array<uint8_t*, kBuffers> data = {};
+  std::vector<Axis> head_axes, row_axes;  // from the innermost on
+  Axis key_stack, value_stack;
+  int64_t head_count = 1, head_rows = 1;
+  int64_t neighbours = 1;  // So many heads have their keys side by side.
+};
+
+class AttentionPlan : AttentionLayout {
+ public:
+  AttentionPlan(const Backend& backend, Tensors operands, Tensors results, Shape numbers,
+                float fill)
+      : AttentionLayout(operands, results, numbers, fill), kernels_(*backend.kernels.attention) {}
+
+  void run(Executor&) const;
+
+ private:
   static Offsets offsets_of(const std::vector<Axis>&, int64_t index, Offsets start = {});
   template <class T>
   T* locate(Buffer buffer, const Offsets& offsets) const {
-    return data_[buffer] ? reinterpret_cast<T*>(data_[buffer] + offsets[buffer]) : nullptr;
+    return data[buffer] ? reinterpret_cast<T*>(data[buffer] + offsets[buffer]) : nullptr;
   }
   // Describes some rows of a head, and gives the head.
   Head describe(int64_t head, int64_t first_row, int64_t count, QueryRow*) const;
@@ -62,12 +76,6 @@ class AttentionPlan {
   void run_many_rows(Executor&) const;
 
   const AttentionKernels& kernels_;
-  AttentionForm form_;
-  std::array<uint8_t*, kBuffers> data_ = {};
-  std::vector<Axis> head_axes_, row_axes_;  // from the innermost on
-  Axis key_stack_, value_stack_;
-  int64_t heads_ = 1, rows_ = 1;
-  int64_t neighbours_ = 1;  // So many heads have their keys side by side.
 };
 
 }  // namespace jq

@@ -31,5 +31,5 @@ def test_a_default_build_has_ptx_for_later_gpus(capability, machine_code, tmp_pa
     commands = [line for line in rules.splitlines() if "-gencode" in line]
     assert len(commands) == len(list(NATIVE.rglob("*.cu")))
     for line in commands:
-        ptx = "compute_80" if "/products/" in line else "compute_75"
+        ptx = "compute_80" if re.search("/(products|attention)/", line) else "compute_75"
         assert re.findall(r",code=(\w+)", line) == [machine_code, ptx]

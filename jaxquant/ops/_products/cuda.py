@@ -4,11 +4,10 @@ import math
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._runtime.primitive import CudaKernel, as_attributes
-from jaxquant._runtime.sharding import vary_alike
+from jaxquant._runtime.cuda import call_kernel
+from jaxquant._runtime.primitive import CudaKernel
 from jaxquant._types.qparams import Shape
 from jaxquant._types.rounding import FLOAT_MODES
 from jaxquant.ops._shared.windows import Windows
@@ -18,15 +17,6 @@ from jaxquant.ops.formats.quad_panels import has_panels, to_panels
 MAX_SIZE = 2**30 - 1
 # From this size in every dimension, XLA's matrix product is faster even with its further passes.
 _HUGE = 4096
-
-
-def call_kernel(
-    target: str, results: list[tuple[Shape, Any]], *operands: Any, **options: Any
-) -> Any:
-    given = vary_alike([jnp.asarray(operand) for operand in operands])
-    like = jax.typeof(given[0]).manual_axis_type
-    described = [jax.ShapeDtypeStruct(*result, manual_axis_type=like) for result in results]
-    return jax.ffi.ffi_call(f"jaxquant_{target}_v1", described)(*given, **as_attributes(options))
 
 
 def _places(x: Any, options: dict[str, Any]) -> Shape:

@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._runtime import backend as backends
+from jaxquant._runtime.cuda import call_kernel, count_multiprocessors
 from jaxquant._runtime.primitive import CudaKernel, Operation, no_kernel, tangent_of
 from jaxquant._types.qparams import Shape
 from jaxquant.ops._products.block_operands import as_result, batch_of, each_product, with_chosen
-from jaxquant.ops._products.cuda import MAX_SIZE, call_kernel
+from jaxquant.ops._products.cuda import MAX_SIZE
 from jaxquant.ops.formats.code_lines import OCTET, PANEL_COLUMNS, Coding, depth_of
 from jaxquant.ops.formats.matrices import to_reals
 
@@ -36,15 +37,14 @@ class Launch(NamedTuple):
 
 def choose_launch(batches: int, rows: int, depth: int, columns: Sequence[int]) -> Launch:
     """Fills every multiprocessor with warps. The more rows, the more columns share each."""
-    multiprocessors, steps = (
-        jax.local_devices(backend=backends.CUDA)[0].core_count,
-        -(-depth // _STEP),
-    )
-    across, warps = (1, 16) if rows <= 8 else (4, 16) if rows <= 16 else (8, 8)
+    multiprocessors, steps = count_multiprocessors(), -(-depth // _STEP)
+    across, warps = (1, 16) if rows <= 2 else (4, 16) if rows <= 16 else (8, 8)
     tiles = batches * -(-rows // 64) * sum(-(-count // (across * _STRIP)) for count in columns)
     ways = max(1, min(steps, multiprocessors * warps // (tiles * across)))
     slices = min(1 << ways.bit_length() - 1, warps // across)
-    return Launch(across, slices, ways // slices if rows > 8 else 1)
+    if across == 1:
+        return Launch(across, min(max(slices, 4), 8, steps), 1)
+    return Launch(across, slices, ways // slices)
 
 
 def _split_batch(x: Any, operands: Sequence[Any]) -> tuple[Shape, list[int], list[int]]:

@@ -39,7 +39,8 @@ struct Layer {
 
 void convolve(const Layer&, cudaStream_t);
 void convolve_depthwise(const Layer&, cudaStream_t);
-// It is faster, and returns false for a layer that it does not take.
+// These two are faster, and return false for a layer that they do not take.
+bool convolve_pointwise(const Layer&, cudaStream_t);
 bool convolve_depthwise_3x3(const Layer&, cudaStream_t);
 
 // Of two arrays of bytes with one shape, and the parameters of kernels/binary_parameters.h for all

@@ -167,6 +167,7 @@ using Small = TileShape<2, 2, 2, 1, 4, 4, 2>;    // 32 by 32, in four slices
 }  // namespace
 
 void convolve(const Layer& layer, cudaStream_t stream) {
+  if (convolve_pointwise(layer, stream)) return;
   const int multiprocessors = Gpu().multiprocessors;
   const bool fills_wide =
       round_up(layer.columns, Wide::kColumns) == round_up(layer.columns, Narrow::kColumns) ||

@@ -17,22 +17,28 @@ struct Decoding {
 template <class Weights>
 __global__ void __launch_bounds__(kWarps* kWarp)
     decode_steps(const __grid_constant__ Decoding call) {
-  constexpr int kColumnStride = (kStepOctets + 1) * kChunkBytes;
-  __shared__ __align__(16) uint8_t turned[kWarps][kStripColumns * kColumnStride];
+  __shared__ __align__(128) uint8_t turned[kWarps][kStripColumns * kStepBytes];
   const int warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
   const unsigned index = blockIdx.x * kWarps + warp, strip = index / call.steps,
                  step = index % call.steps;
   const int panel = 2 * strip, columns = min(2, call.panels - panel) * kPanelColumns;
   if (columns <= 0) return;
-  const Weights weights(call.matrices, call.blocks, min(panel + lane / 16, call.panels - 1));
+  const Weights weights(call.matrices, call.blocks, panel, columns == kPanelColumns);
   const auto place = [&](int column, int octet) {
-    return reinterpret_cast<uint4*>(turned[warp] + column * kColumnStride + octet_at(octet));
+    return reinterpret_cast<uint4*>(turned[warp] + column * kStepBytes +
+                                    octet_at(octet, column / 4));
   };
-  weights.expand(weights.load(step), [&](int octet, const uint32_t (&pairs)[4][4]) {
+  const auto grown = [](uint32_t pair) { return multiply_pairs(pair, pair_of(1 / kShrinking)); };
+  const uint32_t stage = shared_address(turned[warp]);
+  weights.copy(step, stage), end_copy_group(), wait_for_copy_groups<0>();
+  __syncwarp();
+  const auto loaded = weights.read(stage);
+  __syncwarp();
+  weights.expand(loaded, [&](int octet, const uint32_t (&pairs)[4][4]) {
     JQ_UNROLL
     for (int i = 0; i < 4; ++i)
-      *place(lane / 4 * 4 + i, lane % 4 * kLaneOctets + octet) = {pairs[i][0], pairs[i][1],
-                                                                  pairs[i][2], pairs[i][3]};
+      *place(lane / 4 * 4 + i, lane % 4 * kLaneOctets + octet) = {
+          grown(pairs[i][0]), grown(pairs[i][1]), grown(pairs[i][2]), grown(pairs[i][3])};
   });
   __syncwarp();
   const int octet = step * kStepOctets + lane % kStepOctets;

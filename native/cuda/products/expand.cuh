@@ -21,74 +21,122 @@ JQ_INLINE uint32_t twice(float x) {
   return pair;
 }
 
+// It takes a constant that bfloat16 holds.
+JQ_INLINE uint32_t pair_of(float x) { return (bit_cast<uint32_t>(x) >> 16) * 0x00010001u; }
+
 JQ_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
 
-// Two bytes of a quad become the low bytes of two bfloat16. A byte b below 128 then gives 128 + b,
-// and the byte 128 gives 256. With kNegated, they give the opposite.
-template <bool kNegated = false>
-JQ_INLINE uint32_t above_128(uint32_t quad, int pair) {
-  return __byte_perm(quad, kNegated ? 0xc3 : 0x43, pair ? 0x4342 : 0x4140);
+JQ_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return multiply_add_pairs(a, b, 0x80008000);
 }
 
-// The parameters of one block of a lane's columns, as they were loaded. Decoding is a step of its
-// own, so that nothing waits for the loads.
+// As the low half of a bfloat16, a byte b stands for b * 2^-133. So no instruction converts it: the
+// scale takes it to the weight times kShrinking, which the results undo.
+constexpr float kShrinking = 0x1p-32f, kByteScaling = 0x1p101f;
+
+JQ_INLINE uint32_t as_pair(uint32_t quad, int pair) {
+  return __byte_perm(quad, 0, pair ? 0x4342 : 0x4140);
+}
+
+// The parameters of one block of a lane's columns, as they are stored.
 struct LoadedParameters {
   uint2 first, second, third;
 };
 
-// A weight is (code - zero) * scale + offset. The difference is exact.
+// A shrunk weight is byte * scale + offset. The high four bits of a byte stay where they are, and
+// so have a scale of their own. A code of 8 bits first loses its zero point, which is exact.
 struct ColumnParameters {
-  uint32_t minus_zero, scale, offset;
+  uint32_t scale, scale_of_high, offset, minus_zero;
 };
 
 // What the lanes of a kernel share about their weights' format. With kHalves, blocks may have 16.
 template <Codes kCodes, bool kHalves>
 class Expander {
  public:
-  static constexpr bool kAreBytes = kCodes == Codes::kBytes || kCodes == Codes::kTable;
   static constexpr int kLines = kCodes == Codes::kBytes ? 8 : kCodes == Codes::kSixBits ? 6 : 4;
   static constexpr int kBlocks = 1 + kHalves;
+
+  // A warp's stage in shared memory has a step's lines of either panel, and then the parameters of
+  // each lane.
+  static constexpr int kUnitChunks = kLines * kLineBytes / kChunkBytes,
+                       kPanelBytes = 4 * kLines * kLineBytes;
+  static constexpr int kCodeBytes = 2 * kPanelBytes, kWordsBytes = kWarp * sizeof(uint2);
+  static __host__ __device__ int words_of(const BlockMatrices& matrices, const Blocks& blocks) {
+    if (matrices.zero_points || matrices.scale_type == Type::kInt16) return 3;
+    return blocks.has_offsets || matrices.scale_type == Type::kFloat32 ? 2 : 1;
+  }
+  static int stage_bytes(const BlockMatrices& matrices, const Blocks& blocks) {
+    return kCodeBytes + kBlocks * words_of(matrices, blocks) * kWordsBytes;
+  }
 
   struct Loaded {
     Four<uint32_t> lines[kLines];
     LoadedParameters parameters[kBlocks];
   };
 
-  // The panel is the lane's own, among those of all the matrices.
-  JQ_INLINE Expander(const BlockMatrices& matrices, const Blocks& blocks, int64_t panel)
+  // It takes a panel, among those of all the matrices, and the next one unless this is the last.
+  JQ_INLINE Expander(const BlockMatrices& matrices, const Blocks& blocks, int64_t panel,
+                     bool is_last)
       : blocks_(blocks),
         type_(matrices.scale_type),
-        lines_(matrices.lines - (kCodes == Codes::kBytes ? matrices.lines % 2 : 0)),
+        words_(words_of(matrices, blocks)),
+        bytes_((matrices.lines - (kCodes == Codes::kBytes ? matrices.lines % 2 : 0)) * kLineBytes),
+        to_second_(is_last ? 0 : matrices.lines * kLineBytes),
         reciprocal_(
             blocks.count == 1 ? 0 : ((1u << 31) - 1) / static_cast<uint32_t>(blocks.octets) + 1),
-        last_block_(blocks.count - 1) {
-    const int column = threadIdx.x / 4 % 4 * 4;
-    const int64_t parameter = panel * matrices.scale_lines * kPanelColumns + column;
-    codes_ = matrices.panels + panel * matrices.lines * kLineBytes + column * kQuad;
+        last_block_(blocks.count - 1),
+        codes_(matrices.panels + panel * matrices.lines * kLineBytes) {
+    const int lane = threadIdx.x % kWarp;
+    const int64_t parameter =
+        (panel + (lane >= 16 && !is_last)) * matrices.scale_lines * kPanelColumns +
+        lane / 4 % 4 * 4;
     scales_ = matrices.scales + parameter * (type_ == Type::kFloat32 ? 4 : 2);
     zero_points_ = matrices.zero_points ? matrices.zero_points + parameter : nullptr;
   }
 
-  // Lines past the end are taken as zeros.
-  JQ_INLINE Loaded load(int step) const {
-    Loaded loaded;
-    const int unit = 4 * step + threadIdx.x % 4;
-    const uint8_t* const first = codes_ + unit * (kLines * kLineBytes);
+  // Starts to copy a step, for which the warp must then synchronize. Lines past the end are left
+  // out, since whatever codes stand in their place meet only zeros.
+  JQ_INLINE void copy(int step, uint32_t stage) const {
+    const int lane = threadIdx.x % kWarp, first = step * kPanelBytes + lane * kChunkBytes;
     JQ_UNROLL
-    for (int i = 0; i < kLines; ++i)
-      loaded.lines[i] = load_once(first + i * kLineBytes, unit * kLines + i < lines_);
+    for (int i = 0; i < kLines; ++i) {
+      const int second = i / (kLines / 2), more = i % (kLines / 2) * kWarp;
+      copy_chunk(stage + second * kPanelBytes + chunk_at(lane + more),
+                 codes_ + first + second * to_second_ + more * kChunkBytes,
+                 first + more * kChunkBytes < bytes_);
+    }
     JQ_UNROLL
     for (int i = 0; i < kBlocks; ++i) {
-      const uint32_t octet = unit * kLaneOctets + 2 * i;
-      loaded.parameters[i] = load_parameters(::min(__umulhi(2 * octet, reciprocal_), last_block_));
+      const uint32_t octet = step * kStepOctets + lane % 4 * kLaneOctets + 2 * i;
+      copy_parameters(::min(__umulhi(2 * octet, reciprocal_), last_block_), words_at(stage, i));
+    }
+  }
+
+  JQ_INLINE Loaded read(uint32_t stage) const {
+    Loaded loaded;
+    const int lane = threadIdx.x % kWarp;
+    const uint32_t first =
+        stage + lane / 16 * kPanelBytes + chunk_at(lane % 4 * kUnitChunks + lane / 4 % 4);
+    JQ_UNROLL
+    for (int i = 0; i < kLines; ++i)
+      loaded.lines[i] =
+          in_shared<Four<uint32_t>>((first ^ i % 2 * kLineBytes) + i / 2 * 2 * kLineBytes);
+    JQ_UNROLL
+    for (int i = 0; i < kBlocks; ++i) {
+      const auto words = [&](int index) {
+        return index < words_ ? in_shared<uint2>(words_at(stage, i) + index * kWordsBytes)
+                              : uint2{};
+      };
+      loaded.parameters[i] = {words(0), words(1), words(2)};
     }
     return loaded;
   }
 
-  // Calls visit(octet, weights) for the lane's octets. The weights lie as [column][pair of depths].
+  // Calls visit(octet, weights) for the lane's octets. The shrunk weights lie as [column][pair of
+  // depths].
   template <class Visit>
   JQ_INLINE void expand(const Loaded& loaded, Visit visit) const {
     ColumnParameters columns[4];
@@ -101,63 +149,58 @@ class Expander {
         const uint2 quads = quads_of(loaded, octet, column);
         JQ_UNROLL
         for (int pair = 0; pair < 4; ++pair)
-          weights[column][pair] =
-              to_weights(pair < 2 ? quads.x : quads.y, pair % 2, columns[column]);
+          weights[column][pair] = to_weights(quads, pair, columns[column]);
       }
       visit(octet, weights);
     }
   }
 
  private:
-  static JQ_INLINE Four<uint32_t> load_once(const uint8_t* from, bool is_wanted) {
-    Four<uint32_t> four = {};
-    asm volatile(
-        "{.reg .pred p; setp.ne.b32 p, %5, 0; "
-        "@p ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];}"
-        : "+r"(four.element[0]), "+r"(four.element[1]), "+r"(four.element[2]), "+r"(four.element[3])
-        : "l"(from), "r"(+is_wanted));
-    return four;
+  // The order of a panel's chunks varies, so that a load meets no bank twice.
+  static JQ_INLINE uint32_t chunk_at(uint32_t chunk) {
+    return (chunk ^ chunk / kUnitChunks * 2) * kChunkBytes;
   }
 
-  JQ_INLINE LoadedParameters load_parameters(uint32_t block) const {
-    const auto line = [&](uint32_t index) {
-      return __ldg(reinterpret_cast<const uint2*>(scales_) + index * (kPanelColumns / 4));
+  JQ_INLINE uint32_t words_at(uint32_t stage, int block) const {
+    return stage + kCodeBytes + block * words_ * kWordsBytes + threadIdx.x % kWarp * sizeof(uint2);
+  }
+
+  JQ_INLINE void copy_parameters(uint32_t block, uint32_t to) const {
+    const auto copy_line = [&](int words, uint32_t line, int more = 0) {
+      copy_small<8>(to + words * kWordsBytes, scales_ + line * (2 * kPanelColumns) + more);
     };
-    LoadedParameters found = {};
+    if (words_ == 1) return copy_line(0, block);
     if (type_ == Type::kInt16) {
       const NestedLines lines = nested_lines(blocks_, block);
-      found.first = line(lines.factors), found.third = line(lines.multipliers);
-      if (blocks_.has_offsets) found.second = line(lines.factors + 1);
+      copy_line(0, lines.factors), copy_line(1, lines.factors + 1), copy_line(2, lines.multipliers);
     } else if (type_ == Type::kFloat32) {
-      const uint4 four =
-          __ldg(reinterpret_cast<const uint4*>(scales_) + block * (kPanelColumns / 4));
-      found.first = {four.x, four.y}, found.second = {four.z, four.w};
+      copy_line(0, 2 * block), copy_line(1, 2 * block, sizeof(uint2));
     } else {
-      found.first = line(block << blocks_.has_offsets);
-      if (blocks_.has_offsets) found.second = line(2 * block + 1);
+      copy_line(0, block << blocks_.has_offsets);
+      if (blocks_.has_offsets) copy_line(1, 2 * block + 1);
     }
-    if (zero_points_)
-      found.third.x =
-          __ldg(reinterpret_cast<const uint32_t*>(zero_points_) + block * (kPanelColumns / 4));
-    return found;
+    if (zero_points_) copy_small<4>(to + 2 * kWordsBytes, zero_points_ + block * kPanelColumns);
   }
 
   JQ_INLINE void decode(const LoadedParameters& loaded, ColumnParameters (&columns)[4]) const {
-    constexpr int kBias = kCodes == Codes::kFourBits ? 8 : kCodes == Codes::kSixBits ? 32 : 0;
+    constexpr int kBias = kCodes == Codes::kFourBits ? 8 : kCodes == Codes::kSixBits ? 32 : 128;
     const auto word = [](uint2 words, int i) {
       return __byte_perm(i < 2 ? words.x : words.y, 0, i % 2 ? 0x3232 : 0x1010);
     };
-    if (type_ == Type::kUint16) {  // These are the commonest, and need no floats.
+    if (kCodes == Codes::kFourBits &&
+        type_ == Type::kUint16) {  // These are the commonest, and need no floats.
       JQ_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const uint32_t both = word(loaded.first, i);
-        if constexpr (kCodes == Codes::kFourBits) {
-          columns[i] = {(both & 0x00070007) + (0xc300 + kBias - kJointOffset) * 0x00010001u,
-                        both >> 1 & 0x7ffc7ffc, 0};
-        } else {
-          columns[i] = {twice(-joint_zero_point(both) - (kAreBytes ? 0 : 128 + kBias)),
-                        both >> 1 & 0x7ffc7ffc, 0};
-        }
+        const uint32_t both = i < 2 ? loaded.first.x : loaded.first.y,
+                       scales = both >> 1 & 0x7ffc7ffc;
+        // With these bits, the three of a zero point stand for 128 more.
+        const uint32_t zeros =
+            multiply_add_pairs((both & 0x00070007) | 0x43004300, pair_of(-kShrinking),
+                               pair_of((128 + kJointOffset - kBias) * kShrinking));
+        const auto own = [&](uint32_t pair) { return word({pair, pair}, i); };
+        columns[i] = {own(multiply_pairs(scales, pair_of(kByteScaling))),
+                      own(multiply_pairs(scales, pair_of(kByteScaling / 16))),
+                      own(multiply_pairs(scales, zeros)), 0};
       }
       return;
     }
@@ -168,9 +211,10 @@ class Expander {
     JQ_UNROLL
     for (int i = 0; i < 4; ++i) {
       const uint2 pair = i < 2 ? loaded.first : loaded.second;
-      scales[i] = type_ == Type::kFloat32    ? bit_cast<float>(i % 2 ? pair.y : pair.x)
-                  : type_ == Type::kBfloat16 ? bit_cast<float>(word(loaded.first, i) << 16)
-                                             : half(loaded.first, i);
+      scales[i] = type_ == Type::kFloat32 ? bit_cast<float>(i % 2 ? pair.y : pair.x)
+                  : type_ == Type::kBfloat16 || type_ == Type::kUint16
+                      ? short_scale(word(loaded.first, i) & 0xffff, type_)
+                      : half(loaded.first, i);
       offsets[i] = blocks_.has_offsets ? half(loaded.second, i) : 0;
     }
     if (type_ == Type::kInt16) {
@@ -180,21 +224,29 @@ class Expander {
         scales[i] *= nested_multiplier(both, false), offsets[i] *= nested_multiplier(both, true);
       }
     }
-    // Codes with offsets are centred too, so that what is rounded is small.
-    const int bias = kCodes == Codes::kSixBits && blocks_.has_offsets ? kBias / 2 : kBias;
     JQ_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int zero_point = zero_points_ ? static_cast<int8_t>(loaded.third.x >> 8 * i) : 0;
-      columns[i] = {twice(-zero_point - (kAreBytes ? 0 : 128 + bias)), twice(scales[i]),
-                    blocks_.has_offsets ? twice(multiply_add(scales[i], bias, offsets[i])) : 0};
+      int zero = kBias;
+      if (zero_points_) zero += static_cast<int8_t>(loaded.third.x >> 8 * i);
+      if (type_ == Type::kUint16) zero += joint_zero_point(word(loaded.first, i));
+      const uint32_t scale = twice(scales[i] * kByteScaling);
+      const float rounded = bit_cast<float>(scale << 16) * (1 / kByteScaling) * kShrinking;
+      // The offset makes up for the scale's rounding at the middle code.
+      constexpr float kMiddle = kCodes == Codes::kFourBits ? 8 : 16;
+      const float offset = blocks_.has_offsets ? multiply_add(scales[i] * kShrinking - rounded,
+                                                              kMiddle, offsets[i] * kShrinking)
+                           : kCodes == Codes::kBytes ? 0
+                                                     : -zero * rounded;
+      columns[i] = {scale, multiply_pairs(scale, pair_of(1.0f / 16)), twice(offset),
+                    (0x8000u | zero) * 0x00010001u};
     }
   }
 
-  // The two quads of an octet of one column, as bytes.
+  // The two quads of an octet of one column, as unsigned bytes.
   JQ_INLINE uint2 quads_of(const Loaded& loaded, int octet, int column) const {
     const auto line = [&](int index) { return loaded.lines[index].element[column]; };
     if constexpr (kCodes == Codes::kBytes) {
-      return {line(2 * octet), line(2 * octet + 1)};
+      return {line(2 * octet) ^ 0x80808080, line(2 * octet + 1) ^ 0x80808080};
     } else if constexpr (kCodes == Codes::kSixBits) {
       const uint32_t a = line(octet / 2 * 3), b = line(octet / 2 * 3 + 1),
                      c = line(octet / 2 * 3 + 2);
@@ -202,7 +254,7 @@ class Expander {
       return {c & 0x3f3f3f3f,
               (a >> 6 & 0x03030303) | (b >> 4 & 0x0c0c0c0c) | (c >> 2 & 0x30303030)};
     } else if constexpr (kCodes == Codes::kFourBits) {
-      return {line(octet) & 0x0f0f0f0f, line(octet) >> 4 & 0x0f0f0f0f};
+      return {line(octet) & 0x0f0f0f0f, line(octet) & 0xf0f0f0f0};
     } else {
       const auto* table = reinterpret_cast<const uint32_t*>(blocks_.table);
       const auto look_up = [&](uint32_t nibbles) {
@@ -211,23 +263,22 @@ class Expander {
                            0x3210 | (nibbles >> 1 & 0x4444));
       };
       const uint32_t low = look_up(line(octet)), high = look_up(line(octet) >> 16);
-      return {__byte_perm(low, high, 0x6420), __byte_perm(low, high, 0x7531)};
+      return {__byte_perm(low, high, 0x6420) ^ 0x80808080,
+              __byte_perm(low, high, 0x7531) ^ 0x80808080};
     }
   }
 
-  JQ_INLINE uint32_t to_weights(uint32_t quad, int pair, const ColumnParameters& column) const {
-    constexpr uint32_t kOnes = 0x3f803f80;
-    uint32_t codes = above_128(kAreBytes ? quad & 0x7f7f7f7f : quad, pair);
-    if constexpr (kAreBytes)
-      codes = multiply_add_pairs(codes, kOnes, above_128<true>(quad & 0x80808080, pair));
-    if constexpr (kCodes != Codes::kTable)
-      codes = multiply_add_pairs(codes, kOnes, column.minus_zero);
-    return multiply_add_pairs(codes, column.scale, column.offset);
+  JQ_INLINE uint32_t to_weights(uint2 quads, int pair, const ColumnParameters& column) const {
+    uint32_t codes = as_pair(pair < 2 ? quads.x : quads.y, pair % 2);
+    if constexpr (kCodes == Codes::kBytes)
+      codes = multiply_add_pairs(codes, pair_of(1), column.minus_zero);
+    const bool is_high = kCodes == Codes::kFourBits && pair >= 2;
+    return multiply_add_pairs(codes, is_high ? column.scale_of_high : column.scale, column.offset);
   }
 
   const Blocks& blocks_;
   const Type type_;
-  const int lines_;
+  const int words_, bytes_, to_second_;     // The last two are of a panel.
   const uint32_t reciprocal_, last_block_;  // The first is 2^31 over the octets of a block.
   const uint8_t *codes_, *scales_;
   const int8_t* zero_points_;
@@ -252,10 +303,11 @@ auto with_expander(const Blocks& blocks, Choose choose) {
   return with(std::integral_constant<Codes, Codes::kTable>{}, std::false_type{});
 }
 
-// Shared memory holds a step of a row or a column in this order, so that no bank is met twice.
-constexpr int kStepStride = (kStepOctets + 4) * kChunkBytes;
-JQ_INLINE int octet_at(int octet) {
-  return (octet % kLaneOctets * 4 + octet / kLaneOctets) * kChunkBytes;
+// Shared memory holds a step of a row or a column in this order, so that two with neighbouring
+// indices meet no bank twice.
+constexpr int kStepBytes = kStepOctets * kChunkBytes;
+JQ_INLINE uint32_t octet_at(uint32_t octet, uint32_t index) {
+  return (octet ^ (octet / 8 * 2) ^ (index % 2)) * kChunkBytes;
 }
 
 }  // namespace jq::cuda

@@ -48,6 +48,11 @@ JQ_INLINE void copy_chunk_or_zeros(uint32_t to, const void* from, bool is_wanted
                "r"(is_wanted ? 16 : 0));
 }
 
+template <int kBytes>
+JQ_INLINE void copy_small(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes));
+}
+
 // With no branch, so that many such loads can be under way.
 JQ_INLINE uint32_t load_byte_or(const uint8_t* from, bool is_wanted, uint32_t otherwise) {
   asm("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u8 %0, [%1];}"
@@ -131,19 +136,6 @@ JQ_INLINE void add_group_products([[maybe_unused]] int32_t (*sums)[4],
       "+r"(sums[6][2]), "+r"(sums[6][3]), "+r"(sums[7][0]), "+r"(sums[7][1]), "+r"(sums[7][2]),
       "+r"(sums[7][3]) : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),
       "l"(described));
-}
-
-// From Hopper on, a kernel may start while the one before it runs, and wait only when it must.
-JQ_INLINE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-JQ_INLINE void wait_for_last_kernel() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
 }
 
 }  // namespace jq::cuda

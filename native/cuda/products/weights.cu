@@ -6,7 +6,17 @@
 namespace jq::cuda {
 namespace {
 
-constexpr int kStages = 3;
+// So many steps of a warp's weights are on their way at a time.
+template <class Weights>
+__host__ __device__ constexpr int stages_of() {
+  return Weights::kLines == 4 ? 3 : 2;
+}
+
+// What the host works out for all thread blocks.
+struct Grid {
+  int down, first_tiles[kMaxProducts], part_steps;
+  int stage_rows, weight_bytes, slice_bytes;
+};
 
 __host__ __device__ constexpr int most_warps(int row_octets) { return row_octets > 2 ? 8 : 16; }
 
@@ -20,78 +30,90 @@ JQ_INLINE void add_quads(float (&sums)[4], const uint32_t* first, const uint32_t
       : "r"(first[0]), "r"(second[0]), "r"(first[1]), "r"(second[1]), "r"(x), "r"(y));
 }
 
-// A tile has 8 * kRowOctets rows. Its warps share them through shared memory, unless they are few.
+// A tile has 8 * kRowOctets rows. In shared memory, each slice has stages of them, and each warp
+// stages of weights.
 template <class Weights, int kRowOctets>
 __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
-    multiply_strips(const __grid_constant__ WeightProducts call) {
-  extern __shared__ __align__(16) uint8_t shared[];
-  constexpr int kRows = 8 * kRowOctets;
-  let_next_kernel_start();
+    multiply_strips(const __grid_constant__ WeightProducts call, const Grid grid) {
+  extern __shared__ __align__(256) uint8_t shared[];
+  constexpr int kRows = 8 * kRowOctets, kStages = stages_of<Weights>();
   // Tiles of the same columns follow each other, so that their weights come from memory once.
   const int width = call.warps_across * kStripColumns;
-  const unsigned down = (call.rows + kRows - 1) / kRows;
-  int tile = blockIdx.x / down, index = 0;
-  const auto tiles = [&] { return (call.each[index].columns + width - 1) / width; };
-  for (; tile >= tiles(); ++index) tile -= tiles();
-  const WeightProduct& product = call.each[index];
-  const int first_row = blockIdx.x % down * kRows, rows = min(kRows, call.rows - first_row);
+  int tile = grid.down == 1 ? blockIdx.x : blockIdx.x / grid.down, index = 0;
+  const int first_row = (blockIdx.x - tile * grid.down) * kRows,
+            rows = min(kRows, call.rows - first_row);
+  JQ_UNROLL
+  for (int i = 1; i < kMaxProducts; ++i) index += tile >= grid.first_tiles[i];
+  WeightProduct product = call.each[0];
+  int first_tile = 0;
+  JQ_UNROLL
+  for (int i = 1; i < kMaxProducts; ++i) {
+    if (index == i) product = call.each[i], first_tile = grid.first_tiles[i];
+  }
+  tile -= first_tile;
   const int batch = blockIdx.y, part = blockIdx.z, slice = threadIdx.z, lane = threadIdx.x;
   const int own_column = threadIdx.y * kStripColumns + lane / 4 * 4;
   const int panels = (product.columns + kPanelColumns - 1) / kPanelColumns;
-  wait_for_last_kernel();
   const int64_t choice =
       product.count == 1 ? 0 : clamp(product.choices[batch], 0, product.count - 1);
-  const Weights weights(
-      product.matrices, call.blocks,
-      choice * panels + min((tile * width + own_column) / kPanelColumns, panels - 1));
+  const int panel = min(
+      (tile * width + static_cast<int>(threadIdx.y) * kStripColumns) / kPanelColumns, panels - 1);
+  const Weights weights(product.matrices, call.blocks, choice * panels + panel,
+                        panel == panels - 1);
 
   // The slices take a part's steps in turn.
-  const int octets = call.depth / kOctet, steps = (octets + kStepOctets - 1) / kStepOctets;
-  const int first_step = steps * part / call.parts + slice, end = steps * (part + 1) / call.parts;
+  const int octets = call.depth / kOctet, first_step = part * grid.part_steps + slice;
+  const int end = min((octets + kStepOctets - 1) / kStepOctets, (part + 1) * grid.part_steps);
   const uint4* const input =
       static_cast<const uint4*>(call.input) +
       (int64_t{call.shares_rows ? 0 : batch} * call.rows + first_row) * octets;
-  const uint32_t stages = shared_address(shared) + slice * kStages * kRows * kStepStride;
-  const auto copy_rows = [&](int step, int stage) {
-    if constexpr (kRowOctets > 1) {
-      const int thread = threadIdx.y * kWarp + lane, own = thread % kStepOctets,
-                octet = step * kStepOctets + own;
-      for (int row = thread / kStepOctets; step < end && row < rows; row += 2 * call.warps_across)
-        copy_chunk_or_zeros(stages + (stage * kRows + row) * kStepStride + octet_at(own),
-                            input + row * octets + min(octet, octets - 1), octet < octets);
-      end_copy_group();
+  const uint32_t row_bytes = grid.stage_rows * kStepBytes;
+  const uint32_t row_stages = shared_address(shared) + slice * grid.slice_bytes;
+  const uint32_t weight_stages =
+      row_stages + (kStages + 1) * row_bytes + threadIdx.y * kStages * grid.weight_bytes;
+  const int thread_of_slice = threadIdx.y * kWarp + lane,
+            copied_row = thread_of_slice / kStepOctets;
+  const int copied_octet = thread_of_slice % kStepOctets, rows_apart = 2 * call.warps_across;
+  const uint32_t copy_to =
+      kept(row_stages + copied_row * kStepBytes + octet_at(copied_octet, copied_row));
+  const uint4* const copy_from = kept(input + copied_row * octets);
+  const auto copy = [&](int step, int row_stage, int weight_stage) {
+    if (step < end) {
+      weights.copy(step, weight_stages + weight_stage * grid.weight_bytes);
+      const int octet = step * kStepOctets + copied_octet;
+      const uint4* from = copy_from + min(octet, octets - 1);
+      uint32_t to = copy_to + row_stage * row_bytes;
+      JQ_ROLLED
+      for (int row = copied_row; row < rows;
+           row += rows_apart, to += rows_apart * kStepBytes, from += rows_apart * octets)
+        copy_chunk_or_zeros(to, from, octet < octets);
     }
+    end_copy_group();
   };
 
-  typename Weights::Loaded loaded[2];
-  loaded[0] = weights.load(first_step);
-  JQ_UNROLL
-  for (int i = 0; i < kStages - 1; ++i) copy_rows(first_step + i * call.slices, i);
+  JQ_ROLLED
+  for (int i = 0; i < kStages; ++i) copy(first_step + i * call.slices, i, i);
   float sums[kRowOctets][2][4] = {};
-  int stage = 0;
-  const auto multiply = [&](int step, const typename Weights::Loaded& own,
-                            typename Weights::Loaded& next) {
-    if (step + call.slices < end) next = weights.load(step + call.slices);
-    uint4 few[kLaneOctets] = {};
-    if constexpr (kRowOctets == 1) {
-      JQ_UNROLL
-      for (int i = 0; i < kLaneOctets; ++i) {
-        const int octet = step * kStepOctets + lane % 4 * kLaneOctets + i;
-        if (lane / 4 < rows && octet < octets) few[i] = __ldg(input + lane / 4 * octets + octet);
-      }
+  // The rows past the last hold anything, but spoil only their own sums.
+  const int own_row = min(lane / 4, rows - 1);
+  const uint32_t own_rows =
+      kept(row_stages + own_row * kStepBytes + octet_at(lane % 4 * kLaneOctets, own_row));
+  JQ_ROLLED
+  for (int step = first_step, row_stage = 0, weight_stage = 0; step < end; step += call.slices) {
+    wait_for_copy_groups<kStages - 1>();
+    __syncwarp();
+    const auto loaded = weights.read(weight_stages + weight_stage * grid.weight_bytes);
+    if (call.warps_across == 1) {
+      __syncwarp();
     } else {
-      wait_for_copy_groups<kStages - 2>();
       asm volatile("bar.sync %0, %1;" ::"r"(slice + 1), "r"(call.warps_across * kWarp) : "memory");
-      copy_rows(step + (kStages - 1) * call.slices, stage == 0 ? kStages - 1 : stage - 1);
     }
-    // The rows past the last hold anything, but spoil only their own sums.
-    const uint32_t at = stages + (stage * kRows + lane / 4) * kStepStride + lane % 4 * kChunkBytes;
-    weights.expand(own, [&](int octet, const uint32_t (&pairs)[4][4]) {
+    copy(step + kStages * call.slices, row_stage == 0 ? kStages : row_stage - 1, weight_stage);
+    const uint32_t at = own_rows + row_stage * row_bytes;
+    weights.expand(loaded, [&](int octet, const uint32_t (&pairs)[4][4]) {
       JQ_UNROLL
       for (int i = 0; i < kRowOctets; ++i) {
-        const uint4 x = kRowOctets == 1
-                            ? few[octet]
-                            : in_shared<uint4>(at + 8 * i * kStepStride + octet_at(octet));
+        const uint4 x = in_shared<uint4>((at ^ octet * kChunkBytes) + 8 * i * kStepBytes);
         JQ_UNROLL
         for (int k = 0; k < 2; ++k) add_quads(sums[i][k], pairs[2 * k], pairs[2 * k + 1], x.x, x.y);
         JQ_UNROLL
@@ -99,17 +121,12 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
           add_quads(sums[i][k], pairs[2 * k] + 2, pairs[2 * k + 1] + 2, x.z, x.w);
       }
     });
-    stage = stage == kStages - 1 ? 0 : stage + 1;
-  };
-  JQ_ROLLED
-  for (int step = first_step; step < end; step += 2 * call.slices) {
-    multiply(step, loaded[0], loaded[1]);
-    if (step + call.slices >= end) break;
-    multiply(step + call.slices, loaded[1], loaded[0]);
+    row_stage = row_stage == kStages ? 0 : row_stage + 1;
+    weight_stage = weight_stage == kStages - 1 ? 0 : weight_stage + 1;
   }
 
   // The sums take the place of the stages, as [slice][row][column], and the slices are added up.
-  if constexpr (kRowOctets > 1) __syncthreads();
+  __syncthreads();
   const int stride = width / 4 + 1;
   auto* const spilled = reinterpret_cast<Four<float>*>(shared);
   JQ_UNROLL
@@ -117,8 +134,8 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
     const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
     const auto& own = sums[i / 2];
     if (row < rows)
-      spilled[(slice * kRows + row) * stride + own_column / 4] = {own[0][i % 2], own[0][2 + i % 2],
-                                                                  own[1][i % 2], own[1][2 + i % 2]};
+      spilled[(slice * grid.stage_rows + row) * stride + own_column / 4] = {
+          own[0][i % 2], own[0][2 + i % 2], own[1][i % 2], own[1][2 + i % 2]};
   }
   __syncthreads();
   const int thread = (slice * call.warps_across + threadIdx.y) * kWarp + lane;
@@ -128,43 +145,50 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
        row += 4 * call.slices) {
     Four<float> total = spilled[row * stride + four];
     _Pragma("unroll 4") for (int other = 1; other < call.slices; ++other) {
-      const Four<float> more = spilled[(other * kRows + row) * stride + four];
+      const Four<float> more = spilled[(other * grid.stage_rows + row) * stride + four];
       JQ_UNROLL
       for (int i = 0; i < 4; ++i) total.element[i] += more.element[i];
     }
+    JQ_UNROLL
+    for (float& own : total.element) own *= 1 / kShrinking;
     store_floats(call.output_type, product.output, (first + row) * product.columns + column,
                  product.columns, product.columns - column, total);
   }
 }
 
 template <class Weights, int kRowOctets>
-void launch(const WeightProducts& call, cudaStream_t stream) {
-  constexpr int kRows = 8 * kRowOctets, kHopper = 90;
-  const int width = call.warps_across * kStripColumns;
+void launch(WeightProducts call, cudaStream_t stream) {
+  constexpr int kRows = 8 * kRowOctets, kStages = stages_of<Weights>(), kMostBarriers = 15;
   require(call.warps_across * call.slices <= most_warps(kRowOctets) &&
-              (kRowOctets == 1 || call.slices <= 8),
+              (call.warps_across == 1 || call.slices <= kMostBarriers),
           "a thread block has too many warps");
-  const int bytes =
-      call.slices * kRows * std::max(kRowOctets > 1 ? kStages * kStepStride : 0, (width + 4) * 4);
-  int64_t tiles = 0;
-  for (int i = 0; i < call.products; ++i) tiles += divide_up(call.each[i].columns, width);
+  Grid grid = {};
+  grid.down = divide_up(call.rows, kRows), grid.stage_rows = kRowOctets == 1 ? call.rows : kRows;
+  grid.part_steps = divide_up(divide_up(call.depth, kStepOctets * kOctet), call.parts);
+  for (int i = 0; i < call.products; ++i)
+    grid.weight_bytes =
+        std::max(grid.weight_bytes, Weights::stage_bytes(call.each[i].matrices, call.blocks));
+  // A thread block gets fewer warps where its stages would not fit in shared memory.
+  const int most_bytes = Gpu().shared_bytes;
+  const auto count_bytes = [&] {
+    grid.slice_bytes = (kStages + 1) * grid.stage_rows * kStepBytes +
+                       call.warps_across * kStages * grid.weight_bytes;
+    return call.slices * std::max(grid.slice_bytes,
+                                  grid.stage_rows * (call.warps_across * kStripColumns + 4) * 4);
+  };
+  while (count_bytes() > most_bytes && call.slices * call.warps_across > 1)
+    (call.slices > 1 ? call.slices : call.warps_across) /= 2;
+  int tiles = 0;
+  for (int i = 0; i < kMaxProducts; ++i) {
+    grid.first_tiles[i] = tiles;
+    tiles +=
+        i < call.products ? divide_up(call.each[i].columns, call.warps_across * kStripColumns) : 0;
+  }
   const auto kernel = multiply_strips<Weights, kRowOctets>;
-  cudaFuncAttributes compiled = {};
-  cudaFuncGetAttributes(&compiled, kernel);
-  if (bytes > compiled.maxDynamicSharedSizeBytes)
-    cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Gpu().shared_bytes);
-  // Code that was compiled for Hopper may start while the kernel before it ends.
-  cudaLaunchAttribute starts_early = {};
-  starts_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  starts_early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t options = {
-      dim3(tiles * divide_up(call.rows, kRows), call.batches, call.parts),
-      dim3(kWarp, call.warps_across, call.slices),
-      static_cast<size_t>(bytes),
-      stream,
-      &starts_early,
-      compiled.ptxVersion >= kHopper};
-  cudaLaunchKernelEx(&options, kernel, call);
+  cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes);
+  const dim3 blocks(tiles * grid.down, call.batches, call.parts),
+      threads(kWarp, call.warps_across, call.slices);
+  kernel<<<blocks, threads, count_bytes(), stream>>>(call, grid);
 }
 
 }  // namespace

@@ -233,3 +233,32 @@ def test_bad_arguments(change, message):
     given = dict(zip(("query", "key", "value"), operands(3, 5), strict=True))
     with pytest.raises((TypeError, ValueError), match=message):
         jq.ops.attention(**given | change)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("form", [*FLOAT_DTYPES, 8, 4])
+@pytest.mark.parametrize(
+    ("batch", "rows", "length", "heads", "groups", "width"),
+    [
+        (1, 1, 77, 4, 2, 24),
+        (2, 1, 2100, 6, 2, 128),
+        (2, 3, 5000, 8, 2, 64),
+        (9, 2, 300, 15, 5, 200),
+    ],
+)
+def test_generating(backend, form, batch, rows, length, heads, groups, width):
+    """On a GPU, these take one row or several at a time, and a cache whole or in parts."""
+    is_cache = isinstance(form, int)
+    query, *floats = operands(
+        rows, length, heads, groups, width, np.float32 if is_cache else form, batch
+    )
+    given = jq.quantize_cache(floats, form) if is_cache else floats
+    floats = list(map(oracle.decode, given)) if is_cache else floats
+    shape, keys = (batch, heads, rows, length), np.arange(length)
+    hides_all = np.arange(heads)[:, None, None] != 1
+    for bias, mask in (None, keys < 70), (normal(3, *shape), (normal(4, *shape) > 0) & hides_all):
+        mask = np.broadcast_to(mask, shape)
+        expected, bound, _ = oracle.attention(query, *floats, 0 if bias is None else bias, mask)
+        assert_within(jq.ops.attention(query, *given, bias, mask), expected, bound)

@@ -22,6 +22,8 @@ LAYERS = {
     "stem": ((4, 190, 200, 3), (7, 7, 3, 64), {"strides": (4, 4)}),
     "odd channels, wide": ((3, 80, 80, 21), (1, 1, 21, 127), {}),
     "odd channels, small": ((2, 9, 11, 20), (3, 3, 20, 37), {"padding": [(4, 0), (1, 7)]}),
+    "shallow": ((3, 80, 87, 24), (1, 1, 24, 136), {}),
+    "shallow, in several steps": ((2, 50, 51, 144), (1, 1, 144, 24), {}),
     "depthwise": ((2, 19, 31, 72), (3, 3, 1, 72), {"groups": 72, "strides": (2, 1)}),
     "depthwise, tall": ((3, 45, 9, 8), (3, 3, 1, 8), {"groups": 8, "padding": [(3, 0), (1, 2)]}),
     "depthwise, many": ((40, 14, 14, 960), (3, 3, 1, 960), {"groups": 960, "strides": (1, 2)}),
@@ -59,14 +61,14 @@ def test_codes(backend, name, rounding, qtype):
     assert_same(found.values, oracle.clamp_codes(codes, bounds, *target))
 
 
-def test_depthwise_codes_with_zero_points_of_each_column(backend):
-    rng, to = np.random.default_rng(5), jq.QParams(0.1, 100, jq.QASYMM8)
-    x = random_qarray(rng, jq.QASYMM8, (2, 20, 7, 12), scale=(0.002, 0.02))
-    w = random_qarray(rng, jq.QASYMM8, (3, 3, 1, 12), -1, scale=(0.002, 0.02))
-    codes = oracle.product_codes(
-        exact_sums(x, w, groups=12), x.scale, w.scale, *samples.target(to), "double"
-    )
-    assert_same(ops.conv(x, w, to=to, groups=12).values, codes)
+@pytest.mark.parametrize("name", ["shallow", "shallow, in several steps", "depthwise"])
+def test_codes_from_weights_with_zero_points(backend, name):
+    (x_shape, w_shape, options), rng = LAYERS[name], np.random.default_rng(5)
+    x = random_qarray(rng, jq.QASYMM8, x_shape, scale=(0.002, 0.02))
+    w = random_qarray(rng, jq.QASYMM8, w_shape, -1, scale=(0.002, 0.02))
+    to, sums = jq.QParams(0.1, 100, jq.QASYMM8), exact_sums(x, w, **options)
+    codes = oracle.product_codes(sums, x.scale, w.scale, *samples.target(to), "double")
+    assert_same(ops.conv(x, w, to=to, **options).values, codes)
 
 
 @pytest.mark.parametrize("dtype", samples.FLOAT_DTYPES)
