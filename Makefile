@@ -28,7 +28,7 @@ test-gpu: .venv/has-test
 	XLA_FLAGS=--xla_gpu_enable_command_buffer= \
 	  compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
 	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py \
-	  tests/ops/products/test_large_products.py
+	  tests/ops/products/test_{large,coded}_products.py tests/ops/attention
 
 lint: .venv/requirements-lint
 	$(BIN)/ruff check

@@ -43,4 +43,5 @@ from jaxquant._weights.dynamic import dynamic as dynamic
 from jaxquant._weights.quantize_weights import quantize_weights as quantize_weights
 from jaxquant._weights.resharding import shard_weights as shard_weights
 from jaxquant._weights.stacking import stack_weights as stack_weights
+from jaxquant._weights.stacking import unstack_weights as unstack_weights
 from jaxquant._weights.views.of_weights import dequantize_weights as dequantize_weights

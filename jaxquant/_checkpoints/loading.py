@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -57,11 +58,13 @@ def read_all(pending: Mapping[str, Pending], progress: bool) -> dict[str, Any]:
     return tensors
 
 
-def read_array(shape: Shape, dtype: Any, read: Callable[[int, int], np.ndarray]) -> Any:
-    """Returns an array, of which `read(start, stop)` gives a range of the first axis."""
+def read_array(path: Path, offset: int, shape: Shape, dtype: Any) -> Any:
+    """Reads a plain array straight into the memory that it keeps."""
     array = _aligned(shape, dtype)
-    for start, stop in _pieces(len(array), math.prod(shape[1:]), 1):
-        array[start:stop] = read(start, stop)
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:
+            raise ValueError("the file was cut short while it was being read")
     return on_device(array)
 
 
@@ -84,12 +87,15 @@ def read_matrices(
     Args:
         read: Takes a range of the rows of all the matrices. It gives their codes as (in, rows),
             with the padding that `coded_depth` asks for, and their parameters.
-        order: For one matrix, the depth that each of its codes belongs to.
+        order: If `read` gives the input channels of a single matrix in another order, their
+            indices.
     """
     *stack, columns, depth = shape
     count, leaves = math.prod(stack), list[Any]()
+    step = max(1, _PIECE // depth // PANEL_COLUMNS) * PANEL_COLUMNS
     for matrix in range(count):
-        for start, stop in _pieces(columns, depth, PANEL_COLUMNS):
+        for start in range(0, columns, step):
+            stop = min(columns, start + step)
             codes, parameters = read(matrix * columns + start, matrix * columns + stop)
             if not all(np.isfinite(part).all() for part in jax.tree.leaves(parameters)):
                 raise ValueError("a scale is NaN or infinite, so the file is damaged")
@@ -111,11 +117,6 @@ def read_matrices(
         block_size=format.block_size,
         coding=format.coding,
     )
-
-
-def _pieces(rows: int, row_size: int, multiple: int) -> Iterator[tuple[int, int]]:
-    step = max(1, _PIECE // max(1, row_size) // multiple) * multiple
-    return ((start, min(rows, start + step)) for start in range(0, rows if row_size else 0, step))
 
 
 def _aligned(shape: Shape, dtype: Any) -> np.ndarray:

@@ -52,7 +52,11 @@ def load(path: str | os.PathLike[str]) -> Any:
         ValueError: If the file is damaged, is not from `save`, or needs a newer release.
     """
     source = as_path(path)
-    source.open("rb").close()  # safetensors' own errors for a missing file or a folder are vague
+    with source.open(
+        "rb"
+    ) as stream:  # safetensors' errors for a missing file or a folder are vague
+        if stream.read(4) == b"GGUF":
+            raise ValueError(f"cannot load {os.fspath(path)!r}: use jaxquant.gguf.load for GGUF")
     try:
         with safetensors.safe_open(source, "numpy") as file:
             return _read(file)

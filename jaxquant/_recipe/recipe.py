@@ -1,6 +1,7 @@
 """Recipe: the choices that calibration makes for each layer."""
 
 import dataclasses
+import enum
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -114,6 +115,7 @@ def _as_activations(value: Any) -> QType | str | None:
 
 
 def _as_weights(value: Any) -> QType | str:
+    value = value.name if isinstance(value, enum.Enum) else value  # gguf's types are integers too.
     if not (isinstance(value, str) and re.match(r"(?i)I?Q\d", value)):
         return _as_type("weights", value, is_symmetric=True)
     if value.upper() not in GRIDS:
@@ -174,7 +176,8 @@ def _as_override(name: Any, value: Any) -> Any:
         return "float"
     fields = [f.name for f in dataclasses.fields(Recipe) if f.name not in _OF_WHOLE_FUNCTIONS]
     if isinstance(name, str) and isinstance(value, Mapping) and value.keys() <= set(fields):
-        return dict(value)
+        is_grid = "weights" in value and _as_weights(value["weights"]) in GRIDS
+        return ({"block_size": BLOCK_MULTIPLE} if is_grid else {}) | dict(value)
     raise TypeError(
         f"an override must map a name to 'float', or to a dict with keys among {fields}, "
         f"got {name!r}: {value!r}"

@@ -175,9 +175,11 @@ def _check_weight(choice: Choice) -> None:
     # GGUF's types hold a block's range in float16.
     dtype = "float16" if any(x and x.weights in GRIDS for x in choice.recipes) else "float32"
     if is_concrete(is_finite := _is_finite(choice.w, dtype)) and not is_finite:
-        raise ValueError(f"weights must be finite in {dtype}, got NaN or infinity at {name!r}")
+        raise ValueError(
+            f"weights must be finite in {dtype}, got NaN or infinity in that type at {name!r}"
+        )
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _is_finite(w: jax.Array, dtype: str) -> jax.Array:
-    return (jnp.abs(w.astype(np.float32)) <= np.finfo(dtype).max).all()
+    return (jnp.abs(w.astype(np.float32)) <= float(np.finfo(dtype).max)).all()

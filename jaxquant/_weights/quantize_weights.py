@@ -77,7 +77,9 @@ def _check_weights(call: FlatCall, weights: Any) -> None:
     leaves = call.leaves[: len(call.names)]
     for name, leaf in zip(call.names, leaves, strict=True):
         if isinstance(leaf, Packed):
-            raise TypeError(f"weights must not be packed yet, got {leaf} at {name!r}")
+            raise TypeError(
+                f"weights must not be packed yet, got {leaf} at {name!r}; start from the floats"
+            )
     if leaves and not any(map(is_traced, jax.tree.leaves(leaves))):
         raise TypeError(
             f"weights must be a pytree of arrays, got {type(weights).__name__} with none in it; "

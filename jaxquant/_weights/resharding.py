@@ -12,14 +12,14 @@ from jaxquant._tracing.functions import path_name
 from jaxquant._types.arguments import is_concrete, require_instance
 from jaxquant._types.stored import is_stored
 from jaxquant._weights.views.of_weights import Packed, check_weights
-from jaxquant.ops.formats.code_lines import OCTET, PANEL_COLUMNS
+from jaxquant.ops.formats.code_lines import BLOCK_MULTIPLE, OCTET, PANEL_COLUMNS
 from jaxquant.ops.formats.mixed_stack import MixedStack
 from jaxquant.ops.formats.packed import COLUMN, DEPTH, SHARD, STACK, PackedWeights, stack_of
 from jaxquant.ops.formats.parameter_lines import NESTED_DTYPE, SUPERBLOCK
 
 
 def shard_weights(tree: Any, shardings: Any) -> Any:
-    """Does what `jax.device_put` does, for a tree that holds packed weights.
+    """Puts a tree on a mesh, in place of `jax.device_put`, which cannot split packed weights.
 
     Each device gets whole matrices of its own, with the same values, and runs the kernel on them.
 
@@ -145,13 +145,8 @@ def _check_depth(name: str, w: Any, size: int) -> None:
         raise ValueError(
             f"the groups of {name} are reordered (g_idx), so its contracted axis cannot be sharded"
         )
-    block = (
-        SUPERBLOCK
-        if w.scale.dtype == NESTED_DTYPE
-        else max(w.block_size, 32)
-        if w.block_size
-        else 2 * OCTET
-    )
+    block = max(w.block_size, BLOCK_MULTIPLE) if w.block_size else 2 * OCTET
+    block = SUPERBLOCK if w.scale.dtype == NESTED_DTYPE else block
     if size % block:
         raise ValueError(
             f"each shard of {name} must have a multiple of {block} along its contracted axis, got "

@@ -24,7 +24,11 @@ _POWERS = np.ldexp(1.0, np.arange(256) - 128).astype(jnp.bfloat16)
 
 @dataclasses.dataclass(frozen=True)
 class BlockType:
-    """One of the file's blocks has `size` weights. The fields are named as in ggml.
+    """One of the file's blocks has `size` weights. Its fields say how to read it.
+
+    They are named as in ggml: "qs" and "qh" have the codes' low and high bits, "d" and "m" a
+    float16 scale and offset, "e" a scale's exponent, and "scales" the multipliers of nested
+    parameters.
 
     Attributes:
         format: How the packed weights hold it.
@@ -40,6 +44,13 @@ class BlockType:
     @property
     def dtype(self) -> np.dtype:
         return np.dtype([(name, np.uint8, (size,)) for name, size in self.fields.items()])
+
+    @property
+    def scale_dtype(self) -> np.dtype:
+        """Returns the dtype of the scales that `read` gives. Nested ones are multipliers."""
+        if self.size == SUPERBLOCK:
+            return np.dtype(np.int8)
+        return _POWERS.dtype if "e" in self.fields else np.dtype(np.float16)
 
     @property
     def _zero(self) -> int:

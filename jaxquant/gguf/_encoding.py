@@ -34,10 +34,8 @@ def encode(name: str, w: PackedWeights) -> tuple[str, np.ndarray] | None:
     matrices = jax.tree.map(np.asarray, as_matrices(jax.device_get(w)))
     if matrices.order is not None:
         return None
-    coding, (_, size) = (
-        matrices.coding,
-        block_shape(matrices.values, matrices.scale, matrices.coding),
-    )
+    coding = matrices.coding
+    _, size = block_shape(matrices.values, matrices.scale, coding)
 
     def as_one_matrix(array: np.ndarray, count: int) -> np.ndarray:
         """Joins the first `count` lines of the stored matrices, to (lines, all rows)."""
@@ -56,18 +54,9 @@ def encode(name: str, w: PackedWeights) -> tuple[str, np.ndarray] | None:
     if stored.factors is not None:
         each = (as_one_matrix(x, depth // SUPERBLOCK) for x in np.moveaxis(stored.factors, -2, 0))
         parameters = parameters._replace(factors=np.stack(list(each), 1))
+    form = (w.qtype, coding, min(size, BLOCK_MULTIPLE)), stored.scale.dtype
     for kind, own in BLOCK_TYPES.items():
-        is_alike = own.format == (w.qtype, coding, min(size, BLOCK_MULTIPLE))
-        is_nested, dtypes = (
-            own.size == SUPERBLOCK,
-            ("bfloat16" if "e" in own.fields else "float16", "int8"),
-        )
-        if (
-            is_alike
-            and is_nested == (stored.factors is not None)
-            and stored.scale.dtype.name in dtypes
-            and stored.zero_point is None
-        ):
+        if (own.format, own.scale_dtype) == form and stored.zero_point is None:
             return kind, own.write(codes, parameters)
     is_linear = not (coding.table or coding.has_offsets) and size >= BLOCK_MULTIPLE
     return _in_smallest_type(codes, parameters.in_float32()) if is_linear else None
@@ -88,8 +77,8 @@ def _with_depth_last(name: str, w: PackedWeights) -> Arrangement:
         raise ValueError(
             f"tensors[{name!r}] must be packed along its last axis, as GGUF's (out, in) matrices "
             f"are, got the shape {(*stack_of(w), *w.shape)} with the factors {arrangement_of(w)}. "
-            "Transpose the "
-            "floats before you quantize them, and let fn multiply by their transpose."
+            "Transpose or reshape the floats to (out, in) before you quantize them, and let fn "
+            "compute x @ w.T."
         )
     return *factors, (DEPTH, depth)
 

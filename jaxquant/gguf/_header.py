@@ -23,9 +23,9 @@ class Tensor(NamedTuple):
     offset: int
     size: int  # in bytes
 
-    def rows(self, start: int, stop: int, count: int | None = None) -> np.ndarray:
-        """Maps the bytes of some rows, or of some of `count` equal parts, while they are needed."""
-        size = self.size // (count or math.prod(self.shape[:-1]))
+    def rows(self, start: int, stop: int) -> np.ndarray:
+        """Maps the bytes of a range of rows, for as long as the result lives."""
+        size = self.size // math.prod(self.shape[:-1])
         shape = stop - start, size
         return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset + start * size, shape))
 
@@ -38,7 +38,9 @@ def read_header(path: Path) -> tuple[list[Tensor], dict[str, Any]]:
     try:
         with np.errstate(over="raise"):
             reader = _reader_class()(path)
-    except (ValueError, KeyError, ArithmeticError, struct.error) as error:
+    except NotImplementedError as error:
+        raise ValueError(error) from None
+    except (ValueError, LookupError, ArithmeticError, struct.error) as error:
         raise ValueError(
             f"it is cut short or damaged, or is newer than the gguf package ({error})"
         ) from None
@@ -83,10 +85,12 @@ def _reader_class() -> Any:
         def _get_field_parts(self, offset: int, kind: int) -> Any:
             if kind != types.ARRAY:
                 return super()._get_field_parts(offset, kind)
-            item, count = (
-                types(self._get(offset, np.uint32)[0]),
-                self._get(offset + 4, np.uint64)[0],
-            )
+            item = types(self._get(offset, np.uint32)[0])
+            count = self._get(offset + 4, np.uint64)[0]
+            if item == types.ARRAY:
+                raise NotImplementedError(
+                    "its metadata has a nested list, which llama.cpp refuses too"
+                )
             if item != types.STRING:
                 numbers = self._get(offset + 12, self.gguf_scalar_to_np[item], count)
                 return 12 + numbers.nbytes, [numbers], [0], [types.ARRAY, item]

@@ -10,7 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._checkpoints.loading import Pending, naming, read_all, read_array, read_matrices
+from jaxquant._checkpoints.loading import (
+    Pending,
+    naming,
+    on_device,
+    read_all,
+    read_array,
+    read_matrices,
+)
 from jaxquant._graph.files import as_path
 from jaxquant._types.arguments import as_flag
 from jaxquant.gguf._block_types import BLOCK_TYPES
@@ -90,7 +97,9 @@ def _is_matrix(tensor: Tensor) -> bool:
 def _reader_of(tensor: Tensor) -> Any:
     """Returns the function that reads a tensor. It refuses a type that nothing decodes."""
     if tensor.type.name in PLAIN_TYPES:
-        return functools.partial(_read_plain, tensor)
+        return functools.partial(
+            read_array, tensor.path, tensor.offset, tensor.shape, PLAIN_TYPES[tensor.type.name]
+        )
     gguf = import_gguf()
     try:
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[tensor.type][1]), np.uint8), tensor.type)
@@ -102,21 +111,11 @@ def _reader_of(tensor: Tensor) -> Any:
     return functools.partial(_read_packed if _is_matrix(tensor) else _read_decoded, tensor)
 
 
-def _read_plain(tensor: Tensor) -> Any:
-    dtype, shape = PLAIN_TYPES[tensor.type.name], tensor.shape or (1,)
-
-    def read(start: int, stop: int) -> np.ndarray:
-        return tensor.rows(start, stop, shape[0]).view(dtype).reshape(-1, *shape[1:])
-
-    array = read_array(shape, dtype, read)
-    return array if tensor.shape else array.reshape(())
-
-
 def _read_decoded(tensor: Tensor) -> Any:
-    def read(start: int, stop: int) -> np.ndarray:
-        return import_gguf().dequantize(tensor.rows(0, 1), tensor.type).ravel()[start:stop]
-
-    return read_array(tensor.shape, np.float32, read)
+    """Reads a quantized vector, or an empty tensor, as float32."""
+    if 0 in tensor.shape:
+        return on_device(np.zeros(tensor.shape, np.float32))
+    return on_device(import_gguf().dequantize(tensor.rows(0, 1), tensor.type).ravel())
 
 
 def _read_packed(tensor: Tensor) -> Any:

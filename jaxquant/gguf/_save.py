@@ -19,6 +19,7 @@ from jaxquant.gguf._header import MAX_AXES
 from jaxquant.gguf._load import PLAIN_TYPES
 from jaxquant.gguf._metadata import to_entry
 from jaxquant.gguf._package import import_gguf
+from jaxquant.ops.formats.mixed_stack import MixedStack
 from jaxquant.ops.formats.packed import PackedWeights, check_packed, stack_of
 
 _MAX_NAME = 63  # llama.cpp refuses a tensor whose name has more bytes.
@@ -61,9 +62,8 @@ def save(
     if decoded:
         warnings.warn(
             f"no quantized type of GGUF holds the values of {', '.join(map(repr, decoded))}, so "
-            "they are "
-            "written as float32. Recipe(weights='Q4_0'), 'Q4_1' and 'Q8_0' fit any matrix whose "
-            "last axis is a multiple of 32.",
+            "they are written as float32. Recipe(weights='Q4_0'), 'Q4_1' and 'Q8_0' fit a matrix "
+            "if its last axis, and each shard of that, is a multiple of 32.",
             stacklevel=2,
         )
     write_atomically(target, functools.partial(_write, writer))
@@ -105,6 +105,11 @@ def _as_stored(name: str, tensor: Any) -> tuple[str, np.ndarray]:
         if found := encode(name, tensor):
             return found[0], found[1].reshape(*shape[:-1], -1)
         return "F32", np.asarray(decode(jax.device_get(tensor)._replace(float_dtype="float32")))
+    if isinstance(tensor, MixedStack | Mapping):
+        raise TypeError(
+            f"tensors[{name!r}] must be a single tensor, got a {type(tensor).__name__}. Give each "
+            "weight and each layer a name of its own; jaxquant.unstack_weights splits a stack."
+        )
     is_array = hasattr(tensor, "__array__") or isinstance(tensor, list | tuple)
     array = np.asarray(tensor if is_array else None, order="C")
     if jnp.issubdtype(array.dtype, jnp.floating) and (array.ndim < 2 or array.itemsize > 4):

@@ -9,8 +9,10 @@ from jaxquant.huggingface._groups import (
     FLOATS,
     GroupedMatrix,
     Module,
+    by_scheme,
     group_size_of,
     option,
+    refuse_entries,
     signed_fields,
 )
 
@@ -18,44 +20,28 @@ _FORMATS = "pack-quantized", "int-quantized", "naive-quantized"
 
 
 def compressed_layout(config: dict[str, Any]) -> Callable[[Module], GroupedMatrix | None]:
-    format = option(config, "format", (*_FORMATS, "mixed-precision"))
     option(config.get("sparsity_config") or {}, "format", ("dense",), "dense")
-    if config.get("transform_config"):
-        raise ValueError(
-            "its quantization_config must have no transform_config, which rotates the activations "
-            "too"
-        )
+    refuse_entries(config, "transform_config")
     schemes = []
-    for group in (group for group in config["config_groups"].values() if group.get("weights")):
-        option(group, "format", _FORMATS, format)
-        option(weights := group["weights"], "type", ("int",), "int")
-        option(weights, "num_bits", (4, 8), 8)
-        strategy = "group" if (weights.get("group_size") or -1) != -1 else "channel"
-        is_grouped = (
-            option(weights, "strategy", ("tensor", "channel", "group"), strategy) == "group"
-        )
-        schemes.append({"num_bits": 8} | weights | ({} if is_grouped else {"group_size": -1}))
+    for name, group in (config.get("config_groups") or {}).items():
+        if isinstance(group, list):
+            raise ValueError(f"its quantization_config must spell out the preset {name!r}")
+        if weights := group.get("weights"):
+            option(group, "format", _FORMATS, config.get("format"))
+            option(weights, "type", ("int",), "int")
+            bits = option(weights, "num_bits", (4, 8), 8)
+            strategy = "channel" if (weights.get("group_size") or -1) == -1 else "group"
+            strategy = option(weights, "strategy", ("tensor", "channel", "group"), strategy)
+            size = weights.get("group_size") if strategy == "group" else -1
+            schemes.append({"symmetric": True} | weights | {"num_bits": bits, "group_size": size})
+    # Codes that come as int8 fit either width, and so get the greater one.
+    schemes.sort(key=lambda scheme: -scheme["num_bits"])
 
     def find(module: Module) -> GroupedMatrix | None:
-        """The file does not say which scheme a layer has, but its shapes do."""
         if not (module.has("weight_packed") or module.has("weight_scale")):
             return None
-        problem = ValueError(
-            f"no scheme in its quantization_config quantizes {module.prefix[:-1]!r}"
-        )
-        for scheme in sorted(
-            schemes, key=lambda scheme: (-scheme["num_bits"], scheme.get("symmetric", True))
-        ):
-            if (
-                len(schemes) == 1
-                or scheme.get("symmetric", True)
-                or module.has("weight_zero_point")
-            ):
-                try:
-                    return _find(module, scheme)
-                except ValueError as error:
-                    problem = error
-        raise problem
+        alike = [x for x in schemes if bool(x["symmetric"]) != module.has("weight_zero_point")]
+        return by_scheme(module, alike or schemes, _find)
 
     return find
 
@@ -70,7 +56,7 @@ def _find(module: Module, scheme: dict[str, Any]) -> GroupedMatrix:
     count = -(-depth // (size := group_size_of(scheme, depth)))
     shapes = [(columns, count), *([(1,), (), (1, 1), (columns,)] if count == 1 else [])]
     scale, zeros = module.take("weight_scale", FLOATS, *shapes), None
-    is_symmetric = scheme.get("symmetric", True)
+    is_symmetric = scheme["symmetric"]
     if module.has("weight_zero_point") or not is_symmetric:
         zeros = module.take(
             "weight_zero_point", ("int8", "int32"), (-(-columns * bits // 32), count), *shapes

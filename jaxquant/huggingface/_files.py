@@ -23,6 +23,7 @@ class Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: np.dtype
+    offset: int
 
     @property
     def size(self) -> int:
@@ -31,8 +32,7 @@ class Tensor(NamedTuple):
 
     def read(self, *index: slice) -> np.ndarray:
         """Reads the tensor or a slice. The file is mapped only for so long."""
-        with safetensors.safe_open(self.path, "numpy") as file:
-            return file.get_slice(self.name)[index] if index else file.get_tensor(self.name)
+        return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[index])
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -81,10 +81,14 @@ def _describe(path: Path) -> list[Tensor]:
             found = [(name, tuple(x.get_shape()), x.get_dtype()) for name, x in slices.items()]
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path.name} is cut short or damaged ({error})") from None
-    for name, _, dtype in found:
+    # The package has checked that the tensors follow each other up to the end of the file.
+    tensors, end = [], path.stat().st_size
+    for name, shape, dtype in reversed(found):
         if dtype not in _DTYPES:
             raise ValueError(
                 f"the tensor {name!r} must be of integers, or of floats of 16 bits or more, got "
                 f"{dtype}"
             )
-    return [Tensor(path, name, shape, jnp.dtype(_DTYPES[dtype])) for name, shape, dtype in found]
+        tensor = Tensor(path, name, shape, jnp.dtype(_DTYPES[dtype]), end)
+        tensors.append(tensor._replace(offset=(end := end - tensor.size)))
+    return tensors[::-1]

@@ -1,8 +1,7 @@
 """Packs a matrix of integer codes in groups, which is what all the layouts hold."""
 
 import dataclasses
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,7 +57,7 @@ class GroupedMatrix:
 
     shape: tuple[int, int]
     bits: int
-    group_size: int  # It is at least `in` if each output channel is one group.
+    group_size: int  # It is `in` if each output channel is one group.
     codes: Callable[[int, int], np.ndarray]  # A range of the output channels, as signed (in, out).
     parameters: Callable[[], tuple[np.ndarray, Any]]  # Scales and zero points, as (groups, out).
     is_symmetric: bool  # by the configuration
@@ -70,15 +69,10 @@ class GroupedMatrix:
             raise ValueError(f"group_size must be -1 or a multiple of 16, got {self.group_size}")
 
     def read(self) -> Any:
-        """Layers of one configuration get the same leaves, so that they can be stacked."""
+        """Reads and packs it. Layers of one configuration get leaves that can be stacked."""
         depth, size, order = self.shape[1], self.group_size, self._order()
-        block_size = (
-            None
-            if size >= depth
-            else size
-            if size % BLOCK_MULTIPLE == 0
-            else math.gcd(size, BLOCK_MULTIPLE)
-        )
+        step = size if size % BLOCK_MULTIPLE == 0 else BLOCK_MULTIPLE // 2
+        block_size = step if size < depth else None
         padded, (scale, zero_point) = coded_depth(depth, block_size), self.parameters()
         zero_point = np.broadcast_to(np.int8(zero_point), scale.shape)
         is_symmetric = self.is_symmetric and not zero_point.any()
@@ -128,3 +122,44 @@ def group_size_of(config: dict[str, Any], depth: int) -> int:
             f"in its quantization_config, group_size must be -1 or positive, got {size!r}"
         )
     return depth if size == -1 else min(size, depth)
+
+
+def refuse_entries(config: dict[str, Any], *names: str) -> None:
+    """Refuses the options with which a model computes more than products with its weights."""
+    for name in filter(config.get, names):
+        raise ValueError(
+            f"its quantization_config must have no {name}, which changes the model's function"
+        )
+
+
+def by_scheme(
+    module: Module,
+    schemes: Sequence[dict[str, Any]],
+    find: Callable[[Module, dict[str, Any]], GroupedMatrix],
+) -> GroupedMatrix:
+    """Returns the matrix for the first scheme that its tensors fit.
+
+    The shapes decide, since a configuration names layers by their classes or by regular
+    expressions.
+    """
+    found, problem = (
+        [],
+        ValueError(f"no scheme in its quantization_config quantizes {module.prefix[:-1]!r}"),
+    )
+    for scheme in schemes:
+        try:
+            found.append(find(module, scheme))
+        except ValueError as error:
+            problem = error
+    if not found:
+        raise problem
+    sizes = sorted({matrix.group_size for matrix in found})
+    if len(sizes) > 1 and found[0].groups is not None:
+        size = np.unique_counts(found[0].groups.read()).counts.max()
+        return next((matrix for matrix in found if matrix.group_size == size), found[0])
+    if len(sizes) > 1:
+        raise ValueError(
+            f"the tensors of {module.prefix[:-1]!r} fit groups of {sizes[0]} and of {sizes[1]} "
+            "alike"
+        )
+    return found[0]

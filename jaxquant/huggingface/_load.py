@@ -7,12 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from jaxquant._checkpoints.loading import Pending, naming, on_device, read_all, read_array
+from jaxquant._checkpoints.loading import Pending, naming, read_all, read_array
 from jaxquant._graph.files import as_path
 from jaxquant._types.arguments import as_flag
 from jaxquant.huggingface._awq import awq_layout
 from jaxquant.huggingface._compressed import compressed_layout
-from jaxquant.huggingface._files import Tensor, list_tensors, read_json
+from jaxquant.huggingface._files import list_tensors, read_json
 from jaxquant.huggingface._gptq import gptq_layout
 from jaxquant.huggingface._groups import GroupedMatrix, Module, option
 
@@ -39,7 +39,9 @@ def load(folder: str | os.PathLike[str], *, progress: bool = True) -> dict[str, 
     source, progress = as_path(folder), as_flag("progress", progress)
     if not source.is_dir():
         code = errno.ENOTDIR if source.exists() else errno.ENOENT
-        raise OSError(code, "folder must be a checkpoint's folder on this machine", str(source))
+        raise OSError(
+            code, "folder must be on this machine, as snapshot_download gives one", str(source)
+        )
     with naming(folder):
         find, tensors = _layout_of(source), list_tensors(source)
         pending, taken = {}, set[str]()
@@ -53,28 +55,30 @@ def load(folder: str | os.PathLike[str], *, progress: bool = True) -> dict[str, 
             if name in taken:
                 continue
             if name in pending or name.rpartition(".")[2] in _QUANTIZED_PARTS:
-                raise ValueError(
-                    f"it has the tensor {name!r}, which no quantization_config in it explains"
-                )
-            pending[name] = Pending(tensor.size, functools.partial(_read_plain, tensor))
+                raise ValueError(f"it has the tensor {name!r}, but no config.json that explains it")
+            pending[name] = Pending(
+                tensor.size,
+                functools.partial(
+                    read_array, tensor.path, tensor.offset, tensor.shape, tensor.dtype
+                ),
+            )
         return read_all(pending, progress)
 
 
 def _layout_of(folder: Path) -> Callable[[Module], GroupedMatrix | None]:
-    """Early checkpoints of AutoGPTQ and of compressed-tensors keep their options elsewhere."""
+    """Finds the options, which a model of several parts and early tools keep in other places."""
     model = read_json(folder / "config.json")
-    config = model.get("quantization_config") or model.get("compression_config")
-    if not config and (config := read_json(folder / "quantize_config.json")):
-        config = {"quant_method": "gptq"} | config
-    if not config:
-        return lambda module: None
     try:
+        config = (
+            model.get("quantization_config")
+            or (model.get("text_config") or {}).get("quantization_config")
+            or model.get("compression_config")
+            or {}
+        )
+        if of_gptq := read_json(folder / "quantize_config.json"):
+            config = {"quant_method": "gptq"} | of_gptq | config
+        if not config:
+            return lambda module: None
         return _LAYOUTS[option(config, "quant_method", _LAYOUTS)](config)
     except (AttributeError, KeyError, TypeError) as error:
         raise ValueError(f"its quantization_config is damaged ({error!r})") from None
-
-
-def _read_plain(tensor: Tensor) -> Any:
-    if not tensor.shape:
-        return on_device(tensor.read())
-    return read_array(tensor.shape, tensor.dtype, lambda *ends: tensor.read(slice(*ends)))

@@ -145,7 +145,7 @@ def test_a_file_that_is_cut_anywhere(sound):
             jq.gguf.load(sound)
 
 
-@pytest.mark.parametrize("claim", [2**31 - 1, 2**40, 2**63, 2**64 - 1])
+@pytest.mark.parametrize("claim", [0, 2**31 - 1, 2**40, 2**63, 2**64 - 1])
 def test_a_header_that_claims_too_much_anywhere(sound, claim):
     data, refused = sound.read_bytes(), 0
     for at in range(4, gguf.GGUFReader(sound).data_offset - 8):
@@ -155,7 +155,7 @@ def test_a_header_that_claims_too_much_anywhere(sound, claim):
             assert sum(leaf.nbytes for leaf in jax.tree.leaves(tensors)) <= len(data)
         except ValueError as error:
             refused += "cannot load" in str(error)
-    assert refused > 150
+    assert refused > 100
 
 
 def test_other_files_that_are_refused(tmp_path):

@@ -11,7 +11,6 @@ from samples import assert_same
 
 import jaxquant as jq
 
-pytestmark = pytest.mark.usefixtures("lenient")
 GRIDS = ["Q4_0", "Q4_1", "Q8_0"]
 W, X = normal(40, 128), normal(6, 128)
 
@@ -148,13 +147,13 @@ def test_arrays_and_metadata_as_users_bring_them(tmp_path):
     ("tensors", "metadata", "message"),
     [
         ([W], None, "tensors must be a dict"),
-        ({"a": {"b": W}}, None, "tensors\\['a'\\] must be PackedWeights, or an array .* got dict"),
+        ({"a": {"b": W}}, None, "tensors\\['a'\\] must be a single tensor, got a dict"),
         ({"a" * 64: W}, None, "at most 63 bytes"),
         ({"a": np.ones((1,) * 5)}, None, "1 to 4 axes"),
         ({"a": W}, {"k": None}, "metadata\\['k'\\] must be a string"),
         ({"a": W}, {"k": [1, "a"]}, "metadata\\['k'\\] must be a string"),
         ({"a": W}, {"general.alignment": 3}, "power of two"),
-        (None, None, "packed along its last axis.* Transpose the floats"),
+        (None, None, "packed along its last axis.* Transpose or reshape"),
     ],
 )
 def test_bad_arguments_leave_the_file_as_it_was(tmp_path, tensors, metadata, message):
@@ -165,6 +164,13 @@ def test_bad_arguments_leave_the_file_as_it_was(tmp_path, tensors, metadata, mes
     with pytest.raises((TypeError, ValueError), match=message):
         jq.gguf.save(tensors, path, metadata=metadata)
     assert [own.read_text() for own in tmp_path.iterdir()] == ["old"]
+
+
+def test_recipes_as_users_write_them():
+    assert jq.Recipe(weights=kind_of("Q4_1")) == jq.Recipe(weights="Q4_1")
+    recipe = jq.Recipe(weights=4, block_size=64, overrides={"w": {"weights": "Q8_0"}})
+    small = jq.quantize_weights(lambda w: X @ w["w"].T, {"w": W}, recipe=recipe)
+    assert (small["w"].qtype.bits, small["w"].block_size) == (8, 32)
 
 
 def test_recipes_that_are_refused():

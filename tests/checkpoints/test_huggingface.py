@@ -146,6 +146,31 @@ def test_it_goes_on_to_gguf_with_the_same_values(tmp_path, options, kind):
     np.testing.assert_equal(read(tmp_path / "a.gguf"), {"up.weight": (kind, floats)})
 
 
+@pytest.mark.parametrize("depth", [192, 960])
+@pytest.mark.parametrize("changes", [{}, {"g_idx": None}])
+def test_a_layer_with_a_group_size_of_its_own(tmp_path, depth, changes):
+    floats = write_gptq(tmp_path, depth, 8, changes, group_size=128)
+    config = {"quant_method": "gptq", "bits": 8, "group_size": 32}
+    config["dynamic"] = {"+:up": {"group_size": 128, "bits": 4}, "-:down": {}}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"text_config": {"quantization_config": config}})
+    )
+    assert_holds(jq.huggingface.load(tmp_path)["up.weight"], floats)
+
+
+def test_a_layer_that_two_group_sizes_fit_is_refused(tmp_path):
+    parts = {
+        "packed": np.zeros((8, 24), np.int32),
+        "scale": np.ones((8, 2), "f"),
+        "shape": [8, 192],
+    }
+    config = compressed(group_size=128)
+    config["config_groups"]["other"] = compressed(group_size=96)["config_groups"]["group_0"]
+    write_checkpoint(tmp_path, {f"a.weight_{k}": x for k, x in parts.items()}, config)
+    with pytest.raises(ValueError, match="'a' fit groups of 96 and of 128"):
+        jq.huggingface.load(tmp_path)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("options", [{"desc_act": True}, {"group_size": -1}], ids=str)
@@ -179,13 +204,15 @@ def test_it_is_sharded(on_cpu, tmp_path, kind, options):
         ),
         ({"quant_method": "gptq", "bits": 8, "group_size": 32}, "'up.g_idx' must be"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "got 'gemv'"),
+        ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, "have no rotation"),
+        (compressed() | {"config_groups": {"W4A16": ["Linear"]}}, "the preset 'W4A16'"),
         (compressed("nvfp4-pack-quantized"), "got 'nvfp4-pack-quantized'"),
         (compressed(type="float"), "type must be one of 'int', got 'float'"),
         (compressed(strategy="block"), "got 'block'"),
         (compressed() | {"transform_config": {"a": 1}}, "no transform_config"),
         (compressed() | {"sparsity_config": {"format": "sparse-bitmask"}}, "got 'sparse-bitmask'"),
         (compressed() | {"config_groups": 3}, "quantization_config is damaged"),
-        (None, "'up.q.*', which no quantization_config in it explains"),
+        (None, "'up.q.*', but no config.json that explains it"),
     ],
 )
 def test_other_schemes_are_refused_by_name(tmp_path, config, message):

@@ -78,6 +78,12 @@ def test_layers_are_stacked_for_scan(on_cpu, tmp_path, names):
     assert kernels_in(compiled) == len(set(names))
     if len(set(names)) == 1:
         assert_same(compiled(jax.tree.map(lambda *x: jnp.stack(x), *layers)), compiled(stack))
+    else:
+        with pytest.raises(ValueError, match="scanned or indexed only inside"):
+            jq.dynamic(lambda w: X @ w["up"].T)(jax.tree.map(lambda x: x[0], stack))
+    jax.tree.map(assert_same, jq.unstack_weights(stack), layers)
+    with pytest.raises(ValueError, match="take each layer's prefix off"):
+        jq.stack_weights([{"0.up": X}, {"1.up": X}])
     with pytest.raises(ValueError, match="'up' must have one shape in all layers"):
         jq.stack_weights([layers[0], {"up": X, "gain": 1.0}])
 
@@ -95,6 +101,16 @@ def test_they_are_stored_whole(tmp_path):
         jax.tree.map(assert_same, found, tensors)
     with pytest.raises(ValueError, match="the values of the weight MXFP4 must be int8"):
         jq.dequantize_weights(jax.tree.map(lambda x: x.astype(np.float32), tensors))
+
+
+def test_they_are_no_arrays(tmp_path):
+    w, _ = loaded(tmp_path, "Q4_0", 16, 64)
+    assert (w.dtype, w.ndim, w.nbytes) == (np.float32, 2, 576)
+    with pytest.raises(TypeError, match="is no array"):
+        np.asarray(w)
+    cast = jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype == np.float16 else x, w)
+    with pytest.raises(ValueError, match="the scale of .* must be float16"):
+        jq.dequantize_weights(cast)
 
 
 def mesh_of(kind):

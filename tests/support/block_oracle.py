@@ -94,12 +94,13 @@ def assert_blocks(found, x, blocks, bias=0, dtype=np.float32, low=-np.inf):
         return assert_same(found, np.maximum(total.astype(dtype), dtype(low)))
     x, scales, bias = np.float64(x), np.float64(blocks.scales), np.float64(bias)
     weights = blocks.integers * scales + (0 if blocks.offsets is None else blocks.offsets)
-    sizes = abs(weights) + abs(scales) * (16 if blocks.offsets is None else 64)
+    sizes = abs(weights) + (0 if blocks.offsets is None else 64 * abs(scales))
     expected = np.maximum(x @ weights + bias, low)
     assert (found.shape, found.dtype) == (expected.shape, dtype)
-    bound = (2.0**-6 + len(weights) * 2.0**-22) * (abs(x) @ sizes) + 2.0**-90 * len(weights)
+    tiny = 2.0**-126 * (len(weights) + sizes.sum(0) + abs(x).sum(-1, keepdims=True))
+    bound = (2.0**-6 + len(weights) * 2.0**-22) * (abs(x) @ sizes) + tiny
     error = abs(np.float64(found) - expected) - np.float64(jnp.finfo(dtype).eps) * abs(expected)
     assert (error <= bound + 2.0**-23 * abs(bias)).all()
     # Those errors mostly cancel. A depth that was misread would stand out from their usual sum.
     if blocks.offsets is None and len(np.unique(x)) > 2:
-        assert (error <= 2.0**-6 * np.sqrt(x**2 @ sizes**2) + 2.0**-90 * len(weights)).all()
+        assert (error <= 2.0**-6 * np.sqrt(x**2 @ sizes**2) + tiny).all()

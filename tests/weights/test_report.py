@@ -24,6 +24,7 @@ def decibels(signal, error):
     return 10 * np.log10(np.square(signal).sum() / np.square(error).sum())
 
 
+@pytest.mark.usefixtures("on_cpu")
 def test_the_error_is_split_into_that_of_the_weights_and_that_of_the_rows():
     small = jq.quantize_weights(fn, WEIGHTS, IDS, 3.0, recipe=FOUR_BITS)
     stack, table = rows = jq.report(fn, small, WEIGHTS, IDS, 3.0)

@@ -36,6 +36,16 @@ def check_weights(name: str, w: Packed) -> None:
     for part in w.parts if isinstance(w, MixedStack) else [w]:
         if isinstance(part, PackedWeights):
             check_packed(name, part)
+    if not isinstance(w, MixedStack):
+        return
+    for place, part in enumerate(w.parts):
+        shape = (*stack_of(part), *part.shape) if isinstance(part, PackedWeights) else part.shape
+        if len(shape) < 3 or shape[0] != w.places.count(place):
+            raise ValueError(
+                f"{name} has layers of several types, so it can be scanned or indexed only inside "
+                "jaxquant.dynamic. Put that around the function that holds the scan, or use "
+                "jaxquant.unstack_weights."
+            )
 
 
 def view_of(w: Packed) -> Any:

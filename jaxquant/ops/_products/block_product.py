@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._primitives.arithmetic import multiply, narrow, opaque, widen
-from jaxquant._runtime.primitive import Operation, tangent_of
+from jaxquant._runtime.primitive import Operation
 from jaxquant._runtime.sharding import vary_alike
+from jaxquant.ops._products.block_gradient import tangent_of_products
 from jaxquant.ops._products.block_operands import (
     OWN_AXES,
     as_result,
@@ -18,11 +19,11 @@ from jaxquant.ops._products.block_operands import (
     each_product,
     with_chosen,
 )
-from jaxquant.ops._products.cuda_blocks import BLOCKS, decode_on_gpu, decodes_on_gpu
+from jaxquant.ops._products.cuda_blocks import BLOCKS
 from jaxquant.ops._products.float_rows import as_blocks, quantize_blocks, split_outliers
 from jaxquant.ops._shared.operands import to_rank
 from jaxquant.ops.formats.code_lines import BLOCK_MULTIPLE, Coding
-from jaxquant.ops.formats.matrices import Matrices, decode_blocks, to_reals
+from jaxquant.ops.formats.matrices import Matrices, decode_blocks
 from jaxquant.ops.formats.parameter_lines import block_shape
 
 # The most products that one call of the kernel takes.
@@ -125,27 +126,6 @@ def _definition(
     ]
 
 
-def _in_float(
-    x: jax.Array, *operands: jax.Array, coding: Coding, columns: tuple[int, ...], dtype: np.dtype
-) -> list[jax.Array]:
-    """Computes the products without quantizing the rows, which gives the gradients."""
-    batch, rows = batch_of([x, *operands]), x.squeeze((-4, -3, -2)).astype(np.float32)
-
-    def product(count: int, *leaves: Any) -> jax.Array:
-        if x.dtype == dtype == jnp.bfloat16 and decodes_on_gpu():
-            weights = decode_on_gpu(*leaves, coding=coding)[..., :count, : x.shape[-1]]
-            return jnp.einsum("...k,...nk->...n", x.squeeze((-4, -3, -2)), weights).astype(
-                np.float32
-            )
-        weights = to_reals(*leaves, coding=coding)[..., : x.shape[-1], :count]
-        return jnp.einsum("...k,...kn->...n", rows, weights)
-
-    return [
-        as_result(with_chosen(functools.partial(product, count), own).astype(dtype), batch)
-        for own, count in zip(each_product(operands), columns, strict=True)
-    ]
-
-
 def _sketch(*operands: Any, coding: Coding, columns: tuple[int, ...], dtype: np.dtype) -> Any:
     return [((*batch_of(operands), 1, 1, 1, count), dtype) for count in columns]
 
@@ -165,4 +145,4 @@ _operation = Operation(
     attributes=_attributes,
     whole_axes=OWN_AXES,
 )
-_operation.define_jvp(tangent_of(_in_float))
+_operation.define_jvp(tangent_of_products)

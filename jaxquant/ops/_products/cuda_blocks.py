@@ -13,16 +13,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._runtime import backend as backends
 from jaxquant._runtime.cuda import call_kernel, count_multiprocessors
-from jaxquant._runtime.primitive import CudaKernel, Operation, no_kernel, tangent_of
+from jaxquant._runtime.primitive import CudaKernel
 from jaxquant._types.qparams import Shape
 from jaxquant.ops._products.block_operands import as_result, batch_of, each_product, with_chosen
 from jaxquant.ops._products.cuda import MAX_SIZE
 from jaxquant.ops.formats.code_lines import OCTET, PANEL_COLUMNS, Coding, depth_of
-from jaxquant.ops.formats.matrices import to_reals
 
-_MAX_BATCHES, _MAX_DEPTH = 65535, 2**18
+_MAX_BATCHES, _MAX_CHOICES, _MAX_DEPTH = 65535, 64, 2**18
 _MAX_KERNEL_ROWS = 256  # With more, decoding a matrix takes less time than XLA's product saves.
 _STRIP, _STEP = 32, 128  # A warp takes so many columns, and so many depths at a time.
 
@@ -66,48 +64,42 @@ def _multiply(
 ) -> list[jax.Array]:
     batch, varying, shared = _split_batch(x, operands)
     batches, count = (math.prod(batch[i] for i in axes) for axes in (varying, shared))
-    # Where rows choose among few matrices, each choice would otherwise read a whole one.
-    has_many_choices = batches > min(
-        _MAX_BATCHES, 64 * max(math.prod(own[0].shape[:-3]) for own in each_product(operands))
-    )
-    has_bias = any(
-        own[-1].size > 1 or n == 1 for own, n in zip(each_product(operands), columns, strict=True)
-    )
-    is_plain = not has_bias and dtype == jnp.bfloat16
-    multiply = _after_decoding if count > _MAX_KERNEL_ROWS or has_many_choices else _in_registers
-    totals = multiply(
-        x.astype(jnp.bfloat16),
-        operands,
-        coding,
-        columns,
-        dtype if is_plain else np.dtype(np.float32),
-    )
+    products, rows = list(zip(each_product(operands), columns, strict=True)), x.astype(jnp.bfloat16)
+    has_bias = any(own[-1].size > 1 or n == 1 for own, n in products)
+    of_totals = dtype if dtype == jnp.bfloat16 and not has_bias else np.dtype(np.float32)
+    # Where many rows choose among few matrices, the kernel would read a whole one for each choice.
+    matrices = max(math.prod(own[0].shape[:-3]) for own, _ in products)
+    if count > _MAX_KERNEL_ROWS or batches > min(_MAX_BATCHES, _MAX_CHOICES * matrices):
+        totals = [
+            _after_decoding(rows, own[:-1], of_totals, coding=coding, sizes=(x.shape[-1], n))
+            for own, n in products
+        ]
+    else:
+        totals = _in_registers(rows, operands, coding, columns, of_totals)
+    biased = (y.astype(np.float32) + own[-1] for y, (own, _) in zip(totals, products, strict=True))
     return [
-        jnp.broadcast_to(
-            total.astype(np.float32) + own[-1], (*batch_of([x, *operands]), *total.shape[-4:])
-        ).astype(dtype)
-        for total, own in zip(totals, each_product(operands), strict=True)
+        as_result(y.squeeze((-4, -3, -2)), batch_of([x, *operands])).astype(dtype) for y in biased
     ]
 
 
 def _after_decoding(
     x: jax.Array,
     operands: Sequence[jax.Array],
+    dtype: Any,
+    *,
     coding: Coding,
-    columns: tuple[int, ...],
-    dtype: np.dtype,
-) -> list[jax.Array]:
-    rows, batch = x.squeeze((-4, -3, -2)), _split_batch(x, operands)[0]
+    sizes: tuple[int, int],
+    is_transposed: bool = False,
+) -> jax.Array:
+    """Multiplies rows by the chosen matrices, which have these sizes, or by their transposes."""
+    rows, no_bias = x.squeeze((-4, -3, -2)), jnp.zeros((1,) * x.ndim, dtype)
+    subscripts = "...n,...nk->...k" if is_transposed else "...k,...nk->...n"
 
-    def product(count: int, *leaves: Any) -> jax.Array:
-        weights = _decode(*leaves, rows, coding=coding)[..., :count, : x.shape[-1]]
-        return jnp.einsum("...k,...nk->...n", rows, weights, preferred_element_type=dtype)
+    def product(*leaves: Any) -> jax.Array:
+        weights = _decode(jax.tree.leaves(leaves), rows, coding)[..., : sizes[1], : sizes[0]]
+        return jnp.einsum(subscripts, rows, weights, preferred_element_type=dtype)
 
-    no_bias = jnp.zeros((1,) * x.ndim, dtype)
-    return [
-        as_result(with_chosen(functools.partial(product, count), [*own[:-1], no_bias]), batch)
-        for own, count in zip(each_product(operands), columns, strict=True)
-    ]
+    return as_result(with_chosen(product, [*operands, no_bias]), batch_of([x, *operands]))
 
 
 def _as_one_stack(values: Any, scale: Any, zero_point: Any, choice: Any) -> tuple[list[Any], Any]:
@@ -161,51 +153,24 @@ def _in_registers(
     return [total.reshape(shape).transpose(np.argsort(order).tolist()) for total in totals]
 
 
-def _decode(values: Any, scale: Any, zero_point: Any, *later: Any, coding: Coding) -> jax.Array:
-    """Decodes panels to (..., columns, depth), with their padding, but not before `later` exist."""
-    leaves = jax.tree.leaves((values, scale, zero_point))
-    lead, depth = (
-        jnp.broadcast_shapes(*(leaf.shape[:-3] for leaf in leaves)),
-        depth_of(values, coding.bits),
-    )
+def _decode(leaves: Sequence[jax.Array], rows: jax.Array, coding: Coding) -> jax.Array:
+    """Decodes panels to (..., columns, depth), with their padding, once the rows exist."""
+    lead, values = jnp.broadcast_shapes(*(leaf.shape[:-3] for leaf in leaves)), leaves[0]
     panels = [
         jnp.broadcast_to(a, lead + a.shape[-3:]).reshape(1, -1, *a.shape[-2:]) for a in leaves
     ]
-    wanted = [((*lead, values.shape[-3] * PANEL_COLUMNS, depth), jnp.bfloat16)]
+    shape = (*lead, values.shape[-3] * PANEL_COLUMNS, depth_of(values, coding.bits))
     given = [*panels, np.zeros((1,) * 4, np.int8)][:3]
-    return call_kernel(
-        "decode_weights", wanted, *given, *later, bits=coding.bits, numbers=coding.as_numbers()
-    )[0]
+    options = {"bits": coding.bits, "numbers": coding.as_numbers()}
+    return call_kernel("decode_weights", [(shape, jnp.bfloat16)], *given, rows, **options)[0]
 
 
-def _define_decoding(
-    values: Any, scale: Any, zero_point: Any = None, *, coding: Coding
-) -> jax.Array:
-    return to_reals(values, scale, zero_point, coding=coding).swapaxes(-1, -2).astype(jnp.bfloat16)
+def _serves_linear(*operands: Any, coding: Coding, sizes: tuple[int, int], **_: Any) -> bool:
+    return _serves(*operands, operands[-1], coding=coding, columns=sizes)
 
 
-def decodes_on_gpu() -> bool:
-    return backends.requested() in (backends.AUTO, backends.CUDA) and backends.has_cuda_products()
+def _linear(x: jax.Array, *operands: jax.Array, **options: Any) -> jax.Array:
+    return _after_decoding(x, operands, x.dtype, **options)
 
 
-def decode_on_gpu(*leaves: Any, coding: Coding) -> jax.Array:
-    """Decodes the values, scales and zero points of matrices to bfloat16 (..., columns, depth)."""
-    return _decoding(*jax.tree.leaves(leaves), coding=coding)
-
-
-BLOCKS = CudaKernel(_serves, _multiply)
-_decoding = Operation(
-    "decode_weights",
-    _define_decoding,
-    has_kernel=no_kernel,
-    roles="###->##",
-    cuda_kernel=CudaKernel(
-        lambda values, *_, coding, **__: (
-            values.size > 0 and depth_of(values, coding.bits) < _MAX_DEPTH
-        ),
-        lambda values, scale, zero_point=None, *, coding: _decode(
-            values, scale, zero_point, coding=coding
-        ),
-    ),
-)
-_decoding.define_jvp(tangent_of(_define_decoding))
+BLOCKS, AFTER_DECODING = CudaKernel(_serves, _multiply), CudaKernel(_serves_linear, _linear)

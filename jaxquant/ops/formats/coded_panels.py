@@ -1,8 +1,9 @@
 """Weights as "coded panels", which hold the blocks of other tools' checkpoints without loss."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._types.arguments import namespace_of
@@ -57,6 +58,22 @@ class CodedWeights(PackedWeights):
     order: Any
     coding: Coding
 
+    @property
+    def dtype(self) -> np.dtype:
+        """Returns the dtype of the floats that these weights stand for."""
+        return jnp.dtype(self.float_dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._refuse()
+
     def _type_name(self) -> str:
         table = "".join(f"{entry & 255:02x}" for entry in self.coding.table)
         kind = "offsets" if self.coding.has_offsets else f"table_{table}" if table else "codes"
@@ -93,10 +110,8 @@ def _unpack(w: Any) -> tuple[Any, ...]:
     codes = from_lines(values, w.coding, xp)
     codes = xp.asarray(w.coding.table, np.int8)[codes] if w.coding.table else codes
     blocks = codes.reshape(*scale.shape[:-1], -1, scale.shape[-1])
-    is_zero, mirror = (
-        abs(scale) < np.finfo(np.float32).smallest_normal,
-        -(scale < 0).astype(np.int8),
-    )
+    is_zero = abs(scale) < np.finfo(np.float32).smallest_normal
+    mirror = -(scale < 0).astype(np.int8)
     blocks = (
         xp.where(is_zero[..., None, :], zero_point[..., None, :], blocks) ^ mirror[..., None, :]
     )
@@ -113,9 +128,7 @@ def _leaves(w: Any) -> list[Leaf | None]:
     shapes = [(matrices, panels, lines, PANEL_COLUMNS)]
     return [
         Leaf(["int8"], [(matrices, panels, padded // OCTET * w.coding.bits // 4, LINE)]),
-        Leaf(
-            ["float16", "int16", *([] if w.coding.has_offsets else ["bfloat16", "float32"])], shapes
-        ),
+        Leaf([w._scale_dtype.text], shapes),
         None if w.zero_point is None else Leaf(["int8"], shapes),
         None if w.order is None else Leaf(["int32"], [(matrices, 1, 1, depth)]),
     ]

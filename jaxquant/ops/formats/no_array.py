@@ -20,4 +20,4 @@ class NoArray:
     def at(self) -> NoReturn:
         raise AttributeError(self._advice())
 
-    T = at
+    T = astype = dequantize = at

@@ -233,7 +233,8 @@ __global__ void merge_parts(const __grid_constant__ Attention call) {
   for (int part = 0; part < call.parts; ++part) top = fmaxf(top, states[part * size]);
   for (const float* state = states; state < states + call.parts * size; state += size) {
     const float factor = __expf(state[0] - top);
-    total += factor * state[1], sum += factor * state[kStateStart + threadIdx.x];
+    total += factor * state[1];
+    if (factor != 0) sum += factor * state[kStateStart + threadIdx.x];  // A hidden part may be NaN.
   }
   sums[threadIdx.x] = sum;
   __syncthreads();

@@ -28,7 +28,6 @@ __global__ void __launch_bounds__(kWarps* kWarp)
     return reinterpret_cast<uint4*>(turned[warp] + column * kStepBytes +
                                     octet_at(octet, column / 4));
   };
-  const auto grown = [](uint32_t pair) { return multiply_pairs(pair, pair_of(1 / kShrinking)); };
   const uint32_t stage = shared_address(turned[warp]);
   weights.copy(step, stage), end_copy_group(), wait_for_copy_groups<0>();
   __syncwarp();
@@ -37,8 +36,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   weights.expand(loaded, [&](int octet, const uint32_t (&pairs)[4][4]) {
     JQ_UNROLL
     for (int i = 0; i < 4; ++i)
-      *place(lane / 4 * 4 + i, lane % 4 * kLaneOctets + octet) = {
-          grown(pairs[i][0]), grown(pairs[i][1]), grown(pairs[i][2]), grown(pairs[i][3])};
+      *place(lane / 4 * 4 + i, lane % 4 * kLaneOctets + octet) = {pairs[i][0], pairs[i][1],
+                                                                  pairs[i][2], pairs[i][3]};
   });
   __syncwarp();
   const int octet = step * kStepOctets + lane % kStepOctets;

@@ -29,13 +29,9 @@ JQ_INLINE uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c) {
   return a;
 }
 
-JQ_INLINE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  return multiply_add_pairs(a, b, 0x80008000);
-}
-
-// As the low half of a bfloat16, a byte b stands for b * 2^-133. So no instruction converts it: the
-// scale takes it to the weight times kShrinking, which the results undo.
-constexpr float kShrinking = 0x1p-32f, kByteScaling = 0x1p101f;
+// As the low half of a bfloat16, a byte b stands for b * 2^-133. So one exact multiply-add takes it
+// to its centred code in units of kUnit, and a second one to its weight.
+constexpr float kUnit = 0x1p-6f, kByteToUnits = 0x1p127f;
 
 JQ_INLINE uint32_t as_pair(uint32_t quad, int pair) {
   return __byte_perm(quad, 0, pair ? 0x4342 : 0x4140);
@@ -46,10 +42,8 @@ struct LoadedParameters {
   uint2 first, second, third;
 };
 
-// A shrunk weight is byte * scale + offset. The high four bits of a byte stay where they are, and
-// so have a scale of their own. A code of 8 bits first loses its zero point, which is exact.
 struct ColumnParameters {
-  uint32_t scale, scale_of_high, offset, minus_zero;
+  uint32_t minus_zero, scale, offset;  // The first is in units of kUnit, and the second per unit.
 };
 
 // What the lanes of a kernel share about their weights' format. With kHalves, blocks may have 16.
@@ -135,7 +129,7 @@ class Expander {
     return loaded;
   }
 
-  // Calls visit(octet, weights) for the lane's octets. The shrunk weights lie as [column][pair of
+  // Calls visit(octet, weights) for the lane's octets. The weights lie as [column][pair of
   // depths].
   template <class Visit>
   JQ_INLINE void expand(const Loaded& loaded, Visit visit) const {
@@ -191,16 +185,11 @@ class Expander {
         type_ == Type::kUint16) {  // These are the commonest, and need no floats.
       JQ_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const uint32_t both = i < 2 ? loaded.first.x : loaded.first.y,
-                       scales = both >> 1 & 0x7ffc7ffc;
+        const uint32_t both = word(loaded.first, i);
         // With these bits, the three of a zero point stand for 128 more.
-        const uint32_t zeros =
-            multiply_add_pairs((both & 0x00070007) | 0x43004300, pair_of(-kShrinking),
-                               pair_of((128 + kJointOffset - kBias) * kShrinking));
-        const auto own = [&](uint32_t pair) { return word({pair, pair}, i); };
-        columns[i] = {own(multiply_pairs(scales, pair_of(kByteScaling))),
-                      own(multiply_pairs(scales, pair_of(kByteScaling / 16))),
-                      own(multiply_pairs(scales, zeros)), 0};
+        columns[i] = {multiply_add_pairs((both & 0x00070007) | 0x43004300, pair_of(-kUnit),
+                                         pair_of((128 + kJointOffset - kBias) * kUnit)),
+                      multiply_add_pairs(both >> 1 & 0x7ffc7ffc, pair_of(1 / kUnit), 0), 0};
       }
       return;
     }
@@ -226,19 +215,12 @@ class Expander {
     }
     JQ_UNROLL
     for (int i = 0; i < 4; ++i) {
-      int zero = kBias;
+      // Codes with offsets are centred too, so that what is rounded is small.
+      int zero = kCodes == Codes::kSixBits && blocks_.has_offsets ? kBias / 2 : kBias;
       if (zero_points_) zero += static_cast<int8_t>(loaded.third.x >> 8 * i);
       if (type_ == Type::kUint16) zero += joint_zero_point(word(loaded.first, i));
-      const uint32_t scale = twice(scales[i] * kByteScaling);
-      const float rounded = bit_cast<float>(scale << 16) * (1 / kByteScaling) * kShrinking;
-      // The offset makes up for the scale's rounding at the middle code.
-      constexpr float kMiddle = kCodes == Codes::kFourBits ? 8 : 16;
-      const float offset = blocks_.has_offsets ? multiply_add(scales[i] * kShrinking - rounded,
-                                                              kMiddle, offsets[i] * kShrinking)
-                           : kCodes == Codes::kBytes ? 0
-                                                     : -zero * rounded;
-      columns[i] = {scale, multiply_pairs(scale, pair_of(1.0f / 16)), twice(offset),
-                    (0x8000u | zero) * 0x00010001u};
+      columns[i] = {twice(-zero * kUnit), twice(scales[i] / kUnit),
+                    blocks_.has_offsets ? twice(multiply_add(scales[i], zero, offsets[i])) : 0};
     }
   }
 
@@ -269,11 +251,12 @@ class Expander {
   }
 
   JQ_INLINE uint32_t to_weights(uint2 quads, int pair, const ColumnParameters& column) const {
-    uint32_t codes = as_pair(pair < 2 ? quads.x : quads.y, pair % 2);
-    if constexpr (kCodes == Codes::kBytes)
-      codes = multiply_add_pairs(codes, pair_of(1), column.minus_zero);
+    // The high four bits of a byte were left where they are.
     const bool is_high = kCodes == Codes::kFourBits && pair >= 2;
-    return multiply_add_pairs(codes, is_high ? column.scale_of_high : column.scale, column.offset);
+    const uint32_t centred =
+        multiply_add_pairs(as_pair(pair < 2 ? quads.x : quads.y, pair % 2),
+                           pair_of(is_high ? kByteToUnits / 16 : kByteToUnits), column.minus_zero);
+    return multiply_add_pairs(centred, column.scale, column.offset);
   }
 
   const Blocks& blocks_;

@@ -149,8 +149,6 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
       JQ_UNROLL
       for (int i = 0; i < 4; ++i) total.element[i] += more.element[i];
     }
-    JQ_UNROLL
-    for (float& own : total.element) own *= 1 / kShrinking;
     store_floats(call.output_type, product.output, (first + row) * product.columns + column,
                  product.columns, product.columns - column, total);
   }

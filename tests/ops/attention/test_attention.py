@@ -262,3 +262,7 @@ def test_generating(backend, form, batch, rows, length, heads, groups, width):
         mask = np.broadcast_to(mask, shape)
         expected, bound, _ = oracle.attention(query, *floats, 0 if bias is None else bias, mask)
         assert_within(jq.ops.attention(query, *given, bias, mask), expected, bound)
+    if backend != "jnp" and not is_cache:
+        expected = np.asarray(jq.ops.attention(query, *given, mask=keys < 70))
+        given[0][:, 70:] = given[1][:, 70:] = np.nan
+        assert_same(jq.ops.attention(query, *given, mask=keys < 70), expected)
