@@ -101,6 +101,7 @@ def assert_blocks(found, x, blocks, bias=0, dtype=np.float32, low=-np.inf):
     bound = (2.0**-6 + len(weights) * 2.0**-22) * (abs(x) @ sizes) + tiny
     error = abs(np.float64(found) - expected) - np.float64(jnp.finfo(dtype).eps) * abs(expected)
     assert (error <= bound + 2.0**-23 * abs(bias)).all()
-    # Those errors mostly cancel. A depth that was misread would stand out from their usual sum.
+    # Three roundings of up to 2^-8 mostly cancel. Among a million results, some reach five times
+    # their usual sum, but a depth that was misread would still stand out.
     if blocks.offsets is None and len(np.unique(x)) > 2:
-        assert (error <= 2.0**-6 * np.sqrt(x**2 @ sizes**2) + tiny).all()
+        assert (error <= 2.0**-5 * np.sqrt(x**2 @ sizes**2) + tiny).all()
