@@ -81,6 +81,7 @@ def normalized(weights, x):
 
 @pytest.mark.optimized
 @pytest.mark.usefixtures("lenient")
+@pytest.mark.thorough
 def test_training_helps_and_convert_still_agrees():
     x, weights = normal(32, 4, 4, 64), {"w": kernel(3, 3, 64, 200), "offset": normal(200)}
     weights |= {"gain": normal(200, seed=1), "variance": 1 + abs(normal(200, seed=2))}

@@ -116,6 +116,7 @@ def test_bad_input(model, inputs, message):
         model(*inputs)
 
 
+@pytest.mark.thorough
 def test_convert_compiles_no_more_for_a_deeper_model(tmp_path):
     def fn(weights, x):
         for w, gain in weights:

@@ -54,6 +54,7 @@ other.join()
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_calls_end_while_another_thread_keeps_the_pool_busy():
     # The program takes a few seconds. The limit only turns a hang into a failure.
     said = subprocess.check_output(

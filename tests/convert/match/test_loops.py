@@ -86,6 +86,7 @@ def test_a_scan_over_weights_gives_each_step_its_layers(tmp_path):
     assert kinds(check_everywhere(fn, W, X, tmp_path)).count("dense") == 2
 
 
+@pytest.mark.thorough
 def test_the_weights_are_held_once(tmp_path):
     w, x = {"in": kernel(16, 192), "again": kernel(64, 192)}, normal(4, 32, 16)
     model = check_everywhere(LOOPS["all steps"], w, x, tmp_path)

@@ -151,6 +151,7 @@ def python(program, folder, **settings):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_persistent_cache_serves_only_the_same_weights(tmp_path):
     program = """if True:
         import jax, jaxquant as jq

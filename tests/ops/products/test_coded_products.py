@@ -68,7 +68,13 @@ def random_weights(rng, name, depth, columns, is_extreme=False, order=None):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(
     ("count", "depth", "columns"),
-    [(1, 512, 70), (7, 256, 20), (19, 512, 130), (12, 256, 33), (260, 256, 40)],
+    [
+        (1, 512, 70),
+        (19, 512, 130),
+        pytest.param(7, 256, 20, marks=pytest.mark.thorough),
+        pytest.param(12, 256, 33, marks=pytest.mark.thorough),
+        pytest.param(260, 256, 40, marks=pytest.mark.thorough),
+    ],
 )
 def test_equals_the_definition(backend, name, count, depth, columns):
     rng = np.random.default_rng(count)
