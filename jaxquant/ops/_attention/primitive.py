@@ -1,6 +1,5 @@
 """The primitive of attention. native/operators/attention.h describes its operands."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._runtime.cuda import call_kernel, count_multiprocessors
 from jaxquant._runtime.primitive import CudaKernel, Operation, tangent_of
+from jaxquant.ops._attention import cuda
 from jaxquant.ops.formats.quantized_cache import QuantizedCache, decode
 
 # The score that `jax.nn.dot_product_attention` gives a hidden key.
 FILL = float(np.float32(-0.7 * float(np.finfo(np.float32).max)))
 # With no more rows to a head, the time goes to reading the keys and the values.
 FEW_ROWS = 8
-_MAX_GPU_ROWS, _LEAST_GPU_HEADS, _LEAST_PART = 32, 64, 128
 _FLOATS = (0, 0)  # The bits and the block size of what is not quantized.
 
 
@@ -177,32 +175,21 @@ def _attributes(key_axes: Any, formats: Any, has_cap: bool, fill: float, **_: An
     return {"numbers": (*key_axes, *formats[0], *formats[1], int(has_cap)), "fill": fill}
 
 
+def _gpu_work(operands: Sequence[Any], key_axes: Any, formats: Any, width: int) -> cuda.Work:
+    batch, heads = (_batch_of(own, key_axes) for own in (operands, operands[1:4]))
+    is_quantized = tuple(own != _FLOATS for own in formats)
+    return cuda.Work(operands, batch, heads, operands[1].shape[key_axes[0]], width, is_quantized)
+
+
 def _serves_on_gpu(
     *operands: Any, is_forced: bool, key_axes: Any, formats: Any, width: int, **_: Any
 ) -> bool:
-    """Accepts few rows to a head. For more, or for few heads of floats, XLA is faster."""
-    (query, key, value, choices), batch = operands[:4], _batch_of(operands, key_axes)
-    rows, heads = math.prod(batch), math.prod(_batch_of([key, value, choices], key_axes))
-    widths = zip((query.shape[-1], width), formats, strict=True)
-    return (
-        all(operand.size > 0 for operand in operands)
-        and rows <= min(_MAX_GPU_ROWS * heads, 2**29)
-        and (is_forced or heads >= _LEAST_GPU_HEADS or formats[0] != _FLOATS)
-        and key.dtype == value.dtype
-        and all(size <= 256 and (size % 8 == 0 or own != _FLOATS) for size, own in widths)
-        and sum(size > 1 for size in batch) <= 8
-    )
+    return cuda.serves(_gpu_work(operands, key_axes, formats, width), is_forced)
 
 
 def _on_gpu(*operands: jax.Array, **options: Any) -> list[jax.Array]:
-    """Cuts a long cache into parts, if the rows alone would leave multiprocessors idle."""
-    results, length = _sketch(*operands, **options), operands[1].shape[options["key_axes"][0]]
-    rows, width = math.prod(results[0][0][:-1]), options["width"]
-    parts = max(1, min(length // _LEAST_PART, 4 * count_multiprocessors() // rows))
-    states = (rows, parts, 2 + width + -width % 16), np.float32
-    return call_kernel(
-        "few_rows_attention", [*results, states], *operands, **_attributes(**options)
-    )[:-1]
+    work = _gpu_work(operands, options["key_axes"], options["formats"], options["width"])
+    return cuda.attend(work, _sketch(*operands, **options), _attributes(**options))
 
 
 _operation = Operation(

@@ -162,7 +162,9 @@ def _decode(leaves: Sequence[jax.Array], rows: jax.Array, coding: Coding) -> jax
     shape = (*lead, values.shape[-3] * PANEL_COLUMNS, depth_of(values, coding.bits))
     given = [*panels, np.zeros((1,) * 4, np.int8)][:3]
     options = {"bits": coding.bits, "numbers": coding.as_numbers()}
-    return call_kernel("decode_weights", [(shape, jnp.bfloat16)], *given, rows, **options)[0]
+    # One element orders the call. With all the rows, XLA would keep a second copy for a gradient.
+    given.append(rows[(slice(1),) * rows.ndim])
+    return call_kernel("decode_weights", [(shape, jnp.bfloat16)], *given, **options)[0]
 
 
 def _serves_linear(*operands: Any, coding: Coding, sizes: tuple[int, int], **_: Any) -> bool:

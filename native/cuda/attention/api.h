@@ -1,4 +1,4 @@
-// What the CUDA kernel of attention offers to its handler. It only enqueues work on the stream.
+// What the CUDA kernels of attention offer to their handlers. They only enqueue work on the stream.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,7 +7,7 @@
 
 namespace jq::cuda {
 
-constexpr int kMaxAttentionAxes = 8, kMaxAttentionWidth = 256;
+constexpr int kMaxAttentionAxes = 8, kMaxAttentionWidth = 256, kMaxTileWidth = 128;
 // A state is the greatest score, the total weight, and then the weighted sum of the values.
 constexpr int kStateStart = 2;
 
@@ -27,5 +27,7 @@ struct Attention {
 };
 
 void attend(const Attention&, cudaStream_t);
+// It takes queries, keys and values of one 16-bit type, and no parts.
+void attend_in_tiles(const Attention&, cudaStream_t);
 
 }  // namespace jq::cuda

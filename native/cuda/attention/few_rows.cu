@@ -8,18 +8,8 @@ namespace {
 
 using Layout = AttentionLayout;
 constexpr int kKeysAtOnce = 4, kLeastTeam = 4;
-constexpr float kLowest = -__FLT_MAX__, kInfinite = __builtin_huge_valf();
 
 __host__ __device__ constexpr int threads_for(int rows) { return rows == 1 ? 512 : 256; }
-
-// The address of one row in one buffer, or null if there is no such buffer.
-JQ_INLINE uint8_t* locate(const Attention& call, unsigned row, int buffer) {
-  int64_t offset = 0;
-  JQ_ROLLED
-  for (int axis = 0; axis < call.axes; row /= call.sizes[axis++])
-    offset += row % call.sizes[axis] * call.strides[axis][buffer];
-  return call.data[buffer] ? call.data[buffer] + offset : nullptr;
-}
 
 // Writes one number of a row's result, from sums(column).
 template <class Sums>
@@ -50,15 +40,8 @@ __global__ void __launch_bounds__(threads_for(kRows))
   const int teams = kBlockThreads / team_size, team = thread / team_size,
             width = team_size * kLaneWidth;
   const int first = thread % team_size * kLaneWidth;
-  const uint8_t* caches[2];
-  JQ_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    const auto* choices = reinterpret_cast<const int32_t*>(places[0][Layout::kChoices]);
-    caches[i] = places[0][Layout::kKey + i] +
-                (call.stack_sizes[i] > 1
-                     ? clamp(choices[i], 0, call.stack_sizes[i] - 1) * call.stack_strides[i]
-                     : 0);
-  }
+  const uint8_t* const caches[] = {chosen_cache(call, places[0], 0),
+                                   chosen_cache(call, places[0], 1)};
   float2 factors[kRows];
   int2 bounds[kRows];
   JQ_UNROLL

@@ -8,6 +8,25 @@ namespace jq::cuda {
 
 constexpr int kLaneWidth = 8;  // A lane takes so many numbers of a key or a value.
 
+constexpr float kLowest = -__FLT_MAX__, kInfinite = __builtin_huge_valf();
+
+// The address of one row in one buffer, or null if there is no such buffer.
+JQ_INLINE uint8_t* locate(const Attention& call, unsigned row, int buffer) {
+  int64_t offset = 0;
+  JQ_ROLLED
+  for (int axis = 0; axis < call.axes; row /= call.sizes[axis++])
+    offset += row % call.sizes[axis] * call.strides[axis][buffer];
+  return call.data[buffer] ? call.data[buffer] + offset : nullptr;
+}
+
+// Returns the keys (0) or the values (1) of the row that has these places in the buffers.
+JQ_INLINE const uint8_t* chosen_cache(const Attention& call, uint8_t* const* places, int index) {
+  const auto* choices = reinterpret_cast<const int32_t*>(places[AttentionLayout::kChoices]);
+  const int size = call.stack_sizes[index];
+  return places[AttentionLayout::kKey + index] +
+         (size > 1 ? clamp(choices[index], 0, size - 1) * call.stack_strides[index] : 0);
+}
+
 template <class T>
 struct FloatPiece {
   // The compiler would unpack narrower elements at once, and so wait for each load.

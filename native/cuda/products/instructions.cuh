@@ -81,6 +81,14 @@ JQ_INLINE void load_rows(uint32_t (&rows)[4], uint32_t chunk) {
                : "memory");
 }
 
+// Like `load_rows`, but transposes each square of 8 by 8 numbers of 16 bits.
+JQ_INLINE void load_columns(uint32_t (&columns)[4], uint32_t chunk) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(columns[0]), "=r"(columns[1]), "=r"(columns[2]), "=r"(columns[3])
+               : "r"(chunk)
+               : "memory");
+}
+
 // Multiplies a panel by 8 rows over 32 depths, all int8. Lane 4 * g + t gives quad t of two
 // columns, and then their quad t + 4. It gets the sums of the rows 2 * t and 2 * t + 1 for each of
 // them.

@@ -2,6 +2,7 @@
 // the tensor cores. The order of the sums depends only on the shapes and the launch.
 #include "cuda/products/expand.cuh"
 #include "cuda/products/gpu.h"
+#include "cuda/products/group_rows.cuh"
 
 namespace jq::cuda {
 namespace {
@@ -37,6 +38,7 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
     multiply_strips(const __grid_constant__ WeightProducts call, const Grid grid) {
   extern __shared__ __align__(256) uint8_t shared[];
   constexpr int kRows = 8 * kRowOctets, kStages = stages_of<Weights>();
+  constexpr bool kInGroups = kHasWarpGroups && kRows == kGroupRows;
   // Tiles of the same columns follow each other, so that their weights come from memory once.
   const int width = call.warps_across * kStripColumns;
   int tile = grid.down == 1 ? blockIdx.x : blockIdx.x / grid.down, index = 0;
@@ -84,15 +86,18 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
       const uint4* from = copy_from + min(octet, octets - 1);
       uint32_t to = copy_to + row_stage * row_bytes;
       JQ_ROLLED
-      for (int row = copied_row; row < rows;
+      for (int row = copied_row; row < rows && !kInGroups;
            row += rows_apart, to += rows_apart * kStepBytes, from += rows_apart * octets)
         copy_chunk_or_zeros(to, from, octet < octets);
     }
     end_copy_group();
   };
 
+  GroupRows group_rows(input, rows, octets, min(octets, end * kStepOctets));
+  if constexpr (kInGroups) group_rows.load(first_step);
   JQ_ROLLED
   for (int i = 0; i < kStages; ++i) copy(first_step + i * call.slices, i, i);
+  if constexpr (kInGroups) group_rows.store(row_stages), group_rows.load(first_step + 1);
   float sums[kRowOctets][2][4] = {};
   // The rows past the last hold anything, but spoil only their own sums.
   const int own_row = min(lane / 4, rows - 1);
@@ -103,27 +108,44 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
     wait_for_copy_groups<kStages - 1>();
     __syncwarp();
     const auto loaded = weights.read(weight_stages + weight_stage * grid.weight_bytes);
-    if (call.warps_across == 1) {
+    if (!kInGroups && call.warps_across == 1) {
       __syncwarp();
     } else {
       asm volatile("bar.sync %0, %1;" ::"r"(slice + 1), "r"(call.warps_across * kWarp) : "memory");
     }
-    copy(step + kStages * call.slices, row_stage == 0 ? kStages : row_stage - 1, weight_stage);
-    const uint32_t at = own_rows + row_stage * row_bytes;
-    weights.expand(loaded, [&](int octet, const uint32_t (&pairs)[4][4]) {
-      JQ_UNROLL
-      for (int i = 0; i < kRowOctets; ++i) {
-        const uint4 x = in_shared<uint4>((at ^ octet * kChunkBytes) + 8 * i * kStepBytes);
+    const int next_row_stage = row_stage == kStages ? 0 : row_stage + 1;
+    const auto copy_ahead = [&] {
+      copy(step + kStages * call.slices, row_stage == 0 ? kStages : row_stage - 1, weight_stage);
+    };
+    if constexpr (kInGroups) {
+      // The copies are made while the tensor cores have work.
+      weights.expand(loaded, [&](int octet, const uint32_t (&pairs)[4][4]) {
+        GroupRows::multiply(sums, pairs, row_stages + row_stage * row_bytes, octet);
+        if (octet == 0) group_rows.store(row_stages + next_row_stage * row_bytes);
+        if (octet == 1) group_rows.load(step + 2);
+        if (octet == 2) copy_ahead();
+      });
+    } else {
+      copy_ahead();
+      const uint32_t at = own_rows + row_stage * row_bytes;
+      weights.expand(loaded, [&](int octet, const uint32_t (&pairs)[4][4]) {
         JQ_UNROLL
-        for (int k = 0; k < 2; ++k) add_quads(sums[i][k], pairs[2 * k], pairs[2 * k + 1], x.x, x.y);
-        JQ_UNROLL
-        for (int k = 0; k < 2; ++k)
-          add_quads(sums[i][k], pairs[2 * k] + 2, pairs[2 * k + 1] + 2, x.z, x.w);
-      }
-    });
-    row_stage = row_stage == kStages ? 0 : row_stage + 1;
+        for (int i = 0; i < kRowOctets; ++i) {
+          const uint4 x = in_shared<uint4>((at ^ octet * kChunkBytes) + 8 * i * kStepBytes);
+          JQ_UNROLL
+          for (int k = 0; k < 2; ++k)
+            add_quads(sums[i][k], pairs[2 * k], pairs[2 * k + 1], x.x, x.y);
+          JQ_UNROLL
+          for (int k = 0; k < 2; ++k)
+            add_quads(sums[i][k], pairs[2 * k] + 2, pairs[2 * k + 1] + 2, x.z, x.w);
+        }
+      });
+    }
+    row_stage = next_row_stage;
     weight_stage = weight_stage == kStages - 1 ? 0 : weight_stage + 1;
   }
+
+  if constexpr (kInGroups) GroupRows::finish(sums);
 
   // The sums take the place of the stages, as [slice][row][column], and the slices are added up.
   __syncthreads();
@@ -160,6 +182,8 @@ void launch(WeightProducts call, cudaStream_t stream) {
   require(call.warps_across * call.slices <= most_warps(kRowOctets) &&
               (call.warps_across == 1 || call.slices <= kMostBarriers),
           "a thread block has too many warps");
+  require(kRows < kGroupRows || (call.warps_across == kGroupWarps && call.slices == 1),
+          "for more than 16 rows, a thread block must have 8 warps side by side");
   Grid grid = {};
   grid.down = divide_up(call.rows, kRows), grid.stage_rows = kRowOctets == 1 ? call.rows : kRows;
   grid.part_steps = divide_up(divide_up(call.depth, kStepOctets * kOctet), call.parts);

@@ -266,3 +266,42 @@ def test_generating(backend, form, batch, rows, length, heads, groups, width):
         expected = np.asarray(jq.ops.attention(query, *given, mask=keys < 70))
         given[0][:, 70:] = given[1][:, 70:] = np.nan
         assert_same(jq.ops.attention(query, *given, mask=keys < 70), expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+@pytest.mark.parametrize(
+    ("rows", "length", "heads", "groups", "width", "of_values"),
+    [
+        (1, 208, 128, 32, 128, 128),
+        (3, 201, 160, 32, 24, 64),
+        (53, 208, 4, 2, 128, 72),
+        (150, 333, 4, 1, 64, 64),
+    ],
+)
+def test_floats_of_16_bits(backend, dtype, rows, length, heads, groups, width, of_values):
+    """On a GPU, these run on the tensor cores, with warps that share their rows or their keys."""
+    given = operands(rows, length, heads, groups, width, dtype, of_values=of_values)
+    shape = 2, heads, rows, length
+    every = masks(rows, length) | {"holes for each head": normal(3, *shape) > 0.5}
+    for bias in None, normal(4, *shape):
+        for mask in every.values():
+            mask = np.broadcast_to(mask, shape)
+            expected, bound, logs = oracle.attention(*given, 0 if bias is None else bias, mask)
+            result, found = jq.ops.attention(*given, bias, mask, return_residual=True)
+            assert_within(result, expected, bound)
+            # The bound holds for the worst signs. Usually the two roundings to 16 bits are all.
+            error = np.linalg.norm(np.float64(result) - expected) / np.linalg.norm(expected)
+            assert error < float(jnp.finfo(dtype).eps)
+            sees = mask.any(-1).transpose(0, 2, 1)
+            # The logarithm has the dtype of the result.
+            np.testing.assert_allclose(np.float64(found)[sees], logs[sees], 2.0**-7, 2.0**-7)
+    keys = np.arange(length)
+    window = (keys <= np.arange(rows)[:, None]) & (keys > np.arange(rows)[:, None] - 71)
+    result = jq.ops.attention(*given, local_window_size=(70, 0))
+    assert_within(result, *oracle.attention(*given, 0, window)[:2])
+    if backend != "jnp":
+        given[1][:, rows:] = given[2][:, rows:] = np.nan
+        assert_same(jq.ops.attention(*given, local_window_size=(70, 0)), np.asarray(result))
