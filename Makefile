@@ -25,8 +25,8 @@ test-gpu: .venv/has-test
 	$(PIP) install '$(CUDA_JAX)'
 	$(ON_GPU) --backends cuda --every-combination
 	$(ON_GPU) --backends jnp
-	XLA_FLAGS=--xla_gpu_enable_command_buffer= \
-	  compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(BIN)/python -m pytest -q \
+	XLA_FLAGS='--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0' \
+	  compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(ON_GPU) \
 	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py \
 	  tests/ops/products/test_{large,coded}_products.py tests/ops/attention
 

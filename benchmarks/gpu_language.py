@@ -1,6 +1,7 @@
 """A model of Llama-3-8B's shape, and a LoRA step, on a GPU beside the same function in bfloat16.
 
-The model is that of examples/chat.py, with random weights and one jitted call for each token.
+The model is that of examples/chat.py, with a batch axis and random weights. One jitted call chooses
+each token, and the next call reads it. The token and the cache are donated.
 """
 
 import functools
@@ -22,11 +23,14 @@ RECIPES = {
     "8 bits, the default": jq.Recipe(),
     **{f"4 bits in blocks of {n}": jq.Recipe(weights=4, block_size=n) for n in (32, 64, 128)},
 }
+# The logits of two calls lie at different addresses, so XLA must update its command buffer.
+WITH_LOGITS = "next token and its logits, batch 1"
 # Each has the examples of a batch, the tokens of a call, and the calls of a turn.
 WORK = {
     "next token, batch 1": (1, 1, CALLS),
     "next token, batch 16": (16, 1, CALLS),
     "a prompt of 2,048": (1, PROMPT, 2),
+    WITH_LOGITS: (1, 1, CALLS),
 }
 
 
@@ -57,10 +61,27 @@ def llama(recipe: str | None) -> chat.Weights:
     }
 
 
-def forward(weights: chat.Weights, tokens: jax.Array, start: jax.Array, cache: Any) -> Any:
-    return jax.vmap(lambda own, cache: chat.forward(weights, own, start, cache, CONFIG))(
-        tokens, cache
-    )
+def forward(
+    weights: chat.Weights, tokens: jax.Array, start: jax.Array, cache: Any, with_logits: bool
+) -> Any:
+    x, updated = weights["embedding"][tokens].astype(jnp.bfloat16), []
+    positions = start + jnp.arange(tokens.shape[1])
+    for w, (keys, values) in zip(weights["layers"], cache, strict=True):
+        h = chat.normalize(x, w["input_layernorm"], CONFIG)
+        q, k, v = (
+            (h @ w[f"{name}_proj"].T).reshape(*tokens.shape, -1, keys.shape[-1]) for name in "qkv"
+        )
+        q, k = (chat.rotate(own, positions, CONFIG) for own in (q, k))
+        keys = jax.lax.dynamic_update_slice_in_dim(keys, k, start, 1)
+        values = jax.lax.dynamic_update_slice_in_dim(values, v, start, 1)
+        mask = jnp.arange(keys.shape[1]) <= positions[:, None]
+        mixed = jax.nn.dot_product_attention(q, keys, values, mask=mask)
+        x += mixed.reshape(x.shape) @ w["o_proj"].T
+        h = chat.normalize(x, w["post_attention_layernorm"], CONFIG)
+        x += (jax.nn.silu(h @ w["gate_proj"].T) * (h @ w["up_proj"].T)) @ w["down_proj"].T
+        updated.append((keys, values))
+    logits = chat.normalize(x[:, -1:], weights["norm"], CONFIG) @ weights["head"].T
+    return logits.argmax(-1), updated, logits if with_logits else None
 
 
 @functools.cache
@@ -72,13 +93,17 @@ def steps(recipe: str | None, work: str) -> Callable[[], Any]:
         jnp.asarray(np.random.default_rng(0).integers(0, VOCABULARY, (batch, count))),
         jnp.int32(length - count),
     )
-    step = jax.jit(jq.dynamic(forward) if recipe else forward, donate_argnums=3)
+    donated = (1, 3) if count == 1 else 3
+    step = jax.jit(
+        jq.dynamic(forward) if recipe else forward, donate_argnums=donated, static_argnums=4
+    )
 
     def run() -> None:
-        nonlocal cache
+        nonlocal cache, tokens
         for _ in range(calls):
-            logits, cache = step(weights, tokens, start, cache)
-        logits.block_until_ready()
+            chosen, cache, _logits = step(weights, tokens, start, cache, work == WITH_LOGITS)
+            tokens = chosen if count == 1 else tokens
+        chosen.block_until_ready()
 
     run()
     return run
@@ -119,6 +144,8 @@ def lora_memory(recipe: str) -> dict[str, str]:
 def rows() -> Iterator[Row]:
     for recipe in RECIPES:
         for work, (*_, calls) in WORK.items():
+            if work == WITH_LOGITS and RECIPES[recipe].block_size != 32:
+                continue
             yield Row(recipe, work, functools.partial(generating, recipe, work), False, calls=calls)
         timed, shown = (functools.partial(function, recipe) for function in (lora, lora_memory))
         yield Row(recipe, "a LoRA step", timed, False, calls=CALLS, figures=shown)

@@ -6,35 +6,50 @@
 
 namespace jq::cuda {
 
-constexpr int kGroupRows = 64, kGroupWarps = 8;
+// So many warps multiply, and further ones bring them the rows.
+constexpr int kGroupRows = 64, kGroupWarps = 8, kCarryingWarps = 4;
 
-// What one thread of kGroupWarps warps carries of a step's rows. A stage lies as [pair][row][t],
-// where `pair` counts the 16 pairs of depths that the lanes 4 * g + t have of the step.
-class GroupRows {
- public:
-  // A row has so many octets, of which those from `end` on count as zeros.
-  JQ_INLINE GroupRows(const uint4* input, int rows, int octets, int end)
-      : row_(threadIdx.y * 8 + threadIdx.x % 8),
-        end_(end),
-        from_(reinterpret_cast<const Four<uint32_t>*>(input) + min(row_, rows - 1) * octets) {}
+// A stage of rows lies as [pair][row][t], where `pair` counts the 16 pairs of depths that the lanes
+// 4 * g + t have of the step.
+struct GroupRows {
+  static constexpr int kPairBytes = kGroupRows * kChunkBytes, kStageBytes = kGroupRows * kStepBytes;
 
-  JQ_INLINE void load(int step) {
-    JQ_UNROLL
-    for (int t = 0; t < 4; ++t) {
-      const int octet = step * kStepOctets + t * kLaneOctets + threadIdx.x / 8;
-      loaded_[t] = octet < end_ ? from_[octet] : Four<uint32_t>{};
+  // All warps meet once for each step, when its rows are in their stage.
+  static JQ_INLINE void meet() { synchronize_group<(kGroupWarps + kCarryingWarps) * kWarp>(0); }
+
+  // It is all that the carrying warps do. With three stages, none is filled while it is read.
+  template <int kStages>
+  static JQ_INLINE void carry(const uint4* input, int rows, int octets, int step, int end,
+                              uint32_t stages) {
+    static_assert(kStages >= 3);
+    constexpr int kApart = 8 * kCarryingWarps, kOwnRows = kGroupRows / kApart;
+    const int row = (threadIdx.y - kGroupWarps) * 8 + threadIdx.x % 8, own_octet = threadIdx.x / 8;
+    Four<uint32_t> loaded[kOwnRows][4];
+    const auto load = [&](int step) {
+      JQ_UNROLL
+      for (int i = 0; i < 4 * kOwnRows; ++i) {
+        const int octet = step * kStepOctets + i % 4 * kLaneOctets + own_octet,
+                  own_row = row + i / 4 * kApart;
+        loaded[i / 4][i % 4] = {};
+        if (step < end && octet < octets && own_row < rows)
+          loaded[i / 4][i % 4] =
+              reinterpret_cast<const Four<uint32_t>*>(input)[own_row * octets + octet];
+      }
+    };
+    load(step);
+    JQ_ROLLED
+    for (int stage = 0; step < end; ++step, stage = stage == kStages - 1 ? 0 : stage + 1) {
+      JQ_UNROLL
+      for (int i = 0; i < 4 * kOwnRows; ++i) {
+        const auto word = [&](int t) { return loaded[i / 4][t].element[i % 4]; };
+        in_shared<uint4>(stages + stage * kStageBytes + (4 * own_octet + i % 4) * kPairBytes +
+                         (row + i / 4 * kApart) * kChunkBytes) = {word(0), word(1), word(2),
+                                                                  word(3)};
+      }
+      show_stores_to_warp_group();
+      load(step + 1);
+      meet();
     }
-  }
-
-  // The warps must synchronize before they multiply by this stage.
-  JQ_INLINE void store(uint32_t stage) const {
-    JQ_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      in_shared<uint4>(stage + (threadIdx.x / 8 * 4 + i) * kPairBytes + row_ * kChunkBytes) = {
-          loaded_[0].element[i], loaded_[1].element[i], loaded_[2].element[i],
-          loaded_[3].element[i]};
-    }
-    show_stores_to_warp_group();
   }
 
   // Starts to multiply an octet of each lane's four columns, and waits for the octet before.
@@ -57,8 +72,6 @@ class GroupRows {
   }
 
  private:
-  static constexpr int kPairBytes = kGroupRows * kChunkBytes;
-
   static JQ_INLINE void add_quads([[maybe_unused]] float (&sums)[8][2][4], [[maybe_unused]] int k,
                                   [[maybe_unused]] const uint32_t* first,
                                   [[maybe_unused]] const uint32_t* second, uint32_t stage,
@@ -77,10 +90,6 @@ class GroupRows {
         JQ_FOUR(7) : "r"(first[0]), "r"(second[0]), "r"(first[1]), "r"(second[1]), "l"(described));
 #undef JQ_FOUR
   }
-
-  const int row_, end_;
-  const Four<uint32_t>* const from_;
-  Four<uint32_t> loaded_[4];
 };
 
 }  // namespace jq::cuda

@@ -20,6 +20,9 @@ struct Grid {
 };
 
 __host__ __device__ constexpr int most_warps(int row_octets) { return row_octets > 2 ? 8 : 16; }
+__host__ __device__ constexpr bool are_in_groups(int row_octets) {
+  return kHasWarpGroups && 8 * row_octets == kGroupRows;
+}
 
 // Multiplies a quad of two columns, in each lane, by that quad of the row that the lane gives. Lane
 // 4 * g + t gets the sums of the rows 2 * t and 2 * t + 1, for one column and then for the other.
@@ -34,11 +37,12 @@ JQ_INLINE void add_quads(float (&sums)[4], const uint32_t* first, const uint32_t
 // A tile has 8 * kRowOctets rows. In shared memory, each slice has stages of them, and each warp
 // stages of weights.
 template <class Weights, int kRowOctets>
-__global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
+__global__ void __launch_bounds__(
+    (most_warps(kRowOctets) + (are_in_groups(kRowOctets) ? kCarryingWarps : 0)) * kWarp, 1)
     multiply_strips(const __grid_constant__ WeightProducts call, const Grid grid) {
   extern __shared__ __align__(256) uint8_t shared[];
   constexpr int kRows = 8 * kRowOctets, kStages = stages_of<Weights>();
-  constexpr bool kInGroups = kHasWarpGroups && kRows == kGroupRows;
+  constexpr bool kInGroups = are_in_groups(kRowOctets);
   // Tiles of the same columns follow each other, so that their weights come from memory once.
   const int width = call.warps_across * kStripColumns;
   int tile = grid.down == 1 ? blockIdx.x : blockIdx.x / grid.down, index = 0;
@@ -71,6 +75,8 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
       (int64_t{call.shares_rows ? 0 : batch} * call.rows + first_row) * octets;
   const uint32_t row_bytes = grid.stage_rows * kStepBytes;
   const uint32_t row_stages = shared_address(shared) + slice * grid.slice_bytes;
+  if (kInGroups && threadIdx.y >= kGroupWarps)
+    return GroupRows::carry<kStages + 1>(input, rows, octets, first_step, end, row_stages);
   const uint32_t weight_stages =
       row_stages + (kStages + 1) * row_bytes + threadIdx.y * kStages * grid.weight_bytes;
   const int thread_of_slice = threadIdx.y * kWarp + lane,
@@ -93,11 +99,8 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
     end_copy_group();
   };
 
-  GroupRows group_rows(input, rows, octets, min(octets, end * kStepOctets));
-  if constexpr (kInGroups) group_rows.load(first_step);
   JQ_ROLLED
   for (int i = 0; i < kStages; ++i) copy(first_step + i * call.slices, i, i);
-  if constexpr (kInGroups) group_rows.store(row_stages), group_rows.load(first_step + 1);
   float sums[kRowOctets][2][4] = {};
   // The rows past the last hold anything, but spoil only their own sums.
   const int own_row = min(lane / 4, rows - 1);
@@ -108,12 +111,13 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
     wait_for_copy_groups<kStages - 1>();
     __syncwarp();
     const auto loaded = weights.read(weight_stages + weight_stage * grid.weight_bytes);
-    if (!kInGroups && call.warps_across == 1) {
+    if constexpr (kInGroups) {
+      GroupRows::meet();
+    } else if (call.warps_across == 1) {
       __syncwarp();
     } else {
       asm volatile("bar.sync %0, %1;" ::"r"(slice + 1), "r"(call.warps_across * kWarp) : "memory");
     }
-    const int next_row_stage = row_stage == kStages ? 0 : row_stage + 1;
     const auto copy_ahead = [&] {
       copy(step + kStages * call.slices, row_stage == 0 ? kStages : row_stage - 1, weight_stage);
     };
@@ -121,9 +125,7 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
       // The copies are made while the tensor cores have work.
       weights.expand(loaded, [&](int octet, const uint32_t (&pairs)[4][4]) {
         GroupRows::multiply(sums, pairs, row_stages + row_stage * row_bytes, octet);
-        if (octet == 0) group_rows.store(row_stages + next_row_stage * row_bytes);
-        if (octet == 1) group_rows.load(step + 2);
-        if (octet == 2) copy_ahead();
+        if (octet == 1) copy_ahead();
       });
     } else {
       copy_ahead();
@@ -141,28 +143,43 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
         }
       });
     }
-    row_stage = next_row_stage;
+    row_stage = row_stage == kStages ? 0 : row_stage + 1;
     weight_stage = weight_stage == kStages - 1 ? 0 : weight_stage + 1;
   }
 
   if constexpr (kInGroups) GroupRows::finish(sums);
 
+  const int64_t first = (int64_t{part} * call.batches + batch) * call.rows + first_row;
+  const auto store = [&](int row, int column, const Four<float>& total) {
+    store_floats(call.output_type, product.output, (first + row) * product.columns + column,
+                 product.columns, product.columns - column, total);
+  };
+  const auto for_each_row = [&](auto visit) {
+    JQ_UNROLL
+    for (int i = 0; i < 2 * kRowOctets; ++i) {
+      const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
+      const auto& own = sums[i / 2];
+      if (row < rows)
+        visit(row, Four<float>{own[0][i % 2], own[0][2 + i % 2], own[1][i % 2], own[1][2 + i % 2]});
+    }
+  };
+  if constexpr (kRows == kGroupRows) {  // There is only one slice.
+    const int column = tile * width + own_column;
+    if (column < product.columns)
+      for_each_row([&](int row, const Four<float>& total) { store(row, column, total); });
+    return;
+  }
+
   // The sums take the place of the stages, as [slice][row][column], and the slices are added up.
   __syncthreads();
   const int stride = width / 4 + 1;
   auto* const spilled = reinterpret_cast<Four<float>*>(shared);
-  JQ_UNROLL
-  for (int i = 0; i < 2 * kRowOctets; ++i) {
-    const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
-    const auto& own = sums[i / 2];
-    if (row < rows)
-      spilled[(slice * grid.stage_rows + row) * stride + own_column / 4] = {
-          own[0][i % 2], own[0][2 + i % 2], own[1][i % 2], own[1][2 + i % 2]};
-  }
+  for_each_row([&](int row, const Four<float>& total) {
+    spilled[(slice * grid.stage_rows + row) * stride + own_column / 4] = total;
+  });
   __syncthreads();
   const int thread = (slice * call.warps_across + threadIdx.y) * kWarp + lane;
   const int four = thread % (width / 4), column = tile * width + 4 * four;
-  const int64_t first = (int64_t{part} * call.batches + batch) * call.rows + first_row;
   for (int row = thread / (width / 4); row < rows && column < product.columns;
        row += 4 * call.slices) {
     Four<float> total = spilled[row * stride + four];
@@ -171,8 +188,7 @@ __global__ void __launch_bounds__(most_warps(kRowOctets) * kWarp, 1)
       JQ_UNROLL
       for (int i = 0; i < 4; ++i) total.element[i] += more.element[i];
     }
-    store_floats(call.output_type, product.output, (first + row) * product.columns + column,
-                 product.columns, product.columns - column, total);
+    store(row, column, total);
   }
 }
 
@@ -182,6 +198,7 @@ void launch(WeightProducts call, cudaStream_t stream) {
   require(call.warps_across * call.slices <= most_warps(kRowOctets) &&
               (call.warps_across == 1 || call.slices <= kMostBarriers),
           "a thread block has too many warps");
+  // Hopper needs this shape, and has the shared memory to keep it.
   require(kRows < kGroupRows || (call.warps_across == kGroupWarps && call.slices == 1),
           "for more than 16 rows, a thread block must have 8 warps side by side");
   Grid grid = {};
@@ -208,8 +225,14 @@ void launch(WeightProducts call, cudaStream_t stream) {
   }
   const auto kernel = multiply_strips<Weights, kRowOctets>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes);
-  const dim3 blocks(tiles * grid.down, call.batches, call.parts),
+  dim3 blocks(tiles * grid.down, call.batches, call.parts),
       threads(kWarp, call.warps_across, call.slices);
+  if constexpr (kRows ==
+                kGroupRows) {  // Only the code for this GPU knows if it has carrying warps.
+    cudaFuncAttributes attributes = {};
+    cudaFuncGetAttributes(&attributes, kernel);
+    if (attributes.maxThreadsPerBlock > kGroupWarps * kWarp) threads.y += kCarryingWarps;
+  }
   kernel<<<blocks, threads, count_bytes(), stream>>>(call, grid);
 }
 
