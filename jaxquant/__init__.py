@@ -3,6 +3,7 @@
 from jaxquant import _targets as _targets
 from jaxquant import gguf as gguf
 from jaxquant import huggingface as huggingface
+from jaxquant import onnx as onnx
 from jaxquant import ops as ops
 from jaxquant import tflite as tflite
 from jaxquant._calibration.choose import choose_params as choose_params

@@ -1,5 +1,6 @@
 """Analyses and rewrites of a graph that do not depend on where it came from."""
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -51,6 +52,13 @@ def is_resizable(layers: Sequence[Layer]) -> bool:
         layer.shape[0] % batch == 0 and KINDS[layer.kind].keeps_examples_apart(usage(layer))
         for layer in varying.values()
     )
+
+
+def is_second_larger(a: Shape, b: Shape) -> bool:
+    """Returns whether one example of `b` has more elements than one of `a`, as they broadcast."""
+    rank = max(len(a), len(b))
+    first, second = (math.prod(((1,) * (rank - len(shape)) + shape)[1:]) for shape in (a, b))
+    return second > first
 
 
 def fold_padding(

@@ -29,6 +29,9 @@ class Target:
         check_layer: Raises ValueError if it cannot run a layer on these input layers.
         splits_silu: Whether conversion makes SiLU a sigmoid and a product, and not a table.
         takes_uint8: Whether it computes on uint8. If not, conversion casts such inputs to int8.
+        max_pair_sum: The greatest magnitude of the sum of two neighbouring weights' codes that its
+            fastest products take, if they have such a limit. `calibrate` then keeps to it.
+        runs_tflite: Whether it runs .tflite files.
         lacks_operator: Whether it lacks the named .tflite operator for data of the named dtype.
         max_ranks: The greatest rank of each operator that takes fewer axes than the format allows.
         max_joined: The greatest number of inputs of a CONCATENATION.
@@ -51,6 +54,8 @@ class Target:
     check_layer: Callable[[Any, Sequence[Any]], None] = lambda *_: None
     splits_silu: bool = False
     takes_uint8: bool = True
+    max_pair_sum: int | None = None
+    runs_tflite: bool = True
     lacks_operator: Callable[[str, str], bool] = lambda *_: False
     max_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
     max_joined: int | None = None

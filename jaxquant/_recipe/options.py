@@ -19,6 +19,7 @@ class Options(Stored):
         mask_inputs: An input that is added before a softmax is a mask.
         float_scans: These scans stay whole and run in float. They are numbered in their order.
         target: The runtime that they were chosen for, unless that is the default one.
+        state: The key of each input that is state, with that of the result which replaces it.
     """
 
     float_outputs: bool = False
@@ -26,6 +27,7 @@ class Options(Stored):
     mask_inputs: bool = False
     float_scans: tuple[int, ...] = ()
     target: str | None = None
+    state: tuple[tuple[str, str], ...] = ()
 
     def stated(self) -> dict[str, Any]:
         """Returns those that are not the default."""

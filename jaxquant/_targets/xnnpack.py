@@ -33,7 +33,7 @@ from jaxquant.ops._movement.resize import WHOLE, Sampling, blend
 from jaxquant.ops._products.finish import finish_apart
 from jaxquant.ops._shared.clamp import as_bounds
 from jaxquant.ops._shared.formulas import as_table, by_element, on_rows
-from jaxquant.ops._shared.sums import sum_codes
+from jaxquant.ops._shared.sums import sum_codes, sum_in_order
 from jaxquant.ops._shared.tables import look_up
 
 _IN_FLOAT64 = {"sigmoid": jax.nn.sigmoid, "tanh": jnp.tanh, "square": jnp.square}
@@ -104,9 +104,7 @@ def _exponentials(codes: jax.Array, scale: jax.Array, beta: float) -> tuple[jax.
     table = narrow(jnp.exp(exponents.astype(np.float64)))
     below = codes.max(-1, keepdims=True).astype(np.int32) - codes.astype(np.int32)
     entries = jnp.take_along_axis(table, below, -1, mode="promise_in_bounds")
-    columns = jnp.moveaxis(entries, -1, 0)
-    total, _ = jax.lax.scan(lambda total, x: (total + x, None), columns[0], columns[1:], unroll=16)
-    return entries, total[..., None]
+    return entries, sum_in_order(entries)[..., None]
 
 
 def _define_softmax(*operands: jax.Array, qtype: QType, beta: float) -> jax.Array:

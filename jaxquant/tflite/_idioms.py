@@ -3,25 +3,14 @@
 import collections
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from jaxquant._exporting.formulas import FORMULAS, Line, is_number, parsed
 from jaxquant.ops._rows.by_floats import MASKED
 from jaxquant.tflite._file import File, Operator
 from jaxquant.tflite._tensors import BYTES, CODES, values_of
-
-
-class Line(NamedTuple):
-    result: str
-    operator: str
-    operands: list[str]
-
-
-def _parsed(text: str) -> list[Line]:
-    words = (line.replace("=", "").split() for line in text.strip().splitlines())
-    return [Line(result, operator, operands) for result, operator, *operands in words]
-
 
 _SCALED = """
     squares = MUL centred centred
@@ -37,36 +26,16 @@ _CENTRED = "mean = MEAN reals axis \n centred = SUB reals mean" + _SCALED
 _LOGITS = """
     reals = DEQUANTIZE x
     logits = MUL reals beta"""
-_SOFTPLUS = """size = ABS a
-    lower = NEG size
-    small = EXP lower
-    above = ADD small 1
-    rest = LOG above
-    positive = RELU a"""
-# Tables that a few float operators can compute. Each formula gives `f` from `a`.
-FORMULAS = {
-    "silu table": "gate = LOGISTIC a \n f = MUL a gate",
-    "quick gelu table": "steep = MUL a 1.702 \n gate = LOGISTIC steep \n f = MUL a gate",
-    "elu table": "f = ELU a",
-    "softplus table": f"{_SOFTPLUS} \n f = ADD positive rest",
-    "mish table": f"{_SOFTPLUS} \n soft = ADD positive rest \n gate = TANH soft \n f = MUL a gate",
-    "hard sigmoid table": "shifted = ADD a 3 \n clamped = RELU6 shifted \n f = DIV clamped 6",
-    "squared relu table": "positive = RELU a \n f = MUL positive positive",
-    "softsign table": "size = ABS a \n above = ADD size 1 \n f = DIV a above",
-    "square table": "f = MUL a a",
-    "abs table": "f = ABS a",
-    "exp table": "f = EXP a",
-}
 IDIOMS = {
-    "layer_norm": _parsed(f"reals = DEQUANTIZE x \n {_CENTRED} y = QUANTIZE shifted"),
-    "rms_norm": _parsed(f"centred = DEQUANTIZE x {_SCALED} y = QUANTIZE shifted"),
-    "group_norm": _parsed(
+    "layer_norm": parsed(f"reals = DEQUANTIZE x \n {_CENTRED} y = QUANTIZE shifted"),
+    "rms_norm": parsed(f"centred = DEQUANTIZE x {_SCALED} y = QUANTIZE shifted"),
+    "group_norm": parsed(
         f"""whole = DEQUANTIZE x
         reals = RESHAPE whole grouped_shape
         {_CENTRED} merged = RESHAPE shifted shape
         y = QUANTIZE merged"""
     ),
-    "softmax": _parsed(
+    "softmax": parsed(
         _LOGITS
         + """
         finite = MAXIMUM mask fill
@@ -74,12 +43,12 @@ IDIOMS = {
         shares = SOFTMAX masked
         y = QUANTIZE shares"""
     ),
-    "log_softmax": _parsed(
+    "log_softmax": parsed(
         _LOGITS + "\n logarithms = LOG_SOFTMAX logits \n y = QUANTIZE logarithms"
     ),
-    "table": _parsed("codes = CAST x \n places = ADD codes first \n y = GATHER table places"),
+    "table": parsed("codes = CAST x \n places = ADD codes first \n y = GATHER table places"),
     **{
-        name: _parsed(f"a = DEQUANTIZE x \n {text} \n nudged = ADD f nudge \n y = QUANTIZE nudged")
+        name: parsed(f"a = DEQUANTIZE x \n {text} \n nudged = ADD f nudge \n y = QUANTIZE nudged")
         for name, text in FORMULAS.items()
     },
 }
@@ -89,10 +58,6 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "MEAN": ("Reducer", {"keepDims": True}),
     "SOFTMAX": ("Softmax", {"beta": 1.0}),
 }
-
-
-def is_number(operand: str) -> bool:
-    return operand[0].isdigit()
 
 
 def operands_of(kind: str) -> list[str]:

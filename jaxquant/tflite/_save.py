@@ -2,24 +2,19 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-import jax
-
+from jaxquant._exporting.simplify import check_model, file_keys, simplified
 from jaxquant._graph.files import as_path, write_atomically
 from jaxquant._graph.kinds.tensors import as_signed
-from jaxquant._graph.layer import Layer, advance
+from jaxquant._graph.layer import Layer
 from jaxquant._graph.loops import HEADS, Loop, with_loops
 from jaxquant._graph.model import Model
-from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
-from jaxquant._graph.signature import DEFAULT_SIGNATURE, input_key
+from jaxquant._graph.passes import is_resizable, varying_layers
 from jaxquant._graph.target import TARGETS
-from jaxquant._types.arguments import is_concrete, require_instance
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._flatbuffer import pack
-from jaxquant.tflite._float_layers import with_simple_floats
 from jaxquant.tflite._support import check_layer
-from jaxquant.tflite._transposes import with_fewer_transposes
 from jaxquant.tflite._writers import WRITERS, state
 from jaxquant.tflite._writers.movement import write_split
 
@@ -49,25 +44,24 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
             if the file would have 2 GiB or more.
         PermissionError: If the file exists and is read-only.
     """
-    require_instance("model", model, Model)
-    target = as_path(path)
-    if not all(map(is_concrete, jax.tree.leaves(model))):
-        raise TypeError("model must have concrete weights, got traced ones; save outside jit")
-    write_atomically(target, _serialize(model))
+    check_model(model)
+    write_atomically(as_path(path), serialize(model))
 
 
-def _serialize(model: Model) -> bytes:
+def serialize(model: Model) -> bytes:
+    if not TARGETS[model.target].runs_tflite:
+        others = " or ".join(f'"{name}"' for name, target in TARGETS.items() if target.runs_tflite)
+        raise ValueError(
+            f"for a .tflite file, the model's target must be {others}, got {model.target!r}; "
+            "convert it again for one of those, or use jaxquant.onnx.save"
+        )
     states = [layer for layer in model.layers if layer.kind == "state"]
     successors = [dict(layer.options)["next"] for layer in states]
     needed = [*model.outputs, *successors, *(layer.name for layer in states)]
-    layers = _with_constants_folded(without_unused(model.layers, needed, lambda layer: layer.name))
-    simple = with_simple_floats(list(layers.values()), TARGETS[model.target])
-    simple = with_fewer_transposes(simple, TARGETS[model.target])
-    simple = without_unused(simple, needed, lambda layer: layer.name)
-    layers = _with_constants_folded(simple)
+    layers = simplified(model.layers, needed, "a .tflite file")
     has_state = bool(states) or any(layer.kind == "lstm" for layer in model.layers)
     takes_any_batch = is_resizable(model.layers) and not has_state
-    file = Builder(model.target, layers, varying_layers(simple) if takes_any_batch else ())
+    file = Builder(model.target, layers, varying_layers(layers.values()) if takes_any_batch else ())
     write, handles = functools.partial(_write, file, layers), state.read_variables(file, states)
     for item in with_loops(layers.values()):
         if isinstance(item, Loop):
@@ -79,30 +73,7 @@ def _serialize(model: Model) -> bytes:
     for handle, name in zip(handles, successors, strict=True):
         file.operator("ASSIGN_VARIABLE", inputs=[handle, file.index(layers[name])])
     main = file.subgraph(model.inputs, [layers[name] for name in model.outputs])
-    return pack(main, state.first_values(model.target, states), _signature(model))
-
-
-def _signature(model: Model) -> tuple[str, Sequence[str], Sequence[str]]:
-    inputs, outputs = (
-        [input_key(x.name) for x in model.inputs],
-        [f"output_{i}" for i in range(len(model.outputs))],
-    )
-    return model._signature.file_keys or (DEFAULT_SIGNATURE, inputs, outputs)
-
-
-def _with_constants_folded(layers: Sequence[Layer]) -> dict[str, Layer]:
-    by_name, varying = {layer.name: layer for layer in layers}, varying_layers(layers)
-    fixed = [layer for layer in layers if layer.name not in varying]
-    if all(layer.kind == "constant" for layer in fixed):
-        return by_name
-    for name, (values, *_) in advance(fixed, by_name, {}).items():
-        arrays = {"values": values} | (
-            {"to": by_name[name].params} if by_name[name].holds_codes else {}
-        )
-        by_name[name] = by_name[name]._replace(
-            kind="constant", inputs=(), options=(), arrays=arrays
-        )
-    return by_name
+    return pack(main, state.first_values(model.target, states), file_keys(model))
 
 
 def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:

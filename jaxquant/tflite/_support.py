@@ -34,7 +34,11 @@ def check_operator(target: Target, name: str, tensors: Sequence[Tensor]) -> None
     dtypes = [tensor.dtype for tensor in tensors[_PLACE_OF_DATA.get(name, 0) :]]
     for dtype in dtypes[:1] + [dtype for dtype in dtypes[-1:] if dtype == "int64"]:
         if target.lacks_operator(name, dtype):
-            others = [f'"{x.name}"' for x in TARGETS.values() if not x.lacks_operator(name, dtype)]
+            others = [
+                f'"{x.name}"'
+                for x in TARGETS.values()
+                if x.runs_tflite and not x.lacks_operator(name, dtype)
+            ]
             raise ValueError(
                 f"the target {target.name!r} has no {name} for {dtype}; "
                 f"{_REMEDIES.get(dtype, 'leave it to the caller')}, or convert it with "

@@ -252,3 +252,44 @@ CASES = {
         c.params(0.5),
     ),
 }
+
+# The cases that a runtime does not take, for each type.
+NOT_IN_LITERT = {
+    "int8": set(),
+    "uint8": {"batch matmul", "symmetric batch matmul", "squared difference", "rsqrt"},
+    "int16": {
+        "prelu",
+        "RELU_N1_TO_1",
+        "RELU_0_TO_1",
+        "HARD_SWISH",
+        "gelu",
+        "ARG_MAX",
+        "ARG_MIN",
+        "log softmax",
+        "div",
+        "rsqrt",
+        "squared difference",
+        "indices",
+        "two inputs and outputs",
+    },
+}
+NOT_IN_MICRO = {
+    "int8": {
+        "RELU_N1_TO_1",
+        "RELU_0_TO_1",
+        "gelu",
+        "indices",
+        "transposed, by shape",
+        "strided slice with new axes",
+    },
+    "int16": {
+        "max",
+        "min",
+        "bilinear",
+        "gather",
+        "mirror 0",
+        "mirror 1",
+        "transposed, by shape",
+        "strided slice with new axes",
+    },
+}

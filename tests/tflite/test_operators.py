@@ -6,51 +6,10 @@ import numpy as np
 import pytest
 from graphs import Case
 from litert import Affine
-from operator_cases import CASES, WINDOW
+from operator_cases import CASES, NOT_IN_LITERT, NOT_IN_MICRO, WINDOW
 from samples import assert_same
 
 import jaxquant as jq
-
-# The cases that a runtime does not take, for each type.
-NOT_IN_LITERT = {
-    "int8": set(),
-    "uint8": {"batch matmul", "symmetric batch matmul", "squared difference", "rsqrt"},
-    "int16": {
-        "prelu",
-        "RELU_N1_TO_1",
-        "RELU_0_TO_1",
-        "HARD_SWISH",
-        "gelu",
-        "ARG_MAX",
-        "ARG_MIN",
-        "log softmax",
-        "div",
-        "rsqrt",
-        "squared difference",
-        "indices",
-        "two inputs and outputs",
-    },
-}
-NOT_IN_MICRO = {
-    "int8": {
-        "RELU_N1_TO_1",
-        "RELU_0_TO_1",
-        "gelu",
-        "indices",
-        "transposed, by shape",
-        "strided slice with new axes",
-    },
-    "int16": {
-        "max",
-        "min",
-        "bilinear",
-        "gather",
-        "mirror 0",
-        "mirror 1",
-        "transposed, by shape",
-        "strided slice with new axes",
-    },
-}
 
 
 def results(model, data):

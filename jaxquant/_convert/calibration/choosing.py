@@ -22,8 +22,9 @@ from jaxquant._convert.weight_scale import settle
 from jaxquant._graph.kind import Quantization
 from jaxquant._graph.limits import LEAST_SOFTMAX_STEP
 from jaxquant._graph.loops import carries_of
+from jaxquant._graph.pair_sums import greatest_pair_sums
 from jaxquant._graph.speeds import Precision
-from jaxquant._graph.target import TARGETS
+from jaxquant._graph.target import DEFAULT_TARGET, TARGETS
 from jaxquant._recipe.overrides import by_name
 from jaxquant._recipe.recipe import DYNAMIC, Recipe
 from jaxquant._types.qparams import QParams
@@ -221,6 +222,29 @@ class Chooser:
                     percentile=recipe.percentile,
                     axis=(0 if is_table else -1) if recipe.per_channel else None,
                 )
+                self._limit_pair_sums(node, choice)
+
+    def _limit_pair_sums(self, node: Node, choice: Choice) -> None:
+        """Coarsens the scales of a product's weights as the target's fastest kernels need."""
+        limit, params = (
+            TARGETS[self.graph.options.target or DEFAULT_TARGET].max_pair_sum,
+            choice.weights,
+        )
+        takes_bytes = choice.is_dynamic or (
+            not choice.in_float and self._type_of(node.name).bits <= 8
+        )
+        is_limited = node.kind in ("dense", "conv") and not node.is_depthwise and takes_bytes
+        if (
+            limit
+            and is_limited
+            and params
+            and params.qtype.symmetric
+            and 2 * params.qtype.qmax > limit
+        ):
+            # Rounding two weights adds up to 1 to their sum.
+            least = greatest_pair_sums(self._constants[node.name]["w"]) / np.float32(limit - 1)
+            scale = jnp.maximum(params.scale, least if params.scale.ndim else least.max())
+            choice.weights = params._replace(scale=scale)
 
     def _choose_narrow_ranges(self) -> None:
         """Chooses 8-bit parameters for each 16-bit tensor that some layer reads in 8 bits."""

@@ -141,3 +141,9 @@ _round_sums = Operation(
     implied=("is_small",),
 )
 _round_sums.refuse_gradients("ops")
+
+
+def sum_in_order(terms: jax.Array) -> jax.Array:
+    """Sums floats along the last axis from left to right, as a runtime's plain loop does."""
+    columns = jnp.moveaxis(terms, -1, 0)
+    return jax.lax.scan(lambda total, x: (total + x, None), columns[0], columns[1:], unroll=16)[0]

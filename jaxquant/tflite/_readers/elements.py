@@ -5,11 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxquant._exporting.formulas import FORMULAS, table_of
 from jaxquant._graph.kinds.activations import RELU6
 from jaxquant._graph.layer import Layer
 from jaxquant._types.arguments import as_axis, cast
-from jaxquant.tflite._formulas import table_of
-from jaxquant.tflite._idioms import FORMULAS
 from jaxquant.tflite._operator import OperatorReader, any_batch, check_shape
 from jaxquant.tflite._schema import CLIP_BOUNDS, OPERATORS, RESIZES
 from jaxquant.tflite._tensors import BYTES, params_of, require_type, values_of

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 from jaxquant import ops
+from jaxquant._exporting.formulas import formula_for, is_number, tabulate
 from jaxquant._graph.kinds.activations import RELU, RELU6
-from jaxquant._graph.layer import Layer, compute
+from jaxquant._graph.layer import Layer
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import Shape
 from jaxquant.ops._elementwise.activations import spanning
 from jaxquant.ops._rows.by_floats import MASKED
 from jaxquant.ops._shared.clamp import UNBOUNDED, as_bounds
 from jaxquant.tflite._builder import Builder, quantization_of
-from jaxquant.tflite._formulas import formula_for
-from jaxquant.tflite._idioms import IDIOMS, OPTIONS, is_number, operands_of
+from jaxquant.tflite._idioms import IDIOMS, OPTIONS, operands_of
 from jaxquant.tflite._schema import (
     CLIP_BOUNDS,
     FUSED_ACTIVATIONS,
@@ -114,20 +114,10 @@ def _clip(file: Builder, layer: Layer, x: Layer, *, min: float, max: float) -> N
 
 
 def _table(file: Builder, layer: Layer, x: Layer, **_: Any) -> None:
-    limits = np.iinfo(x.dtype)
-    codes = np.arange(limits.min, limits.max + 1, dtype=x.dtype)
-    (table,) = compute(
-        layer.arrays,
-        [(codes, x.params)],
-        kind=layer.kind,
-        options=layer.options,
-        target=layer.target,
-    )
-    is_tabulated = layer.kind == "table" and table.dtype.itemsize == codes.itemsize == 1
+    limits, table = np.iinfo(x.dtype), tabulate(layer, x)
+    is_tabulated = layer.kind == "table" and table.dtype.itemsize == 1 and limits.bits == 8
     may_be_formula = is_tabulated and file.target.tables_by_floats
-    if may_be_formula and (
-        formula := formula_for(np.asarray(table), x.arrays["to"], layer.arrays["to"])
-    ):
+    if may_be_formula and (formula := formula_for(table, x.arrays["to"], layer.arrays["to"])):
         return _idiom(file, layer, x, formula[0], nudge=np.array(formula[1:]))
     first = np.array([-limits.min], np.int32)
     _idiom(file, layer, x, "table", np.int32, first=first, table=file.constant(table, layer.params))

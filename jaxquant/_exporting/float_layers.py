@@ -18,18 +18,17 @@ from jaxquant._graph.target import Target
 from jaxquant._tracing.primitives import ELEMENTWISE, RESHAPES
 from jaxquant._types.qarray import QArray
 from jaxquant.ops.formats.packed import PackedWeights
-from jaxquant.tflite._schema import OPERATORS
 
 
-def with_simple_floats(layers: Sequence[Layer], target: Target) -> list[Layer]:
+def with_simple_floats(layers: Sequence[Layer], target: Target, file: str) -> list[Layer]:
     """Returns layers that compute the same, and that each have a writer. Names stay as they are.
 
-    The layers must have their constants folded.
+    The layers must have their constants folded. `file` is what an error message calls the format.
     """
     graph, varying = Graph(target.name), varying_layers(layers)
     graph.layers = {layer.name: layer for layer in layers}  # New layers must take other names.
     in_loops = {x.name for item in with_loops(layers) if isinstance(item, Loop) for x in item.body}
-    lacked = [kind for kind in ("gelu",) if target.lacks_operator(OPERATORS[kind][0], "float32")]
+    lacked = ["gelu"] if target.lacks_operator("GELU", "float32") else []
     order, results = list[str](), dict[str, list[Layer]]()
     for layer in layers:
         count, options = len(graph.layers), dict(layer.options)
@@ -38,7 +37,7 @@ def with_simple_floats(layers: Sequence[Layer], target: Target) -> list[Layer]:
             try:
                 found = _expanded(graph, layer, inputs, varying, lacked, layer.name in in_loops)
             except NoOperator as error:
-                raise _refusal(layer, error.args[0]) from None
+                raise _refusal(layer, error.args[0], file) from None
             results[layer.name] = found
             graph.layers[layer.name] = _standing_for(layer, found[0])
         elif layer.kind == "result" and layer.inputs[0] in results:
@@ -52,14 +51,14 @@ def with_simple_floats(layers: Sequence[Layer], target: Target) -> list[Layer]:
     return [graph.layers[name] for name in order]
 
 
-def _refusal(layer: Layer, step: str) -> ValueError:
+def _refusal(layer: Layer, step: str, file: str) -> ValueError:
     lines = dict(layer.options)["function"].lines
     # The layer's program may have the step under another name than the user's function.
     unusual = (name for name in lines if name not in ELEMENTWISE | RESHAPES)
     step = step if step in lines else next(unusual, step)
     place = f" at {lines[step]}" if lines.get(step) else ""
     return ValueError(
-        f"a .tflite file cannot hold layer {layer.name!r}: there is no operator for the step "
+        f"{file} cannot hold layer {layer.name!r}: there is no operator for the step "
         f"{step}{place}; write that step another way, or leave it to the caller"
     )
 

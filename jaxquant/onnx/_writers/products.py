@@ -1,0 +1,276 @@
+"""Layers with weights or a window, and the product of two activations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxquant._graph.kinds.products import DYNAMIC_TYPES
+from jaxquant._graph.layer import Layer
+from jaxquant._types.qarray import QArray
+from jaxquant._types.qparams import MIN_SCALE
+from jaxquant.onnx._builder import Builder, Grid, as_stored, grid_of
+from jaxquant.onnx._weights import as_floats, for_integer_product, on_host, stored_codes
+from jaxquant.ops._products.conv_transpose import as_phases
+from jaxquant.ops._shared.windows import as_windows
+
+_TO_OIHW = 3, 2, 0, 1
+
+
+def _real_bias(layer: Layer, x: Layer, w: Any) -> np.ndarray:
+    bias = np.asarray(layer.arrays.get("bias", np.zeros(w.shape[-1])), np.float64)
+    if layer.holds_codes:
+        bias = bias + 2.0**32 * np.asarray(layer.arrays.get("bias_high", 0))
+        bias = bias * w.scale.ravel() * float(x.arrays["to"].scale)
+    return bias.astype(np.float32)
+
+
+def _product(
+    file: Builder, layer: Layer, x: Layer, w: QArray, operator: str, rows: str, **attributes: Any
+) -> str:
+    """Returns a Gemm or a Conv of dequantized operands, which runtimes fuse if they have 8 bits."""
+    order = _TO_OIHW if operator == "Conv" else (0, 1)
+    if x.dtype == "int16":  # ONNX Runtime would round these to 8 bits beside quantized weights.
+        operands = file.apart(rows), as_floats(file, _transposed(w, order)), _real_bias(layer, x, w)
+        return file.node(operator, *operands, **attributes)
+    is_depthwise = attributes.get("group", 1) > 1 and w.shape[-2:] == (1, attributes["group"])
+    weights = for_integer_product(file, w, order, may_saturate=not is_depthwise)
+    scale = w.scale.ravel() * np.asarray(x.arrays["to"].scale)
+    codes = np.asarray(layer.arrays.get("bias", np.zeros(w.shape[-1], np.int32)))
+    of_bias = (
+        (scale, np.zeros(scale.shape, np.int32)) if scale.size > 1 else (scale[0], np.int32(0))
+    )
+    offsets = file.node("DequantizeLinear", codes, *of_bias, axis=0)
+    result = file.node(operator, rows, weights, offsets, **attributes)
+    return file.apart(result) if layer.dtype == "int16" else result  # It fuses with a float result.
+
+
+def _dynamic_parameters(file: Builder, rows: str, dynamic: str) -> tuple[str, str]:
+    """Returns the scale of each row of a matrix, and its unsigned zero point as a float."""
+    high, low = (file.node(name, rows, [1], keepdims=0) for name in ("ReduceMax", "ReduceMin"))
+    above, below = file.node("Relu", high), file.node("Relu", file.node("Neg", low))
+    qtype = DYNAMIC_TYPES[dynamic]
+    span = file.node("Max" if qtype.symmetric else "Add", above, below)
+    steps = float(qtype.qmax if qtype.symmetric else qtype.qmax - qtype.qmin)
+    scale = file.node("Max", file.node("Div", span, steps), MIN_SCALE)
+    if qtype.symmetric:
+        return scale, file.node("Expand", 128.0, file.node("Shape", scale))
+    return scale, file.node("Round", file.node("Div", below, scale))
+
+
+def _dynamic_dense(file: Builder, x: Layer, w: QArray, bias: np.ndarray, dynamic: str) -> str:
+    """Returns the product of a matrix, each of whose rows is quantized over its own range.
+
+    DynamicQuantizeLinear has one range for the whole batch, and so would let examples spoil each
+    other. The integer product takes only one zero point, and the rest joins the bias.
+    """
+    if (key := (file.held(x), w.shape[0], dynamic)) not in file.shared:
+        rows = file.reshape(file.read(x), (-1, w.shape[0]))
+        scale, zero_point = _dynamic_parameters(file, rows, dynamic)
+        codes = file.node("QuantizeLinear", rows, scale, file.cast(zero_point, np.uint8), axis=0)
+        offset = file.node("Mul", file.node("Sub", 128.0, zero_point), scale)
+        factors = file.node("Pad", file.node("Unsqueeze", offset, [1]), [0, 0, 0, 1], 1.0)
+        file.shared[key] = codes, file.node("Unsqueeze", scale, [1]), factors
+    codes, scale, factors = file.shared[key]
+    centred = file.dequantized(codes, Grid(np.array(1, np.float32), np.array(128, np.uint8)))
+    sums = file.node("MatMul", centred, for_integer_product(file, w, (0, 1), True))
+    column_sums = (w.values - w.zero_point).sum(0, np.int64) * w.scale.ravel()
+    return file.node("Gemm", factors, np.stack([column_sums, bias]), file.node("Mul", sums, scale))
+
+
+def _dense(
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    flattens: bool,
+    activation: Any,
+    dynamic: str | None = None,
+    **_: Any,
+) -> None:
+    w = on_host(layer.arrays["w"])
+    bias, is_matrix = _real_bias(layer, x, w), x.shape[1:] == w.shape[:1]
+    if layer.holds_codes:
+        codes = (
+            file.held(x) if is_matrix else file.reshaped(file.held(x), grid_of(x), (-1, w.shape[0]))
+        )
+        result = _product(file, layer, x, w, "Gemm", file.dequantized(codes, grid_of(x)))
+    elif dynamic and w.scale.shape[0] == 1:
+        result = _dynamic_dense(file, x, w, bias, dynamic)
+    else:
+        rows = file.reshape(file.read(x), (-1, w.shape[0]))
+        weights = _in_blocks(file, w) if dynamic else as_floats(file, w)
+        result = file.node("Add", file.node("MatMul", rows, weights), bias)
+    rounded = file.rounded(layer, result, activation)
+    is_shaped = len(layer.shape) == 2
+    file.hold(
+        layer,
+        rounded if is_shaped else file.reshaped(rounded, grid_of(layer), (-1, *layer.shape[1:])),
+    )
+
+
+def _in_blocks(file: Builder, w: QArray) -> str:
+    """Returns 4-bit weights in blocks, for which ONNX Runtime quantizes the rows by itself."""
+    codes = np.asarray(w.values).astype(jax.numpy.int4)
+    return file.node(
+        "DequantizeLinear", codes, w.scale, axis=0, block_size=w.shape[0] // len(w.scale)
+    )
+
+
+def _images(file: Builder, x: Layer, dynamic: str | None) -> str:
+    """Returns the input of a convolution. A dynamic one rounds each example over its own range."""
+    images = file.read(x, channels_first=True)
+    if dynamic is None:
+        return images
+    scale, zero_point = _dynamic_parameters(file, file.node("Flatten", images), dynamic)
+    grid = scale, file.cast(zero_point, np.uint8)
+    codes = file.node("QuantizeLinear", images, *grid, axis=0)
+    return file.apart(file.node("DequantizeLinear", codes, *grid, axis=0))
+
+
+def _window(x: Layer, window: Any, strides: Any, padding: Any, dilation: Any = 1) -> dict[str, Any]:
+    windows = as_windows(x.shape[1:3], window, strides, padding, dilation)
+    pads = windows.padding[::2] + windows.padding[1::2]
+    attributes = {"kernel_shape": windows.window, "strides": windows.strides, "pads": pads}
+    return attributes | ({"dilations": windows.dilation} if max(windows.dilation) > 1 else {})
+
+
+def _transposed(w: Any, order: tuple[int, ...]) -> Any:
+    return jax.tree.map(lambda leaf: leaf.transpose(order), w)
+
+
+def _conv(
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    groups: int,
+    activation: Any,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    dynamic: str | None = None,
+    **_: Any,
+) -> None:
+    w, images = on_host(layer.arrays["w"]), _images(file, x, dynamic)
+    attributes = _window(x, w.shape[:2], strides, padding, dilation) | {"group": groups}
+    if layer.holds_codes:
+        result = _product(file, layer, x, w, "Conv", images, **attributes)
+    else:
+        weights = as_floats(file, _transposed(w, _TO_OIHW))
+        result = file.node("Conv", images, weights, _real_bias(layer, x, w), **attributes)
+    file.give(layer, result, activation, channels_first=True)
+
+
+def _conv_transpose(
+    file: Builder,
+    layer: Layer,
+    x: Layer,
+    *,
+    groups: int,
+    activation: Any,
+    strides: Any,
+    padding: Any,
+    dilation: Any,
+    dynamic: str | None = None,
+    **_: Any,
+) -> None:
+    """ConvTranspose gives all results that see a pixel, and Pad crops them or adds further ones."""
+    w = on_host(layer.arrays["w"])
+    axes, (height, width, depth, columns) = (
+        as_phases(x.shape[1:3], w.shape[:2], strides, padding, dilation),
+        w.shape,
+    )
+    flipped = as_floats(file, jax.tree.map(lambda leaf: leaf[::-1, ::-1], w))
+    by_group = file.reshape(flipped, (height, width, depth, groups, columns // groups))
+    weights = file.reshape(
+        file.node("Transpose", by_group, perm=(3, 2, 4, 0, 1)), (groups * depth, -1, height, width)
+    )
+    whole = file.node(
+        "ConvTranspose",
+        _images(file, x, dynamic),
+        weights,
+        group=groups,
+        strides=[axis.stride for axis in axes],
+        dilations=[axis.dilation for axis in axes],
+    )
+    widths = [
+        0,
+        0,
+        *(a.before - a.span + 1 for a in axes),
+        0,
+        0,
+        *(a.after - a.span + 1 for a in axes),
+    ]
+    result = file.node(
+        "Add",
+        file.node("Pad", whole, widths) if any(widths) else whole,
+        _real_bias(layer, x, w)[:, None, None],
+    )
+    file.give(layer, result, activation, channels_first=True)
+
+
+def _pool(file: Builder, layer: Layer, x: Layer, *, activation: Any = None, **window: Any) -> None:
+    operator = "MaxPool" if layer.kind == "max_pool" else "AveragePool"
+    images, attributes = file.dequantized(file.held(x, True), grid_of(layer)), _window(x, **window)
+    top, left, bottom, right = attributes["pads"]
+    if (
+        max(top, bottom) >= attributes["kernel_shape"][0]
+        or max(left, right) >= attributes["kernel_shape"][1]
+    ):
+        raise ValueError(f"its padding must be smaller than its window, got {window['padding']}")
+    file.give(layer, file.node(operator, images, **attributes), activation, channels_first=True)
+
+
+def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, **_: Any) -> None:
+    operands = (
+        file.apart(file.read(x)) if layer.dtype == "int16" else file.read(x) for x in (a, b)
+    )
+    file.give(layer, file.node("MatMul", *operands))
+
+
+def _computed_dense(
+    file: Builder, layer: Layer, x: Layer, w: Layer, *, flattens: bool, activation: Any
+) -> None:
+    rows = file.reshape(file.read(x), (-1, w.shape[1])) if flattens else file.read(x)
+    result = file.node("MatMul", rows, file.node("Transpose", file.apart(file.read(w))))
+    if "bias" in layer.arrays:
+        step = float(x.arrays["to"].scale) * float(w.arrays["to"].scale)
+        result = file.node("Add", result, np.asarray(layer.arrays["bias"]) * step)
+    file.give(layer, result, activation)
+
+
+def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
+    table = on_host(layer.arrays["table"])
+    places = file.node(
+        "Clip", file.cast(file.read(ids), np.int32), np.int32(0), np.int32(table.shape[0] - 1)
+    )
+    if layer.holds_codes:
+        return file.hold(layer, file.node("Gather", as_stored(table, layer.dtype), places))
+    if not isinstance(table, QArray):
+        return file.hold(layer, file.node("Gather", table, places))
+    codes = file.node(
+        "Gather", stored_codes(file, np.asarray(table.values), table.values.dtype), places
+    )
+    floats = file.cast(codes, np.float32)
+    for operator, parameter in ("Sub", table.zero_point), ("Mul", table.scale):
+        if parameter.any():
+            values = parameter.astype(np.float32)
+            floats = file.node(
+                operator,
+                floats,
+                file.node("Gather", values, places) if len(values) > 1 else values[0],
+            )
+    file.hold(layer, floats)
+
+
+WRITERS: dict[str, Callable[..., None]] = {
+    "dense": _dense,
+    "computed_dense": _computed_dense,
+    "conv": _conv,
+    "conv_transpose": _conv_transpose,
+    "matmul": _matmul,
+    "embedding": _embedding,
+    **dict.fromkeys(("max_pool", "avg_pool"), _pool),
+}
