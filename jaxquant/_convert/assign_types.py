@@ -6,10 +6,12 @@ floats, and the next pass quantizes it for the integer layers.
 
 import collections
 import itertools
+from collections.abc import Iterable
 
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import Choices
+from jaxquant._convert.state import states_of
 from jaxquant._convert.typed import Holds, TensorType, TypedNode
 from jaxquant._graph.loops import carries_of
 
@@ -19,7 +21,10 @@ _ARG_MAX_MIN = ("argmax", "argmin")  # These take floats as well as codes.
 
 def assign_types(graph: NodeGraph, choices: Choices) -> NodeGraph:
     """Returns the graph with a TypedNode for each node. It does not have its casts yet."""
-    in_float, as_floats = _float_needs(graph, choices)
+    in_float, as_floats = _float_needs(graph, choices, ())
+    # State that is held as floats is not rounded on its way back.
+    if float_states := [graph.outputs[x.result] for x in states_of(graph) if x.input in as_floats]:
+        in_float, as_floats = _float_needs(graph, choices, float_states)
     typed: dict[Node, TypedNode] = {}
     collects = collections.defaultdict[Node, list[Node]](list)
     for node in graph.nodes:
@@ -83,13 +88,15 @@ def last_nodes(graph: NodeGraph) -> set[Node]:
     return found
 
 
-def _float_needs(graph: NodeGraph, choices: Choices) -> tuple[set[Node], dict[Node, bool]]:
+def _float_needs(
+    graph: NodeGraph, choices: Choices, float_states: Iterable[Node]
+) -> tuple[set[Node], dict[Node, bool]]:
     """Returns the nodes that compute in float, and those whose floats a later node reads.
 
     Each of the latter maps to True if it must give floats, and to False if only when it has them.
     """
     unrounded = last_nodes(graph) if graph.options.float_outputs else set()
-    in_float, as_floats = set(), dict[Node, bool]()
+    in_float, as_floats = set(), dict.fromkeys(float_states, False)
     for node in reversed(graph.nodes):
         is_unrounded_source = node.kind in _SOURCES and (node.holds_ids or not node.has_scale)
         is_unrounded_source |= choices[node.name].takes_floats

@@ -8,6 +8,7 @@ from jaxquant._convert.adjustments import factors_of_tensors
 from jaxquant._convert.lower import lower
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Scales, check_scales, target_of
+from jaxquant._convert.state import kept_results, states_of, with_state_layers
 from jaxquant._graph.model import Model
 from jaxquant._graph.signature import Signature
 from jaxquant._legacy.scales import matched_to_scales
@@ -47,9 +48,15 @@ def convert(
     matched = matched_to_scales(trace_example(call), x, scales, as_flag("strict", strict))
     graph = typed_graph(matched.graph, matched.choices, target)
     layers = lower(graph, call.arrays, x, target)
-    inputs = [node.name for node in graph.nodes if node.kind == "input"]
+    with_state_layers(
+        layers, {x.input.name: graph.outputs[x.result].name for x in states_of(graph)}
+    )
+    inputs, kept = (
+        [name for name, x in layers.layers.items() if x.kind == "input"],
+        kept_results(graph),
+    )
     is_known = all(map(is_concrete, jax.tree.leaves(scales)))
     factors = factors_of_tensors(matched.graph, matched.choices) if is_known else {}
     listed = tuple((name, tuple(vector.ravel().tolist())) for name, vector in factors.items())
-    signature = Signature.of(graph.structure, inputs, matched.options, listed)
-    return Model._of(layers, [layers.layers[node.name] for node in graph.outputs], signature)
+    signature = Signature.of(graph.structure, kept, inputs, matched.options, listed)
+    return Model._of(layers, [layers.layers[graph.outputs[i].name] for i in kept], signature)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.scales import Choice, derived_name
+from jaxquant._convert.state import states_of
 from jaxquant._convert.typed import Holds, TensorType, TypedNode
 from jaxquant._graph.kind import Width
 
@@ -51,5 +52,27 @@ def insert_casts(graph: NodeGraph) -> NodeGraph:
             inputs = [cast_to_width(x, rule, node.type.bits) for x, rule in pairs]
         nodes[node.name] = dataclasses.replace(node, inputs=inputs)
     outputs_hold: Holds | None = None if graph.options.float_outputs else "codes"
-    outputs = {y: cast_to_hold(nodes[y.name], outputs_hold) for y in graph.outputs}
-    return graph.with_nodes(nodes.values(), outputs)
+    states = {x.result: nodes[x.input.name] for x in states_of(graph)}
+    outputs = [
+        cast_to_hold(nodes[y.name], states[index].type.holds if index in states else outputs_hold)
+        for index, y in enumerate(graph.outputs)
+    ]
+    for index, state in states.items():
+        if state.gives_codes and not _shares_params(outputs[index].origin, state):
+            name = derived_name(state, "next", names)
+            outputs[index] = cast(
+                "requantize", outputs[index], name, state.type, shares_params_with=state.name
+            )
+    return graph._replace(nodes=list(nodes.values()), outputs=outputs)
+
+
+def _shares_params(origin: TypedNode, state: TypedNode) -> bool:
+    """Gives the node behind a state's next value the state's parameters, if it can take them.
+
+    The state is then rounded once in a step, however training moves the scales.
+    """
+    is_free = origin.kind not in ("input", "carry") and not origin.shares_params_with
+    has_own = origin.choice.result and (origin.choice.in_float or not origin.record.fixed_range)
+    if is_free and has_own and origin.type.bits == state.type.bits:
+        origin.shares_params_with = state.name
+    return origin is state or origin.shares_params_with == state.name

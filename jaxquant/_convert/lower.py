@@ -1,7 +1,7 @@
 """The last pass, which lowers each node to a layer for `convert`, `simulate` and `calibrate`."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -64,18 +64,26 @@ def run_layer(
     return compute(arrays, operands, kind=kind, options=tuple(options.items()), target=target)
 
 
-def run_layers(
-    graph: NodeGraph, arrays: Sequence[Any], inputs: Tensors, target: str
-) -> Iterator[tuple[Node, Any]]:
-    """Yields each node with the tensor that its layer in the converted model would give."""
+def layer_runner(
+    graph: NodeGraph, arrays: Sequence[Any], target: str
+) -> Callable[..., Iterator[tuple[Node, Any]]]:
+    """Returns a function of the inputs' tensors, which runs the layers of the converted model.
+
+    It yields each node with its tensor. Inside a transformation, `is_eager` must be False.
+    """
     params, constants = quantizations(graph), graph.constants(arrays)
 
-    def run(node: Node, xs: list[jax.Array]) -> Any:
-        given = [inputs[node.name]] if node.kind == "input" else xs
-        return _run(constants[node.name], params[node.name], given, form=node.form, target=target)
+    def run_layers(inputs: Tensors, is_eager: bool = True) -> Iterator[tuple[Node, Any]]:
+        def run(node: Node, xs: list[jax.Array]) -> Any:
+            given = [inputs[node.name]] if node.kind == "input" else xs
+            return _run(
+                constants[node.name], params[node.name], given, form=node.form, target=target
+            )
 
-    for node, results in walk(graph.nodes, run):
-        yield node, with_params(results[0], params[node.name].result)
+        for node, results in walk(graph.nodes, run, is_eager):
+            yield node, with_params(results[0], params[node.name].result)
+
+    return run_layers
 
 
 @staged("form", "target")
@@ -112,7 +120,9 @@ def _add_layer(graph: Graph, node: Node, arrays: dict[str, Any]) -> None:
         return
     kind, options = kind_and_options(node.form)
     multiplies_codes = node.form.has_integer_weights or "dynamic" in options
-    if multiplies_codes and kind != "conv_transpose":  # which lays out its weights itself
+    # Weights in blocks are not packed, and a transposed convolution lays out its own.
+    has_blocks = kind == "dense" and getattr(arrays["w"], "scale", np.ones(1)).shape[0] > 1
+    if multiplies_codes and not has_blocks and kind != "conv_transpose":
         arrays["w"] = pack(arrays["w"], options.get("groups", 1), format=QUAD_PANELS)
     if kind == "float":
         examples = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in node.inputs]

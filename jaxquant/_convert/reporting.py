@@ -86,9 +86,12 @@ def report_layers(fn: Function, model: Model, weights: Any, x: Any) -> Report:
         if leaf.size == 0:
             raise ValueError(f"x must not be empty, got shape {leaf.shape}")
     call = Call(fn, weights, x)
+    model = model._streaming[0] if model._has_state_layers else model  # The state comes from x.
     graph, layers = _graph_of(model, call), {layer.name: layer for layer in model.layers}
     inputs = graph.tensors(x)
-    tensors = evaluate(model.layers, list(map(as_tensor, model.inputs, inputs.values())))
+    tensors = evaluate(
+        model.layers, [as_tensor(layer, inputs[layer.name]) for layer in model.inputs]
+    )
     quantizers = {layer.inputs[0]: layer for layer in model.layers if layer.kind == "quantize"}
     rows, factors = {}, dict(model._signature.factors)
     for node, expected in values_of_fn(graph, call.arrays, inputs):

@@ -117,7 +117,9 @@ def read_scales(graph: NodeGraph, scales: Scales) -> tuple[Choices, list[str]]:
         if needs_result(node, choice.in_float) or (is_measured(node) and node.name in left):
             choice.result = take(key(choice.result_suffix) if choice.result_suffix else node.name)
         if node.record.has_weights and (is_dynamic or not in_float or key("weights") in left):
-            choice.weights = take(key("weights"), node.shape[-1:])
+            size = getattr(left.get(key("weights")), "block_size", None) if is_dynamic else None
+            blocks = [(node.weights_shape[0] // size, node.shape[-1])] if size else []
+            choice.weights = take(key("weights"), node.shape[-1:], *blocks)
         elif node.kind == "embedding" and in_float and key("weights") in left:
             choice.weights = left.pop(key("weights"))
         for field in _ADJUSTMENTS:

@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.nodes import Form, Node
 from jaxquant._convert.scales import Choice
 from jaxquant._graph.kind import Quantization
+from jaxquant._tracing.reproducible import with_gradient_of
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16
 from jaxquant.ops._elementwise.activations import spanning
@@ -32,7 +34,7 @@ class TypedNode(Node):
         type: The type of its tensor.
         in_float: Whether it takes the float form of its kind, or else the integer form.
         takes: What each input must hold, or None where anything will do.
-        shares_params_with: For the cast of a carry's next value, the name of that carry.
+        shares_params_with: For the next value of a carry or of state, the name of that.
     """
 
     type: TensorType
@@ -67,7 +69,17 @@ def quantization_of(node: TypedNode, earlier: Mapping[str, Quantization]) -> Qua
         result = QParams(1, 0, qtype)._replace(scale=inputs[0].scale * gain)
     elif result is None and node.is_real and (node.keeps_params or node.kind == "quantize"):
         result = inputs[0]
-    return Quantization(inputs, result, node.choice.weights)
+    return Quantization(inputs, result, _as_stored(node.choice.weights))
+
+
+def _as_stored(weights: QParams | None) -> QParams | None:
+    """Rounds the scales of blocks, which a file holds in float16 and XNNPACK in bfloat16."""
+    if weights is None or weights.block_size is None:
+        return weights
+    scale = jax.lax.stop_gradient(weights.scale).clip(2.0**-24, 2.0**15)
+    # Below 2**-14, float16 has only multiples of 2**-24.
+    rounded = jnp.round(jax.lax.reduce_precision(scale, 8, 7) * 2**24) * 2.0**-24
+    return weights._replace(scale=with_gradient_of(rounded, weights.scale))
 
 
 def quantizations(

@@ -11,7 +11,7 @@ import numpy as np
 from jaxquant._graph.layer import Graph, Layer
 from jaxquant._graph.passes import varying_layers
 from jaxquant._graph.running import Runner, runner_of
-from jaxquant._graph.signature import Results, Signature, match_inputs
+from jaxquant._graph.signature import INPUT, Results, Signature, input_key, match_inputs
 from jaxquant._graph.streaming import at_batch_of, with_state_as_inputs
 from jaxquant._graph.text import as_table
 from jaxquant._primitives.checks import check, check_qarray
@@ -72,18 +72,14 @@ class Model(Pytree):
         """Runs a streaming model on one frame, and returns the result and the next state.
 
         Args:
-            x: The input, or all inputs in one structure.
+            x: The input, or all inputs in one structure, without the state.
             state: What the previous step returned: a dict of arrays, with the batch axes of `x`.
-                None is the initial state, from which a plain call starts too.
+                None is the initial state, from which a plain call starts too. An entry may also be
+                floats.
         """
         model, first, successors = self._streaming
-        given, count = self._checked_inputs((x,)), len(self.outputs)
-        if state is not None:
-            if not isinstance(state, Mapping) or state.keys() != first.keys():
-                came = list(state) if isinstance(state, Mapping) else type(state).__name__
-                raise ValueError(f"state must be None or have the keys {list(first)}, got {came}")
-            given += [_as_input(layer, state[layer.name]) for layer in model.inputs[len(given) :]]
-        found = model._run(self._with_state(given), self.outputs + successors)
+        given, count = self._inputs_and_state((x,), state), len(self.outputs)
+        found = model._run(given, self.outputs + successors)
         codes = (y.values if isinstance(y, QArray) else y for y in found[count:])
         return self._structured(found[:count]), dict(zip(first, codes, strict=True))
 
@@ -103,14 +99,33 @@ class Model(Pytree):
     def _has_state_layers(self) -> bool:
         return any(layer.kind == "state" for layer in self.layers)
 
-    def _with_state(self, given: list[Any]) -> list[Any]:
-        """Appends the initial state to the inputs, unless they include a state already."""
-        missing = list(self._streaming[1].values())[len(given) - len(self.inputs) :]
-        return given + [at_batch_of(x, given[0].shape, self.inputs[0].shape) for x in missing]
+    def _inputs_and_state(self, arguments: Sequence[Any], state: Any) -> list[Any]:
+        """Returns the checked inputs, and then the state, or else the initial state.
+
+        A dict in the structure of `fn`'s argument may bring the initial state along.
+        """
+        model, first, _ = self._streaming
+        if first and len(arguments) == 1 and isinstance(x := arguments[0], Mapping):
+            of_state = {
+                key: x[key] for key in x if any(f"{k}/".startswith(f"{key}/") for k in first)
+            }
+            names = [input_key(layer.name) for layer in self.inputs]
+            if of_state and not any(name.split("/")[0] in of_state for name in names):
+                arguments = [{key: x[key] for key in x if key not in of_state}]
+                own = match_inputs([f"{INPUT}/{key}" for key in first], [of_state])
+                state = dict(zip(first, own, strict=True)) if state is None else state
+        given = self._checked_inputs(arguments)
+        if state is None:
+            shapes = given[0].shape, self.inputs[0].shape
+            return given + [at_batch_of(values, *shapes) for values in first.values()]
+        if not isinstance(state, Mapping) or state.keys() != first.keys():
+            came = list(state) if isinstance(state, Mapping) else type(state).__name__
+            raise ValueError(f"state must be None or have the keys {list(first)}, got {came}")
+        return given + list(map(_as_input, model.inputs[len(given) :], map(state.get, first)))
 
     def _from_first_state(self, inputs: Sequence[Any], names: tuple[str, ...]) -> tuple[Any, ...]:
         if self._has_state_layers:
-            return self._streaming[0]._run(self._with_state(self._checked_inputs(inputs)), names)
+            return self._streaming[0]._run(self._inputs_and_state(inputs, None), names)
         return self._run(self._checked_inputs(inputs), names)
 
     def _structured(self, results: tuple[Any, ...]) -> Any:

@@ -88,9 +88,15 @@ class Signature(Stored):
 
     @classmethod
     def of(
-        cls, structure: Any, inputs: Sequence[str], options: Options | None, factors: Any
+        cls,
+        structure: Any,
+        results: Sequence[int],
+        inputs: Sequence[str],
+        options: Options | None,
+        factors: Any,
     ) -> Self:
-        paths = _paths(structure)
+        """Describes a function, of whose results the model gives those with these indices."""
+        paths = list(map(_paths(structure).__getitem__, results))
         has_keys = len(paths) > 1 and isinstance(paths[0][0], DictKey | GetAttrKey)
         plain = tuple(tuple(map(_plain_key, path)) for path in paths)
         keys = tuple(input_key(name) for name in inputs), tuple(map(_result_key, plain))
@@ -104,10 +110,15 @@ def _paths(structure: Any) -> list[Any]:
 
 def result_names(structure: Any) -> list[str]:
     """Returns what a message calls each result of a function, by the function's own keys."""
-    keys = ("/".join(str(_plain_key(key)) for key in path) for path in _paths(structure))
+    keys = result_paths(structure)
     return [
         f"the result {key if key.isdigit() else repr(key)}" if key else "the result" for key in keys
     ]
+
+
+def result_paths(structure: Any) -> list[str]:
+    """Returns the keys that lead to each result of a function, joined by "/"."""
+    return ["/".join(str(_plain_key(key)) for key in path) for path in _paths(structure)]
 
 
 def input_key(name: str) -> str:

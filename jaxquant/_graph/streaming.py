@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._graph.layer import Graph, Layer
+from jaxquant._graph.names import unused_name
+from jaxquant._graph.signature import input_key
 from jaxquant._primitives.quantize import quantize
 from jaxquant._types.qparams import QParams, Shape
 from jaxquant._types.qtype import QSYMM16
@@ -15,13 +17,13 @@ from jaxquant._types.qtype import QSYMM16
 
 class Streaming(NamedTuple):
     graph: Graph  # Its last inputs are the state.
-    first: dict[str, jax.Array]  # the initial state, by the name of its input
+    first: dict[str, jax.Array]  # the initial state, by its key
     successors: tuple[str, ...]  # the names of the layers that give the next state
 
 
 def with_state_as_inputs(layers: Sequence[Layer]) -> Streaming:
     """Returns the graph with an input for each state layer, and two for each LSTM's state."""
-    graph, first, successors = Graph(layers[0].target), {}, []
+    graph, first, successors = Graph(layers[0].target), dict[str, jax.Array](), []
     # All names are taken first, so that the new layers get others.
     graph.layers = {layer.name: layer for layer in layers}
     order = [layer.name for layer in layers if layer.kind == "input"]
@@ -29,7 +31,7 @@ def with_state_as_inputs(layers: Sequence[Layer]) -> Streaming:
 
     def add_state(name: str, values: jax.Array, params: QParams | None) -> Layer:
         layer = graph.add_input(name, values.shape, values.dtype, params)
-        first[layer.name] = values
+        first[unused_name(input_key(layer.name), first)] = values
         order.append(layer.name)
         return layer
 

@@ -16,7 +16,7 @@ from jaxquant.ops.formats.code_lines import BLOCK_MULTIPLE
 from jaxquant.ops.formats.coded_panels import GRIDS
 
 DYNAMIC = "dynamic"
-_OF_WHOLE_FUNCTIONS = "overrides", "outputs", "min_snr", "max_bits"
+_OF_WHOLE_FUNCTIONS = "overrides", "outputs", "min_snr", "max_bits", "state"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,7 @@ class Recipe(Stored):
             `quantize_weights`, it may also be GGUF's "Q4_0", "Q4_1" or "Q8_0", with blocks of 32.
         per_channel: Whether each output channel's weights have their own scale.
         block_size: How many weights along the contracted axis share a scale: a multiple of 32.
-            Only `quantize_weights` takes it.
+            `calibrate` takes it only with `weights=4` and dynamic activations.
         max_bits: For `quantize_weights` with batches: the bits that a weight may take on average.
             What `weights` leaves of them goes to the matrices that gain most from 8 bits.
         method: The method of `choose_params` that chooses the ranges of activations.
@@ -41,9 +41,11 @@ class Recipe(Stored):
             between its channels that is moved into the weights of the dense layers after it.
         outputs: "codes", or "float" for results that the last layers give as floats, unrounded.
         min_snr: The signal-to-noise ratio, in decibels, that each result should reach.
+        state: For a streaming model, maps the key of an input to that of the result which is its
+            value in the next call. The batches are then consecutive time steps.
         overrides: Maps a layer's name, a weight's path, or a pattern with `*` to "float", or to a
-            dict of the arguments above other than `max_bits`, `outputs` and `min_snr`. Later
-            entries win.
+            dict of the arguments above other than `max_bits`, `outputs`, `min_snr` and `state`.
+            Later entries win.
 
     Example:
         >>> Recipe(weights=4, overrides={"conv_0": {"weights": 8}, "head*": "float"}).weights
@@ -61,6 +63,7 @@ class Recipe(Stored):
     smoothing: float | None = None
     outputs: str = "codes"
     min_snr: float = 20.0
+    state: Mapping[str, str] | None = dataclasses.field(default=None, hash=False)
     overrides: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
@@ -79,6 +82,7 @@ class Recipe(Stored):
             smoothing=_as_smoothing(self.smoothing),
             outputs=as_choice("outputs", self.outputs, ("codes", "float")),
             min_snr=_as_decibels(self.min_snr),
+            state=_as_state(self.state),
             overrides={name: _as_override(name, value) for name, value in self.overrides.items()},
         )
         for value in self.overrides.values():
@@ -128,6 +132,18 @@ def _as_decibels(value: Any) -> float:
     if not np.isfinite(decibels := as_real("min_snr", value)):
         raise ValueError(f"min_snr must be a finite number of decibels, got {decibels}")
     return decibels
+
+
+def _as_state(value: Any) -> dict[str, str] | None:
+    if value is None:
+        return None
+    is_mapping = isinstance(value, Mapping)
+    if not is_mapping or not all(type(key) in (str, int) for pair in value.items() for key in pair):
+        raise TypeError(
+            f"state must map the key of an input to the key of a result, as in "
+            f"{{'h': 'next_h'}}, got {value!r}"
+        )
+    return {str(key): str(result) for key, result in value.items()} or None
 
 
 def _as_max_bits(value: Any) -> float | None:

@@ -155,7 +155,7 @@ def _layer_of_stacks(pattern: str, stacks: Mapping[str, int]) -> tuple[list[str]
 def _check_recipe(recipe: Recipe) -> None:
     """Refuses the fields that only `calibrate` takes. Rows have 8 bits, which may be stated."""
     default = Recipe(activations=8 if recipe.activations == QASYMM8_SIGNED else None)
-    for field in "activations", "method", "smoothing", "outputs", "min_snr":
+    for field in "activations", "method", "smoothing", "outputs", "min_snr", "state":
         if (value := getattr(recipe, field)) != getattr(default, field):
             raise ValueError(
                 f"for quantize_weights, the recipe must leave {field} at its default, got "

@@ -17,6 +17,7 @@ from jaxquant._convert.nodes import Node
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Choice, Choices, is_in_float, is_measured, needs_result
 from jaxquant._convert.smoothing import dense_readers, factors_of, with_smoothing
+from jaxquant._convert.state import states_of
 from jaxquant._convert.typed import quantization_of
 from jaxquant._convert.weight_scale import settle
 from jaxquant._graph.kind import Quantization
@@ -84,10 +85,12 @@ def by_layer(recipe: Recipe, graph: NodeGraph) -> tuple[dict[str, Recipe], set[s
                 f"for calibrate, weights must be a width or a QType, got {own.weights!r}; only "
                 "jaxquant.quantize_weights takes GGUF's types"
             )
-        if own.block_size is not None:
+        is_in_files = own.activations == DYNAMIC and own.weights == Recipe(weights=4).weights
+        if own.block_size is not None and not is_in_files:
             raise ValueError(
-                f"for calibrate, block_size must be None, got {own.block_size}: an integer model "
-                "has one scale per channel at most. jaxquant.quantize_weights takes blocks."
+                f"for calibrate, block_size must be None, got {own.block_size}: a Model has blocks "
+                'only with weights=4 and activations="dynamic". jaxquant.quantize_weights takes '
+                "any."
             )
     return recipes, in_float
 
@@ -215,12 +218,21 @@ class Chooser:
                 is_quantized = node.record.has_weights
             if is_quantized:
                 recipe = self.recipes[node.name]
+                size, shape = recipe.block_size, node.weights_shape
+                has_blocks = (
+                    size
+                    and choice.is_dynamic
+                    and node.kind == "dense"
+                    and shape[0] % size == 0
+                    and shape[0] > size
+                )
                 choice.weights = choose_params(
                     self._constants[node.name][node.weights_key],
                     recipe.weights,
                     method=recipe.weight_method,
                     percentile=recipe.percentile,
-                    axis=(0 if is_table else -1) if recipe.per_channel else None,
+                    axis=(0 if is_table or has_blocks else -1) if recipe.per_channel else None,
+                    block_size=size if has_blocks else None,
                 )
                 self._limit_pair_sums(node, choice)
 
@@ -262,8 +274,8 @@ class Chooser:
                 x.choice.narrow = Choice(params)
 
     def _choose_ranges_of_carries(self) -> None:
-        """Gives a carry the fixed range of its next value, such as a tanh's, if that covers it."""
-        for carry, after in successors(self.graph):
+        """Gives a carry or state the fixed range of its next value, if that range covers it."""
+        for carry, after in (*successors(self.graph), *state_successors(self.graph)):
             fixed, (low, high) = after.record.fixed_range, self.ranges[carry.name].bounds
             choice = self._choices[carry.name]
             is_covered = fixed and fixed[0] <= low and high <= fixed[1]
@@ -303,6 +315,13 @@ def successors(graph: NodeGraph) -> list[tuple[Node, Node]]:
     """Returns each carry of real numbers, with the node whose parameters its next value has."""
     found = (pair for node in graph.nodes if node.kind == "loop" for pair in carries_of(node))
     return [(carry, after.origin) for carry, after in found if carry.is_real]
+
+
+def state_successors(graph: NodeGraph) -> list[tuple[Node, Node]]:
+    """Returns the same for each input of real numbers that is state."""
+    return [
+        (x.input, graph.outputs[x.result].origin) for x in states_of(graph) if is_measured(x.input)
+    ]
 
 
 def _at_most_bytes(qtype: QType) -> QType:

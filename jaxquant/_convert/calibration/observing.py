@@ -12,9 +12,11 @@ from jaxquant._convert.calibration.choosing import (
     Observations,
     by_layer,
     overridable,
+    state_successors,
     successors,
 )
 from jaxquant._convert.calibration.ranges import Range, channel_extremes
+from jaxquant._convert.calibration.rollout import Rollout
 from jaxquant._convert.calibration.sample import Sample
 from jaxquant._convert.graph import NodeGraph, Tensors
 from jaxquant._convert.lower import check_finite_weights
@@ -28,6 +30,7 @@ from jaxquant._convert.match.patterns.masks.softmax import may_be_added_mask
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import is_measured
 from jaxquant._convert.smoothing import dense_readers
+from jaxquant._convert.state import states_of
 from jaxquant._graph.signature import result_names
 from jaxquant._graph.target import DEFAULT_TARGET
 from jaxquant._recipe.options import Options
@@ -46,8 +49,9 @@ class Observer:
     def __init__(self, call: Call, recipe: Recipe, strict: bool, target: str) -> None:
         self._call, self._recipe, self._strict = call._replace(x=None), recipe, strict
         self._arrays, self._is_verified = list(map(jnp.asarray, call.arrays)), False
+        state, self._next_state = tuple((recipe.state or {}).items()), dict[int, Any]()
         stated = None if target == DEFAULT_TARGET else target
-        self._start(call.x, Options(float_outputs=recipe.gives_floats, target=stated))
+        self._start(call.x, Options(float_outputs=recipe.gives_floats, target=stated, state=state))
         if any(map(may_be_added_mask, jax.tree.leaves(call.x))):
             options = dataclasses.replace(self.graph.options, mask_inputs=True)
             if _count_masks(match(self._traced, call.x, options)) > _count_masks(self.graph):
@@ -69,6 +73,8 @@ class Observer:
         for carry, after in successors(self.graph):  # so that a loop does not round its state twice
             if after.record.result_params == "own" and after.name in self._ranges:
                 self._ranges[carry.name] = self._ranges[after.name]
+        for state, after in state_successors(self.graph):
+            self._ranges[state.name] = self._ranges.get(after.name, self._ranges[state.name])
         for node in self.graph.nodes:
             if node.kind == "embedding":
                 table = self._constants[node.name]["table"]
@@ -78,7 +84,7 @@ class Observer:
                 pad_value = np.array([node.options["value"]], np.float32)
                 self._ranges[node.inputs[0].name].update(pad_value, channel_extremes(pad_value))
         self._smoothed = {node.name for node in dense_readers(self.graph, self._recipes)}
-        self._sample = Sample(self.graph)
+        self._sample = (Rollout if options.state else Sample)(self.graph)
         self._first_constants = self._constants
 
     def _make_graph(self, x: Any, options: Options) -> None:
@@ -94,6 +100,7 @@ class Observer:
 
     def observe(self, x: Any, index: int) -> None:
         """Measures a batch. On the first, it also verifies the graph against the function."""
+        x = self._with_state(x, index) if self._next_state else x
         if self._example_of(x) != self._example:
             self._follow_new_shape(x, index)
         kept = self._measure(x, index)
@@ -106,6 +113,30 @@ class Observer:
         if not self._is_verified and self.graph.is_batched:
             self._verify(x, kept)
         self._is_verified = True
+        if self.graph.options.state:
+            results = jax.tree.leaves(self.graph.result(kept))
+            self._next_state = {
+                self.graph.nodes.index(s.input): results[s.result] for s in states_of(self.graph)
+            }
+            self._last_batch = x
+
+    def _with_state(self, x: Any, index: int) -> Any:
+        """Returns the next time step, with the state that the last one gave in place of its own."""
+        last = jax.tree.leaves_with_path(self._last_batch)
+        given = dict(jax.tree.leaves_with_path(x))
+        leaves = [self._next_state.get(i, given.get(path)) for i, (path, _) in enumerate(last)]
+        wanted = {
+            jax.tree_util.keystr(path): a.shape
+            for i, (path, a) in enumerate(last)
+            if i not in self._next_state
+        }
+        came = {jax.tree_util.keystr(path): a.shape for path, a in given.items()}
+        if not wanted.items() <= came.items() or given.keys() - dict(last).keys():
+            raise ValueError(
+                f"with state, each batch is the next time step of the same streams, so batch "
+                f"{index} must have the shapes {wanted}, got {came}"
+            )
+        return jax.tree.unflatten(jax.tree.structure(self._last_batch), leaves)
 
     def _measure(self, x: Any, index: int) -> Tensors:
         """Updates the ranges from a batch, and returns the tensors of the outputs and sample."""

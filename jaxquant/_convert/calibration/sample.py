@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant._convert.accuracy import JOINED, Channel, channel_axes, compare
 from jaxquant._convert.graph import NodeGraph, Tensors
-from jaxquant._convert.lower import run_layers
+from jaxquant._convert.lower import layer_runner
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Choices
@@ -60,7 +60,8 @@ class Sample:
         own, every = (sum(math.prod(x.shape) for x in nodes) for nodes in (self.nodes, graph.nodes))
         wanted = np.clip(_CHEAP_SIZE // every, _EXAMPLES, _MAX_EXAMPLES)
         products = sum(node.products for node in graph.nodes) + 1
-        self._room = max(min(wanted, _MAX_SIZE // own, _MAX_PRODUCTS // products), 1)
+        self._most = max(min(_MAX_SIZE // own, _MAX_PRODUCTS // products), 1)
+        self._room = min(wanted, self._most)
         self._kept = {x: np.empty((self._room, *x.shape), x.dtype) for x in self.nodes}
         self._rare = {node: kept[:0] for node, kept in self._kept.items()}
         self._seen, self._rng = 0, np.random.default_rng(0)
@@ -148,15 +149,25 @@ class Sample:
             ratios |= {(node.name, x[1:3]): x.snr for x in accuracy.channels}
         return np.array([ratios[x.result, x.channel and x.channel[1:3]] for x in self.criteria])
 
-    def measure(self, graph: NodeGraph, choices: Choices) -> np.ndarray:
-        """Runs the model that these choices give, and returns the ratio of each criterion."""
+    def _model(self, graph: NodeGraph, choices: Choices) -> tuple[NodeGraph, Any, dict[str, str]]:
+        """Returns the typed graph, its runner, and the result that each of some layers gives."""
         target = graph.options.target or DEFAULT_TARGET
         typed = typed_graph(graph, choices, target)
         # A result that is computed in float has its codes in a node of their own.
         layers = {y.name: x.name for y, x in zip(graph.outputs, typed.outputs, strict=True)}
         wanted = {layers.get(node.name, node.name): node.name for node in self.results}
-        run = run_layers(typed, (), self.tensors, target)
-        return self.ratios_of({wanted[x.name]: tensor for x, tensor in run if x.name in wanted})
+        return typed, layer_runner(typed, (), target), wanted
+
+    def measure(self, graph: NodeGraph, choices: Choices) -> np.ndarray:
+        """Runs the model that these choices give, and returns the ratio of each criterion."""
+        _, run, wanted = self._model(graph, choices)
+        return self.ratios_of({wanted[x.name]: y for x, y in run(self.tensors) if x.name in wanted})
+
+    def feedback_gains(
+        self, graph: NodeGraph, choices: Choices, ratios: np.ndarray
+    ) -> dict[str, float]:
+        """Returns by how much feeding the state back multiplies the errors of each node."""
+        return {}
 
 
 def _real_sources(nodes: Sequence[Node]) -> list[Node]:

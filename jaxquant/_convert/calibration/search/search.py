@@ -113,7 +113,14 @@ class Search:
     def costs_in(self, trial: Trial) -> dict[str, Costs]:
         self._tick()
         aims, is_poor = np.clip(self._aims, 0, 100), trial.ratios < self._aims
-        return measure_costs(trial.graph, trial.choices, self.sample, aims, is_poor)
+        costs = measure_costs(trial.graph, trial.choices, self.sample, aims, is_poor)
+        gains = self.sample.feedback_gains(trial.graph, trial.choices, trial.ratios)
+        for name in gains.keys() & costs.keys():
+            own, gain = costs[name], gains[name]
+            costs[name] = own._replace(
+                result=gain * own.result, dynamic=gain * own.dynamic, weights=gain * own.weights
+            )
+        return costs
 
     def run(self) -> Trial:
         """Returns the cheapest model that is accurate enough, or else the most accurate one."""

@@ -5,7 +5,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from jaxquant._convert.calibration.choosing import Chooser, may_be_dynamic, successors
+from jaxquant._convert.calibration.choosing import (
+    Chooser,
+    may_be_dynamic,
+    state_successors,
+    successors,
+)
 from jaxquant._convert.expansion import has_operators
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import is_in_float, is_measured
@@ -48,6 +53,12 @@ class Widening:
                     self._readers[x].append(node)
         for carry, after in successors(graph):
             self._readers[after].append(carry)
+        for state, after in state_successors(graph):  # Both ends of state are widened together.
+            ends = [*self._readers[state], *self._readers[after], after]
+            for node in state, after:
+                self._readers[node] = [
+                    x for x in dict.fromkeys(ends) if x is not node and self._computes(x)
+                ]
         self._tensors = [node for node in graph.nodes if is_measured(node) or node.pixels]
         self._results = {node.origin for node in graph.outputs}
         self._forms = {node: self._forms_of(node) for node in self._tensors}
