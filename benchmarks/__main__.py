@@ -29,6 +29,7 @@ def main() -> None:
             "models",
             "language",
             "gguf_files",
+            "onnx_files",
             "encoder",
             "accuracy",
             "gpu",

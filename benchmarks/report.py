@@ -24,6 +24,7 @@ from benchmarks.timing import (
 
 _PACKAGES = {
     "ONNX Runtime": "onnxruntime",
+    "ONNX Runtime's quantizer": "onnxruntime",
     "LiteRT": "ai-edge-litert",
     FLOAT_FILE: "ai-edge-litert",
     "PyTorch": "torch",

@@ -27,6 +27,11 @@ def describe(value: Any, path: str, arrays: dict[str, np.ndarray]) -> Any:
 
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         return _describe_array(value, path, arrays)
+    if isinstance(value, bytes):
+        return {
+            "type": "bytes",
+            "data": _describe_array(np.frombuffer(value, np.uint8), path, arrays),
+        }
     if isinstance(value, float) and not math.isfinite(value):
         return {"type": "float", "value": str(value)}
     if value is None or isinstance(value, int | float | str):
@@ -84,6 +89,8 @@ def restore(described: Any, arrays: Mapping[str, np.ndarray]) -> Any:
         return _MAPPINGS[name]((inner(key), inner(item)) for key, item in described["items"])
     if name == "float":
         return float(described["value"])
+    if name == "bytes":
+        return inner(described["data"]).tobytes()
     if name == "key":
         return jax.random.wrap_key_data(inner(described["data"]), impl=described["generator"])
     if "tensor" not in described:

@@ -27,7 +27,9 @@ def limit_of(
     scales = [float(np.max(params.scale)) for params in (*inputs, weights) if params is not None]
     is_wide = result.qtype.bits > 8
     match kind:
-        case "conv" | "conv_transpose" | "dense" | "matmul" if is_wide or limits_bytes:
+        case "conv" | "conv_transpose" | "dense" | "computed_dense" | "matmul" if (
+            is_wide or limits_bytes
+        ):
             return Limit(scales[0] * scales[1], 255)
         case "add" | "subtract":
             return Limit(max(scales), 2**14 if is_wide else 2**19)

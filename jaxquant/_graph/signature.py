@@ -69,6 +69,22 @@ def _children(node: Any) -> list[tuple[Any, Any]]:
 
 
 @dataclasses.dataclass(frozen=True)
+class FileExtras(Stored):
+    """What a .tflite file has beside the graph of its Model, for `tflite.save` to write again.
+
+    Attributes:
+        metadata: The name and the bytes of each entry.
+        appended: The name and the bytes of each file in its zip archive, such as labels.
+        original: The whole file, if it has further graphs or signatures.
+    """
+
+    description: str
+    metadata: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
+    appended: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
+    original: bytes | None = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
 class Signature(Stored):
     """What a Model keeps of its function. Only `paths` affect a call, so only they are compared.
 
@@ -77,6 +93,7 @@ class Signature(Stored):
         file_keys: What a .tflite file calls the function, each input and each result.
         options: Those with which the function was converted, if they are known.
         factors: The name of each equalized tensor, with the factors that divide its channels.
+        extras: The rest of the file that it was loaded from.
     """
 
     paths: tuple[Path, ...] = ()
@@ -85,6 +102,7 @@ class Signature(Stored):
     factors: tuple[tuple[str, tuple[float, ...]], ...] = dataclasses.field(
         default=(), compare=False
     )
+    extras: FileExtras | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def of(

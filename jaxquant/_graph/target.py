@@ -24,7 +24,7 @@ class Target:
         name: What users give as `target`, and what a stored layer records.
         operators: Its own integer forms, by the name of the kind.
         options_of: Returns further options that those forms need of a new layer. It takes the kind,
-            the input layers, and by keyword `is_from_file` and `computes_shape`.
+            the input layers, and by keyword `is_from_file`, `computes_shape` and `has_int4`.
         limit_of: Returns the limit on a layer's scales, which `calibrate` obeys for every target.
         check_layer: Raises ValueError if it cannot run a layer on these input layers.
         splits_silu: Whether conversion makes SiLU a sigmoid and a product, and not a table.
@@ -34,10 +34,14 @@ class Target:
         runs_tflite: Whether it runs .tflite files.
         lacks_operator: Whether it lacks the named .tflite operator for data of the named dtype.
         max_ranks: The greatest rank of each operator that takes fewer axes than the format allows.
+        takes_int4: Whether it runs the named operator as well with weights of the type INT4. It
+            also takes the dtype of the operator's result, and the weights in the file's order.
+        may_use_cmsis_nn: Whether a file must avoid what the kernels of CMSIS-NN get wrong.
         max_joined: The greatest number of inputs of a CONCATENATION.
         computes_shapes: Whether a file may compute a shape from that of its input.
         resizes_transposed_conv: Whether an 8-bit TRANSPOSE_CONV adapts to the batch size by itself.
         clamps_transposed_conv: Whether TRANSPOSE_CONV applies its fused activation.
+        narrows_transposed_bias: Whether a 16-bit TRANSPOSE_CONV may have a bias of int32.
         requantizes_in_relu6: Whether RELU6 requantizes. If not, it only clamps the codes.
         has_dynamic_range: Whether products of floats take quantized weights. If not, they leave
             their inputs unrounded, and a file holds their weights as floats.
@@ -58,10 +62,13 @@ class Target:
     runs_tflite: bool = True
     lacks_operator: Callable[[str, str], bool] = lambda *_: False
     max_ranks: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    takes_int4: Callable[[str, str, QArray], bool] = lambda *_: False
+    may_use_cmsis_nn: bool = False
     max_joined: int | None = None
     computes_shapes: bool = True
     resizes_transposed_conv: bool = False
     clamps_transposed_conv: bool = True
+    narrows_transposed_bias: bool = True
     requantizes_in_relu6: bool = True
     has_dynamic_range: bool = True
     chooses_dynamic_range: bool = False

@@ -21,6 +21,7 @@ from jaxquant._targets.reference import check_softmax
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QType
+from jaxquant.ops._elementwise.file_operators import define_rsqrt
 from jaxquant.ops._shared.fixed_point import exp_of_negative, shift_right, two_over_one_plus
 from jaxquant.ops._shared.formulas import as_table
 
@@ -57,6 +58,15 @@ def _lacks_operator(name: str, dtype: str) -> bool:
     if dtype == "uint8":
         return name not in ("QUANTIZE", "DEQUANTIZE", "RESHAPE")
     return dtype == "int64" or name in _MISSING or name in _MISSING_FOR.get(dtype, ())
+
+
+def _takes_int4(operator: str, dtype: str, w: QArray) -> bool:
+    is_taken = (
+        w.scale.size == 1
+        if operator == "FULLY_CONNECTED"
+        else operator in ("CONV_2D", "DEPTHWISE_CONV_2D")
+    )
+    return is_taken and dtype == "int8"
 
 
 def _has_16_bits(kind: str, options: Mapping[str, Any]) -> bool:
@@ -108,15 +118,19 @@ TARGETS["micro"] = Target(
         "tanh": functools.partial(_gate, "tanh"),
         "softmax": functools.partial(KINDS["softmax"].in_integers, is_float32=True),
         "lstm": _lstm,
+        "rsqrt": on_any_target(functools.partial(as_table, define_rsqrt)),
     },
     check_layer=check_softmax,
     splits_silu=True,
     takes_uint8=False,
     lacks_operator=_lacks_operator,
     max_ranks={"STRIDED_SLICE": 4, "TRANSPOSE": 5, "BROADCAST_TO": 5, "MIRROR_PAD": 5},
+    takes_int4=_takes_int4,
+    may_use_cmsis_nn=True,
     max_joined=10,
     computes_shapes=False,
     clamps_transposed_conv=False,
+    narrows_transposed_bias=False,
     requantizes_in_relu6=False,
     has_dynamic_range=False,
     tables_by_floats=False,

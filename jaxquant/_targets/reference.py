@@ -1,11 +1,13 @@
 """The target for LiteRT's reference kernels, whose arithmetic the kinds of layer define."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.limits import LEAST_SOFTMAX_STEP
 from jaxquant._graph.target import DEFAULT_TARGET, TARGETS, Target
+from jaxquant._types.qarray import QArray
 
 _LONGEST_SOFTMAX = 511
 
@@ -29,4 +31,15 @@ def check_softmax(layer: Layer, inputs: Sequence[Layer]) -> None:
         )
 
 
-TARGETS[DEFAULT_TARGET] = Target(name=DEFAULT_TARGET, check_layer=check_softmax)
+def _takes_int4(operator: str, dtype: str, w: QArray) -> bool:
+    """Leaves out the kernels that refuse INT4, and two that misread it."""
+    if operator == "EMBEDDING_LOOKUP":
+        return math.prod(w.shape[1:]) % 2 == 0
+    if operator == "DEPTHWISE_CONV_2D":
+        return dtype == "int8"
+    return operator in ("FULLY_CONNECTED", "CONV_2D", "DEQUANTIZE")
+
+
+TARGETS[DEFAULT_TARGET] = Target(
+    name=DEFAULT_TARGET, check_layer=check_softmax, takes_int4=_takes_int4
+)

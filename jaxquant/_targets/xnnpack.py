@@ -16,7 +16,7 @@ from jaxquant import ops
 from jaxquant._graph.kind import on_any_target
 from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.kinds.activations import RELU
-from jaxquant._graph.kinds.products import dense, run_product
+from jaxquant._graph.kinds.products import computed_dense, dense, run_product
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.limits import limit_of
 from jaxquant._graph.target import TARGETS, Target
@@ -153,8 +153,21 @@ def _clamped(operator: Callable[..., Any], *xs: Any, activation: Any = None, **o
     return as_table(_define_clamp, unclamped, to=options["to"], bounds=activation)
 
 
+def _by_eights(operator: Any, x: QArray, **options: Any) -> Any:
+    """Runs a LiteRT kernel that takes eight channels at a time, and rounds the rest otherwise."""
+    both = [run_product(operator, mode, x, **options).values for mode in ("double_up", "double")]
+    channels = jax.lax.broadcasted_iota(np.int32, both[0].shape, 3)
+    return jnp.where(channels < both[0].shape[3] // 8 * 8, *both)
+
+
 def _product(
-    operator: Any, rounding: str, x: QArray, *, has_int32_sums: bool = False, **options: Any
+    operator: Any,
+    rounding: str,
+    x: QArray,
+    *,
+    has_int32_sums: bool = False,
+    is_delegated: bool = True,
+    **options: Any,
 ) -> Any:
     """Runs a layer with weights. `rounding` is that of the layers that XNNPACK leaves to LiteRT."""
     to, weights = options["to"], options["w"].qtype
@@ -162,7 +175,9 @@ def _product(
         return run_product(functools.partial(finish_apart, operator), "double_up", x, **options)
     if x.qtype.bits > 8 or (isinstance(to, QParams) and to.qtype.bits > 8):
         return run_product(operator, rounding, x, **options)
-    if rounding == "float64" and weights.signed and not weights.symmetric:
+    if not is_delegated and options.get("groups", 1) > 1 and options["w"].shape[2] == 1:
+        return _by_eights(operator, x, **options)
+    if not is_delegated or (rounding == "float64" and weights.signed and not weights.symmetric):
         return run_product(operator, "double_up", x, **options)
     return _clamped(functools.partial(run_product, operator, "half_even"), x, **options)
 
@@ -182,6 +197,8 @@ def _matmul(target: Target, a: QArray, b: QArray, *, to: QParams, is_delegated: 
 
 
 def _conv_transpose(target: Target, x: QArray, *, is_delegated: bool = True, **options: Any) -> Any:
+    if options.pop("has_int32_sums", False):
+        return _by_eights(functools.partial(finish_apart, ops.conv_transpose), x, **options)
     rounding = "double" if is_delegated or x.qtype.signed else "double_up"
     return (_product if is_delegated else run_product)(ops.conv_transpose, rounding, x, **options)
 
@@ -236,17 +253,28 @@ def _only_if(kind: str, operator: Any, applies: Any = _has_8_bit_input) -> dict[
 
 
 def _options_of(
-    kind: str, inputs: Sequence[Layer], is_from_file: bool = False, computes_shape: bool = False
+    kind: str,
+    inputs: Sequence[Layer],
+    is_from_file: bool = False,
+    computes_shape: bool = False,
+    has_int4: bool = False,
 ) -> dict[str, Any]:
     """Returns the options that record which kernel the interpreter picks for a new layer."""
     if not any(x.holds_codes for x in inputs):
         return {}
     if kind == "matmul" and is_concrete(zero_point := inputs[1].arrays["to"].zero_point):
         return {"is_delegated": bool(np.round(np.asarray(zero_point)) == 0)}
+    if has_int4 and inputs[0].dtype == "int8" and (kind == "conv" or inputs[0].shape[-1] % 2):
+        return {"is_delegated": False}
     if kind == "conv_transpose" and computes_shape and inputs[0].dtype != "int16":
         return {"is_delegated": False}
     is_square = is_from_file and kind == "multiply" and inputs[0] is inputs[1]
     return {"is_square": True} if is_square else {}
+
+
+def _takes_int4(operator: str, dtype: str, w: QArray) -> bool:
+    """XNNPACK would leave any other operator with INT4 to LiteRT's slower kernels."""
+    return operator in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") and math.prod(w.shape[1:]) % 2 == 0
 
 
 def _check_layer(layer: Layer, inputs: Sequence[Layer]) -> None:
@@ -265,6 +293,7 @@ TARGETS["xnnpack"] = Target(
         {
             "dense": on_any_target(dense, run=_product),
             "conv": on_any_target(functools.partial(_product, ops.conv, "double")),
+            "computed_dense": functools.partial(computed_dense, is_delegated=False),
             "conv_transpose": _conv_transpose,
             "matmul": _matmul,
             "sum": functools.partial(_mean_or_sum, "sum"),
@@ -297,6 +326,7 @@ TARGETS["xnnpack"] = Target(
     options_of=_options_of,
     limit_of=functools.partial(limit_of, limits_bytes=True),
     check_layer=_check_layer,
+    takes_int4=_takes_int4,
     resizes_transposed_conv=True,
     chooses_dynamic_range=True,
 )

@@ -1,5 +1,6 @@
 """The base of the library's immutable pytrees."""
 
+import base64
 import functools
 import json
 import operator
@@ -108,12 +109,16 @@ def register_for_export(cls: type, complete: Callable[[Any], Any] = tuple) -> No
 
 
 def _to_json(value: Any) -> dict[str, Any]:
+    if isinstance(value, bytes):
+        return {"type": "bytes", "base64": base64.b64encode(value).decode()}
     _, (name, fields) = value.__reduce_ex__(0)  # what refuses to be pickled says why
     return {"type": name, **fields}
 
 
 def _from_json(fields: dict[str, Any]) -> Any:
     name = fields.pop("type", "QType")  # the only type in the first release's programs
+    if name == "bytes":
+        return base64.b64decode(fields["base64"])
     return rebuild(name, {key: _with_tuples(value) for key, value in fields.items()})
 
 

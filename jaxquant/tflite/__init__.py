@@ -2,3 +2,4 @@
 
 from jaxquant.tflite._load import load as load
 from jaxquant.tflite._save import save as save
+from jaxquant.tflite._sources import save_sources as save_sources

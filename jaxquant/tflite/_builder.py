@@ -73,28 +73,37 @@ class Builder:
     def constant(self, values: Any, params: QParams | None = None) -> int:
         """Python integers become int32."""
         array = np.asarray(values, getattr(values, "dtype", np.int32))
-        index = self.tensor(array.shape, array.dtype, params, data=array.tobytes())
+        return self._once(self.tensor(array.shape, array.dtype, params, data=array.tobytes()))
+
+    def _once(self, index: int) -> int:
+        """Returns the index of the constant that was just added, or else of an equal one."""
         known = self._known.setdefault(tuple(vars(self.tensors[index]).values())[1:], index)
         del self.tensors[index + (known == index) :]
         return known
 
-    def weights(self, w: QArray, order: tuple[int, ...]) -> int:
-        """Adds a constant of quantized weights, with their axes in that order."""
-        values, scale, zero_point = (np.transpose(np.asarray(x), order) for x in jax.tree.leaves(w))
-        if np.count_nonzero(np.array(scale.shape) > 1) <= 1 and scale.shape[-1] in (
-            1,
-            values.shape[-1],
-        ):
-            axis = int(np.argmax(np.broadcast_shapes(scale.shape, zero_point.shape)))
-            scale, zero_point = np.broadcast_arrays(scale, zero_point)
-            return self.constant(
-                values, w.params._replace(scale=scale, zero_point=zero_point, axis=axis)
-            )
-        # Only files give weights in blocks, which have 4 bits and float16 scales.
+    def weights(
+        self, w: QArray, order: tuple[int, ...], operator: str, dtype: str, needs_int4: bool = False
+    ) -> int:
+        """Adds quantized weights with their axes in that order, for an operator that gives `dtype`.
+
+        Codes of up to 4 bits lie two in a byte if the target takes that, and always in blocks.
+        """
+        w = jax.tree.map(lambda leaf: np.transpose(np.asarray(leaf), order), w)
+        values, (scale, zero_point) = (
+            np.asarray(w.values),
+            np.broadcast_arrays(w.scale, w.zero_point),
+        )
         halves = np.pad(values.ravel(), (0, values.size % 2)).view(np.uint8) & 15
-        blocks = self.constant(scale.astype(np.float16)), values.shape[-1] // scale.shape[-1]
-        data = (halves[::2] | halves[1::2] << 4).tobytes()
-        return self.tensor(values.shape, "int4", data=data, blocks=blocks)
+        pairs = (halves[::2] | halves[1::2] << 4).tobytes()
+        if 1 < scale.shape[-1] < values.shape[-1]:
+            blocks = self.constant(scale.astype(np.float16)), values.shape[-1] // scale.shape[-1]
+            return self._once(self.tensor(values.shape, "int4", data=pairs, blocks=blocks))
+        axis = int(np.argmax(scale.shape))
+        params = QParams(1)._replace(scale=scale, zero_point=zero_point, axis=axis)
+        fits = w.qtype.bits <= 4 and w.qtype.signed and not zero_point.any()
+        if fits and (needs_int4 or self.target.takes_int4(operator, dtype, w)):
+            return self._once(self.tensor(values.shape, "int4", params, data=pairs))
+        return self.constant(values, params)
 
     def dequantized(self, index: int) -> int:
         """Returns a tensor with the floats of a constant, which runtimes compute only once."""

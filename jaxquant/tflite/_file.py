@@ -6,10 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxquant._graph.signature import FileExtras
 from jaxquant.tflite._schema import IDENTIFIER, names_of, schema
 
 MAX_ITEMS = 2**16
 _MAX_OPERANDS, _MAX_RANK, _MAX_NAME = 2**12, 8, 2**12
+# These entries name tensors or operators by their indices, which are others in a saved file.
+_STALE_METADATA = ("OfflineMemoryAllocation", "COMPRESSION_METADATA", "model_control_dependencies")
 
 
 class Tensor(NamedTuple):
@@ -40,6 +43,7 @@ class File(NamedTuple):
     start: "File | None" = None  # the graph that runs once, before the first call
     # Its name, and the key of each input and output by the index of its tensor.
     signature: tuple[str, dict[int, str], dict[int, str]] | None = None
+    extras: FileExtras | None = None
 
 
 class _Damage(Exception):
@@ -61,7 +65,7 @@ def parse(data: bytes) -> File:
 def _parse(model: Any, data: bytes) -> File:
     if model.Version() != 3 or model.SubgraphsLength() == 0:
         raise _Damage(f"it must have version 3 and a graph, got version {model.Version()}")
-    buffers = [_buffer(buffer, data) for buffer in _tables(model, "Buffers")]
+    buffers = [buffer_of(buffer, data) for buffer in _tables(model, "Buffers")]
     codes, graphs = (
         list(map(_operator_name, _tables(model, "OperatorCodes"))),
         _tables(model, "Subgraphs"),
@@ -73,7 +77,19 @@ def _parse(model: Any, data: bytes) -> File:
     if len(starts) > 1 or min(starts, default=1) < 1:
         raise _Damage(f"it may call one other graph once, but names the graphs {sorted(starts)}")
     start = _graph(_item(graphs, starts.pop(), "graph"), buffers, codes) if starts else None
-    return file._replace(start=start, signature=_signature(model))
+    has_others = len(graphs) > 1 + bool(start) or model.SignatureDefsLength() > 1
+    for graph in graphs[1:] if has_others else ():
+        _graph(graph, buffers, codes)  # `save` will copy it, and so it must be sound.
+    entries = {
+        _text(x.Name()): _item(buffers, x.Buffer(), "buffer") for x in _tables(model, "Metadata")
+    }
+    if sum(entry.size for entry in entries.values()) > len(data):
+        raise _Damage("its metadata has more bytes than the file")
+    metadata = tuple(
+        (name, entry.tobytes()) for name, entry in entries.items() if name not in _STALE_METADATA
+    )
+    extras = FileExtras(_text(model.Description()), metadata, (), data if has_others else None)
+    return file._replace(start=start, signature=_signature(model), extras=extras)
 
 
 def _signature(model: Any) -> Any:
@@ -141,7 +157,7 @@ def _text(name: bytes | None) -> str:
     return (name or b"")[:_MAX_NAME].decode(errors="replace")
 
 
-def _buffer(buffer: Any, data: bytes) -> np.ndarray:
+def buffer_of(buffer: Any, data: bytes) -> np.ndarray:
     if buffer.Offset() > 1:  # the bytes follow the flatbuffer
         return np.frombuffer(data, np.uint8, min(buffer.Size(), len(data)), buffer.Offset())
     return _vector(buffer, "Data")

@@ -9,7 +9,10 @@ from typing import Any, NamedTuple
 import flatbuffers
 import numpy as np
 
+from jaxquant._graph.signature import FileExtras
 from jaxquant._types.qparams import Shape
+from jaxquant.tflite._archive import with_archive
+from jaxquant.tflite._other_graphs import add_other_graphs
 from jaxquant.tflite._schema import IDENTIFIER, MAX_BYTES, schema
 from jaxquant.tflite._versions import version_of
 
@@ -90,7 +93,10 @@ class _Packer:
             ("sizes", *shape), lambda: self.builder.CreateNumpyVector(np.array(shape, np.int32))
         )
 
-    def _buffer(self, data: bytes) -> int:
+    def buffer(self, data: bytes) -> int:
+        return self._once(data, lambda: self._new_buffer(data))
+
+    def _new_buffer(self, data: bytes) -> int:
         # The kernels need this alignment, which the schema's code omits.
         self.builder.Prep(_ALIGNMENT, len(data))
         self.buffers.append(
@@ -121,7 +127,7 @@ class _Packer:
         return self._object(
             "Tensor",
             Shape=self._sizes(tensor.shape),
-            Buffer=self._once(data, lambda: self._buffer(data)) if data else None,
+            Buffer=self.buffer(data) if data else None,
             Name=self.builder.CreateSharedString(tensor.name.encode(errors="replace")),
             Quantization=self._blocks(*tensor.blocks) if tensor.blocks else quantization,
             ShapeSignature=self._sizes((-1, *tensor.shape[1:])) if tensor.is_resizable else None,
@@ -171,7 +177,10 @@ def _code(name: str, version: int) -> Any:
 
 
 def pack(
-    main: Subgraph, start: Subgraph | None, signature: tuple[str, Sequence[str], Sequence[str]]
+    main: Subgraph,
+    start: Subgraph | None,
+    signature: tuple[str, Sequence[str], Sequence[str]],
+    extras: FileExtras | None,
 ) -> bytes:
     """Returns the bytes of a file, or refuses one that the format is too small for.
 
@@ -180,7 +189,7 @@ def pack(
     tensors = [*main.tensors, *(start.tensors if start else ())]
     size = sum(map(len, {tensor.data for tensor in tensors if tensor.data}))
     with contextlib.suppress(flatbuffers.builder.BuilderSizeError):
-        if size <= MAX_BYTES and len(packed := _pack(main, start, signature)) <= MAX_BYTES:
+        if size <= MAX_BYTES and len(packed := _pack(main, start, signature, extras)) <= MAX_BYTES:
             return packed
     raise ValueError(
         f"a .tflite file must be smaller than 2 GiB, but this one would be larger, with {size:,} "
@@ -189,7 +198,10 @@ def pack(
 
 
 def _pack(
-    main: Subgraph, start: Subgraph | None, signature: tuple[str, Sequence[str], Sequence[str]]
+    main: Subgraph,
+    start: Subgraph | None,
+    signature: tuple[str, Sequence[str], Sequence[str]],
+    extras: FileExtras | None,
 ) -> bytes:
     packer = _Packer()
     graphs = [packer.subgraph(main, "main")] + ([packer.subgraph(start, "start")] if start else [])
@@ -208,8 +220,21 @@ def _pack(
         subgraphs=graphs,
         buffers=packer.buffers,
         signatureDefs=[
-            _table("SignatureDef", signatureKey=signature[0], inputs=inputs, outputs=outputs)
+            _table(
+                "SignatureDef",
+                signatureKey=signature[0].encode(errors="replace"),
+                inputs=inputs,
+                outputs=outputs,
+            )
         ],
     )
+    if extras is not None:
+        model.description = extras.description or model.description
+        model.metadata = [
+            _table("Metadata", name=name, buffer=packer.buffer(data))
+            for name, data in extras.metadata
+        ]
+        if extras.original is not None:
+            add_other_graphs(model, extras.original, packer.buffer)
     packer.builder.Finish(model.Pack(packer.builder), IDENTIFIER)
-    return bytes(packer.builder.Output())
+    return with_archive(bytes(packer.builder.Output()), extras.appended if extras else ())

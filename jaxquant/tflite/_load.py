@@ -1,5 +1,6 @@
 """A .tflite file to a Model."""
 
+import dataclasses
 import os
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from jaxquant._graph.model import Model
 from jaxquant._graph.passes import varying_layers
 from jaxquant._graph.signature import Signature
 from jaxquant._graph.target import DEFAULT_TARGET, as_target
+from jaxquant.tflite._archive import read_archive
 from jaxquant.tflite._file import File, parse
 from jaxquant.tflite._idioms import fused
 from jaxquant.tflite._operator import OperatorReader, check_shape
@@ -37,7 +39,8 @@ def load(path: str | os.PathLike[str] | bytes, *, target: str = DEFAULT_TARGET) 
         data = _read(Path(path)) if isinstance(path, str | os.PathLike) else bytes(path)
         file = parse(data)
         file = _with_float_constants(file._replace(operators=fused(file)))
-        return _to_model(file, len(data), target)
+        extras = file.extras and dataclasses.replace(file.extras, appended=read_archive(data))
+        return _to_model(file._replace(extras=extras), len(data), target)
     except ValueError as error:
         source = repr(os.fspath(path)) if is_path else "these bytes"
         raise ValueError(f"cannot load {source}: {error}") from None
@@ -130,6 +133,6 @@ def _signature(file: File) -> Signature:
         for keys, indices in zip(keyed, (_inputs(file), file.outputs), strict=True)
     )
     if any("" in keys or len(set(keys)) < len(keys) for keys in (inputs, outputs)):
-        return Signature()
+        return Signature(extras=file.extras)
     paths = tuple((key,) for key in outputs) if len(outputs) > 1 else ()
-    return Signature(paths, (name, inputs, outputs))
+    return Signature(paths, (name, inputs, outputs), extras=file.extras)

@@ -156,6 +156,7 @@ class OperatorReader:
         to = params_if_any(self.output)
         name = self.output.name or kind
         facts = {"is_from_file": True, "computes_shape": options.pop("computes_shape", False)}
+        facts["has_int4"] = self.has(1) and self.tensor(1).type == "int4"
         options |= self.graph.target.options_of(kind, inputs, **facts)
         layer = self.graph.add(name, kind, inputs, {"to": to, **(arrays or {})}, **options)
         check_shape(name, layer.shape)

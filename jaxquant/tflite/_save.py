@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from jaxquant._exporting.simplify import check_model, file_keys, simplified
 from jaxquant._graph.files import as_path, write_atomically
@@ -13,7 +13,9 @@ from jaxquant._graph.model import Model
 from jaxquant._graph.passes import is_resizable, varying_layers
 from jaxquant._graph.target import TARGETS
 from jaxquant.tflite._builder import Builder
-from jaxquant.tflite._flatbuffer import pack
+from jaxquant.tflite._cmsis_layers import for_cmsis_nn
+from jaxquant.tflite._cmsis_ranks import merge_axes
+from jaxquant.tflite._flatbuffer import Subgraph, pack
 from jaxquant.tflite._support import check_layer
 from jaxquant.tflite._writers import WRITERS, state
 from jaxquant.tflite._writers.movement import write_split
@@ -37,7 +39,8 @@ _CHANGING_TYPE = (
 def save(model: Model, path: str | os.PathLike[str]) -> None:
     """Writes a file on which the model's target gives its very integers, and floats near its own.
 
-    The file appears whole or not at all, and an existing one keeps its permissions.
+    A model that was loaded keeps its file's metadata, appended files and further signatures. The
+    file appears whole or not at all, and an existing one keeps its permissions.
 
     Raises:
         ValueError: If the format or the target cannot hold a layer, which the message names, or
@@ -45,20 +48,24 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         PermissionError: If the file exists and is read-only.
     """
     check_model(model)
-    write_atomically(as_path(path), serialize(model))
+    target = as_path(path)
+    write_atomically(target, pack(*graphs_of(model), file_keys(model), model._signature.extras))
 
 
-def serialize(model: Model) -> bytes:
-    if not TARGETS[model.target].runs_tflite:
-        others = " or ".join(f'"{name}"' for name, target in TARGETS.items() if target.runs_tflite)
+def graphs_of(model: Model) -> tuple[Subgraph, Subgraph | None]:
+    """Returns the main graph of the model's file, and the one that sets its first state."""
+    if not (target := TARGETS[model.target]).runs_tflite:
+        others = " or ".join(f'"{name}"' for name, other in TARGETS.items() if other.runs_tflite)
         raise ValueError(
             f"for a .tflite file, the model's target must be {others}, got {model.target!r}; "
             "convert it again for one of those, or use jaxquant.onnx.save"
         )
-    states = [layer for layer in model.layers if layer.kind == "state"]
-    successors = [dict(layer.options)["next"] for layer in states]
-    needed = [*model.outputs, *successors, *(layer.name for layer in states)]
-    layers = simplified(model.layers, needed, "a .tflite file")
+    of_state = [name for pair in _successors(model.layers).items() for name in pair]
+    layers = simplified(model.layers, [*model.outputs, *of_state], "a .tflite file")
+    if target.may_use_cmsis_nn:
+        layers = for_cmsis_nn(list(layers.values()))
+    successors = _successors(layers.values())
+    states = [layers[name] for name in successors]
     has_state = bool(states) or any(layer.kind == "lstm" for layer in model.layers)
     takes_any_batch = is_resizable(model.layers) and not has_state
     file = Builder(model.target, layers, varying_layers(layers.values()) if takes_any_batch else ())
@@ -70,10 +77,16 @@ def serialize(model: Model) -> bytes:
             state.write_loop(file, item, layers, write)
         else:
             write(item)
-    for handle, name in zip(handles, successors, strict=True):
+    for handle, name in zip(handles, successors.values(), strict=True):
         file.operator("ASSIGN_VARIABLE", inputs=[handle, file.index(layers[name])])
+    if target.may_use_cmsis_nn:
+        merge_axes(file)
     main = file.subgraph(model.inputs, [layers[name] for name in model.outputs])
-    return pack(main, state.first_values(model.target, states), file_keys(model))
+    return main, state.first_values(model.target, states)
+
+
+def _successors(layers: Iterable[Layer]) -> dict[str, str]:
+    return {layer.name: dict(layer.options)["next"] for layer in layers if layer.kind == "state"}
 
 
 def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:

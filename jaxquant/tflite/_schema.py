@@ -24,6 +24,8 @@ OPERATORS = {
     "multiply": ("MUL", "Mul"),
     "prelu": ("PRELU", None),
     "dense": ("FULLY_CONNECTED", "FullyConnected"),
+    "computed_dense": ("FULLY_CONNECTED", "FullyConnected"),
+    "select": ("SELECT_V2", None),
     "matmul": ("BATCH_MATMUL", "BatchMatMul"),
     "max_pool": ("MAX_POOL_2D", "Pool2D"),
     "avg_pool": ("AVERAGE_POOL_2D", "Pool2D"),

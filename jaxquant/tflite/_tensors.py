@@ -67,8 +67,9 @@ def weights_of(tensor: Tensor, order: tuple[int, ...], *types: str) -> QArray:
     # Converters give a channel of zeros the scale 0. Its multiplier is 0 either way.
     scale = np.where(tensor.scale >= 0, np.maximum(tensor.scale, MIN_SCALE), tensor.scale)
     if not tensor.zero_point.any() and tensor.type != "uint8":
-        qtype = QSYMM8 if tensor.type == "int8" else QSYMM16
+        qtype = {"int4": QType(4, symmetric=True), "int8": QSYMM8, "int16": QSYMM16}[tensor.type]
         return QArray(values, QParams(scale, 0, qtype, axis=-1))
+    require_type(tensor, *CODES)
     return QArray(values, params_of(tensor, tensor.type))
 
 

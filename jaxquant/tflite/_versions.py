@@ -29,6 +29,15 @@ _WITH_BOOLEANS = {
 }
 # For a product of floats with quantized weights.
 _DYNAMIC_RANGE = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "DEPTHWISE_CONV_2D": 6, "TRANSPOSE_CONV": 5}
+# For weights of the type INT4, and for 16-bit codes with a bias of int32.
+_WITH_INT4 = {
+    "CONV_2D": 7,
+    "DEPTHWISE_CONV_2D": 7,
+    "FULLY_CONNECTED": 10,
+    "DEQUANTIZE": 6,
+    "EMBEDDING_LOOKUP": 4,
+}
+_WITH_BIAS_TYPE = {"CONV_2D": 8, "FULLY_CONNECTED": 11, "TRANSPOSE_CONV": 5}
 # For more than four axes.
 _BY_RANK = {"PAD": 4, "PADV2": 4, "TRANSPOSE": 4, "STRIDED_SLICE": 4, "SUB": 3, "DIV": 2}
 _BY_RANK |= {"MAXIMUM": 3, "MINIMUM": 3}
@@ -45,6 +54,10 @@ def version_of(name: str, inputs: Sequence[Any], output: Any, options: Mapping[s
         least.append(_BY_RANK.get(name, 1))
     if x.dtype == "float32" and any(each.dtype in ("int8", "int4") for each in inputs):
         least.append(_DYNAMIC_RANGE.get(name, 1))
+    if any(each.dtype == "int4" for each in inputs):
+        least.append(13 if (name, x.dtype) == ("FULLY_CONNECTED", "int16") else _WITH_INT4[name])
+    if options.get("quantizedBiasType"):
+        least.append(_WITH_BIAS_TYPE[name])
     match name:
         case "DEQUANTIZE" if x.has_many_scales:
             least.append(5)

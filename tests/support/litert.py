@@ -191,6 +191,17 @@ def operators(model):
     }
 
 
+def listed(model):
+    """Each operator of the main graph: its name, its version, its options, and its tensors."""
+    names = {number: name for name, number in vars(schema.BuiltinOperator).items()}
+    parsed = schema.ModelT.InitFromPackedBuf(model)
+    graph = parsed.subgraphs[0]
+    for operator in graph.operators:
+        code = parsed.operatorCodes[operator.opcodeIndex]
+        tensors = [graph.tensors[i] for i in (*operator.inputs, *operator.outputs) if i >= 0]
+        yield names[code.builtinCode], code.version, operator.builtinOptions, tensors
+
+
 def _packed(parsed):
     builder = flatbuffers.Builder()
     builder.Finish(parsed.Pack(builder), b"TFL3")

@@ -63,6 +63,17 @@ def transposed_by_shape(c):
     return c.new("TRANSPOSE_CONV", [shape, w, x, bias], "TransposeConv", strideH=1, strideW=1)
 
 
+def by_a_tensor(c, name, x_shape, w_shape, options, **fields):
+    """The second operand has 8 bits, also beside 16."""
+    x, dtype, params = c.x(*x_shape), np.uint8 if c.middle else np.int8, Affine(0.01, c.middle)
+    c.data.append(c.codes(w_shape, dtype))
+    inputs = [x, c.input(w_shape, dtype, params)]
+    if name == "FULLY_CONNECTED":
+        bias = c.rng.integers(-999, 999, w_shape[0], np.int64 if c.dtype == "int16" else np.int32)
+        inputs.append(c.constant(bias, Affine(c.shared.scale * params.scale)))
+    return c.new(name, inputs, options, **fields)
+
+
 def parts(c, name, inputs, count, options, **fields):
     outputs = [c.tensor((), c.dtype, c.shared) for _ in range(count)]
     return c.operator(name, inputs, outputs, options, **fields)
@@ -240,6 +251,21 @@ CASES = {
         )
         for mode in (0, 1)
     },
+    "select": lambda c: c.op(
+        "SELECT_V2", [c.constant(c.rng.random((1, 9, 1)) < 0.5), c.x(2, 9, 30), c.x(2, 1, 30)]
+    ),
+    "dense by a tensor": lambda c: by_a_tensor(
+        c,
+        "FULLY_CONNECTED",
+        (2, 40, 7),
+        (80, 7),
+        "FullyConnected",
+        keepNumDims=True,
+        fusedActivationFunction=1,
+    ),
+    "batch matmul by bytes": lambda c: by_a_tensor(
+        c, "BATCH_MATMUL", (2, 90, 7), (2, 7, 80), "BatchMatMul"
+    ),
     "cast": lambda c: c.operator("CAST", [c.x(2, 9)], c.tensor((), np.float32)),
     "indices": to_indices,
     "batch matmul": lambda c: c.op(
@@ -256,7 +282,13 @@ CASES = {
 # The cases that a runtime does not take, for each type.
 NOT_IN_LITERT = {
     "int8": set(),
-    "uint8": {"batch matmul", "symmetric batch matmul", "squared difference", "rsqrt"},
+    "uint8": {
+        "batch matmul by bytes",
+        "batch matmul",
+        "symmetric batch matmul",
+        "squared difference",
+        "rsqrt",
+    },
     "int16": {
         "prelu",
         "RELU_N1_TO_1",
@@ -267,7 +299,6 @@ NOT_IN_LITERT = {
         "ARG_MIN",
         "log softmax",
         "div",
-        "rsqrt",
         "squared difference",
         "indices",
         "two inputs and outputs",
@@ -283,6 +314,7 @@ NOT_IN_MICRO = {
         "strided slice with new axes",
     },
     "int16": {
+        "batch matmul by bytes",
         "max",
         "min",
         "bilinear",

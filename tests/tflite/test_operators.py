@@ -20,7 +20,7 @@ def results(model, data):
 def assert_round_trip(case, outputs, path, target="reference"):
     content = case.finish(*np.atleast_1d(outputs).tolist())
     content = litert.with_shapes(content, *case.data) if target != "reference" else content
-    expected = litert.Runtime(content, target)(*case.data)
+    expected = (original := litert.Runtime(content, target))(*case.data)
     assert all(len(np.unique(y)) > 5 for y in expected)
 
     def check(found):
@@ -29,8 +29,10 @@ def assert_round_trip(case, outputs, path, target="reference"):
 
     check(results(model := jq.tflite.load(content, target=target), case.data))
     jq.tflite.save(model, path)
-    check(litert.Runtime(path.read_bytes(), target)(*case.data))
+    check((saved := litert.Runtime(path.read_bytes(), target))(*case.data))
     check(results(jq.tflite.load(path, target=target), case.data))
+    expected = original(*case.data)  # With state, the second call differs from the first.
+    check(saved(*case.data))
 
 
 def cases_for(target, dtypes):
@@ -84,16 +86,20 @@ def test_a_file_that_mixes_its_examples_keeps_its_batch():
     [
         *((v, "reference") for v in lstms.VARIANTS),
         (next(iter(lstms.VARIANTS)), "micro"),
+        ("clipped", "micro"),
         ("everything", "xnnpack"),
     ],
 )
 def test_lstm(variant, target, tmp_path):
     c, (weights, _) = (
         Case("int8"),
-        lstms.float_weights(variant, units=16 if variant == "everything" else 32),
+        lstms.float_weights(
+            next(iter(lstms.VARIANTS)) if variant == "clipped" else variant,
+            units=16 if variant == "everything" else 32,
+        ),
     )
     gates, outputs, units = weights["recurrent_weights"].shape
-    time_major, c.shared = variant == "peephole", Affine(0.0098, -26)
+    time_major, c.shared = variant in ("peephole", "clipped"), Affine(0.0098, -26)
     output = Affine(0.0079, 0 if "projection_clip" in weights else 3)
 
     def symmetric(x, dtype=np.int8):
@@ -123,11 +129,14 @@ def test_lstm(variant, target, tmp_path):
         output,
         intermediates=[*inner, c.tensor((0,), np.int8, Affine(0.0071, 3))],
         fusedActivationFunction=4,
-        cellClip=weights.get("cell_clip", 0),
+        cellClip=0.7 if variant == "clipped" else weights.get("cell_clip", 0),
         projClip=weights.get("projection_clip", 0),
         timeMajor=time_major,
     )
-    assert_round_trip(c, y, tmp_path / "saved.tflite", target)
+    assert_round_trip(c, y, path := tmp_path / "saved.tflite", target)
+    # The LSTM of CMSIS-NN would lose its state.
+    has_operator = "UNIDIRECTIONAL_SEQUENCE_LSTM" in dict(litert.operators(path.read_bytes()))
+    assert has_operator == (target != "micro")
 
 
 def test_a_cnn(backend):

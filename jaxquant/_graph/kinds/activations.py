@@ -14,7 +14,7 @@ from jaxquant._primitives.quantize import quantize
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant.ops._elementwise.activations import spanning
-from jaxquant.ops._elementwise.file_operators import define_rsqrt
+from jaxquant.ops._elementwise.file_operators import define_rsqrt, define_wide_rsqrt
 from jaxquant.ops._elementwise.wide_activations import define_wide_gate
 from jaxquant.ops._shared.formulas import as_table
 from jaxquant.ops._shared.tables import look_up, through_table
@@ -59,6 +59,10 @@ def _hard_swish(x: QArray, *, to: QParams) -> QArray:
     )
 
 
+def _rsqrt(x: QArray, *, to: QParams) -> QArray:
+    return as_table(define_rsqrt if x.qtype.bits <= 8 else define_wide_rsqrt, x, to=to)
+
+
 def _silu(target: Any, x: QArray, *, to: QParams) -> QArray:
     """Computes SiLU as a sigmoid and a product, which are operators that an NPU has."""
 
@@ -93,7 +97,7 @@ KINDS = [
         "tanh", functools.partial(_sigmoid_or_tanh, "tanh"), jnp.tanh, result_params=(-1, 1)
     ),
     _pointwise("silu", _silu, jax.nn.silu),
-    _pointwise("rsqrt", on_any_target(functools.partial(as_table, define_rsqrt))),
+    _pointwise("rsqrt", on_any_target(_rsqrt)),
     _pointwise(
         "table",
         lambda target, x, *, table, to: look_up(x.values, table),

@@ -33,6 +33,12 @@ def _divide(a: QArray, b: QArray, *, to: QParams, activation: Any) -> QArray:
     return ops.clip(quotient, *as_bounds(activation), rounding="double")
 
 
+def _select(target: Any, which: jax.Array, a: QArray, b: QArray, *, to: QParams) -> jax.Array:
+    """Takes the code of `a` or of `b` as it is, whatever their parameters."""
+    rank = max(which.ndim, a.ndim, b.ndim)
+    return jnp.where(to_rank(which, rank), to_rank(a.values, rank), to_rank(b.values, rank))
+
+
 def _binary(name: str, in_integers: Callable[..., QArray], in_float: Any) -> Kind:
     def at_one_rank(*xs: jax.Array) -> jax.Array:
         return in_float(*(to_rank(x, max(x.ndim for x in xs)) for x in xs))
@@ -63,5 +69,11 @@ KINDS = [
         "squared_difference",
         on_any_target(functools.partial(on_codes, define_squared_difference)),
         lambda a, b: jnp.square(a - b),
+    ),
+    Kind(
+        name="select",
+        in_integers=_select,
+        input_widths=("any", "same"),
+        keeps_examples_apart=unless_broadcast,
     ),
 ]

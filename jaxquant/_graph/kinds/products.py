@@ -65,6 +65,11 @@ def dense(
     return run(ops.matmul, rounding, rows, w=w, **options)
 
 
+def computed_dense(target: Any, x: QArray, w: QArray, **arguments: Any) -> Any:
+    """Runs a dense layer whose weights are a tensor, of the shape (columns, depth)."""
+    return target.compute("dense", x, w=ops.transpose(w, (1, 0)), **arguments)
+
+
 def _conv_in_float(
     kind: str, x: jax.Array, *, w: Any, bias: Any, groups: int, strides: Any, **window: Any
 ) -> jax.Array:
@@ -155,6 +160,12 @@ KINDS = [
             keeps_examples_apart=always,
         )
         for name in ("conv", "conv_transpose")
+    ),
+    Kind(
+        name="computed_dense",
+        in_integers=computed_dense,
+        input_widths=("same", "at most"),
+        keeps_examples_apart=lambda use: len(use.shape) > 1 and not use.inputs_vary[1],
     ),
     Kind(
         name="matmul",

@@ -231,7 +231,7 @@ def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, **_: Any) -> None:
 
 
 def _computed_dense(
-    file: Builder, layer: Layer, x: Layer, w: Layer, *, flattens: bool, activation: Any
+    file: Builder, layer: Layer, x: Layer, w: Layer, *, flattens: bool, activation: Any, **_: Any
 ) -> None:
     rows = file.reshape(file.read(x), (-1, w.shape[1])) if flattens else file.read(x)
     result = file.node("MatMul", rows, file.node("Transpose", file.apart(file.read(w))))

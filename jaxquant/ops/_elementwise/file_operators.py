@@ -10,7 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxquant._primitives.arithmetic import centre, rescale, saturate, scale_ratio, to_codes
+from jaxquant._primitives.arithmetic import (
+    centre,
+    divide,
+    multiply,
+    narrow,
+    opaque,
+    rescale,
+    round_float,
+    saturate,
+    scale_ratio,
+    to_codes,
+)
 from jaxquant._primitives.multiplier import rescale_by_ratio, split_multiplier
 from jaxquant._types.qtype import QType
 from jaxquant.ops._shared.fixed_point import (
@@ -106,3 +117,32 @@ def define_requantize_sums(*operands: jax.Array, qtype: QType) -> jax.Array:
     sums, input_scale, input_zero_point, scale, zero_point = operands
     centred = saturate(sums.astype(np.int64) - input_zero_point.astype(np.int64))
     return to_codes(rescale_by_ratio(centred, (input_scale,), scale, "double"), zero_point, qtype)
+
+
+def define_wide_rsqrt(*operands: jax.Array, qtype: QType) -> jax.Array:
+    """Computes `x ** -0.5` in 16 bits, between 513 knots that LiteRT finds in float32."""
+    codes, input_scale, _, scale, zero_point = operands
+    low, high = (multiply(input_scale, jnp.float32(n)) for n in (-(2**15), 2**15 - 1))
+    step, greatest = (high - low) / 512, multiply(scale, jnp.float32(2**15 - 1))
+    per_unit = divide(jnp.float32(2**16), greatest + multiply(scale, jnp.float32(2**15)))
+
+    def nearest(x: jax.Array) -> jax.Array:
+        return round_float(x, "half_away")
+
+    def steps(x: jax.Array) -> jax.Array:
+        root = narrow(jnp.sqrt(abs(x).astype(np.float64)))
+        return multiply(jnp.where(x > 0, divide(jnp.float32(1), root), greatest), per_unit)
+
+    def knot(index: jax.Array) -> jax.Array:
+        """Each is moved by half the error that a straight line has in the middle of its piece."""
+        start, end = (
+            opaque(low + multiply(i.astype(np.float32), step)) for i in (index, index + 1)
+        )
+        value = nearest(steps(start))
+        error = nearest((steps(end) + value) / 2) - nearest(steps(start + opaque(step / 2)))
+        moved = jnp.where(index < 512, value - nearest(error / 2), nearest(steps(high)))
+        return moved.clip(-(2**15), 2**15 - 1).astype(np.int32)
+
+    index, part = jnp.divmod(codes.astype(np.int32) + 2**15, 128)
+    rise = (knot(index + 1) - knot(index)).astype(np.int16).astype(np.int32)
+    return to_codes(knot(index) + (rise * part + 64 >> 7), zero_point, qtype)

@@ -31,8 +31,13 @@ def _binary(kind: str, op: OperatorReader, **options: bool) -> None:
     op.gives(kind, [op.reals(0), op.reals(1)], **options)
 
 
+def _select(op: OperatorReader) -> None:
+    require_type(op.tensor(0), "bool")
+    op.gives("select", [op.layer(0), op.reals(1), op.reals(2)])
+
+
 def _unary(kind: str, op: OperatorReader, **fields: str) -> None:
-    if kind in ("gelu", "rsqrt", "log_softmax", "hard_swish"):
+    if kind in ("gelu", "log_softmax", "hard_swish"):
         require_type(op.output, "int8", "uint8", "float32")
     options = {name: op.option(field, False) for name, field in fields.items()}
     op.gives(kind, [op.reals(0)], **options)
@@ -166,5 +171,6 @@ READERS = {
     **{name: functools.partial(_clip, bounds) for name, bounds in CLIP_BOUNDS.items()},
     **{name: functools.partial(_resize, method) for method, (name, _) in RESIZES.items()},
     "L2_NORMALIZATION": _unit_length,
+    OPERATORS["select"][0]: _select,
     **_FUSED,
 }

@@ -19,12 +19,14 @@ from jaxquant.ops._products.layer import max_depth
 from jaxquant.ops._products.wide_primitive import WideBias
 from jaxquant.ops.formats.quad_panels import QUAD_PANELS
 from jaxquant.tflite._operator import OperatorReader, check_shape
-from jaxquant.tflite._schema import PADDINGS, transposed_padding
-from jaxquant.tflite._tensors import quantized_constant, values_of, weights_of
+from jaxquant.tflite._schema import PADDINGS, names_of, transposed_padding
+from jaxquant.tflite._tensors import params_of, quantized_constant, values_of, weights_of
 
 
 def _weights(op: OperatorReader, order: tuple[int, ...]) -> QArray:
-    w = weights_of(op.tensor(1), order, "uint8" if op.output.type == "uint8" else "int8")
+    w = weights_of(
+        op.tensor(1), order, *(["uint8"] if op.output.type == "uint8" else ["int8", "int4"])
+    )
     may_have_zero_point = w.ndim == 2 and op.output.type == "int8"
     if w.qtype.signed and not w.qtype.symmetric and not may_have_zero_point:
         raise ValueError(f"its int8 weights must have the zero point 0, got {w.params}")
@@ -45,16 +47,20 @@ def _packed(op: OperatorReader, w: Any, options: dict[str, Any], groups: int = 1
     return op.made[key]
 
 
-def _bias(op: OperatorReader, place: int, is_wide: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _bias(op: OperatorReader, place: int, columns: int) -> tuple[dict[str, Any], dict[str, Any]]:
     """Its arrays and options. The type of the bias says how wide the sums of 16-bit codes are."""
-    if not op.has(place):
-        return {}, {
-            "has_int32_sums": True
-        } if is_wide and op.operator.name == "FULLY_CONNECTED" else {}
-    types = ["int32", "int64"] if is_wide else ["int32"]
-    bias = values_of(op.tensor(place), *types).ravel()
+    name, is_wide = op.operator.name, op.output.type == "int16"
+    stated = names_of("TensorType").get(op.option("quantizedBiasType", 0))
+    if op.has(place):
+        bias = values_of(op.tensor(place), "int32", *["int64"] if is_wide else []).ravel()
+    elif is_wide and stated == "INT32":
+        bias = np.zeros(columns, np.int32)
+    else:
+        has_int32_sums = is_wide and name == "FULLY_CONNECTED" and stated != "INT64"
+        return {}, {"has_int32_sums": True} if has_int32_sums else {}
     if bias.dtype == np.int32:
-        has_choice = is_wide and op.operator.name != "DEPTHWISE_CONV_2D"
+        has_choice = is_wide and name != "DEPTHWISE_CONV_2D"
+        has_choice &= name != "TRANSPOSE_CONV" or op.graph.target.narrows_transposed_bias
         return {"bias": cast(bias, np.int32)}, {"has_int32_sums": True} if has_choice else {}
     low, high = WideBias.of(bias)
     return {"bias": low, "bias_high": high if np.asarray(high).any() else None}, {}
@@ -92,7 +98,7 @@ def _constants(
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
     """Returns the weights with their axes in `order`, the other arrays, and their options."""
     if op.output.type != "float32":
-        return _weights(op, order), *_bias(op, bias_place, op.output.type == "int16")
+        return (w := _weights(op, order)), *_bias(op, bias_place, w.shape[-1])
     w, dynamic = _float_weights(op, order)
     bias = (
         values_of(op.tensor(bias_place), "float32") if op.has(bias_place) else np.zeros(w.shape[-1])
@@ -148,8 +154,38 @@ def _conv_transpose(op: OperatorReader) -> None:
     )
 
 
+def _computed_dense(op: OperatorReader) -> None:
+    """Reads a FULLY_CONNECTED whose weights are the result of another operator, as in attention."""
+    x, w, flattens = op.reals(0), _second_operand(op), not op.option("keepNumDims", False)
+    if len(w.shape) != 2:
+        raise ValueError(f"its weights must have 2 axes, got shape {w.shape}")
+    if x.holds_codes:
+        arrays, stated = _bias(op, 2, w.shape[0])
+        return op.gives(
+            "computed_dense", [x, w], arrays, flattens=flattens, activation=op.activation, **stated
+        )
+    if flattens:
+        x = op.graph.add(f"{x.name}/rows", "reshape", [x], {}, shape=(-1, w.shape[1]))
+    product = op.graph.add(f"{op.output.name}/product", "matmul", [x, _swapped(op, w)], {})
+    zero = {"values": cast(np.zeros(1), np.float32)}
+    bias = (
+        op.reals(2) if op.has(2) else op.graph.add(f"{op.output.name}/bias", "constant", [], zero)
+    )
+    op.gives("add", [product, bias], activation=op.activation)
+
+
+def _second_operand(op: OperatorReader) -> Layer:
+    """Returns it for a product of two tensors. Beside 16 bits, it may have 8."""
+    if (op.output.type, op.tensor(1).type) != ("int16", "int8"):
+        return op.reals(1)
+    params_of(op.tensor(1))
+    return op.layer(1)
+
+
 def _dense(op: OperatorReader) -> None:
     op.choice("weightsFormat", ["default"], 0)
+    if not op.tensor(1).data.size:
+        return _computed_dense(op)
     x, (w, arrays, stated), stored = op.reals(0), _constants(op, (1, 0)), op.tensor(1)
     if stored.scale.size > 1 and stored.axis != 0:
         raise ValueError(f"its weights must have their scales along axis 0, got axis {stored.axis}")
@@ -158,24 +194,32 @@ def _dense(op: OperatorReader) -> None:
 
 
 def _matmul(op: OperatorReader) -> None:
-    if op.output.type == "float32" and op.tensor(1).data.size and len(op.tensor(1).shape) == 2:
+    is_matrix = op.tensor(1).data.size and len(op.tensor(1).shape) == 2
+    if is_matrix and (op.output.type == "float32" or op.tensor(1).scale.size > 1):
         return _matmul_by_weights(op)
-    operands = [op.reals(0), op.reals(1)]
+    operands = [op.reals(0), _second_operand(op)]
     for place, option in enumerate(("adjX", "adjY")):
         operands[place] = _transposed(op, operands[place], option)
     op.gives("matmul", operands)
 
 
 def _transposed(op: OperatorReader, x: Layer, option: str) -> Layer:
-    if not op.option(option, False):
-        return x
+    return _swapped(op, x) if op.option(option, False) else x
+
+
+def _swapped(op: OperatorReader, x: Layer) -> Layer:
     axes = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
     to = x.params if x.holds_codes else None
     return op.graph.add(f"{x.name}/transposed", "transpose", [x], {"to": to}, axes=axes)
 
 
 def _matmul_by_weights(op: OperatorReader) -> None:
-    w, arrays, stated = _constants(op, (1, 0) if op.option("adjY", False) else (0, 1))
+    order, stored = (1, 0) if op.option("adjY", False) else (0, 1), op.tensor(1)
+    if op.output.type != "float32" and stored.axis != order[-1]:
+        raise ValueError(
+            f"its weights must have their scales along axis {order[-1]}, got axis {stored.axis}"
+        )
+    w, arrays, stated = _constants(op, order)
     x, arrays["w"] = _transposed(op, op.reals(0), "adjX"), _packed(op, w, stated)
     op.gives("dense", [x], arrays, flattens=False, activation=None, **stated)
 

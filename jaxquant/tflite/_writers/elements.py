@@ -214,7 +214,8 @@ def _quantize(file: Builder, layer: Layer, x: Layer) -> None:
 
 WRITERS: dict[str, Callable[..., None]] = {
     **dict.fromkeys(
-        ("sigmoid", "tanh", "prelu", "dequantize", "rsqrt", "squared_difference"), Builder.write
+        ("sigmoid", "tanh", "prelu", "dequantize", "rsqrt", "squared_difference", "select"),
+        Builder.write,
     ),
     **dict.fromkeys(("add", "subtract", "multiply", "divide"), _arithmetic),
     **dict.fromkeys(("maximum", "minimum"), _extreme),

@@ -163,7 +163,7 @@ def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
     flat = file.operator(
         "RESHAPE", inputs=[index, file.constant([-1])], output=file.like(ids, shape=(count,))
     )
-    inputs = [flat, file.weights(table, tuple(range(table.ndim)))]
+    inputs = [flat, file.weights(table, tuple(range(table.ndim)), "EMBEDDING_LOOKUP", layer.dtype)]
     found = file.like(layer, shape=(count, *table.shape[1:]))
     file.operator("EMBEDDING_LOOKUP", inputs=inputs, output=found)
     _reshape(file, layer, found, shape=(-1, *layer.shape[1:]))

@@ -15,7 +15,7 @@ from jaxquant.ops._products.conv_transpose import Phases, as_phases
 from jaxquant.ops._shared.windows import as_windows
 from jaxquant.ops.formats.packed import PackedWeights
 from jaxquant.tflite._builder import Builder
-from jaxquant.tflite._schema import OPERATORS, PADDINGS, transposed_padding
+from jaxquant.tflite._schema import PADDINGS, schema, transposed_padding
 from jaxquant.tflite._writers.elements import fused, write_clamp
 from jaxquant.tflite._writers.movement import write_pad, write_slice
 
@@ -46,24 +46,45 @@ def _weights(file: Builder, layer: Layer, dynamic: str | None) -> Any:
 
 
 def _constants(
-    file: Builder, layer: Layer, x: Any, w: Any, order: tuple[int, ...], has_int32_sums: bool
-) -> list[int]:
-    """Returns the tensors of the weights, with their axes in `order`, and of the bias."""
+    file: Builder, layer: Layer, x: Layer, w: Any, order: tuple[int, ...], operator: str
+) -> tuple[list[int], dict[str, Any]]:
+    """Returns the tensors of the weights, with their axes in `order`, and of the bias.
+
+    It also returns the option that states the type of the bias, if that is not the usual one.
+    """
+    options = dict(layer.options)
+    if not isinstance(w, QArray):
+        weights = file.constant(np.transpose(np.asarray(w), order))
+    elif layer.holds_codes or "dynamic" in options:
+        # A loaded layer rounds as the kernel does to which its type of weights led.
+        is_from_int4 = layer.kind != "conv_transpose" and not options.get("is_delegated", True)
+        # CMSIS-NN has no kernel for groups of 4-bit weights.
+        is_grouped = (
+            operator == "CONV_2D" and options["groups"] > 1 and file.target.may_use_cmsis_nn
+        )
+        weights = file.weights(w, order, "" if is_grouped else operator, layer.dtype, is_from_int4)
+    else:
+        weights = file.dequantized(file.weights(w, order, "DEQUANTIZE", layer.dtype))
     if not layer.holds_codes:
-        if isinstance(w, QArray):
-            codes = file.weights(w, order)
-            weights = codes if "dynamic" in dict(layer.options) else file.dequantized(codes)
-        else:
-            weights = file.constant(np.transpose(np.asarray(w), order))
-        return [weights, file.constant(np.asarray(layer.arrays["bias"]))]
-    scale = np.ravel(np.asarray(w.scale)) * np.asarray(x.params.scale)
-    of_bias = w.params._replace(scale=scale, zero_point=0, axis=0)
-    bias = np.asarray(layer.arrays.get("bias", np.zeros(w.shape[-1], np.int32)))
+        return [weights, file.constant(np.asarray(layer.arrays["bias"]))], {}
+    bias, stated = _bias(file, layer, x, w)
+    return [weights, bias], stated
+
+
+def _bias(file: Builder, layer: Layer, x: Layer, w: Any) -> tuple[int, dict[str, Any]]:
+    """Returns its tensor and that option. `w` is anything with the scale of the weights."""
+    has_int32_sums = dict(layer.options).get("has_int32_sums", False)
+    has_int32_sums &= layer.kind != "conv_transpose" or file.target.narrows_transposed_bias
+    if has_int32_sums and "bias" not in layer.arrays:
+        return -1, {}
+    scale = np.ravel(np.asarray(w.scale)) * np.asarray(x.arrays["to"].scale)
+    bias = np.asarray(layer.arrays.get("bias", np.zeros(layer.shape[-1], np.int32)))
     if layer.dtype == "int16" and not has_int32_sums:
         bias = bias.astype(np.int64) + (
             np.asarray(layer.arrays.get("bias_high", 0), np.int64) << 32
         )
-    return [file.weights(w, order), file.constant(bias, of_bias)]
+    stated = {"quantizedBiasType": schema().TensorType.INT32} if has_int32_sums else {}
+    return file.constant(bias, QParams(1)._replace(scale=scale, axis=0)), stated
 
 
 def _sliding(
@@ -97,6 +118,7 @@ def _conv(
     activation: Any,
     has_int32_sums: bool = False,
     dynamic: str | None = None,
+    is_delegated: bool = True,
     **sliding: Any,
 ) -> None:
     *window, depth, columns = (w := _weights(file, layer, dynamic)).shape
@@ -106,8 +128,10 @@ def _conv(
     if groups > 1 and depth == 1 and not has_int32_sums:
         operator, order = ("DEPTHWISE_CONV_2D", "DepthwiseConv2D"), (2, 0, 1, 3)
         options["depthMultiplier"] = columns // groups
-    constants = _constants(file, layer, x, w, order, has_int32_sums)
-    file.write(layer, images, *constants, operator=operator, **options, **fused(activation))
+    constants, stated = _constants(file, layer, x, w, order, operator[0])
+    file.write(
+        layer, images, *constants, operator=operator, **options, **stated, **fused(activation)
+    )
 
 
 def _spread(w: Any, axes: list[Phases], groups: int) -> tuple[Any, list[Phases]]:
@@ -167,14 +191,16 @@ def _conv_transpose(
         if follows_batch
         else file.shape_at_batch_of(x, shape, not is_delegated)
     )
-    weights, bias = _constants(file, layer, x, w, (3, 0, 1, 2), has_int32_sums)
+    (weights, bias), stated = _constants(file, layer, x, w, (3, 0, 1, 2), "TRANSPOSE_CONV")
     file.operator(
-        *OPERATORS[layer.kind],
+        "TRANSPOSE_CONV",
+        "TransposeConv",
         inputs=[of_result, weights, file.index(x), bias],
         output=output,
         padding=int(not named[0]),
         strideH=axes[0].stride,
         strideW=axes[1].stride,
+        **stated,
         **fused(None if clamps_apart else activation),
     )
     if not any(named):
@@ -193,15 +219,21 @@ def _dense(
     *,
     flattens: bool,
     activation: Any,
-    has_int32_sums: bool = False,
     dynamic: str | None = None,
+    **_: Any,
 ) -> None:
     x, keeps = _as_wide_as(file, x, layer), not flattens and len(x.shape) != 2
-    constants = _constants(file, layer, x, _weights(file, layer, dynamic), (1, 0), has_int32_sums)
-    if has_int32_sums and "bias" not in layer.arrays:
-        constants[1] = -1
+    w = _weights(file, layer, dynamic)
+    constants, stated = _constants(file, layer, x, w, (1, 0), "FULLY_CONNECTED")
     options = {"keepNumDims": keeps, "asymmetricQuantizeInputs": dynamic == "asymmetric"}
-    file.write(layer, x, *constants, **options, **fused(activation))
+    file.write(layer, x, *constants, **options, **stated, **fused(activation))
+
+
+def _computed_dense(
+    file: Builder, layer: Layer, x: Layer, w: Layer, *, flattens: bool, activation: Any, **_: Any
+) -> None:
+    bias, stated = _bias(file, layer, x, w.params)
+    file.write(layer, x, w, bias, keepNumDims=not flattens, **stated, **fused(activation))
 
 
 def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, *, is_delegated: Any = None) -> None:
@@ -225,6 +257,7 @@ WRITERS: dict[str, Callable[..., None]] = {
     "conv": _conv,
     "conv_transpose": _conv_transpose,
     "dense": _dense,
+    "computed_dense": _computed_dense,
     "matmul": _matmul,
     **dict.fromkeys(("max_pool", "avg_pool"), _pool),
 }
