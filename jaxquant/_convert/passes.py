@@ -14,7 +14,7 @@ from jaxquant._convert.smoothing import with_smoothing
 from jaxquant._convert.typed import TypedNode
 from jaxquant._graph.kinds.products import is_pointwise
 from jaxquant._graph.kinds.tensors import as_signed
-from jaxquant._graph.target import DEFAULT_TARGET, TARGETS
+from jaxquant._graph.target import DEFAULT_TARGET, TARGETS, Target
 
 
 def typed_graph(graph: NodeGraph, choices: Choices, target: str = DEFAULT_TARGET) -> NodeGraph:
@@ -25,16 +25,18 @@ def typed_graph(graph: NodeGraph, choices: Choices, target: str = DEFAULT_TARGET
         if node.is_silu and (node.in_float or record.splits_silu):
             node.kind, node.options, node.constants = "silu", {}, None
         if node.choice.is_dynamic and record.has_dynamic_range:
-            _make_dynamic(node)
+            _make_dynamic(node, record)
     return graph if record.takes_uint8 else _with_signed_pixels(graph)
 
 
-def _make_dynamic(node: TypedNode) -> None:
+def _make_dynamic(node: TypedNode, target: Target) -> None:
     """Lets a product quantize its input. A dense layer does so by rows, which is finer."""
     if node.kind == "conv" and is_pointwise(node.weights_shape, node.options):
         node.kind, node.constants = "dense", functools.partial(_as_matrix, node.constants)
         node.options = {"activation": node.options["activation"], "flattens": False}
-    node.options = node.options | {"dynamic": "asymmetric"}
+    node.options = node.options | {
+        "dynamic": target.dynamic_rows if node.kind == "dense" else "asymmetric"
+    }
 
 
 def _as_matrix(constants: Any, read: Read) -> dict[str, Any]:

@@ -45,6 +45,7 @@ class Target:
         requantizes_in_relu6: Whether RELU6 requantizes. If not, it only clamps the codes.
         has_dynamic_range: Whether products of floats take quantized weights. If not, they leave
             their inputs unrounded, and a file holds their weights as floats.
+        dynamic_rows: How a converted dense layer quantizes its rows: "asymmetric" or "symmetric".
         chooses_dynamic_range: Whether such products are asymmetric whatever a file says, and a
             pointwise convolution quantizes each pixel on its own.
         tables_by_floats: Whether a few float operators run faster than a look-up in a table.
@@ -71,6 +72,7 @@ class Target:
     narrows_transposed_bias: bool = True
     requantizes_in_relu6: bool = True
     has_dynamic_range: bool = True
+    dynamic_rows: str = "asymmetric"
     chooses_dynamic_range: bool = False
     tables_by_floats: bool = True
     speeds: Speeds = XNNPACK_SPEEDS

@@ -205,11 +205,12 @@ TARGETS["onnxruntime"] = Target(
     },
     max_pair_sum=MAX_PAIR_SUM,
     runs_tflite=False,
+    dynamic_rows="symmetric",  # A zero point for each row would take another pass over the result.
     # Its products compare much as XNNPACK's do. These kinds go by way of floats or single codes.
     speeds=XNNPACK_SPEEDS._replace(
         slow_in_integers={
             **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "log_softmax"), 0.3),
-            **{"gelu": 0.5, "hard_swish": 0.4, "table": 0.4, "softmax": 3.2},
+            **{"gelu": 0.5, "hard_swish": 0.4, "table": 0.4, "softmax": 3.2, "matmul": 0.03},
         }
     ),
 )

@@ -140,6 +140,8 @@ def test_dynamic_layers_in_blocks(target, tmp_path):
         assert saved.operators()["MatMulNBits"] == 1
         assert decibels(saved(ids)[0], model(ids)) > 20  # It rounds the rows by blocks.
         return
+    if target == "reference":  # Only the default interpreter has a kernel for blocks.
+        model = jq.convert(fn, scales, w, ids[:1], target=(target := "xnnpack"))
     found, content = run_file(model, ids, tmp_path)
     assert with_int4(content) == ([] if target == "micro" else [DENSE, DENSE])
     for own in model, jq.tflite.load(content, target=target):

@@ -34,6 +34,7 @@ from jaxquant.ops._elementwise.activations import spanning
 
 # The search gives a 16-bit tensor this much room for values that calibration did not see.
 _HEADROOM = 2
+_LEAST_COLUMNS = 4  # LiteRT refuses weights in blocks that have fewer.
 
 
 class Observations(NamedTuple):
@@ -225,6 +226,7 @@ class Chooser:
                     and node.kind == "dense"
                     and shape[0] % size == 0
                     and shape[0] > size
+                    and shape[1] >= _LEAST_COLUMNS
                 )
                 choice.weights = choose_params(
                     self._constants[node.name][node.weights_key],

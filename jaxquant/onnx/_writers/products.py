@@ -16,6 +16,7 @@ from jaxquant.ops._products.conv_transpose import as_phases
 from jaxquant.ops._shared.windows import as_windows
 
 _TO_OIHW = 3, 2, 0, 1
+_WHOLE_STEPS = Grid(np.array(1, np.float32), np.array(128, np.uint8))
 
 
 def _real_bias(layer: Layer, x: Layer, w: Any) -> np.ndarray:
@@ -46,37 +47,47 @@ def _product(
     return file.apart(result) if layer.dtype == "int16" else result  # It fuses with a float result.
 
 
-def _dynamic_parameters(file: Builder, rows: str, dynamic: str) -> tuple[str, str]:
-    """Returns the scale of each row of a matrix, and its unsigned zero point as a float."""
-    high, low = (file.node(name, rows, [1], keepdims=0) for name in ("ReduceMax", "ReduceMin"))
-    above, below = file.node("Relu", high), file.node("Relu", file.node("Neg", low))
+def _dynamic_parameters(file: Builder, rows: str, dynamic: str) -> tuple[str, Any]:
+    """Returns the scale of each row, and its unsigned zero point as a float, as columns."""
+    above, below = (
+        file.node("ReduceMax", rows, [-1]),
+        file.node("Neg", file.node("ReduceMin", rows, [-1])),
+    )
     qtype = DYNAMIC_TYPES[dynamic]
-    span = file.node("Max" if qtype.symmetric else "Add", above, below)
-    steps = float(qtype.qmax if qtype.symmetric else qtype.qmax - qtype.qmin)
-    scale = file.node("Max", file.node("Div", span, steps), MIN_SCALE)
     if qtype.symmetric:
-        return scale, file.node("Expand", 128.0, file.node("Shape", scale))
+        return file.node(
+            "Div", file.node("Max", above, below, MIN_SCALE * qtype.qmax), float(qtype.qmax)
+        ), 128.0
+    below = file.node("Relu", below)
+    span = file.node("Add", file.node("Relu", above), below)
+    scale = file.node("Max", file.node("Div", span, float(qtype.qmax - qtype.qmin)), MIN_SCALE)
     return scale, file.node("Round", file.node("Div", below, scale))
 
 
-def _dynamic_dense(file: Builder, x: Layer, w: QArray, bias: np.ndarray, dynamic: str) -> str:
-    """Returns the product of a matrix, each of whose rows is quantized over its own range.
+def _dynamic_dense(file: Builder, rows: str, w: QArray, bias: np.ndarray, dynamic: str) -> str:
+    """Returns the product of rows, each of which is quantized over its own range.
 
     DynamicQuantizeLinear has one range for the whole batch, and so would let examples spoil each
     other. The integer product takes only one zero point, and the rest joins the bias.
     """
-    if (key := (file.held(x), w.shape[0], dynamic)) not in file.shared:
-        rows = file.reshape(file.read(x), (-1, w.shape[0]))
+    is_symmetric = DYNAMIC_TYPES[dynamic].symmetric
+    if (key := (rows, dynamic)) not in file.shared:
         scale, zero_point = _dynamic_parameters(file, rows, dynamic)
-        codes = file.node("QuantizeLinear", rows, scale, file.cast(zero_point, np.uint8), axis=0)
-        offset = file.node("Mul", file.node("Sub", 128.0, zero_point), scale)
-        factors = file.node("Pad", file.node("Unsqueeze", offset, [1]), [0, 0, 0, 1], 1.0)
-        file.shared[key] = codes, file.node("Unsqueeze", scale, [1]), factors
-    codes, scale, factors = file.shared[key]
-    centred = file.dequantized(codes, Grid(np.array(1, np.float32), np.array(128, np.uint8)))
-    sums = file.node("MatMul", centred, for_integer_product(file, w, (0, 1), True))
-    column_sums = (w.values - w.zero_point).sum(0, np.int64) * w.scale.ravel()
-    return file.node("Gemm", factors, np.stack([column_sums, bias]), file.node("Mul", sums, scale))
+        steps, shift = (
+            file.node("Div", rows, scale),
+            file.node("Sub", zero_point, 128.0),
+        )
+        codes = file.quantized(
+            steps if is_symmetric else file.node("Add", steps, shift), _WHOLE_STEPS
+        )
+        file.shared[key] = codes, scale, shift
+    codes, scale, shift = file.shared[key]
+    weights = for_integer_product(file, w, (0, 1), may_saturate=True)
+    sums = file.node("MatMul", file.dequantized(codes, _WHOLE_STEPS), weights)
+    if not is_symmetric:
+        column_sums = (w.values - w.zero_point).sum(0, np.int64) * w.scale.ravel()
+        sums = file.node("Sub", sums, file.node("Mul", shift, column_sums))
+    return file.node("Add", file.node("Mul", sums, scale), bias)
 
 
 def _dense(
@@ -90,24 +101,30 @@ def _dense(
     **_: Any,
 ) -> None:
     w = on_host(layer.arrays["w"])
-    bias, is_matrix = _real_bias(layer, x, w), x.shape[1:] == w.shape[:1]
-    if layer.holds_codes:
+    shape, depth = (-1, *layer.shape[1:]), w.shape[0]
+    if layer.holds_codes:  # Only Gemm is fused together with its bias, and it takes matrices.
         codes = (
-            file.held(x) if is_matrix else file.reshaped(file.held(x), grid_of(x), (-1, w.shape[0]))
+            file.held(x)
+            if x.shape[1:] == (depth,)
+            else file.reshaped(file.held(x), grid_of(x), (-1, depth))
         )
-        result = _product(file, layer, x, w, "Gemm", file.dequantized(codes, grid_of(x)))
-    elif dynamic and w.scale.shape[0] == 1:
-        result = _dynamic_dense(file, x, w, bias, dynamic)
+        codes = file.rounded(
+            layer,
+            _product(file, layer, x, w, "Gemm", file.dequantized(codes, grid_of(x))),
+            activation,
+        )
+        return file.hold(
+            layer, codes if len(shape) == 2 else file.reshaped(codes, grid_of(layer), shape)
+        )
+    rows, bias = file.read(x), _real_bias(layer, x, w)
+    rows = file.reshape(rows, (-1, depth)) if flattens else rows
+    if dynamic and w.scale.shape[0] == 1:
+        result = _dynamic_dense(file, rows, w, bias, dynamic)
+    elif dynamic:  # A Gemm, which MatMul and Add would become, is not fused with its weights.
+        result = file.node("Add", file.apart(file.node("MatMul", rows, _in_blocks(file, w))), bias)
     else:
-        rows = file.reshape(file.read(x), (-1, w.shape[0]))
-        weights = _in_blocks(file, w) if dynamic else as_floats(file, w)
-        result = file.node("Add", file.node("MatMul", rows, weights), bias)
-    rounded = file.rounded(layer, result, activation)
-    is_shaped = len(layer.shape) == 2
-    file.hold(
-        layer,
-        rounded if is_shaped else file.reshaped(rounded, grid_of(layer), (-1, *layer.shape[1:])),
-    )
+        result = file.node("Add", file.node("MatMul", rows, as_floats(file, w)), bias)
+    file.give(layer, result, activation)
 
 
 def _in_blocks(file: Builder, w: QArray) -> str:
@@ -123,10 +140,12 @@ def _images(file: Builder, x: Layer, dynamic: str | None) -> str:
     images = file.read(x, channels_first=True)
     if dynamic is None:
         return images
-    scale, zero_point = _dynamic_parameters(file, file.node("Flatten", images), dynamic)
-    grid = scale, file.cast(zero_point, np.uint8)
-    codes = file.node("QuantizeLinear", images, *grid, axis=0)
-    return file.apart(file.node("DequantizeLinear", codes, *grid, axis=0))
+    parameters = _dynamic_parameters(file, file.node("Flatten", images), dynamic)
+    scale, zero_point = (file.reshape(each, (-1, 1, 1, 1)) for each in parameters)
+    codes = file.node("Add", file.node("Round", file.node("Div", images, scale)), zero_point)
+    return file.node(
+        "Mul", file.node("Sub", file.node("Clip", codes, 0.0, 255.0), zero_point), scale
+    )
 
 
 def _window(x: Layer, window: Any, strides: Any, padding: Any, dilation: Any = 1) -> dict[str, Any]:
