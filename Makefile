@@ -20,11 +20,11 @@ test: .venv/has-test
 # On a machine with an NVIDIA GPU and nvcc. CUDA_JAX is jax's extra for its version of CUDA.
 # compute-sanitizer can crash on XLA's command buffers, even when it checks no kernel.
 CUDA_JAX ?= jax[cuda13]
-ON_GPU := $(BIN)/pytest -q -n auto --maxprocesses 14 -m 'not (acl or long or torch)' $(PYTEST_OPTIONS)
+ON_GPU := $(BIN)/pytest -q -m 'not (acl or long or torch)' $(PYTEST_OPTIONS)
 test-gpu: .venv/has-test
 	$(PIP) install '$(CUDA_JAX)'
-	$(ON_GPU) --backends cuda --every-combination
-	$(ON_GPU) --backends jnp
+	$(ON_GPU) -n auto --maxprocesses 14 --backends cuda --every-combination
+	$(ON_GPU) -n auto --maxprocesses 14 --backends jnp
 	XLA_FLAGS='--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0' \
 	  compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(ON_GPU) \
 	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py \

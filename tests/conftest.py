@@ -6,11 +6,13 @@ import jax
 import pytest
 from combinations import covering, parameters_of
 from hypothesis import HealthCheck, settings
+from jax._src import compiler
 
 import jaxquant as jq
 from jaxquant import _native
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few of them are garbage.
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -100,15 +102,28 @@ def backend(request):
     assert ran == {request.param} - {"jnp"}
 
 
+def without_fusion_emitters(get_compile_options):
+    """XLA's emitters in MLIR take half of the time to compile a small function."""
+
+    def wrapped(*args, env_options_overrides=None, **kwargs):
+        overrides = {"xla_cpu_use_fusion_emitters": False} | (env_options_overrides or {})
+        return get_compile_options(*args, env_options_overrides=overrides, **kwargs)
+
+    return wrapped
+
+
 @pytest.fixture(autouse=True)
-def optimization(request):
-    """Compiling is most of the time, so LLVM optimizes only where that is under test."""
+def optimization(request, monkeypatch):
+    """Compiling is most of the time, so XLA and LLVM optimize only where that is under test."""
     is_wanted = (
         parameters_of(request.node).get("backend") == "jnp"
         or request.node.get_closest_marker("optimized")
         or jax.default_backend() != "cpu"
     )
     jax.config.update("jax_disable_most_optimizations", not is_wanted)
+    if not is_wanted and jax.__version_info__ < (0, 11):  # Later ones are quicker, and lack it.
+        quick = without_fusion_emitters(compiler.get_compile_options)
+        monkeypatch.setattr(compiler, "get_compile_options", quick)
 
 
 @pytest.fixture(scope="module")
