@@ -4,21 +4,17 @@ Time does not depend on the weights, so they are random.
 """
 
 import functools
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
+import fashion_mnist
 import jax
 import numpy as np
+import resnet18
 from flax import nnx
 
 import jaxquant as jq
 from benchmarks.timing import FLOAT, OURS, Contenders, Row, jitted
-
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-import fashion_mnist
-import resnet18
 
 
 def resnet_weights() -> dict[str, np.ndarray]:

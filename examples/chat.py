@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import hf_hub_download
 from safetensors.flax import load_file
-from tokenizers import Tokenizer
+from texts import read_tokenizer
 
 import jaxquant as jq
 
@@ -52,7 +52,7 @@ def fetch(model: str, name: str) -> Path:
 
 
 def load_tokenizer(model: str) -> Any:
-    return Tokenizer.from_file(str(fetch(model, "tokenizer.json"))).compile()
+    return read_tokenizer(fetch(model, "tokenizer.json"))
 
 
 def load(model: str) -> tuple[Weights, Config, Any]:

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from huggingface_hub import hf_hub_download
 from pretrained import compare, download
-from tokenizers import Tokenizer
+from texts import read_tokenizer
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
@@ -57,9 +57,9 @@ def distilbert(weights: dict[str, Any], x: dict[str, jax.Array]) -> jax.Array:
 
 def reviews(length: int) -> list[dict[str, np.ndarray]]:
     """Eight batches of eight short texts, padded to `length` tokens."""
-    tokenizer = Tokenizer.from_file(
+    tokenizer = read_tokenizer(
         hf_hub_download("distilbert/distilbert-base-uncased", "tokenizer.json")
-    ).compile()
+    )
     texts = [f"{a} {b}{c}" for a, b, c in itertools.product(SUBJECTS, VERDICTS, ENDINGS)]
     rows = [tokenizer.encode(text).ids[:length] for text in texts]
     ids = np.int32([np.pad(row, (0, length - len(row))) for row in rows])

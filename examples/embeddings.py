@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
-from tokenizers import CompiledTokenizer, Tokenizer
+from texts import read_tokenizer
 
 import jaxquant as jq
 
@@ -29,14 +29,12 @@ SENTENCES = [
 Weights = dict[str, Any]
 
 
-def load(model: str) -> tuple[Weights, dict[str, Any], CompiledTokenizer]:
+def load(model: str) -> tuple[Weights, dict[str, Any], Any]:
     files = ["config.json", "model.safetensors", "tokenizer.json"]
     folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=files))
     arrays, unused = load_file(folder / files[1]), ("pooler", "embeddings.position_ids")
     weights = {name: array for name, array in arrays.items() if not name.startswith(unused)}
-    tokenizer = Tokenizer.from_file(str(folder / files[2]))
-    tokenizer.padding = None
-    return weights, json.loads((folder / files[0]).read_bytes()), tokenizer.compile()
+    return weights, json.loads((folder / files[0]).read_bytes()), read_tokenizer(folder / files[2])
 
 
 def embed(

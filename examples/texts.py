@@ -1,9 +1,21 @@
-"""English text for calibration and training that needs no download: Python's own reference."""
+"""Tokenizers, and English text for calibration that needs no download: Python's own reference."""
 
+import json
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
+
+
+def read_tokenizer(path: str | Path) -> Any:
+    """Reads a tokenizer.json, and leaves out the padding that it may ask for."""
+    tokenizer = Tokenizer.from_str(
+        json.dumps(json.loads(Path(path).read_bytes()) | {"padding": None})
+    )
+    # From version 1 of the package on, a tokenizer must be compiled before it encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def as_sequences(tokenizer: Any, text: str, length: int) -> np.ndarray:

@@ -1,11 +1,8 @@
 """Pretrained networks in plain JAX, with the accuracy that the default calls must keep."""
 
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.append(str(Path(__file__).parents[2] / "examples"))
 import dinov2
 import distilbert
 

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from huggingface_hub import hf_hub_download
 from safetensors.flax import load_file
-from tokenizers import Tokenizer
+from texts import read_tokenizer
 
 MODEL, LAYERS, HEADS = "openai-community/gpt2", 12, 12
 
@@ -32,4 +32,4 @@ def load() -> tuple[Any, dict[str, Any], Any]:
     """Returns the function, its weights without the file's attention masks, and the tokenizer."""
     stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
     weights = {name: w for name, w in stored.items() if not name.endswith(".attn.bias")}
-    return fn, weights, Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    return fn, weights, read_tokenizer(hf_hub_download(MODEL, "tokenizer.json"))
