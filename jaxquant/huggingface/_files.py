@@ -26,8 +26,7 @@ class Tensor(NamedTuple):
     offset: int
 
     @property
-    def size(self) -> int:
-        """Returns its bytes."""
+    def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, *index: slice) -> np.ndarray:
@@ -90,5 +89,5 @@ def _describe(path: Path) -> list[Tensor]:
                 f"{dtype}"
             )
         tensor = Tensor(path, name, shape, jnp.dtype(_DTYPES[dtype]), end)
-        tensors.append(tensor._replace(offset=(end := end - tensor.size)))
+        tensors.append(tensor._replace(offset=(end := end - tensor.nbytes)))
     return tensors[::-1]

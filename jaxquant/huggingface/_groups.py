@@ -142,10 +142,8 @@ def by_scheme(
     The shapes decide, since a configuration names layers by their classes or by regular
     expressions.
     """
-    found, problem = (
-        [],
-        ValueError(f"no scheme in its quantization_config quantizes {module.prefix[:-1]!r}"),
-    )
+    found: list[GroupedMatrix] = []
+    problem = ValueError(f"no scheme in its quantization_config quantizes {module.prefix[:-1]!r}")
     for scheme in schemes:
         try:
             found.append(find(module, scheme))

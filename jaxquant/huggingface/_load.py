@@ -48,7 +48,7 @@ def load(folder: str | os.PathLike[str], *, progress: bool = True) -> dict[str, 
         for prefix in dict.fromkeys("".join(name.rpartition(".")[:2]) for name in tensors):
             if matrix := find(module := Module(prefix, tensors)):
                 pending[f"{prefix}weight"] = Pending(
-                    sum(x.size for x in set(module.taken)), matrix.read
+                    sum(x.nbytes for x in set(module.taken)), matrix.read
                 )
                 taken.update(tensor.name for tensor in module.taken)
         for name, tensor in tensors.items():
@@ -57,7 +57,7 @@ def load(folder: str | os.PathLike[str], *, progress: bool = True) -> dict[str, 
             if name in pending or name.rpartition(".")[2] in _QUANTIZED_PARTS:
                 raise ValueError(f"it has the tensor {name!r}, but no config.json that explains it")
             pending[name] = Pending(
-                tensor.size,
+                tensor.nbytes,
                 functools.partial(
                     read_array, tensor.path, tensor.offset, tensor.shape, tensor.dtype
                 ),
