@@ -137,7 +137,7 @@ def main() -> None:
             ["scores", "next_memory"], {"spectrum": spectrum, "memory": memory}
         )
     show("quantized, in ONNX Runtime", scores)
-    print("wrote", *sorted(map(str, folder.glob("keywords.*"))))
+    print("wrote", *sorted(map(str, folder.glob("keywords*"))))
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def test_the_keyword_spotter_goes_from_training_to_sources_and_onnx(tmp_path):
     output = run_example("keyword_spotting.py", "--output", tmp_path)
     assert [float(figure) > 95 for figure in re.findall(r"([\d.]+)%", output)] == [True] * 3
     assert {path.suffix for path in tmp_path.iterdir()} == {".cc", ".h", ".onnx"}
-    assert "kVariableCount = 1;" in (tmp_path / "keywords.h").read_text()
+    assert "kVariableCount = 1;" in (tmp_path / "keywords_data.h").read_text()
 
 
 @pytest.mark.long

@@ -43,6 +43,13 @@ def match_inputs(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[Any
     raise ValueError(f"the input of this model must have the keys {fit}, got {came}")
 
 
+def by_paths(names: Sequence[str], arguments: Sequence[Any]) -> list[Any] | None:
+    """Returns the arguments' leaves for the input layers `names`, if they have just those paths."""
+    argument = arguments[0] if len(arguments) == 1 else tuple(arguments)
+    found = {path: leaf for path, leaf, _ in _walk(argument, INPUT, {*names}, False)}
+    return [found[name] for name in names] if found.keys() == {*names} else None
+
+
 def _walk(node: Any, path: str, wanted: set[str], is_keyed: bool) -> Iterator[Any]:
     """Gives each leaf's path, the leaf, and whether a key leads to it."""
     children = _children(node)
@@ -76,12 +83,15 @@ class FileExtras(Stored):
         metadata: The name and the bytes of each entry.
         appended: The name and the bytes of each file in its zip archive, such as labels.
         original: The whole file, if it has further graphs or signatures.
+        variables: The container and the name of each variable that the graph uses, after the name
+            of its state layer. That is empty for a variable that the graph only writes.
     """
 
     description: str
     metadata: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
     appended: tuple[tuple[str, bytes], ...] = dataclasses.field(repr=False)
     original: bytes | None = dataclasses.field(repr=False)
+    variables: tuple[tuple[str, str, str], ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -88,6 +88,16 @@ def _has_wide_groups(layer: Layer) -> bool:
     return layer.dtype == "int16" and options["groups"] > 1 and not is_depthwise
 
 
+def _check_computed_weights(layer: Layer, w: Layer) -> None:
+    has_int32_bias = "bias" in layer.arrays and ("has_int32_sums", True) in layer.options
+    if has_int32_bias or w.dtype != "int8":
+        raise ValueError(
+            f"a .tflite file cannot hold layer {layer.name!r}: on a microcontroller, a 16-bit "
+            "dense layer with computed weights must have int8 weights and an int64 bias, got "
+            f"{'an int32 bias' if w.dtype == 'int8' else f'{w.dtype} weights'}"
+        )
+
+
 def _as(layer: Layer, kind: str, inputs: Sequence[Layer], **options: Any) -> Layer:
     names = tuple(x.name for x in inputs)
     return layer._replace(
@@ -95,13 +105,13 @@ def _as(layer: Layer, kind: str, inputs: Sequence[Layer], **options: Any) -> Lay
     )
 
 
-def for_cmsis_nn(layers: Sequence[Layer]) -> dict[str, Layer]:
+def for_cmsis_nn(layers: Sequence[Layer], fused_lstm: bool) -> dict[str, Layer]:
     """Returns layers that compute the same under the same names, in order."""
     graph, order = Graph(layers[0].target), list[str]()
     graph.layers = {layer.name: layer for layer in layers}  # New layers must take other names.
     for layer in layers:
         count, inputs = len(graph.layers), [graph.layers[name] for name in layer.inputs]
-        if layer.kind == "lstm":
+        if layer.kind == "lstm" and not fused_lstm:
             graph.layers[layer.name] = _as(
                 layer, "reshape", [lstm_by_steps(graph, layer, *inputs)], shape=layer.shape
             )
@@ -109,6 +119,8 @@ def for_cmsis_nn(layers: Sequence[Layer]) -> dict[str, Layer]:
             graph.layers[layer.name] = _dense_as_conv(graph, layer, *inputs)
         elif layer.kind == "conv" and layer.holds_codes and _has_wide_groups(layer):
             graph.layers[layer.name] = _groups_apart(graph, layer, *inputs)
+        elif layer.kind == "computed_dense" and layer.dtype == "int16":
+            _check_computed_weights(layer, inputs[1])
         order += [*itertools.islice(reversed(graph.layers), len(graph.layers) - count)][::-1]
         order.append(layer.name)
     return {name: graph.layers[name] for name in order}

@@ -1,4 +1,4 @@
-"""Rewrites the operators that CMSIS-NN runs only on up to four axes, once a file has them all."""
+"""Rewrites the operators that CMSIS-NN runs only on fewer axes, once a file has them all."""
 
 import dataclasses
 import itertools
@@ -107,7 +107,25 @@ def _broadcasting(file: Builder, operator: Operator) -> int:
     return _run(file, operator, list(zip(operator.inputs, merged, strict=True)), shape)
 
 
+def _dense(file: Builder, operator: Operator) -> int:
+    x, w, *bias = operator.inputs
+    columns, depth = file.tensors[w].shape
+    rows = math.prod(file.tensors[x].shape) // depth
+    return _run(file, operator, [(x, (rows, depth))], (rows, columns), w, *bias)
+
+
+def _has_too_many_axes(file: Builder, operator: Operator) -> bool:
+    rank = len(file.tensors[operator.outputs[0]].shape)
+    if operator.name == "FULLY_CONNECTED":
+        # With more than two axes it may run as a convolution, whose weights have no zero point.
+        weights = file.tensors[operator.inputs[1]].quantization
+        if weights and any(weights[1]):
+            return rank > 2
+    return rank > _MAX_RANK
+
+
 _REWRITES = {
+    "FULLY_CONNECTED": _dense,
     "TRANSPOSE": _transpose,
     **dict.fromkeys(("PAD", "PADV2"), _pad),
     **dict.fromkeys(("MAXIMUM", "MINIMUM", "BATCH_MATMUL"), _broadcasting),
@@ -117,7 +135,7 @@ _REWRITES = {
 def merge_axes(file: Builder) -> None:
     operators, file.operators = file.operators, []
     for operator in operators:
-        if operator.name in _REWRITES and len(file.tensors[operator.outputs[0]].shape) > _MAX_RANK:
+        if operator.name in _REWRITES and _has_too_many_axes(file, operator):
             _reshape(file, _REWRITES[operator.name](file, operator), operator.outputs[0])
             file.is_resizable = False
         else:

@@ -41,8 +41,8 @@ class File(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     start: "File | None" = None  # the graph that runs once, before the first call
-    # Its name, and the key of each input and output by the index of its tensor.
-    signature: tuple[str, dict[int, str], dict[int, str]] | None = None
+    # Its name, and for each input and output the index of its tensor and its key.
+    signature: tuple[str, list[tuple[int, str]], list[tuple[int, str]]] | None = None
     extras: FileExtras | None = None
 
 
@@ -77,7 +77,10 @@ def _parse(model: Any, data: bytes) -> File:
     if len(starts) > 1 or min(starts, default=1) < 1:
         raise _Damage(f"it may call one other graph once, but names the graphs {sorted(starts)}")
     start = _graph(_item(graphs, starts.pop(), "graph"), buffers, codes) if starts else None
+    signature = _signature(model)
     has_others = len(graphs) > 1 + bool(start) or model.SignatureDefsLength() > 1
+    if signature and sorted(index for index, _ in signature[2]) != sorted(file.outputs):
+        has_others = True  # A Model has one key for each output, and so cannot stand for this.
     for graph in graphs[1:] if has_others else ():
         _graph(graph, buffers, codes)  # `save` will copy it, and so it must be sound.
     entries = {
@@ -89,13 +92,13 @@ def _parse(model: Any, data: bytes) -> File:
         (name, entry.tobytes()) for name, entry in entries.items() if name not in _STALE_METADATA
     )
     extras = FileExtras(_text(model.Description()), metadata, (), data if has_others else None)
-    return file._replace(start=start, signature=_signature(model), extras=extras)
+    return file._replace(start=start, signature=signature, extras=extras)
 
 
 def _signature(model: Any) -> Any:
     for signature in (s for s in _tables(model, "SignatureDefs") if s.SubgraphIndex() == 0):
         inputs, outputs = (
-            {entry.TensorIndex(): _text(entry.Name()) for entry in _tables(signature, side)}
+            [(entry.TensorIndex(), _text(entry.Name())) for entry in _tables(signature, side)]
             for side in ("Inputs", "Outputs")
         )
         return _text(signature.SignatureKey()), inputs, outputs

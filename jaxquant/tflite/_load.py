@@ -1,7 +1,9 @@
 """A .tflite file to a Model."""
 
+import collections
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from jaxquant.tflite._file import File, parse
 from jaxquant.tflite._idioms import fused
 from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._readers import SUPPORTED, reader_of
-from jaxquant.tflite._readers.variables import name_successors
+from jaxquant.tflite._readers.variables import name_successors, used_variables
 from jaxquant.tflite._schema import MAX_BYTES, schema
 from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_of, require_type
 
@@ -123,15 +125,21 @@ def _to_model(file: File, size: int, target: str) -> Model:
         and all(isinstance(y, Layer) and y.name in varying for y in outputs)
     ):
         raise ValueError("it must have outputs, which its operators compute from its inputs")
-    return Model._of(graph, outputs, _signature(file))
+    extras = file.extras and dataclasses.replace(file.extras, variables=used_variables(made))
+    return Model._of(graph, outputs, _signature(file._replace(extras=extras)))
+
+
+def _keys(entries: Sequence[tuple[int, str]], indices: Sequence[int]) -> tuple[str, ...]:
+    """Returns the key of each tensor, or "". One that is listed twice takes its keys in turn."""
+    keys = collections.defaultdict(list)
+    for index, key in reversed(entries):
+        keys[index].append(key)
+    return tuple(keys[index].pop() if keys[index] else "" for index in indices)
 
 
 def _signature(file: File) -> Signature:
-    name, *keyed = file.signature or ("", {}, {})
-    inputs, outputs = (
-        tuple(keys.get(index, "") for index in indices)
-        for keys, indices in zip(keyed, (_inputs(file), file.outputs), strict=True)
-    )
+    name, *entries = file.signature or ("", [], [])
+    inputs, outputs = map(_keys, entries, (_inputs(file), file.outputs))
     if any("" in keys or len(set(keys)) < len(keys) for keys in (inputs, outputs)):
         return Signature(extras=file.extras)
     paths = tuple((key,) for key in outputs) if len(outputs) > 1 else ()

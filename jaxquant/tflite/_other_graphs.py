@@ -26,16 +26,28 @@ def _called_by(graphs: list[Any]) -> set[int]:
     return {index for field in fields for index in np.ravel(field).tolist()}
 
 
+def _run_before(earlier: Any, graph: Any) -> None:
+    """Puts the tensors of one graph into another, and its operators before those of the other."""
+    for operator in earlier.operators or ():
+        for side in "inputs", "outputs":
+            indices = getattr(operator, side)
+            if indices is not None:
+                setattr(operator, side, [index + len(graph.tensors) for index in indices])
+    graph.operators[:0] = earlier.operators or ()
+    graph.tensors += earlier.tensors or ()
+
+
 def add_other_graphs(model: Any, original: bytes, add_buffer: Callable[[bytes], int]) -> None:
     """Adds them to `model`, a ModelT whose first graph stands for the first of the original."""
     root = schema().Model.GetRootAs(original)
     old = schema().ModelT.InitFromObj(root)
-    # The graph that set the first one's variables has been written anew, unless others need it too.
-    replaced = _called_by(old.subgraphs[:1]) - _called_by(old.subgraphs[1:])
-    kept = [index for index in range(1, len(old.subgraphs)) if index not in replaced]
-    places = {0: 0} | {index: place for place, index in enumerate(kept, len(model.subgraphs))}
+    # The variables must be set only once, so the old graph that does it joins the new one.
+    joined = _called_by(old.subgraphs[:1]) if len(model.subgraphs) > 1 else set()
+    kept = [index for index in range(1, len(old.subgraphs)) if index not in joined]
+    places = {0: 0} | dict.fromkeys(joined, 1)
+    places |= {index: place for place, index in enumerate(kept, len(model.subgraphs))}
     codes: dict[int, int] = {}
-    for graph in map(old.subgraphs.__getitem__, kept):
+    for index, graph in enumerate(old.subgraphs[1:], 1):
         for tensor in graph.tensors or ():
             data = buffer_of(root.Buffers(tensor.buffer), original).tobytes()
             tensor.buffer = add_buffer(data) if data else 0
@@ -44,24 +56,28 @@ def add_other_graphs(model: Any, original: bytes, add_buffer: Callable[[bytes], 
                 operator.opcodeIndex, len(model.operatorCodes) + len(codes)
             )
         for options, name in _references(graph):
-            setattr(
-                options,
-                name,
-                np.vectorize(lambda i: places.get(i, i), [int])(getattr(options, name)).tolist(),
-            )
-        model.subgraphs.append(graph)
+            moved = np.vectorize(lambda i: places.get(i, i), [int])(getattr(options, name))
+            setattr(options, name, moved.tolist())
+        if index in joined:
+            _run_before(graph, model.subgraphs[1])
+        else:
+            model.subgraphs.append(graph)
     model.operatorCodes += [old.operatorCodes[index] for index in codes]
+    _add_signatures(model, old, places)
 
+
+def _add_signatures(model: Any, old: Any, places: dict[int, int]) -> None:
+    """Gives `model` the signatures of `old`, whose graphs have moved to those places."""
     before, after = old.subgraphs[0], model.subgraphs[0]
-    tensors = [
-        dict(zip(getattr(before, side), getattr(after, side), strict=False))
-        for side in ("inputs", "outputs")
-    ]
-    written = {signature.signatureKey for signature in model.signatureDefs}
-    for signature in old.signatureDefs or ():
-        if signature.signatureKey not in written and signature.subgraphIndex in places:
-            signature.subgraphIndex = places[signature.subgraphIndex]
-            for entries, own in zip((signature.inputs, signature.outputs), tensors, strict=True):
-                for entry in entries if entries and not signature.subgraphIndex else ():
-                    entry.tensorIndex = own.get(entry.tensorIndex, entry.tensorIndex)
-            model.signatureDefs.append(signature)
+    signatures = [x for x in old.signatureDefs or () if x.subgraphIndex in places]
+    if len(before.inputs) != len(after.inputs):  # The shape of a TRANSPOSE_CONV became a constant.
+        signatures = [x for x in signatures if x.subgraphIndex]
+    elif signatures:
+        model.signatureDefs = []
+    for signature in signatures:
+        for side in () if signature.subgraphIndex else ("inputs", "outputs"):
+            tensors = dict(zip(getattr(before, side), getattr(after, side), strict=True))
+            for entry in getattr(signature, side) or ():
+                entry.tensorIndex = tensors.get(entry.tensorIndex, entry.tensorIndex)
+        signature.subgraphIndex = places[signature.subgraphIndex]
+    model.signatureDefs += signatures

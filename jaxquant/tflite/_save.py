@@ -12,6 +12,7 @@ from jaxquant._graph.loops import HEADS, Loop, with_loops
 from jaxquant._graph.model import Model
 from jaxquant._graph.passes import is_resizable, varying_layers
 from jaxquant._graph.target import TARGETS
+from jaxquant._types.arguments import as_flag
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._cmsis_layers import for_cmsis_nn
 from jaxquant.tflite._cmsis_ranks import merge_axes
@@ -36,11 +37,18 @@ _CHANGING_TYPE = (
 )
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
+def save(model: Model, path: str | os.PathLike[str], *, fused_lstm: bool = False) -> None:
     """Writes a file on which the model's target gives its very integers, and floats near its own.
 
     A model that was loaded keeps its file's metadata, appended files and further signatures. The
-    file appears whole or not at all, and an existing one keeps its permissions.
+    file appears whole or not at all, and an existing one keeps its permissions. Weights in blocks
+    run only in LiteRT's default interpreter, whatever the target is.
+
+    Args:
+        model: A model from `jaxquant.convert` or `load`.
+        path: The file to write.
+        fused_lstm: Whether an LSTM for Micro stays one operator. That is far smaller, but with
+            CMSIS-NN its state does not last from one call to the next.
 
     Raises:
         ValueError: If the format or the target cannot hold a layer, which the message names, or
@@ -49,10 +57,11 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     """
     check_model(model)
     target = as_path(path)
-    write_atomically(target, pack(*graphs_of(model), file_keys(model), model._signature.extras))
+    graphs = graphs_of(model, fused_lstm)
+    write_atomically(target, pack(*graphs, file_keys(model), model._signature.extras))
 
 
-def graphs_of(model: Model) -> tuple[Subgraph, Subgraph | None]:
+def graphs_of(model: Model, fused_lstm: bool) -> tuple[Subgraph, Subgraph | None]:
     """Returns the main graph of the model's file, and the one that sets its first state."""
     if not (target := TARGETS[model.target]).runs_tflite:
         others = " or ".join(f'"{name}"' for name, other in TARGETS.items() if other.runs_tflite)
@@ -62,14 +71,16 @@ def graphs_of(model: Model) -> tuple[Subgraph, Subgraph | None]:
         )
     of_state = [name for pair in _successors(model.layers).items() for name in pair]
     layers = simplified(model.layers, [*model.outputs, *of_state], "a .tflite file")
+    fused_lstm = as_flag("fused_lstm", fused_lstm)
     if target.may_use_cmsis_nn:
-        layers = for_cmsis_nn(list(layers.values()))
+        layers = for_cmsis_nn(list(layers.values()), fused_lstm)
     successors = _successors(layers.values())
     states = [layers[name] for name in successors]
     has_state = bool(states) or any(layer.kind == "lstm" for layer in model.layers)
     takes_any_batch = is_resizable(model.layers) and not has_state
     file = Builder(model.target, layers, varying_layers(layers.values()) if takes_any_batch else ())
-    write, handles = functools.partial(_write, file, layers), state.read_variables(file, states)
+    variables = state.variables_of(states, model._signature.extras)
+    write, handles = functools.partial(_write, file, layers), state.read_variables(file, variables)
     for item in with_loops(layers.values()):
         if isinstance(item, Loop):
             for head in item.heads("carry"):
@@ -82,7 +93,7 @@ def graphs_of(model: Model) -> tuple[Subgraph, Subgraph | None]:
     if target.may_use_cmsis_nn:
         merge_axes(file)
     main = file.subgraph(model.inputs, [layers[name] for name in model.outputs])
-    return main, state.first_values(model.target, states)
+    return main, state.first_values(model.target, variables)
 
 
 def _successors(layers: Iterable[Layer]) -> dict[str, str]:

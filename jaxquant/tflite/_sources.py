@@ -56,7 +56,7 @@ TfLiteStatus RegisterOps(OpResolver& resolver);
 """
 _SOURCE = """\
 // A model for TensorFlow Lite Micro. jaxquant wrote this file.
-#include "{stem}.h"
+#include "{namespace}.h"
 
 namespace {namespace} {{
 
@@ -73,7 +73,9 @@ alignas(16) const unsigned char kModel[kModelSize] = {{
 """
 
 
-def save_sources(model: Model, folder: str | os.PathLike[str], *, name: str = "model") -> None:
+def save_sources(
+    model: Model, folder: str | os.PathLike[str], *, name: str = "model", fused_lstm: bool = False
+) -> None:
     """Writes the header and the C++ source that a firmware with TensorFlow Lite Micro needs.
 
     They have the model as an aligned array, an operator resolver with just its operators, the size
@@ -83,8 +85,10 @@ def save_sources(model: Model, folder: str | os.PathLike[str], *, name: str = "m
     Args:
         model: A model whose target is "micro".
         folder: It is made if it does not exist.
-        name: It names the two files and, with "_data" after it, their namespace. Anything but ASCII
-            letters and digits becomes "_".
+        name: With "_data" after it, it names the two files and their namespace. It is made a valid
+            identifier.
+        fused_lstm: Whether an LSTM for Micro stays one operator. That is far smaller, but with
+            CMSIS-NN its state does not last from one call to the next.
 
     Raises:
         ValueError: If Micro cannot run a layer, which the message names.
@@ -92,21 +96,19 @@ def save_sources(model: Model, folder: str | os.PathLike[str], *, name: str = "m
     check_model(model)
     require_instance("name", name, str)
     place, stem = as_path(folder), _identifier(name) or "model"
+    namespace = f"{'model_' if stem[0].isdigit() else ''}{stem}_data"
     if not TARGETS[model.target].may_use_cmsis_nn:
         others = " or ".join(f'target="{x.name}"' for x in TARGETS.values() if x.may_use_cmsis_nn)
         raise ValueError(
             f"model must be for a microcontroller, got the target {model.target!r}; calibrate, "
             f"convert or load it with {others}"
         )
-    (main, start), keys = graphs_of(model), file_keys(model)
+    (main, start), keys = graphs_of(model, fused_lstm), file_keys(model)
     content = pack(main, start, keys, None)
     operators = sorted(
         {operator.name for operator in main.operators + (start.operators if start else [])}
     )
-    arena, namespace = (
-        arena_for(main, content),
-        f"{'model_' if stem[0].isdigit() else ''}{stem}_data",
-    )
+    arena = arena_for(main, content)
     header = _HEADER.format(
         namespace=namespace,
         size=len(content),
@@ -119,20 +121,20 @@ def save_sources(model: Model, folder: str | os.PathLike[str], *, name: str = "m
     methods = (_METHODS.get(each, each.title().replace("_", "")) for each in operators)
     lines = (content[i : i + _LINE_BYTES] for i in range(0, len(content), _LINE_BYTES))
     source = _SOURCE.format(
-        stem=stem,
         namespace=namespace,
         calls="\n".join(f"  TF_LITE_ENSURE_STATUS(resolver.Add{method}());" for method in methods),
         data="\n".join(f"    0x{line.hex(' ').replace(' ', ', 0x')}," for line in lines),
     )
     place.mkdir(parents=True, exist_ok=True)
-    write_atomically(place / f"{stem}.cc", source.encode())
-    write_atomically(place / f"{stem}.h", header.encode())
+    write_atomically(place / f"{namespace}.cc", source.encode())
+    write_atomically(place / f"{namespace}.h", header.encode())
 
 
 def _identifier(text: str) -> str:
-    """Returns the text's ASCII letters and digits, with one "_" for whatever lies between them."""
+    """Returns the text's letters and digits in ASCII, with one "_" for what lies between them."""
     plain = "".join(x for x in unicodedata.normalize("NFKD", text) if not unicodedata.combining(x))
-    return "_".join(re.findall("[A-Za-z0-9]+", plain))
+    spelled = "".join(f"u{ord(x):04x}" if x.isalnum() and not x.isascii() else x for x in plain)
+    return "_".join(re.findall("[A-Za-z0-9]+", spelled))
 
 
 def _source_of(arena: Arena) -> str:

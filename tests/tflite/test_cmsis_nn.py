@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 import litert
+import numpy as np
 import pytest
 from jax import nn
-from litert import schema
+from litert import Affine, schema
 from networks import calibrate, conv, kernel, normal, run_file
 from samples import assert_same
 
@@ -12,7 +13,7 @@ import jaxquant as jq
 
 pytestmark = pytest.mark.usefixtures("lenient", "on_cpu")
 W, X = {"dense": kernel(12, 5), "grouped": kernel(3, 3, 4, 6)}, normal(6, 4, 6, 12)
-FOUR_AXES = ("TRANSPOSE", "PAD", "PADV2", "MAXIMUM", "MINIMUM", "BATCH_MATMUL")
+FOUR_AXES = ("TRANSPOSE", "PAD", "PADV2", "MAXIMUM", "MINIMUM", "BATCH_MATMUL", "FULLY_CONNECTED")
 
 
 def in_five_axes(x):
@@ -33,6 +34,7 @@ CASES = {
     "a batch of products": lambda w, x: (y := in_five_axes(x)) @ y.swapaxes(3, 4),
     "groups": lambda w, x: nn.relu(conv(x, w["grouped"], feature_group_count=3) + 1),
     "a dense layer": lambda w, x: nn.relu(x @ w["dense"] + 1),
+    "a dense layer of five axes": lambda w, x: x.reshape(-1, 2, 2, 6, 12) @ w["dense"],
 }
 
 
@@ -45,6 +47,12 @@ def faults(content):
         if name == "CONV_2D" and is_wide and x.shape[-1] != others[0].shape[-1]:
             yield name
         if name == "FULLY_CONNECTED" and is_wide and len(others[0].quantization.scale) > 1:
+            yield name
+        if (
+            name == "FULLY_CONNECTED"
+            and len(x.shape) > 2
+            and others[0].quantization.zeroPoint.any()
+        ):
             yield name
 
 
@@ -75,3 +83,40 @@ def test_axes_that_cannot_be_merged_are_refused(tmp_path):
     model = jq.convert(fn, calibrate(fn, {}, X), {}, X[:2], target="micro")
     with pytest.raises(ValueError, match=r"CMSIS-NN's MAXIMUM takes 4 axes.*broadcast one"):
         jq.tflite.save(model, tmp_path / "model.tflite")
+
+
+def test_weights_with_a_zero_point(tmp_path):
+    fn, w = CASES["a dense layer"], {"dense": W["dense"] + 0.3}
+    recipe = jq.Recipe(activations=8, weights=jq.QType(8), per_channel=False)
+    scales = calibrate(fn, w, X, recipe=recipe)
+    for target in "reference", "micro":
+        model = jq.convert(fn, scales, w, X[:1], target=target)
+        found, content = run_file(model, X, tmp_path)
+        assert_same(found, model(X).dequantize())
+        assert bool(list(faults(content))) == (target == "reference")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "came"), [(np.int8, "an int32 bias"), (np.int16, "int16 weights")]
+)
+def test_computed_weights_that_a_wide_layer_cannot_have(dtype, came, tmp_path):
+    c = litert.Builder()
+    x, w = c.input((3, 8), np.int16, Affine(0.001)), c.input((5, 8), dtype, Affine(0.01))
+    bias = c.constant(np.int32(range(5)), Affine(1e-5)) if dtype == np.int8 else -1
+    y = c.operator(
+        "FULLY_CONNECTED",
+        [x, w, bias],
+        c.tensor((3, 5), np.int16, Affine(0.005)),
+        "FullyConnected",
+        quantizedBiasType=schema.TensorType.INT32,
+    )
+    with pytest.raises(ValueError, match=f"must have int8 weights and an int64 bias, got {came}"):
+        jq.tflite.save(jq.tflite.load(c.finish(y), target="micro"), tmp_path / "model.tflite")
+
+
+def test_an_lstm_may_stay_one_operator(models, tmp_path):
+    model = jq.tflite.load(models / "trained_lstm_int8.tflite", target="micro")
+    jq.tflite.save(model, path := tmp_path / "model.tflite", fused_lstm=True)
+    x = np.random.default_rng(0).integers(-128, 128, model.inputs[0].shape, np.int8)
+    assert "UNIDIRECTIONAL_SEQUENCE_LSTM" in dict(litert.operators(path.read_bytes()))
+    assert_same(litert.Runtime(path.read_bytes(), "micro")(x)[0], model(x).values)

@@ -49,11 +49,10 @@ def with_everything():
     c.graph.outputs = [y := c.new("ADD", [x, c.constant(c.codes(9), c.params())], "Add")]
     c.model.signatureDefs = [signature("first", 0, x, y), signature("alias", 0, x, y)]
     for number in 1, 2:
-        c.model.subgraphs.append(graph := schema.SubGraphT())
-        c.graph, graph.tensors, graph.inputs, graph.operators = graph, [], [], []
+        next_graph(c)
         x, y = c.input((3,), np.float32), c.tensor((3,), np.float32)
         if number == 1:
-            graph.outputs = [c.operator("ADD_N", [x, c.constant(np.float32([1, 2, 3]))], y)]
+            c.graph.outputs = [c.operator("ADD_N", [x, c.constant(np.float32([1, 2, 3]))], y)]
         else:
             c.operator(
                 "IF",
@@ -84,6 +83,73 @@ def test_metadata_labels_and_signatures(tmp_path):
     assert after.get_signature_list() == before.get_signature_list()
     for key, x in ("first", codes), ("alias", codes), ("second", np.float32([4, 5, 6])):
         assert_same(*(own.get_signature_runner(key)(x=x)["y"] for own in (after, before)))
+
+
+def next_graph(c):
+    c.model.subgraphs.append(graph := schema.SubGraphT())
+    c.graph, graph.tensors, graph.inputs, graph.operators, graph.outputs = graph, [], [], [], []
+
+
+def with_shared_variables(writes_only=False):
+    """The signature "step" adds to a variable, which "set" replaces. Only "set" reads a second."""
+    c, zeros = litert.Builder(), np.zeros((1, 3), np.float32)
+
+    def handle(name):
+        c.graph.tensors.append(schema.TensorT(shape=[], type=schema.TensorType.RESOURCE))
+        index = len(c.graph.tensors) - 1
+        return c.operator("VAR_HANDLE", [], index, "VarHandle", sharedName=name, container="c")
+
+    def plus(name):
+        x = c.input((1, 3), np.float32)
+        c.graph.tensors[x].name = name
+        c.operator("CALL_ONCE", [], [], "CallOnce", initSubgraphIndex=1)
+        held = c.operator("READ_VARIABLE", [handle(name)], c.tensor((1, 3), np.float32))
+        c.graph.outputs = [y := c.operator("ADD", [x, held], c.tensor((1, 3), np.float32), "Add")]
+        c.operator("ASSIGN_VARIABLE", [handle("total"), y], [])
+        return x, y
+
+    c.model.signatureDefs = [signature("step", 0, *plus("offset" if writes_only else "total"))]
+    next_graph(c)
+    for name, first in ("total", zeros), ("offset", zeros + 7):
+        c.operator("ASSIGN_VARIABLE", [handle(name), c.constant(first)], [])
+    next_graph(c)
+    c.model.signatureDefs.append(signature("set", 2, *(ends := plus("offset"))))
+    return c.finish(ends[1])
+
+
+def test_signatures_go_on_sharing_their_variables(tmp_path):
+    content, one = with_shared_variables(), np.ones((1, 3), np.float32)
+    for own in content, saved_again(saved_again(content, tmp_path), tmp_path):
+        runner = Interpreter(model_content=own).get_signature_runner
+        calls = {key: runner(key) for key in ("set", "step")}
+        found = [calls[key](x=one)["y"][0, 0] for key in ("set", "step", "step", "set", "step")]
+        assert found == [8, 9, 10, 8, 9]
+    with pytest.raises(ValueError, match="only writes the variable 'total'"):
+        saved_again(with_shared_variables(writes_only=True), tmp_path)
+
+
+@pytest.mark.parametrize("case", ["listed twice", "two keys", "on the second graph"])
+def test_unusual_signatures(case, tmp_path):
+    c, data = litert.Builder(), np.float32([[1, 2, 3]])
+
+    def applied(name):
+        x = c.input((1, 3), np.float32)
+        return x, c.operator(name, [x, x], c.tensor((1, 3), np.float32), name.title())
+
+    x, y = applied("ADD")
+    if case == "on the second graph":
+        c.graph.outputs = [y]
+        next_graph(c)
+        x, y = applied("MUL")
+    c.model.signatureDefs = [own := signature("serving_default", len(c.model.subgraphs) - 1, x, y)]
+    own.outputs.append(schema.TensorMapT("z", y))
+    content = c.finish(y, y) if case == "listed twice" else c.finish(y)
+    before, after = (
+        Interpreter(model_content=own).get_signature_runner("serving_default")(x=data)
+        for own in (content, saved_again(content, tmp_path))
+    )
+    assert list(after) == ["y", "z"]
+    jax.tree.map(assert_same, after, before)
 
 
 def test_a_model_with_those_can_be_an_argument_of_an_exported_function():

@@ -33,7 +33,7 @@ struct MicroMutableOpResolver {
 }
 """
 PROGRAM = """
-#include "9_cafe_x_y.h"
+#include "model_9_cafe_x_y_data.h"
 using namespace model_9_cafe_x_y_data;
 int main() {
   OpResolver resolver;
@@ -52,16 +52,18 @@ def arena_of(header):
 
 def test_the_sources_compile_and_hold_the_model(tmp_path):
     def fn(w, x):
-        h = mlp(w, x["a */ b\n\\"]) + x["a-b"] + x["h"]
+        h = mlp(w, x["a */ b\n\\"]) + x["a-b"] + x["h"] / 4
         return {"class": h, "next": h}
 
     w, x = mlp_weights(), {"a */ b\n\\": normal(9, 12), "a-b": normal(9, 5), "h": normal(9, 5)}
     recipe = jq.Recipe(state={"h": "next"})
-    model = jq.convert(
-        fn, calibrate(fn, w, x, recipe=recipe, target="micro"), w, {k: v[:1] for k, v in x.items()}
-    )
+    scales = jq.calibrate(fn, w, [x] * 8, recipe=recipe, target="micro")
+    model = jq.convert(fn, scales, w, {k: v[:1] for k, v in x.items()})
     jq.tflite.save_sources(model, str(folder := tmp_path / "new" / "folder"), name='9 café/../x"y')
-    assert sorted(path.name for path in folder.iterdir()) == ["9_cafe_x_y.cc", "9_cafe_x_y.h"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "model_9_cafe_x_y_data.cc",
+        "model_9_cafe_x_y_data.h",
+    ]
 
     (headers := tmp_path / "tensorflow/lite/micro").mkdir(parents=True)
     (headers / "micro_mutable_op_resolver.h").write_text("#pragma once" + RESOLVER)
@@ -80,7 +82,9 @@ def test_the_sources_compile_and_hold_the_model(tmp_path):
         np.asarray(jq.quantize(a[:1], y.params).values)
         for y, a in zip(model.inputs, x.values(), strict=False)
     ]
-    micro = runtime.Interpreter.from_bytes(ran.stdout, arena_size=arena_of(folder / "9_cafe_x_y.h"))
+    micro = runtime.Interpreter.from_bytes(
+        ran.stdout, arena_size=arena_of(folder / "model_9_cafe_x_y_data.h")
+    )
     for index, codes in enumerate(given):
         micro.set_input(codes, index)
     micro.invoke()
@@ -105,7 +109,7 @@ def test_the_arena_is_measured_or_else_estimated(name, tmp_path, monkeypatch):
     )
     jq.tflite.save(model, tmp_path / "model.tflite")
     jq.tflite.save_sources(model, tmp_path)
-    measured = arena_of(header := tmp_path / "model.h")
+    measured = arena_of(header := tmp_path / "model_data.h")
     assert "was measured" in header.read_text()
     runtime.Interpreter.from_file(tmp_path / "model.tflite", arena_size=measured).invoke()
     with pytest.raises(RuntimeError):
@@ -125,3 +129,13 @@ def test_what_is_refused(tmp_path):
     with pytest.raises(TypeError, match="name must be a str"):
         jq.tflite.save_sources(model, tmp_path / "new", name=3)
     assert not list(tmp_path.iterdir())
+
+
+def test_names_stay_apart_and_hide_no_header_of_the_c_library(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tflite_micro", None)
+    w, x = mlp_weights(), normal(9, 12)
+    model = jq.convert(mlp, calibrate(mlp, w, x, target="micro"), w, x)
+    for name in "\u6a21", "\u8bed", "string":
+        jq.tflite.save_sources(model, tmp_path, name=name)
+    headers = sorted(path.stem for path in tmp_path.glob("*.h"))
+    assert headers == ["string_data", "u6a21_data", "u8bed_data"]

@@ -13,6 +13,7 @@ from jaxquant.tflite._tensors import CODES, PLAIN, has_codes, params_if_any, val
 
 @dataclasses.dataclass
 class _Variable:
+    container: str
     name: str
     first: Tensor | None = None
     state: Layer | None = None  # what it holds when a call starts
@@ -23,7 +24,7 @@ def _variable_named_by(op: OperatorReader, options: dict[str, Any]) -> _Variable
     container, name = (
         (options.get(key) or b"").decode(errors="replace") for key in ("container", "sharedName")
     )
-    return op.made.setdefault(("variable", container, name), _Variable(name or "state"))
+    return op.made.setdefault(("variable", container, name), _Variable(container, name))
 
 
 def _variable(op: OperatorReader) -> _Variable:
@@ -61,7 +62,7 @@ def _read(op: OperatorReader) -> None:
             "to": params_if_any(output),
         }
         variable.state = variable.current = op.graph.add(
-            variable.name, "state", [], arrays, next=None
+            variable.name or "state", "state", [], arrays, next=None
         )
     x = variable.current
     if (x.dtype, x.holds_codes) != (output.type, has_codes(output)):
@@ -91,6 +92,14 @@ def name_successors(graph: Graph, made: dict[Any, Any]) -> None:
                     f"shape {state.shape}, got {after}"
                 )
             graph.layers[state.name] = state._replace(options=(("next", after.name),))
+
+
+def used_variables(made: dict[Any, Any]) -> tuple[tuple[str, str, str], ...]:
+    """Returns them as `FileExtras` keeps them."""
+    used = (x for x in made.values() if isinstance(x, _Variable) and x.current)
+    return tuple(
+        dict.fromkeys((x.state.name if x.state else "", x.container, x.name) for x in used)
+    )
 
 
 READERS = {

@@ -1,11 +1,13 @@
 """What lasts from step to step: the carries of a loop, and the variables of a streaming model."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.loops import Loop
+from jaxquant._graph.signature import FileExtras
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._flatbuffer import Subgraph
 from jaxquant.tflite._writers.movement import at_batch_of
@@ -66,24 +68,43 @@ def write_collect(file: Builder, layer: Layer, x: Layer, loop: Layer, *, index: 
         file.write(layer, steps[index], file.constant((-1, *layer.shape[1:])), operator=["RESHAPE"])
 
 
-def _handle(file: Builder, state: Layer) -> int:
+class Variable(NamedTuple):
+    state: Layer
+    container: str
+    name: str
+
+
+def variables_of(states: Sequence[Layer], extras: FileExtras | None) -> list[Variable]:
+    """Returns a variable for each state. Those of a loaded file keep their names."""
+    loaded = extras.variables if extras and extras.original else ()
+    for _, _, name in (variable for variable in loaded if not variable[0]):
+        raise ValueError(
+            f"the loaded file's first graph only writes the variable {name!r}, which a Model does "
+            "not keep, and so the file's other signatures would lose it"
+        )
+    names = {state: (container, name) for state, container, name in loaded}
+    return [Variable(state, *names.get(state.name, ("", state.name))) for state in states]
+
+
+def _handle(file: Builder, variable: Variable) -> int:
+    names: dict[str, Any] = {"container": variable.container or None, "sharedName": variable.name}
     output = file.tensor((), "resource")
-    return file.operator("VAR_HANDLE", "VarHandle", inputs=[], output=output, sharedName=state.name)
+    return file.operator("VAR_HANDLE", "VarHandle", inputs=[], output=output, **names)
 
 
-def read_variables(file: Builder, states: Sequence[Layer]) -> list[int]:
+def read_variables(file: Builder, variables: Sequence[Variable]) -> list[int]:
     """Gives their handles."""
-    if states:
+    if variables:
         file.operator("CALL_ONCE", "CallOnce", inputs=[], initSubgraphIndex=1)
-    handles = [_handle(file, state) for state in states]
-    for handle, state in zip(handles, states, strict=True):
-        file.write(state, handle, operator=["READ_VARIABLE"])
+    handles = [_handle(file, variable) for variable in variables]
+    for handle, variable in zip(handles, variables, strict=True):
+        file.write(variable.state, handle, operator=["READ_VARIABLE"])
     return handles
 
 
-def first_values(target: str, states: Sequence[Layer]) -> Subgraph | None:
+def first_values(target: str, variables: Sequence[Variable]) -> Subgraph | None:
     start = Builder(target, (), ())
-    for state in states:
-        inputs = [_handle(start, state), start.constant(state.arrays["values"], state.params)]
-        start.operator("ASSIGN_VARIABLE", inputs=inputs)
-    return start.subgraph() if states else None
+    for variable in variables:
+        values = start.constant(variable.state.arrays["values"], variable.state.params)
+        start.operator("ASSIGN_VARIABLE", inputs=[_handle(start, variable), values])
+    return start.subgraph() if variables else None

@@ -258,7 +258,8 @@ def test_16_bits_serve_where_floats_are_slow_or_refused(options, tmp_path):
     assert model.layers[-1].dtype == "int8"
     found, content = run_file(model, UNSEEN, tmp_path)
     assert decibels(found, fn(W, UNSEEN)) > 20
-    assert operator_names(content) == {"FULLY_CONNECTED", "QUANTIZE"}
+    for_cmsis_nn = {"CONV_2D", "RESHAPE"} if "target" in options else set()
+    assert operator_names(content) == {"FULLY_CONNECTED", "QUANTIZE", *for_cmsis_nn}
 
 
 def test_a_file_for_micro_keeps_the_table_of_an_operator_that_it_lacks(tmp_path):
