@@ -8,10 +8,11 @@ from jaxquant._convert.adjustments import factors_of_tensors
 from jaxquant._convert.lower import lower
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Scales, check_scales, target_of
-from jaxquant._convert.state import kept_results, states_of, with_state_layers
+from jaxquant._convert.state import explaining_state, kept_results, states_of, with_state_layers
 from jaxquant._graph.model import Model
 from jaxquant._graph.signature import Signature
 from jaxquant._legacy.scales import matched_to_scales
+from jaxquant._recipe.options import options_of
 from jaxquant._tracing.examples import trace_example
 from jaxquant._tracing.functions import Call, Function, as_input
 from jaxquant._types.arguments import as_flag, is_concrete
@@ -36,8 +37,8 @@ def convert(
             and a saved file starts out with this one.
         strict: Whether an operator that has no integer layer is an error, or runs in float.
         target: The runtime whose integers it computes: "reference" for LiteRT's reference kernels,
-            "xnnpack" for its default interpreter, or "micro" for TensorFlow Lite Micro. By default
-            it is the one that `calibrate` was given.
+            "xnnpack" for its default interpreter, "micro" for TensorFlow Lite Micro, or
+            "onnxruntime". By default it is the one that `calibrate` was given.
     """
     scales, x = check_scales(scales), as_input("example_x", example_x)
     if not all(leaf.size for leaf in jax.tree.leaves(x)):
@@ -45,7 +46,9 @@ def convert(
             f"example_x must not be empty, got shape {jax.tree.map(jax.numpy.shape, x)}"
         )
     call, target = Call(fn, weights, x), target_of(scales, target)
-    matched = matched_to_scales(trace_example(call), x, scales, as_flag("strict", strict))
+    with explaining_state("example_x", dict(options_of(scales).state)):
+        example = trace_example(call)
+    matched = matched_to_scales(example, x, scales, as_flag("strict", strict))
     graph = typed_graph(matched.graph, matched.choices, target)
     layers = lower(graph, call.arrays, x, target)
     with_state_layers(

@@ -9,11 +9,13 @@ import numpy as np
 from jaxquant._convert.accuracy import ChannelAxes, channel_axes, compare, values_of_fn
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.match.matching import match
+from jaxquant._convert.state import explaining_state
 from jaxquant._graph.layer import Layer, evaluate, with_params
 from jaxquant._graph.model import Model
 from jaxquant._graph.running import as_tensor
 from jaxquant._graph.text import TableOfRows
 from jaxquant._legacy.scales import possible_graphs
+from jaxquant._recipe.options import Options
 from jaxquant._tracing.examples import trace_example
 from jaxquant._tracing.functions import Call, Function, as_input
 from jaxquant._types.arguments import Rule
@@ -87,7 +89,8 @@ def report_layers(fn: Function, model: Model, weights: Any, x: Any) -> Report:
             raise ValueError(f"x must not be empty, got shape {leaf.shape}")
     call = Call(fn, weights, x)
     model = model._streaming[0] if model._has_state_layers else model  # The state comes from x.
-    graph, layers = _graph_of(model, call), {layer.name: layer for layer in model.layers}
+    with explaining_state("x", dict((model._signature.options or Options()).state)):
+        graph, layers = _graph_of(model, call), {layer.name: layer for layer in model.layers}
     inputs = graph.tensors(x)
     tensors = evaluate(
         model.layers, [as_tensor(layer, inputs[layer.name]) for layer in model.inputs]

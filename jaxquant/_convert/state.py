@@ -1,6 +1,7 @@
 """The state of a streaming model: inputs of `fn` that are its results of the call before."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,9 +18,27 @@ class State(NamedTuple):
     result: int  # the index of the output that replaces it
 
 
-def _below(key: str, paths: Sequence[str], noun: str) -> list[int]:
-    """Returns the indices of the arrays that a key names, which are several for a nested one."""
-    found = [i for i, path in enumerate(paths) if f"{path or 0}/".startswith(f"{key}/")]
+@contextlib.contextmanager
+def explaining_state(name: str, keys: Iterable[Any]) -> Iterator[None]:
+    """Explains why `fn` fails on an input that lacks the state with these keys."""
+    try:
+        yield
+    except KeyError as error:
+        if str(*error.args[:1]) not in {str(key).split("/")[0] for key in keys}:
+            raise
+        raise ValueError(
+            f"{name} must have the state too, as fn takes it, but lacks the key {error}; "
+            "give it zeros of the state's shape"
+        ) from error
+
+
+def _below(key: str, paths: Sequence[str], noun: str) -> dict[str, int]:
+    """Returns the index of each array that a key names, by the rest of its path."""
+    found = {
+        path[len(key) + 1 :]: index
+        for index, path in enumerate(paths)
+        if f"{path or 0}/".startswith(f"{key}/")
+    }
     if not found:
         raise ValueError(
             f"state must name {noun} of fn, which has the keys {[path or 0 for path in paths]}, "
@@ -32,8 +51,14 @@ def states_of(graph: NodeGraph) -> list[State]:
     """Returns each array of the state that the graph's options name, and checks that it fits."""
     inputs, found = [node for node in graph.nodes if node.kind == "input"], dict[Any, State]()
     for key, result in graph.options.state:
-        own = [inputs[i] for i in _below(key, [input_key(x.name) for x in inputs], "an input")]
-        places = _below(result, result_paths(graph.structure), "a result")
+        parts = _below(key, [input_key(x.name) for x in inputs], "an input")
+        results = _below(result, result_paths(graph.structure), "a result")
+        if parts.keys() != results.keys():
+            raise ValueError(
+                f"the result {result!r} must have the keys of the state {key!r}, which are "
+                f"{list(filter(None, parts))}, got {list(filter(None, results))}"
+            )
+        own, places = [inputs[index] for index in parts.values()], [results[x] for x in parts]
         given, needed = (
             [(np.dtype(x.dtype).name, x.shape[1:]) for x in nodes]
             for nodes in ([graph.outputs[place] for place in places], own)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxquant._graph.layer import Graph, Layer
 from jaxquant._graph.passes import varying_layers
 from jaxquant._graph.running import Runner, runner_of
-from jaxquant._graph.signature import INPUT, Results, Signature, input_key, match_inputs
+from jaxquant._graph.signature import Results, Signature, by_paths, match_inputs
 from jaxquant._graph.streaming import at_batch_of, with_state_as_inputs
 from jaxquant._graph.text import as_table
 from jaxquant._primitives.checks import check, check_qarray
@@ -74,14 +74,18 @@ class Model(Pytree):
         Args:
             x: The input, or all inputs in one structure, without the state.
             state: What the previous step returned: a dict of arrays, with the batch axes of `x`.
-                None is the initial state, from which a plain call starts too. An entry may also be
-                floats.
+                They are floats where `fn` has floats, and codes where a loaded file has codes.
+                None is the initial state, from which a plain call starts too.
         """
         model, first, successors = self._streaming
         given, count = self._inputs_and_state((x,), state), len(self.outputs)
         found = model._run(given, self.outputs + successors)
-        codes = (y.values if isinstance(y, QArray) else y for y in found[count:])
-        return self._structured(found[:count]), dict(zip(first, codes, strict=True))
+        is_converted = self._signature.options is not None
+        arrays = (
+            (y.dequantize() if is_converted else y.values) if isinstance(y, QArray) else y
+            for y in found[count:]
+        )
+        return self._structured(found[:count]), dict(zip(first, arrays, strict=True))
 
     @property
     def target(self) -> str:
@@ -102,19 +106,15 @@ class Model(Pytree):
     def _inputs_and_state(self, arguments: Sequence[Any], state: Any) -> list[Any]:
         """Returns the checked inputs, and then the state, or else the initial state.
 
-        A dict in the structure of `fn`'s argument may bring the initial state along.
+        Arguments in the structure of `fn`'s may bring the initial state along.
         """
         model, first, _ = self._streaming
-        if first and len(arguments) == 1 and isinstance(x := arguments[0], Mapping):
-            of_state = {
-                key: x[key] for key in x if any(f"{k}/".startswith(f"{key}/") for k in first)
-            }
-            names = [input_key(layer.name) for layer in self.inputs]
-            if of_state and not any(name.split("/")[0] in of_state for name in names):
-                arguments = [{key: x[key] for key in x if key not in of_state}]
-                own = match_inputs([f"{INPUT}/{key}" for key in first], [of_state])
-                state = dict(zip(first, own, strict=True)) if state is None else state
-        given = self._checked_inputs(arguments)
+        if first and (whole := by_paths([layer.name for layer in model.inputs], arguments)):
+            arguments, own = whole[: len(self.inputs)], whole[len(self.inputs) :]
+            given = list(map(_as_input, self.inputs, arguments))
+            state = dict(zip(first, own, strict=True)) if state is None else state
+        else:
+            given = self._checked_inputs(arguments)
         if state is None:
             shapes = given[0].shape, self.inputs[0].shape
             return given + [at_batch_of(values, *shapes) for values in first.values()]

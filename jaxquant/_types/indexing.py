@@ -14,6 +14,11 @@ def spelled_out(index: Any, shape: Shape) -> tuple[Any, ...]:
     """The same index with no masks, and with its concrete integers checked."""
     entries: list[Any] = []
     for entry in index if isinstance(index, tuple) else (index,):
+        if isinstance(entry, str):
+            raise TypeError(
+                f"a QArray takes the indices of an array, got {entry!r}; a Model with only one "
+                "result returns it without its key"
+            )
         entry = np.asarray(entry) if isinstance(entry, list) else entry
         if isinstance(entry, bool) or getattr(entry, "dtype", None) == np.bool_:
             if np.ndim(entry) == 0:

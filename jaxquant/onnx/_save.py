@@ -59,12 +59,21 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     write_atomically(target, made.SerializeToString())
 
 
+def _next_key(key: str, stated: dict[str, str]) -> str:
+    """Returns the key of the result that replaces a state, given the recipe's keys."""
+    for state, result in stated.items():
+        if f"{key}/".startswith(f"{state}/"):
+            is_position = result.split("/")[0].isdigit()
+            return f"{'output_' if is_position else ''}{result}{key.removeprefix(state)}"
+    return f"next_{key}"
+
+
 def _names(model: Model) -> tuple[list[str], list[str]]:
     """Returns the names of the inputs and of the results, which differ, with the state last."""
     (_, inputs, results), states = file_keys(model), model._streaming[1]
     stated = dict(model._signature.options.state if model._signature.options else ())
     taken: list[str] = []
-    for key in (*inputs, *states, *results, *(stated.get(key, f"next_{key}") for key in states)):
+    for key in (*inputs, *states, *results, *(_next_key(key, stated) for key in states)):
         taken.append(unused_name(key.encode(errors="replace").decode() or "input", taken))
     count = len(inputs) + len(states)
     return taken[:count], taken[count:]

@@ -1,6 +1,7 @@
 """With `Recipe(state=...)`, a result of one call is an input of the next, on every runtime."""
 
 import warnings
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -71,8 +72,10 @@ def calibrated(fn, recipe=RECIPE, **options):
 
 def stepped(model, frames):
     first, state = model.step({"u": frames[0]})
-    _, rest = jax.lax.scan(lambda state, u: model.step(u, state)[::-1], state, frames[1:])
-    return np.concatenate([reals(first)[None], reals(rest)])
+    zeros = jax.tree.map(jnp.zeros_like, state)
+    found = reals(jax.lax.scan(lambda state, u: model.step(u, state)[::-1], zeros, frames)[1])
+    assert_same(found[0], reals(first))
+    return found
 
 
 @pytest.mark.parametrize("target", [*litert.TARGETS, "onnxruntime"])
@@ -125,7 +128,7 @@ def test_both_ends_keep_the_same_parameters_in_training(tmp_path):
     simulated = jq.simulate(gated, moved)(W, x)
     for y, next_state in model.step(x), model.step(x["u"], {"h": x["h"]}):
         assert_same(y.dequantize(), simulated["y"])
-        assert_same(jq.QArray(next_state["h"], state.params).dequantize(), simulated["next_h"])
+        assert_same(next_state["h"], simulated["next_h"])
     assert_same(model(x).dequantize(), simulated["y"])
     assert jq.report(gated, model, W, x)[-1].snr > 20
 
@@ -179,3 +182,67 @@ def test_batches_that_are_not_the_same_streams():
     batches = [{"u": frames[0], "h": first}, {"u": frames[1, :3], "h": first[:3]}]
     with pytest.raises(ValueError, match=r"next time step of the same streams, so batch 1.*4, 6"):
         jq.calibrate(plain, W, batches, recipe=RECIPE, progress=False)
+
+
+@pytest.mark.parametrize(("fn", "length"), [(plain, 1), (leaky, 20)])
+def test_too_few_time_steps(fn, length):
+    frames, first = streams(fn, 0, 4)
+    recipe = jq.Recipe(state=RECIPE.state, activations=16)
+    with pytest.warns(UserWarning, match=f"the state 'h' will be clipped.*in {length} time steps"):
+        jq.calibrate(fn, W, [{"u": u, "h": first} for u in frames[:length]], recipe=recipe)
+
+
+def test_an_input_without_the_state():
+    x = {"u": normal(4, 6)}
+    with pytest.raises(ValueError, match="the first batch must have the state.*the key 'h'"):
+        jq.calibrate(plain, W, [x], recipe=RECIPE)
+    with pytest.raises(ValueError, match="example_x must have the state.*the key 'h'"):
+        jq.convert(plain, calibrated(plain), W, x)
+
+
+class Cell(NamedTuple):
+    h: jax.Array
+    c: jax.Array
+
+
+@pytest.mark.parametrize("is_tuple", [False, True])
+def test_nested_state_is_paired_by_its_keys(is_tuple, tmp_path):
+    def fn(w, x):
+        u, cell = x if is_tuple else (x["in"]["u"], x["in"]["cell"])
+        h = jnp.tanh(u @ w["in"] + cell["h"] @ w["new"] / 2)
+        return (c := 0.5 * cell["c"] + h) @ w["out"], Cell(h, c)
+
+    def given(u, cell):
+        return (u, cell) if is_tuple else {"in": {"u": u, "cell": cell}}
+
+    frames, first = streams(gated, 0, 16)
+    cell, recipe = {"h": first, "c": first}, jq.Recipe(state={1 if is_tuple else "in/cell": 1})
+    batches = [given(u, cell) for u in frames]
+    model = jq.convert(fn, jq.calibrate(fn, W, batches, recipe=recipe), W, batches[0])
+    state = None
+    for u in frames[:10]:
+        from_floats, (y, state) = model(given(u, cell)), model.step(u, state)
+        expected, cell = fn(W, given(u, cell))
+        cell = cell._asdict()
+    assert min(decibels(reals(own), expected) for own in (y, from_floats)) > 20
+    names = [y.name for y in Saved(model, tmp_path).graph.output]
+    assert names == ["output_0", "output_1/c", "output_1/h"]
+
+    with pytest.raises(ValueError, match=r"the keys of the state.*\['c', 'h'\], got \['0', '1'\]"):
+        jq.calibrate(lambda w, x: (fn(w, x)[0], tuple(fn(w, x)[1])), W, batches, recipe=recipe)
+
+
+@pytest.mark.parametrize("silence", [0, 300])
+def test_silent_streams_and_steps_do_not_stand_for_the_rest(silence, monkeypatch):
+    monkeypatch.setattr(jq._convert.calibration.rollout, "_MAX_EXAMPLES", 256 if silence else 512)
+    frames, first = streams(leaky, 0, 8)
+    frames = np.pad(frames * (np.arange(8) > 0)[:, None], [(silence, silence), (0, 0), (0, 0)])
+    batches = [{"u": u, "h": first} for u in frames]
+    model = jq.convert(leaky, jq.calibrate(leaky, W, batches, recipe=RECIPE), W, batches[0])
+    assert decibels(stepped(model, frames), rollout(leaky, frames, first)) > 20
+
+
+def test_a_first_state_other_than_zeros():
+    frames, first = streams(plain, 0, 4)
+    with pytest.warns(UserWarning, match="the state 'h' starts from zeros in a Model"):
+        jq.calibrate(plain, W, [{"u": u, "h": first + 0.5} for u in frames], recipe=RECIPE)

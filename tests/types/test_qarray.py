@@ -103,6 +103,11 @@ def test_codes_are_never_taken_for_numbers(function):
         function(jq.QArray([1], jq.QParams(0.5)))
 
 
+def test_a_key_is_no_index():
+    with pytest.raises(TypeError, match="got 'y'; a Model with only one result"):
+        jq.quantize([1.0], jq.QParams(1))["y"]
+
+
 def test_a_broken_structure_is_refused():
     q = jax.tree.map(jnp.ravel, draw((4, 6), (1,))[0])
     q = jax.tree.map(lambda leaf: leaf[:5] if leaf.size == 6 else leaf, q)

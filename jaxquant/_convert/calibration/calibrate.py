@@ -12,9 +12,11 @@ from tqdm import tqdm
 from jaxquant._convert.calibration import verdict
 from jaxquant._convert.calibration.choosing import Chooser, Observations
 from jaxquant._convert.calibration.observing import Observer
+from jaxquant._convert.calibration.rollout import Rollout
 from jaxquant._convert.calibration.search.search import Search, Trial
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import is_measured, write_scales
+from jaxquant._convert.state import explaining_state
 from jaxquant._graph.signature import result_names
 from jaxquant._graph.target import DEFAULT_TARGET, as_target
 from jaxquant._recipe.recipe import Recipe
@@ -72,7 +74,8 @@ def calibrate(
             x = as_input(f"batch {index}", batch)
             if not all(leaf.size for leaf in jax.tree.leaves(x)):
                 continue
-            observer = observer or Observer(Call(fn, weights, x), recipe, strict, runtime.name)
+            with explaining_state("the first batch", recipe.state or ()):
+                observer = observer or Observer(Call(fn, weights, x), recipe, strict, runtime.name)
         observer.observe(x, index)
     if observer is None:
         raise ValueError("batches must hold at least one batch with an example in it, got none")
@@ -88,6 +91,8 @@ def calibrate(
         _refuse_inputs_of_zeros(seen, search.first)
         best = search.run()
         complaints = _clipped_masks(seen, best)
+        if isinstance(sample, Rollout):
+            complaints += sample.complaints()
         if verdict.is_poor(search, best):
             if strict and recipe.activations is None and search.has_default_weights:
                 raise ValueError(

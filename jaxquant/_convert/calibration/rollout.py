@@ -11,35 +11,86 @@ from jaxquant._convert.calibration.sample import Sample
 from jaxquant._convert.graph import NodeGraph, Tensors
 from jaxquant._convert.nodes import Node, ancestors
 from jaxquant._convert.scales import Choices
-from jaxquant._convert.state import states_of
+from jaxquant._convert.state import State, states_of
+from jaxquant._graph.signature import input_key
 from jaxquant._types.qarray import QArray
 
 _MAX_EXAMPLES = 2**14  # over all streams and time steps
+_MAX_GROWTH = 1.5  # of a state's peak, in the second half of the time steps
+
+
+class _Stretch:
+    """Consecutive time steps of some streams, each of which is one place along the batch axis."""
+
+    def __init__(self, count: int) -> None:
+        self.steps: list[dict[Node, np.ndarray]] = []
+        self.streams = np.arange(count)
+        self.activity = np.zeros(count)  # for each of those, the sum of its state's squared changes
+
+    def add(self, batch: Mapping[Node, np.ndarray], activity: np.ndarray, room: int) -> None:
+        """Takes the next step. To make room, it drops every second stream in order of activity."""
+        self.activity += activity[self.streams]
+        while len(self.streams) > 1 and len(self.streams) * (len(self.steps) + 1) > room:
+            kept = np.argsort(-self.activity, stable=True)[::2]
+            self.streams, self.activity = self.streams[kept], self.activity[kept]
+            self.steps = [{x: own[kept] for x, own in step.items()} for step in self.steps]
+        self.steps.append({node: examples[self.streams] for node, examples in batch.items()})
 
 
 class Rollout(Sample):
-    """Keeps every time step of some streams, each of which is one place along the batch axis.
+    """Keeps every time step of some streams, which are fewer the longer they are.
 
-    It keeps fewer streams as they grow longer, and of a very long one only the start.
+    If not even one stream fits, it keeps the stretch in which the state changes most.
     """
 
     def __init__(self, graph: NodeGraph) -> None:
         super().__init__(graph)
-        self._steps: list[dict[Node, np.ndarray]] = []
-        self._room = self._streams = min(self._most, _MAX_EXAMPLES)
+        self._room = min(self._most, _MAX_EXAMPLES)
+        self._stretches: list[_Stretch] = []  # the best of the full ones, and the current one
+        # The largest magnitude of each state at the start, and after each time step.
+        self._peaks = {x: list[float]() for x in states_of(graph) if x.input.is_real}
+        self._not_from_zeros: list[State] = []
 
     def add(self, tensors: Tensors) -> None:
         batch = {x: np.asarray(tensors[x.name]).reshape(-1, *x.shape) for x in self.nodes}
-        if len(self._steps) >= self._room:
-            return
-        self._streams = min(self._streams, len(next(iter(batch.values()))))
-        if self._streams * (len(self._steps) + 1) > self._room:
-            self._streams //= 2
-            self._steps = list(map(self._of_streams, self._steps))
-        self._steps.append(self._of_streams(batch))
+        activity = np.zeros(count := len(batch[self.graph.nodes[0]]))
+        for state, peaks in self._peaks.items():
+            before, after = (
+                np.asarray(tensors[x.name], np.float64).reshape(count, -1)
+                for x in (state.input, self.graph.outputs[state.result])
+            )
+            if not peaks:
+                peaks.append(np.abs(before).max())
+                if count > 1 and before.any() and (before == before[0]).all():
+                    self._not_from_zeros.append(state)
+            peaks.append(np.abs(after).max())
+            activity += np.square(after - before).sum(1)
+        if not self._stretches or len(self._stretches[-1].steps) >= self._room:
+            self._stretches = [*self._most_active(), _Stretch(count)]
+        self._stretches[-1].add(batch, activity, self._room)
 
-    def _of_streams(self, batch: Mapping[Node, np.ndarray]) -> dict[Node, np.ndarray]:
-        return {node: examples[: self._streams].copy() for node, examples in batch.items()}
+    def _most_active(self) -> list[_Stretch]:
+        return sorted(self._stretches, key=lambda stretch: -stretch.activity.sum())[:1]
+
+    def complaints(self) -> list[str]:
+        """Names each state that will leave the observed range, or start somewhere else, in use."""
+        growing = [
+            f"the state {input_key(state.input.name)!r} will be clipped if it goes on growing: it "
+            f"reached {max(peaks):.3g} in {len(peaks) - 1} time steps, and {early:.3g} in the "
+            "first half of them. Calibrate on as many consecutive batches as a stream has in use"
+            for state, peaks in self._peaks.items()
+            if max(peaks) > _MAX_GROWTH * (early := max(peaks[: (len(peaks) + 1) // 2]))
+        ]
+        return growing + [
+            f"the state {input_key(state.input.name)!r} starts from zeros in a Model and its "
+            "files, but every stream of the first batch starts from another value. Pass that value "
+            "to `step`, or let fn keep the state's difference from it"
+            for state in self._not_from_zeros
+        ]
+
+    @functools.cached_property
+    def _steps(self) -> list[dict[Node, np.ndarray]]:
+        return self._most_active()[0].steps
 
     @functools.cached_property
     def tensors(self) -> dict[str, Any]:

@@ -172,4 +172,5 @@ class Sample:
 
 def _real_sources(nodes: Sequence[Node]) -> list[Node]:
     """Returns the nodes, with the real tensors behind any integer one, such as an argmax."""
-    return [real for n in nodes for real in ([n] if n.is_real else _real_sources(n.operands))]
+    varying = (node for node in nodes if node.origin.kind != "constant")
+    return [real for n in varying for real in ([n] if n.is_real else _real_sources(n.operands))]

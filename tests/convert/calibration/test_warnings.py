@@ -92,3 +92,12 @@ SOUND = {
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_model_brings_no_warning(name):
     assert decibels(converted(SOUND[name], W, X, activations=8)[1], SOUND[name](W, X)) > 25
+
+
+@pytest.mark.parametrize("threshold", [0.5, np.linspace(-1, 1, 16, dtype=np.float32)])
+def test_a_comparison_with_a_constant_is_judged_by_its_other_side(threshold):
+    def fn(w, x):
+        return x @ w["last"], x > threshold
+
+    _, found = jq.convert(fn, calibrate(fn, W, X), W, X)(X)
+    assert (found == (threshold < X)).mean() > 0.98  # A code spans 0.03.
