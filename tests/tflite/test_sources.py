@@ -28,7 +28,7 @@ struct MicroMutableOpResolver {
   unsigned left = kCount;
   TfLiteStatus add(const char* name) { return fprintf(stderr, "%s ", name), TfLiteStatus(!left--); }
   ADDS(AssignVariable) ADDS(CallOnce) ADDS(FullyConnected) ADDS(ReadVariable) ADDS(VarHandle)
-  ADDS(Add) ADDS(Conv2D) ADDS(Reshape)
+  ADDS(Add) ADDS(Conv2D) ADDS(DepthwiseConv2D) ADDS(Mul) ADDS(Reshape)
 };
 }
 """
