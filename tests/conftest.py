@@ -6,7 +6,6 @@ import jax
 import pytest
 from combinations import covering, parameters_of
 from hypothesis import HealthCheck, settings
-from jax._src import compiler
 
 import jaxquant as jq
 from jaxquant import _native
@@ -122,6 +121,8 @@ def optimization(request, monkeypatch):
     )
     jax.config.update("jax_disable_most_optimizations", not is_wanted)
     if not is_wanted and jax.__version_info__ < (0, 11):  # Later ones are quicker, and lack it.
+        from jax._src import compiler  # No public option can be set for one test's eager calls.
+
         quick = without_fusion_emitters(compiler.get_compile_options)
         monkeypatch.setattr(compiler, "get_compile_options", quick)
 

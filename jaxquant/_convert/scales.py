@@ -1,6 +1,6 @@
 """Reads and writes the dict of scales. No other module knows how its keys are made.
 
-The keys are a stored format, which docs/convert.md lists.
+The keys are a stored format, which docs/recipes.md lists.
 """
 
 import dataclasses
