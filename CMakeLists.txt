@@ -135,6 +135,11 @@ elseif(targets_arm)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # Code scheduled for an in-order core is faster there, and out-of-order cores hardly mind.
     set(neon_flags -mtune=cortex-a53 -fno-sched-pressure)
+    # Otherwise GCC moves so many loads to the top of these loops that their sums spill.
+    set_property(SOURCE native/kernels/fused/product.cc
+      PROPERTY COMPILE_OPTIONS -mtune=cortex-a55 -fno-sched-pressure)
+    set_property(SOURCE native/kernels/attention/many_rows.cc native/kernels/product/multiply.cc
+      PROPERTY COMPILE_OPTIONS -fno-schedule-insns)
   endif()
   add_instruction_set(neon neon ${neon_flags})
   add_instruction_set(dotprod neon -march=armv8.2-a+dotprod)

@@ -1,18 +1,20 @@
-"""`python -m benchmarks.neon_cycles`: estimates the NEON inner loops with llvm-mca.
+"""`python -m benchmarks.neon_cycles`: writes the page of estimates for the NEON inner loops."""
 
-Needs Debian's g++-aarch64-linux-gnu and llvm-19, and no Arm processor.
-"""
-
-import functools
 import re
-import subprocess
-from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).parent.parent
+from benchmarks import neon_products
+from benchmarks.neon_assembly import (
+    COMPILERS,
+    CORES,
+    ROOT,
+    cycles,
+    functions,
+    innermost_loops,
+    version_of,
+)
+
 PAGE = ROOT / "docs/benchmarks/neon-estimates.md"
-CORES = {"Cortex-A55": "cortex-a55", "Neoverse N1": "neoverse-n1", "Neoverse V1": "neoverse-v1"}
-ITERATIONS = 200
 
 
 class Loop(NamedTuple):
@@ -43,51 +45,38 @@ LOOPS = [
 ]
 
 
-def _run(*command: str, given: str | None = None) -> str:
-    return subprocess.run(
-        command, input=given, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-
-
-@functools.cache
-def _functions(source: str) -> dict[str, str]:
-    """Each function's assembly, by its demangled name."""
-    flags = "-std=c++17 -O3 -ffp-contract=off -fno-trapping-math -DJQ_ISA=neon -S -o -"
-    flags += " -mtune=cortex-a53 -fno-sched-pressure"  # as in CMakeLists.txt
-    paths = f"-Inative -Inative/isa/neon native/kernels/{source}.cc"
-    assembly = _run("aarch64-linux-gnu-g++", *flags.split(), *paths.split())
-    found = dict(re.findall(r"^(_Z\S+):\n(.*?)\.cfi_endproc", assembly, re.MULTILINE | re.DOTALL))
-    names = _run("c++filt", given="\n".join(found)).splitlines()
-    return dict(zip(names, found.values(), strict=True))
-
-
 def _instructions(loop: Loop) -> str:
     """The function's first innermost vector loop. The rare, general arithmetic comes after it."""
     (body,) = (
-        text for name, text in _functions(loop.source).items() if re.search(loop.function, name)
+        text for name, text in functions(loop.source).items() if re.search(loop.function, name)
     )
-    innermost = re.finditer(r"^(\.L\d+):\n(?:\t.*\n)*?\t\w+\t(?:\w+, )?\1\n", body, re.MULTILINE)
-    return next(match[0] for match in innermost if re.search(r"\bv\d+\.", match[0]))
+    return next(text for text in innermost_loops(body) if re.search(r"\bv\d+\.", text))
 
 
-def _cycles(loop: Loop, core: str) -> float:
-    options = f"-mtriple=aarch64 -mcpu={core} -iterations={ITERATIONS}".split()
-    report = _run("llvm-mca-19", *options, given=_instructions(loop))
-    return int(re.findall(r"Total Cycles: +(\d+)", report)[0]) / ITERATIONS / loop.elements
+def _markdown(table: list[list[str]]) -> str:
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in table)
 
 
 def main() -> None:
     table = [["Inner loop", *CORES], ["---"] + ["---:"] * len(CORES)]
     for loop in LOOPS:
-        table.append([loop.title, *(f"{_cycles(loop, core):.3g}" for core in CORES.values())])
-    compiler = _run("aarch64-linux-gnu-g++", "-dumpfullversion").strip()
+        counts = (cycles(_instructions(loop), core) / loop.elements for core in CORES.values())
+        table.append([loop.title, *(f"{count:.3g}" for count in counts)])
+    compilers = " and ".join(f"{name} {version_of(name)}" for name in COMPILERS)
     text = (
-        "# NEON: estimated cycles per element\n\n"
-        f"These are **estimates** by llvm-mca 19 for the code of GCC {compiler}, with 8-bit codes "
-        "and all data\nin the L1 cache. The NEON kernels have run only under qemu, never on an Arm "
-        "processor.\nWritten by `python -m benchmarks.neon_cycles`.\n\n"
-    ) + "".join(f"| {' | '.join(cells)} |\n" for cells in table)
-    PAGE.parent.mkdir(parents=True, exist_ok=True)
+        "# NEON: estimated speed\n\n"
+        f"These are **estimates** by llvm-mca 19 for the code of {compilers}, with all data\n"
+        "in the L1 cache. The NEON kernels have run only under qemu, never on an Arm processor.\n"
+        "Written by `python -m benchmarks.neon_cycles`.\n\n"
+        "## Share of the peak rate of multiplications\n\n"
+        "Each cell gives GCC's figure and then clang's, for the main loop of the widest tile.\n"
+        "The peak is the rate of that loop's multiplying instructions alone. Only the fused\n"
+        "depthwise loops include the output stage, and the loops for blocks leave out the scaling\n"
+        "of each block's sums. A spill is a load or a store of a vector on the stack.\n\n"
+        f"{_markdown(neon_products.table())}\n"
+        "## Cycles per element\n\n"
+        f"These are for GCC and 8-bit codes.\n\n{_markdown(table)}"
+    )
     PAGE.write_text(text, encoding="utf-8")
     print(text)
 
