@@ -57,10 +57,13 @@ KERNELS = [
 def _loops(assembly: str) -> Iterator[tuple[int, int]]:
     """Yields the start and the end of the text that each branch goes back over."""
     labels = {m[1]: m.start() for m in re.finditer(r"^(\.L\w+):", assembly, re.MULTILINE)}
-    branches = r"^\t(?:b|b\.?[a-z]{2}|[ct]bn?z)\t(?:\S+, )*(\.L\w+)\n"
+    branches = r"^\t(b|b\.?[a-z]{2}|[ct]bn?z)\t(?:\S+, )*(\.L\w+)\n"
     for branch in re.finditer(branches, assembly, re.MULTILINE):
-        if labels[branch[1]] < branch.start():
-            yield labels[branch[1]], branch.end()
+        start = labels[branch[2]]
+        # A plain jump back over other labels returns from a rare path, and closes no loop.
+        is_return = branch[1] == "b" and any(start < at < branch.start() for at in labels.values())
+        if start < branch.start() and not is_return:
+            yield start, branch.end()
 
 
 def main_loop(kernel: Kernel, compiler: str) -> str:
