@@ -138,6 +138,8 @@ elseif(targets_arm)
     # Otherwise GCC moves so many loads to the top of these loops that their sums spill.
     set_property(SOURCE native/kernels/fused/product.cc
       PROPERTY COMPILE_OPTIONS -mtune=cortex-a55 -fno-sched-pressure)
+    # A precompiled header serves only files with its own -mtune.
+    set_property(SOURCE native/kernels/fused/product.cc PROPERTY SKIP_PRECOMPILE_HEADERS ON)
     set_property(SOURCE native/kernels/attention/many_rows.cc native/kernels/product/multiply.cc
       PROPERTY COMPILE_OPTIONS -fno-schedule-insns)
   endif()
