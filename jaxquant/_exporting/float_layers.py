@@ -1,6 +1,5 @@
 """Replaces the layers in float that have no operator of their own, before a file is written."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,11 @@ from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.layer import Graph, Layer
 from jaxquant._graph.loops import Loop, with_loops
 from jaxquant._graph.names import unused_name
-from jaxquant._graph.passes import varying_layers
+from jaxquant._graph.passes import rewritten, varying_layers
 from jaxquant._graph.target import Target
 from jaxquant._tracing.primitives import ELEMENTWISE, RESHAPES
 from jaxquant._types.qarray import QArray
-from jaxquant.ops.formats.packed import PackedWeights
+from jaxquant.ops.formats.packed import unpacked
 
 
 def with_simple_floats(layers: Sequence[Layer], target: Target, file: str) -> list[Layer]:
@@ -25,30 +24,25 @@ def with_simple_floats(layers: Sequence[Layer], target: Target, file: str) -> li
 
     The layers must have their constants folded. `file` is what an error message calls the format.
     """
-    graph, varying = Graph(target.name), varying_layers(layers)
-    graph.layers = {layer.name: layer for layer in layers}  # New layers must take other names.
+    varying = varying_layers(layers)
     in_loops = {x.name for item in with_loops(layers) if isinstance(item, Loop) for x in item.body}
     lacked = ["gelu"] if target.lacks_operator("GELU", "float32") else []
-    order, results = list[str](), dict[str, list[Layer]]()
-    for layer in layers:
-        count, options = len(graph.layers), dict(layer.options)
-        inputs = [graph.layers[name] for name in layer.inputs]
+    results: dict[str, list[Layer]] = {}
+
+    def replace(graph: Graph, layer: Layer) -> Layer:
+        options, inputs = dict(layer.options), [graph.layers[name] for name in layer.inputs]
         if layer.kind == "float" or (layer.kind in lacked and not layer.holds_codes):
             try:
                 found = _expanded(graph, layer, inputs, varying, lacked, layer.name in in_loops)
             except NoOperator as error:
                 raise _refusal(layer, error.args[0], file) from None
             results[layer.name] = found
-            graph.layers[layer.name] = _standing_for(layer, found[0])
-        elif layer.kind == "result" and layer.inputs[0] in results:
-            graph.layers[layer.name] = _standing_for(
-                layer, results[layer.inputs[0]][options["index"]]
-            )
-        elif "to" in options:
-            graph.layers[layer.name] = _on_floats(graph, layer, *inputs)
-        order += [*itertools.islice(reversed(graph.layers), len(graph.layers) - count)][::-1]
-        order.append(layer.name)
-    return [graph.layers[name] for name in order]
+            return _standing_for(layer, found[0])
+        if layer.kind == "result" and layer.inputs[0] in results:
+            return _standing_for(layer, results[layer.inputs[0]][options["index"]])
+        return _on_floats(graph, layer, *inputs) if "to" in options else layer
+
+    return list(rewritten(layers, replace).values())
 
 
 def _refusal(layer: Layer, step: str, file: str) -> ValueError:
@@ -85,8 +79,7 @@ def _standing_for(layer: Layer, result: Layer) -> Layer:
 
 def _on_floats(graph: Graph, layer: Layer, x: Layer) -> Layer:
     """Returns the float form of a product that scales its integer sums, which no operator does."""
-    w = layer.arrays["w"]
-    w = w.unpack() if isinstance(w, PackedWeights) else w
+    w = unpacked(layer.arrays["w"])
     bias = np.float32(layer.arrays["bias"]) * np.ravel(x.arrays["to"].scale * w.scale)
     options = tuple(option for option in layer.options if option[0] != "to")
     return layer._replace(

@@ -22,7 +22,7 @@ def check_model(model: Any) -> None:
 
 
 def simplified(layers: Sequence[Layer], needed: Sequence[str], file: str) -> dict[str, Layer]:
-    """Returns the layers that the `needed` ones take, by name and in order.
+    """Returns the `needed` layers and those that they depend on, by name and in order.
 
     Constants are folded, and float layers are replaced by single operators. `file` is what an error
     message calls the format.

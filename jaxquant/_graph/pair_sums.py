@@ -12,7 +12,7 @@ MAX_PAIR_SUM = 128
 
 
 def greatest_pair_sums(w: Any) -> np.ndarray:
-    """Returns that magnitude for each output channel, which is the last axis of the weights."""
+    """Returns the largest magnitude of a sum of two neighbouring weights, per output channel."""
     matrix = np.asarray(w, np.float32).reshape(-1, np.shape(w)[-1])
     pairs = np.add.reduceat(matrix, np.arange(0, len(matrix), 2))
     return abs(pairs).max(0)

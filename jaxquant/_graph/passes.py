@@ -1,5 +1,6 @@
 """Analyses and rewrites of a graph that do not depend on where it came from."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -76,3 +77,20 @@ def fold_padding(
     sliding = (options[name] for name in ("strides", "padding", "dilation"))
     own = np.reshape(as_windows(x.shape[1:3], window, *sliding).padding, (2, 2))
     return source, options | {"padding": tuple(map(tuple, (own + spatial).tolist()))}
+
+
+def rewritten(
+    layers: Sequence[Layer], replace: Callable[[Graph, Layer], Layer]
+) -> dict[str, Layer]:
+    """Replaces each layer by what `replace` returns, and gives all layers by name, in order.
+
+    The layers that `replace` adds to the graph come just before the layer that it returns.
+    """
+    graph, order = Graph(layers[0].target), list[str]()
+    graph.layers = {layer.name: layer for layer in layers}  # New layers must take other names.
+    for layer in layers:
+        count = len(graph.layers)
+        graph.layers[layer.name] = replace(graph, layer)
+        order += [*itertools.islice(reversed(graph.layers), len(graph.layers) - count)][::-1]
+        order.append(layer.name)
+    return {name: graph.layers[name] for name in order}

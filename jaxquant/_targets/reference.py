@@ -32,7 +32,7 @@ def check_softmax(layer: Layer, inputs: Sequence[Layer]) -> None:
 
 
 def _takes_int4(operator: str, dtype: str, w: QArray) -> bool:
-    """Leaves out the kernels that refuse INT4, and two that misread it."""
+    """Returns whether the operator's kernel accepts INT4 weights and reads them correctly."""
     if operator == "EMBEDDING_LOOKUP":
         return math.prod(w.shape[1:]) % 2 == 0
     if operator == "DEPTHWISE_CONV_2D":

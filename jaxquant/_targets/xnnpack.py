@@ -273,7 +273,7 @@ def _options_of(
 
 
 def _takes_int4(operator: str, dtype: str, w: QArray) -> bool:
-    """XNNPACK would leave any other operator with INT4 to LiteRT's slower kernels."""
+    """Returns whether XNNPACK runs the operator with INT4 weights, and does not fall back."""
     return operator in ("FULLY_CONNECTED", "EMBEDDING_LOOKUP") and math.prod(w.shape[1:]) % 2 == 0
 
 

@@ -40,7 +40,7 @@ def grid_of(layer: Layer) -> Grid | None:
 
 
 class Builder(Nodes):
-    """Knows the tensor of each layer, which holds its codes if it has any."""
+    """Builds a graph, and tracks the ONNX tensor that holds each layer's codes or floats."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
         super().__init__(reserved)
@@ -68,7 +68,7 @@ class Builder(Nodes):
         return self.quantized(move(self.dequantized(x, grid)), grid)
 
     def has_channels_first(self, inputs: Sequence[Layer]) -> bool:
-        """Returns whether elementwise operators had better take these inputs in that order."""
+        """Returns whether an elementwise operator should take these inputs with channels first."""
         varying = [x for x in inputs if x.kind != "constant"]
         return all(len(x.shape) == 4 for x in varying) and any(
             True in self.tensors[x.name] for x in varying

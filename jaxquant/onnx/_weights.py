@@ -10,12 +10,12 @@ import numpy as np
 from jaxquant._graph.pair_sums import MAX_PAIR_SUM, greatest_pair_sums
 from jaxquant._types.qarray import QArray
 from jaxquant.onnx._builder import Builder, as_stored
-from jaxquant.ops.formats.packed import PackedWeights
+from jaxquant.ops.formats.packed import unpacked
 
 
 def on_host(w: Any) -> Any:
     """Returns weights as a NumPy array, or as a QArray of such."""
-    return jax.tree.map(np.asarray, w.unpack() if isinstance(w, PackedWeights) else w)
+    return jax.tree.map(np.asarray, unpacked(w))
 
 
 def stored_codes(file: Builder, codes: np.ndarray, dtype: Any) -> str:

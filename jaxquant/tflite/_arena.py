@@ -28,18 +28,12 @@ def _aligned(size: float) -> int:
 
 
 def _bytes(tensor: Tensor) -> int:
-    width = (
-        4
-        if tensor.dtype == "resource"
-        else 1
-        if tensor.dtype == "int4"
-        else np.dtype(tensor.dtype).itemsize
-    )
+    width = {"resource": 4, "int4": 1}.get(tensor.dtype) or np.dtype(tensor.dtype).itemsize
     return _aligned(math.prod(tensor.shape) * width)
 
 
 def _estimate(graph: Subgraph) -> int:
-    """Adds Micro's records to the greatest sum of the tensors that are alive at one time."""
+    """Estimates the arena as the peak size of the live tensors, plus Micro's own records."""
     count, spans = len(graph.operators), {index: [0, 0] for index in graph.inputs}
     alive, lasting = np.zeros(count + 2, np.int64), 0
     for place, operator in enumerate(graph.operators):
@@ -69,7 +63,7 @@ def _estimate(graph: Subgraph) -> int:
 
 
 def _for_cmsis_nn(graph: Subgraph) -> int:
-    """Its products copy a few windows, and keep the sum of each channel's weights."""
+    """Estimates the bytes of CMSIS-NN's im2col buffers and per-channel sums of weights."""
     scratch, sums = 0, 0
     for operator in graph.operators:
         if operator.name in _PRODUCTS:
@@ -82,7 +76,7 @@ def _for_cmsis_nn(graph: Subgraph) -> int:
 
 
 def arena_for(graph: Subgraph, content: bytes) -> Arena:
-    """Measures it if the package tflite-micro is installed, and otherwise estimates it."""
+    """Measures the arena if the package tflite-micro is installed, and otherwise estimates it."""
     estimate = _estimate(graph)
     if importlib.util.find_spec("tflite_micro") is None:
         return Arena(estimate, False, _for_cmsis_nn(graph))

@@ -3,7 +3,6 @@
 Real Cortex-M devices run those kernels in place of Micro's reference ones.
 """
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,26 +11,30 @@ import jax
 import numpy as np
 
 from jaxquant._graph.layer import Graph, Layer
+from jaxquant._graph.passes import rewritten
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM16
-from jaxquant.ops.formats.packed import PackedWeights
+from jaxquant.ops.formats.packed import unpacked
 from jaxquant.tflite._stepwise_lstm import POINTWISE, lstm_by_steps
 
 
 def _weights(layer: Layer) -> QArray:
-    w = layer.arrays["w"]
-    return w.unpack() if isinstance(w, PackedWeights) else w
+    return unpacked(layer.arrays["w"])
+
+
+def _has_int32_bias(layer: Layer) -> bool:
+    return "bias" in layer.arrays and ("has_int32_sums", True) in layer.options
 
 
 def _needs_conv(layer: Layer) -> bool:
-    """A dense layer has scales by channel only in 8 bits, and then only with 8-bit weights."""
-    w, has_int32_bias = (
-        _weights(layer),
-        "bias" in layer.arrays and ("has_int32_sums", True) in layer.options,
-    )
+    """Returns whether CMSIS-NN can run this dense layer only as a 1×1 convolution.
+
+    Its dense kernel takes per-channel scales only for 8-bit activations with 8-bit weights.
+    """
+    w = _weights(layer)
     is_unusual = layer.dtype == "int16" or (w.qtype.bits <= 4 and layer.dtype == "int8")
-    return is_unusual and w.qtype.symmetric and (w.scale.size > 1 or has_int32_bias)
+    return is_unusual and w.qtype.symmetric and (w.scale.size > 1 or _has_int32_bias(layer))
 
 
 def _dense_as_conv(graph: Graph, layer: Layer, x: Layer) -> Layer:
@@ -44,7 +47,7 @@ def _dense_as_conv(graph: Graph, layer: Layer, x: Layer) -> Layer:
         f"{layer.name}/images", "reshape", [x], {"to": x.params}, shape=(-1, 1, rows, w.shape[0])
     )
     arrays = layer.arrays | {"w": jax.tree.map(lambda leaf: leaf[None, None], w)}
-    sums = {"has_int32_sums": True} if options.get("has_int32_sums") and "bias" in arrays else {}
+    sums = {"has_int32_sums": True} if _has_int32_bias(layer) else {}
     result = graph.add(
         f"{layer.name}/conv",
         "conv",
@@ -89,8 +92,7 @@ def _has_wide_groups(layer: Layer) -> bool:
 
 
 def _check_computed_weights(layer: Layer, w: Layer) -> None:
-    has_int32_bias = "bias" in layer.arrays and ("has_int32_sums", True) in layer.options
-    if has_int32_bias or w.dtype != "int8":
+    if _has_int32_bias(layer) or w.dtype != "int8":
         raise ValueError(
             f"a .tflite file cannot hold layer {layer.name!r}: on a microcontroller, a 16-bit "
             "dense layer with computed weights must have int8 weights and an int64 bias, got "
@@ -107,20 +109,17 @@ def _as(layer: Layer, kind: str, inputs: Sequence[Layer], **options: Any) -> Lay
 
 def for_cmsis_nn(layers: Sequence[Layer], fused_lstm: bool) -> dict[str, Layer]:
     """Returns layers that compute the same under the same names, in order."""
-    graph, order = Graph(layers[0].target), list[str]()
-    graph.layers = {layer.name: layer for layer in layers}  # New layers must take other names.
-    for layer in layers:
-        count, inputs = len(graph.layers), [graph.layers[name] for name in layer.inputs]
+
+    def replace(graph: Graph, layer: Layer) -> Layer:
+        inputs = [graph.layers[name] for name in layer.inputs]
         if layer.kind == "lstm" and not fused_lstm:
-            graph.layers[layer.name] = _as(
-                layer, "reshape", [lstm_by_steps(graph, layer, *inputs)], shape=layer.shape
-            )
-        elif layer.kind == "dense" and layer.holds_codes and _needs_conv(layer):
-            graph.layers[layer.name] = _dense_as_conv(graph, layer, *inputs)
-        elif layer.kind == "conv" and layer.holds_codes and _has_wide_groups(layer):
-            graph.layers[layer.name] = _groups_apart(graph, layer, *inputs)
-        elif layer.kind == "computed_dense" and layer.dtype == "int16":
+            return _as(layer, "reshape", [lstm_by_steps(graph, layer, *inputs)], shape=layer.shape)
+        if layer.kind == "dense" and layer.holds_codes and _needs_conv(layer):
+            return _dense_as_conv(graph, layer, *inputs)
+        if layer.kind == "conv" and layer.holds_codes and _has_wide_groups(layer):
+            return _groups_apart(graph, layer, *inputs)
+        if layer.kind == "computed_dense" and layer.dtype == "int16":
             _check_computed_weights(layer, inputs[1])
-        order += [*itertools.islice(reversed(graph.layers), len(graph.layers) - count)][::-1]
-        order.append(layer.name)
-    return {name: graph.layers[name] for name in order}
+        return layer
+
+    return rewritten(layers, replace)

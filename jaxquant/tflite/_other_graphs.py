@@ -38,7 +38,7 @@ def _run_before(earlier: Any, graph: Any) -> None:
 
 
 def add_other_graphs(model: Any, original: bytes, add_buffer: Callable[[bytes], int]) -> None:
-    """Adds them to `model`, a ModelT whose first graph stands for the first of the original."""
+    """Adds the original's further graphs and signatures to `model`, which has the first graph."""
     root = schema().Model.GetRootAs(original)
     old = schema().ModelT.InitFromObj(root)
     # The variables must be set only once, so the old graph that does it joins the new one.

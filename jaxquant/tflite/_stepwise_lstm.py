@@ -23,7 +23,7 @@ def _wide(scale: Any) -> QParams:
 
 
 def lstm_by_steps(graph: Graph, layer: Layer, x: Layer) -> Layer:
-    """Adds those layers, and returns the one that holds the output of all time steps."""
+    """Adds the layers of an unrolled LSTM, and returns the one with all time steps' outputs."""
     cell, axis = layer.arrays["cell"], int(not dict(layer.options)["time_major"])
     batch, length, units = x.shape[1 - axis], x.shape[axis], cell.bias.shape[1]
     of_sums, of_gates, of_state = _wide(GATE_SCALE), _wide(2.0**-15), _wide(cell.cell_scale)

@@ -320,7 +320,7 @@ def successors(graph: NodeGraph) -> list[tuple[Node, Node]]:
 
 
 def state_successors(graph: NodeGraph) -> list[tuple[Node, Node]]:
-    """Returns the same for each input of real numbers that is state."""
+    """Returns each float state input, paired with the node that gives its next value."""
     return [
         (x.input, graph.outputs[x.result].origin) for x in states_of(graph) if is_measured(x.input)
     ]

@@ -124,7 +124,7 @@ class Rollout(Sample):
     def feedback_gains(
         self, graph: NodeGraph, choices: Choices, ratios: np.ndarray
     ) -> dict[str, float]:
-        """Compares the ratios of the rollout with those of single steps from the state of `fn`."""
+        """Estimates the amplification by comparing the rollout's SNR with that of single steps."""
         with np.errstate(invalid="ignore"):
             loss = np.nan_to_num(Sample.measure(self, graph, choices) - ratios).max().clip(0, 60)
         states = states_of(graph)

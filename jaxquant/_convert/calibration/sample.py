@@ -166,7 +166,7 @@ class Sample:
     def feedback_gains(
         self, graph: NodeGraph, choices: Choices, ratios: np.ndarray
     ) -> dict[str, float]:
-        """Returns by how much feeding the state back multiplies the errors of each node."""
+        """Returns the factor by which state feedback amplifies each node's error power."""
         return {}
 
 

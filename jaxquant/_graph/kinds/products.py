@@ -20,6 +20,7 @@ from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16, WEIGHT_TYPE
 from jaxquant.ops._products.finish import finish_apart
 from jaxquant.ops._products.wide_primitive import WideBias
 from jaxquant.ops._shared.operands import to_rank
+from jaxquant.ops.formats.packed import unpacked
 
 # The type to which a product of floats quantizes its input, by its option `dynamic`.
 DYNAMIC_TYPES = {"asymmetric": QASYMM8_SIGNED, "symmetric": WEIGHT_TYPE}
@@ -94,7 +95,7 @@ def _dense_in_float(x: jax.Array, *, w: Any, bias: Any, flattens: bool) -> jax.A
 
 def real_weights(w: Any) -> jax.Array:
     """Returns the floats that a layer's weights stand for, however they are stored."""
-    w = w.unpack() if isinstance(w, ops.PackedWeights) else w
+    w = unpacked(w)
     return w.dequantize() if isinstance(w, QArray) else w
 
 

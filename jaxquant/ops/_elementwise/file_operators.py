@@ -134,7 +134,7 @@ def define_wide_rsqrt(*operands: jax.Array, qtype: QType) -> jax.Array:
         return multiply(jnp.where(x > 0, divide(jnp.float32(1), root), greatest), per_unit)
 
     def knot(index: jax.Array) -> jax.Array:
-        """Each is moved by half the error that a straight line has in the middle of its piece."""
+        """Returns the table's knots, each shifted by half its segment's interpolation error."""
         start, end = (
             opaque(low + multiply(i.astype(np.float32), step)) for i in (index, index + 1)
         )

@@ -20,7 +20,7 @@ from jaxquant.ops._shared.clamp import Activation
 from jaxquant.ops._shared.operands import operands_of, require_shared
 from jaxquant.ops._shared.windows import Padding, Sizes, as_sizes, padding_by_axis
 from jaxquant.ops.formats.pack import as_weights, pack
-from jaxquant.ops.formats.packed import PackedWeights, Weights, as_groups
+from jaxquant.ops.formats.packed import Weights, as_groups, unpacked
 
 
 class Phases(NamedTuple):
@@ -91,7 +91,7 @@ def conv_transpose(
     """
     check_rows("x", x)
     w = as_weights("w", w)
-    w = w.unpack() if isinstance(w, PackedWeights) else w
+    w = unpacked(w)
     rank = w.ndim - 2
     if rank not in (1, 2) or x.ndim <= rank or 0 in w.shape or 0 in x.shape[-rank - 1 : -1]:
         raise ValueError(

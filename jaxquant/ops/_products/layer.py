@@ -29,7 +29,7 @@ from jaxquant.ops._products.wide_primitive import MAX_WIDE_DEPTH, WIDE_MODES, Wi
 from jaxquant.ops._shared.clamp import NAMED_BOUNDS, UNBOUNDED, as_bounds
 from jaxquant.ops._shared.operands import operands_of, target_operands, to_rank
 from jaxquant.ops._shared.windows import Windows
-from jaxquant.ops.formats.packed import PackedWeights, Weights
+from jaxquant.ops.formats.packed import PackedWeights, Weights, unpacked
 from jaxquant.ops.formats.quad_panels import has_panels
 
 ResultType = QParams | DTypeLike
@@ -103,7 +103,7 @@ def check_room(bias: Any, x: QArray | QParams, w: Weights, axes: int) -> None:
     greatest = abs(np.asarray(bias, np.int64)).max(initial=0) if is_concrete(bias) else 2**30
     if bound < 2**24 or greatest + bound < 2**31:
         return
-    codes, _, zero_point = operands_of(w.unpack() if isinstance(w, PackedWeights) else w)
+    codes, _, zero_point = operands_of(unpacked(w))
     magnitudes = abs(codes.astype(np.float32) - zero_point.astype(np.float32))
     columns = w.shape[-1] if len(w.shape) > 1 else 1
     sums = magnitudes.reshape(-1, math.prod(summed), columns).sum(1).max(0) * reach_of(x.qtype)

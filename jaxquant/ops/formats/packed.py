@@ -183,3 +183,8 @@ def check_packed(name: str, w: PackedWeights) -> None:
                 f"`pack` gave it, got {found} of shape {np.shape(leaf)}"
             )
     FORMATS[w.format].check(w)
+
+
+def unpacked(w: Any) -> Any:
+    """Returns packed weights as a QArray, and any other weights as they are."""
+    return w.unpack() if isinstance(w, PackedWeights) else w

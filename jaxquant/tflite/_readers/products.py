@@ -175,7 +175,7 @@ def _computed_dense(op: OperatorReader) -> None:
 
 
 def _second_operand(op: OperatorReader) -> Layer:
-    """Returns it for a product of two tensors. Beside 16 bits, it may have 8."""
+    """Returns a matmul's right operand, which may have 8 bits if the left one has 16."""
     if (op.output.type, op.tensor(1).type) != ("int16", "int8"):
         return op.reals(1)
     params_of(op.tensor(1))

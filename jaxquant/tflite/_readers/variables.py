@@ -95,7 +95,7 @@ def name_successors(graph: Graph, made: dict[Any, Any]) -> None:
 
 
 def used_variables(made: dict[Any, Any]) -> tuple[tuple[str, str, str], ...]:
-    """Returns them as `FileExtras` keeps them."""
+    """Returns the state layer's name, the container and the name of each used variable."""
     used = (x for x in made.values() if isinstance(x, _Variable) and x.current)
     return tuple(
         dict.fromkeys((x.state.name if x.state else "", x.container, x.name) for x in used)

@@ -13,7 +13,7 @@ from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QSYMM16
 from jaxquant.ops._products.conv_transpose import Phases, as_phases
 from jaxquant.ops._shared.windows import as_windows
-from jaxquant.ops.formats.packed import PackedWeights
+from jaxquant.ops.formats.packed import unpacked
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._schema import PADDINGS, schema, transposed_padding
 from jaxquant.tflite._writers.elements import fused, write_clamp
@@ -27,8 +27,7 @@ def _as_wide_as(file: Builder, x: Layer, layer: Layer) -> Layer:
 
 def _weights(file: Builder, layer: Layer, dynamic: str | None) -> Any:
     """Returns the layer's weights as codes, or as floats if the file is to hold those."""
-    w = layer.arrays["w"]
-    w = w.unpack() if isinstance(w, PackedWeights) else w
+    w = unpacked(layer.arrays["w"])
     if not layer.holds_codes and not dynamic:
         return w if file.target.has_dynamic_range else real_weights(w)
     is_per_tensor = w.scale.size == w.zero_point.size == 1
@@ -72,7 +71,7 @@ def _constants(
 
 
 def _bias(file: Builder, layer: Layer, x: Layer, w: Any) -> tuple[int, dict[str, Any]]:
-    """Returns its tensor and that option. `w` is anything with the scale of the weights."""
+    """Returns the bias tensor, and the option that states its type. Only `w.scale` is read."""
     has_int32_sums = dict(layer.options).get("has_int32_sums", False)
     has_int32_sums &= layer.kind != "conv_transpose" or file.target.narrows_transposed_bias
     if has_int32_sums and "bias" not in layer.arrays:
