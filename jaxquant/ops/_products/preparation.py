@@ -12,6 +12,7 @@ from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.arguments import ArrayLike, Rule, as_floats, as_real, is_concrete
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams
+from jaxquant.ops._products.layer import check_rows
 from jaxquant.ops._shared.operands import operands_of, to_rank
 from jaxquant.ops.formats.pack import as_weights
 from jaxquant.ops.formats.packed import PackedWeights
@@ -37,6 +38,9 @@ def quantize_bias(bias: ArrayLike, x: QArray | QParams, w: QArray | QParams | Pa
     Example:
         >>> ops.quantize_bias([1.0, 1.0], QParams(0.5), QParams([0.25, 0.1], axis=-1))
         Array([ 8, 20], dtype=int32)
+        >>> wide = QArray([900], QParams(2.0**-16, 0, "QSYMM16"))
+        >>> ops.quantize_bias([1.0], wide, QParams(2.0**-16))
+        array([4294967296])
     """
     operands = [as_floats("bias", bias), _scale_of("x", x), _scale_of("w", w)]
     if isinstance(x, QParams) and x.scale.size != 1:
@@ -59,14 +63,16 @@ def quantize_bias(bias: ArrayLike, x: QArray | QParams, w: QArray | QParams | Pa
 
 def _scale_of(name: str, source: Any) -> jax.Array:
     """Returns the scale of `source`, without leading axes of size 1."""
+    if isinstance(source, PackedWeights):
+        source = as_weights(name, source)  # This unpacks some formats.
     if isinstance(source, QParams):
         check_params(name, source)
         scale = jnp.asarray(source.scale, np.float32)
+    elif isinstance(source, PackedWeights):
+        scale = jnp.expand_dims(source.scale, -2)
     else:
-        source = as_weights(name, source)
-        scale = operands_of(source)[1] if isinstance(source, QArray) else source.scale
-        if isinstance(source, PackedWeights):
-            scale = jnp.expand_dims(scale, -2)
+        check_rows(name, source)
+        scale = operands_of(source)[1]
     while scale.shape[:1] == (1,):
         scale = scale.squeeze(0)
     return scale
