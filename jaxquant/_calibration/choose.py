@@ -78,12 +78,15 @@ def _choose_params(
         clip = jax.vmap(lambda row: clip_values(row, qtype, method, percentile))
         extent = left_to_xla(lambda data: clip(groups._replace(data=data).rows()), groups.data)
     shape = () if axis is None else (-1,) if block_size is None else groups.parameter_shape
-    return spanning(Extent(*(side.reshape(shape) for side in extent)), qtype, axis, block_size)
+    return spanning(
+        Extent(*(distance.reshape(shape) for distance in extent)), qtype, axis, block_size
+    )
 
 
 def spanning(
     extent: Extent, qtype: QType, axis: int | None, block_size: int | None = None
 ) -> QParams:
+    """Returns the parameters whose codes cover `extent`."""
     scale, zero_point = span(extent, qtype)
     return QParams._unchecked(
         scale=scale,

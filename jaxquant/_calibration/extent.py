@@ -16,7 +16,7 @@ _ALMOST_MAX = np.nextafter(_FLOAT32.max, np.float32(0))
 
 
 class Extent(NamedTuple):
-    """Neither is negative, so a range always holds zero."""
+    """How far values reach above and below zero. Neither is negative, so the range holds zero."""
 
     above: jax.Array
     below: jax.Array

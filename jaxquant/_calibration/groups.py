@@ -29,9 +29,10 @@ class Groups(NamedTuple):
 
 
 def into_groups(x: jax.Array, axis: int | None, block_size: int | None = None) -> Groups:
-    held = full_parameter_shape(x.shape, axis, block_size)
+    """Cuts `x` into one group, a group for each index along `axis`, or one for each block."""
+    shape = full_parameter_shape(x.shape, axis, block_size)
     if axis is not None:
         axis = as_axis("axis", axis, x.ndim)
     if axis is None or block_size is None:
-        return Groups(x, tuple(i for i in range(x.ndim) if i != axis), held)
-    return Groups(x.reshape(*held[: axis + 1], block_size, *held[axis + 1 :]), (axis + 1,), held)
+        return Groups(x, tuple(i for i in range(x.ndim) if i != axis), shape)
+    return Groups(x.reshape(*shape[: axis + 1], block_size, *shape[axis + 1 :]), (axis + 1,), shape)

@@ -16,7 +16,7 @@ BINS = 4096
 
 
 class Histogram(NamedTuple):
-    """Of one group's finite values."""
+    """The distribution of one group's finite values."""
 
     extent: Extent
     counts: jax.Array  # float32, of the values that are not zero
@@ -28,7 +28,7 @@ class Histogram(NamedTuple):
 
     @property
     def edges(self) -> jax.Array:
-        """In units of 2**exponent."""
+        """The edges of the bins, in units of 2**exponent."""
         return jnp.linspace(-1, 1, self.counts.size + 1, dtype=np.float32)
 
     def widened(self, extent: Extent) -> "Histogram":
@@ -46,7 +46,7 @@ def exponent_of(extent: Extent) -> jax.Array:
 
 
 def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
-    """Exact, and in two steps, since the whole power may not be a normal float32."""
+    """Returns `x * 2**exponent` exactly, in two steps since that power may not be normal."""
     first, second = (
         jax.lax.bitcast_convert_type((part + 127) << 23, np.float32)
         for part in (exponent // 2, exponent - exponent // 2)
@@ -57,7 +57,9 @@ def times_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 def count(values: jax.Array, bins: int = BINS) -> Histogram:
     """The histogram of all the values. `bins` is a power of two."""
     values = values.astype(np.float32)
-    extent = Extent(*(side.reshape(()) for side in measure(values, tuple(range(values.ndim)))))
+    extent = Extent(
+        *(distance.reshape(()) for distance in measure(values, tuple(range(values.ndim))))
+    )
     units = times_power_of_two(values, -exponent_of(extent))
     place = jnp.floor(units * (bins // 2)).astype(np.int32)
     place = jnp.where(values < 0, jnp.minimum(place, -1), place) + bins // 2  # if it underflowed

@@ -77,7 +77,7 @@ class _Observer(Pytree):
 
     def merge_across(self, axis_name: Hashable) -> Self:
         """Merges the observers along a named axis of `shard_map`, `pmap` or `vmap`."""
-        return self._joined(lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name))
+        return self._combined(lambda v: lax.pmax(v, axis_name), lambda v: lax.psum(v, axis_name))
 
     def choose_params(self, qtype: QTypeLike = QASYMM8_SIGNED) -> QParams:
         """Parameters that span the observed range."""
@@ -94,20 +94,22 @@ class _Observer(Pytree):
 
     def _of_batch(self, x: jax.Array) -> Self:
         above, below = (
-            side.reshape(self.above.shape) for side in measure(*into_groups(x, self.axis)[:2])
+            distance.reshape(self.above.shape)
+            for distance in measure(*into_groups(x, self.axis)[:2])
         )
         return self._replace(batches=jnp.ones((), np.float32), above=above, below=below)
 
     @staged()
     def _merge(self, other: Self) -> Self:
-        # The zeros give the two leaves one sharding.
+        # The two are stacked so that `_combined` serves here too. Adding zeros shards them alike.
         pair = jax.tree.map(
             lambda a, b: jnp.stack([a + jnp.zeros_like(b), b + jnp.zeros_like(a)]), self, other
         )
-        joined = pair._joined(lambda v: jnp.maximum(v, v[::-1]), lambda v: v + v[::-1])
-        return jax.tree.map(lambda leaf: leaf[0], joined)
+        combined = pair._combined(lambda v: jnp.maximum(v, v[::-1]), lambda v: v + v[::-1])
+        return jax.tree.map(lambda leaf: leaf[0], combined)
 
-    def _joined(self, largest: Collective, total: Collective) -> Self:
+    def _combined(self, largest: Collective, total: Collective) -> Self:
+        """Merges several observers, given functions for the maximum and the sum over them all."""
         above, below = map(largest, self._extent)
         return self._replace(batches=total(self.batches), above=above, below=below)
 
@@ -154,11 +156,11 @@ class MovingAverageObserver(_Observer):
         super().__init__(channels, axis=axis)
         vars(self).update(momentum=momentum)
 
-    def _joined(self, largest: Collective, total: Collective) -> Self:
+    def _combined(self, largest: Collective, total: Collective) -> Self:
         batches = self.batches if self.axis is None else self.batches[..., None]
         weight = jnp.where(self._has_range, batches, 0)
         share = weight / jnp.maximum(total(weight), 1)
-        above, below = (total(share * side) for side in self._extent)
+        above, below = (total(share * distance) for distance in self._extent)
         return self._replace(batches=total(self.batches), above=above, below=below)
 
     @property
@@ -195,8 +197,8 @@ class HistogramObserver(_Observer):
             counts=jnp.zeros((*shape, BINS), np.float32), zeros=jnp.zeros(shape, np.float32)
         )
 
-    def _joined(self, largest: Collective, total: Collective) -> Self:
-        merged = super()._joined(largest, total)
+    def _combined(self, largest: Collective, total: Collective) -> Self:
+        merged = super()._combined(largest, total)
         widened = left_to_xla(self._per_channel(Histogram.widened), self._histogram, merged._extent)
         return merged._replace(counts=total(widened.counts), zeros=total(self.zeros))
 

@@ -28,16 +28,17 @@ def opaque(x: jax.Array) -> jax.Array:
 
 
 def widen(x: jax.Array) -> jax.Array:
-    """To float32, without undoing an earlier rounding to 16 bits."""
+    """Converts to float32, in a way that keeps XLA from undoing an earlier rounding to 16 bits."""
     return x if x.dtype == np.float32 else opaque(x).astype(np.float32)
 
 
 def narrow(x: jax.Array, dtype: Any = np.float32) -> jax.Array:
-    """To a narrower float, without keeping the excess precision."""
+    """Rounds to a narrower float, in a way that keeps XLA from retaining the excess precision."""
     return x if x.dtype == dtype else opaque(x.astype(dtype))
 
 
 def multiply(a: jax.Array, b: jax.Array) -> jax.Array:
+    """Multiplies and rounds, in a way that keeps XLA from fusing the product with an addition."""
     return opaque(a * b)
 
 
@@ -75,7 +76,7 @@ def centre(codes: jax.Array, zero_point: jax.Array) -> jax.Array:
 
 
 def saturating_add(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Of int32s."""
+    """Adds int32 arrays, and saturates where the sum would overflow."""
     return jnp.clip(a, INT32_MIN - jnp.minimum(b, 0), INT32_MAX - jnp.maximum(b, 0)) + b
 
 
@@ -95,7 +96,10 @@ def saturate(a: jax.Array, bits: int = 32) -> jax.Array:
 
 
 def rescale(a: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str) -> jax.Array:
-    """The int32 `a` times `multiplier * 2**(-31 - shift)`, rounded: as float32, or as int64."""
+    """Returns the int32 `a` times `multiplier * 2**(-31 - shift)`, rounded to whole numbers.
+
+    The result is float32 in a float mode, and int64 in a fixed-point mode.
+    """
     if rounding in FLOAT_MODES:
         power_of_two = lax.bitcast_convert_type((127 - 31 - shift) << 23, np.float32)
         factor = multiplier.astype(np.float32) * power_of_two
@@ -104,7 +108,8 @@ def rescale(a: jax.Array, multiplier: jax.Array, shift: jax.Array, rounding: str
     if rounding == "single":
         shift = shift.astype(np.int64)
         return (a.astype(np.int64) * multiplier + (1 << 30 + shift)) >> 31 + shift
-    # Only the product is int64, which is slow on a GPU. The masks spare XLA's checks of counts.
+    # Only the product is int64, which is slow on a GPU. Masking the shift counts with 31 lets XLA
+    # drop its checks for counts that are out of range.
     a, shift = a.astype(np.int32), shift.astype(np.int32)
     left = jnp.maximum(-shift, 0) & 31
     a = jnp.where(a << left >> left == a, a << left, a >> 31 ^ INT32_MAX)

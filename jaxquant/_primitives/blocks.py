@@ -32,4 +32,5 @@ def _split_axis(operand: jax.Array, axis: int, size: Any, blocks: Any) -> jax.Ar
 def apply_by_block(
     operation: Operation, data: jax.Array, *parameters: jax.Array, **options: Any
 ) -> jax.Array:
+    """Runs an elementwise `operation` whose parameters may be shared by blocks of `data`."""
     return operation(*split_blocks(data, *parameters), **options).reshape(data.shape)

@@ -11,11 +11,13 @@ from jaxquant._types.qarray import QArray, check_structure
 from jaxquant._types.qparams import SCALE_RULE, QParams
 from jaxquant._types.qtype import zero_point_rule
 
-# Each check is traced once for a shape. Tracing them all took as long as the operators did.
+# A jitted function for each message, so that a check is traced only once for each shape.
+# Tracing it in every call would take as long as tracing the operator.
 _reporters: dict[str, Callable[[AnyArray], None]] = {}
 
 
 def check(rule: Rule, array: AnyArray) -> None:
+    """Enforces `rule` at once if `array` is concrete, and through `checkify` if it is traced."""
     rule.enforce(array)
     if isinstance(array, jax.core.Tracer):
         message = f"jaxquant: {rule.name} must be {rule.must_be}"
@@ -25,7 +27,7 @@ def check(rule: Rule, array: AnyArray) -> None:
 
 
 def check_params(name: str, params: QParams) -> None:
-    """An optimizer, or any other `jax.tree.map`, makes a QParams without its constructor."""
+    """Checks `params` again, since an optimizer or `jax.tree.map` bypasses its constructor."""
     require_instance(name, params, QParams)
     check(SCALE_RULE, as_numbers("scale", params.scale))
     check(zero_point_rule(params.qtype), as_numbers("zero_point", params.zero_point))
@@ -38,5 +40,8 @@ def check_qarray(name: str, q: QArray) -> None:
 
 
 def staged(*static_argnames: str) -> functools.partial:
-    """Makes what follows the checks one dispatch when eager, and leaves no trace in a jaxpr."""
+    """Returns an inlining `jit`, for the part of a public function that follows its checks.
+
+    An eager call is then one dispatch, and a traced one adds no `jit` equation to the jaxpr.
+    """
     return functools.partial(jax.jit, static_argnames=static_argnames, inline=True)

@@ -74,6 +74,7 @@ def _fake_quantize(
 
 @jax.custom_jvp
 def _scale_gradient(parameter: jax.Array, factor: jax.Array) -> jax.Array:
+    """Returns `parameter` unchanged, but multiplies its gradient by `factor`."""
     return parameter
 
 

@@ -33,7 +33,7 @@ def quantize_multiplier(real: ArrayLike) -> tuple[jax.Array, jax.Array]:
 
 
 def split_multiplier(real: Any, xp: Any = jnp) -> tuple[Any, Any]:
-    """The definition, for NumPy or jnp arrays. Anything but a positive number gives (0, 0)."""
+    """Computes `quantize_multiplier` without checks. What is not positive gives (0, 0)."""
     fraction, exponent = xp.frexp(xp.clip(xp.where(real > 0, real, 0), 2.0**-40, 2.0**40))
     rounded = xp.floor(fraction * 2.0**31 + 0.5)
     carries = rounded == 2.0**31
@@ -47,6 +47,6 @@ def split_multiplier(real: Any, xp: Any = jnp) -> tuple[Any, Any]:
 def rescale_by_ratio(
     a: jax.Array, factors: tuple[Any, ...], scale: jax.Array, rounding: str
 ) -> jax.Array:
-    """`a` times one or two float32 factors over `scale`, with that ratio formed in float64."""
+    """Rescales `a` by the product of `factors` over `scale`, with that ratio formed in float64."""
     numerator = math.prod(jnp.asarray(factor, np.float64) for factor in factors)
     return rescale(a, *split_multiplier(scale_ratio(jnp.asarray(numerator), scale)), rounding)

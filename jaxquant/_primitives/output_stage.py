@@ -112,7 +112,7 @@ def _as_zero_point(value: Any, qtype: QType) -> jax.Array:
 
 def _check_order(low: jax.Array, high: jax.Array) -> None:
     if low.size != high.size and 1 not in (low.size, high.size):
-        return  # the check of their shapes will object
+        return  # `at_rank` will refuse these shapes.
     if is_concrete(low) and is_concrete(high):
         bound = np.ravel(np.asarray(high))
         rule = Rule("min", f"at most max, {bound.squeeze()}", lambda values: values <= bound)

@@ -15,7 +15,7 @@ from jaxquant._types.rounding import FLOAT_MODES, STOCHASTIC
 
 
 def as_rounding_and_key(rounding: Any, key: Any) -> tuple[str, jax.Array | None]:
-    """A float mode and None, or "stochastic" and a key."""
+    """Checks and returns a float mode with None, or "stochastic" with its key."""
     rounding = as_choice("rounding", rounding, (*FLOAT_MODES, STOCHASTIC))
     if rounding != STOCHASTIC:
         return rounding, None

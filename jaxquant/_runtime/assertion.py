@@ -36,6 +36,7 @@ def report_to_checkify(holds: jax.Array, message: str) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _check(aval: Any, message: str) -> Any:
+    """Traces `checkify.debug_check`, and swaps its primitive for the one without a side effect."""
     check = jax.make_jaxpr(lambda ok: checkify.debug_check(ok, message))(aval)
     last = check.eqns[-1]
     if last.primitive in _checkify_rules:

@@ -24,8 +24,8 @@ def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
-def _refusal(native: ModuleType) -> Exception | None:
-    """What jaxlib raises on being given the handlers, if anything.
+def _registration_error(native: ModuleType) -> Exception | None:
+    """Returns the error that jaxlib raises on registering the handlers, or None if it takes them.
 
     JAX holds registrations back until the CPU back end starts, which then fails if XLA refuses
     one. No header says which old versions of the FFI XLA accepts. So the handlers are first tried
@@ -42,7 +42,8 @@ def _refusal(native: ModuleType) -> Exception | None:
 
 
 def _load_extension() -> ModuleType | None:
-    cure = "Reinstall jaxquant with a C++17 compiler at hand (in a checkout: pip install -e .)"
+    """Imports the extension and registers its handlers, or warns why it cannot be used."""
+    advice = "Reinstall jaxquant with a C++17 compiler at hand (in a checkout: pip install -e .)"
     try:
         native = importlib.import_module("jaxquant._native")
     except ImportError as error:
@@ -52,10 +53,12 @@ def _load_extension() -> ModuleType | None:
             problem = f"belong to version {native.version}, not {__version__}"
         elif _release(native.jaxlib_version) > _release(jaxlib.version.__version__):
             problem = f"need jaxlib {native.jaxlib_version}, not {jaxlib.version.__version__}"
-            cure = f"Upgrade with: pip install 'jax>={native.jaxlib_version}'"
-        elif refusal := _refusal(native):
-            problem = f"cannot be registered with jaxlib {jaxlib.version.__version__} ({refusal})"
-            cure = f"Upgrade jaxquant, or go back with: pip install 'jax=={native.jaxlib_version}'"
+            advice = f"Upgrade with: pip install 'jax>={native.jaxlib_version}'"
+        elif failure := _registration_error(native):
+            problem = f"cannot be registered with jaxlib {jaxlib.version.__version__} ({failure})"
+            advice = (
+                f"Upgrade jaxquant, or go back with: pip install 'jax=={native.jaxlib_version}'"
+            )
         else:
             for platform, xla_name in (("cpu", "cpu"), (CUDA, "CUDA")):
                 for target, handler in native.targets(platform).items():
@@ -64,7 +67,7 @@ def _load_extension() -> ModuleType | None:
             return native
     warnings.warn(
         f"jaxquant's native kernels {problem}, so it will use its slower jnp path, which gives "
-        f"the same results. {cure}",
+        f"the same results. {advice}",
         RuntimeWarning,
         stacklevel=2,
     )

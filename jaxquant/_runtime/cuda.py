@@ -14,7 +14,7 @@ from jaxquant._types.qparams import Shape
 def call_kernel(
     target: str, results: list[tuple[Shape, Any]], *operands: Any, **options: Any
 ) -> Any:
-    """Returns a list of results, which have these shapes and dtypes."""
+    """Calls a CUDA kernel, and returns a list of arrays with the shapes and dtypes in `results`."""
     given = vary_alike([jnp.asarray(operand) for operand in operands])
     like = jax.typeof(given[0])
     described = [

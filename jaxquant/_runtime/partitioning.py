@@ -37,13 +37,13 @@ def on_each_shard(
     rank = operands[0].ndim - whole_axes
 
     def partition(mesh: Any, given: Any, results: Any) -> Any:
+        """Chooses the mesh axes of each leading axis, and shards every array accordingly."""
         entries: list[Any] = [None] * rank
         for operand in reversed(given):
             for axis, entry in enumerate(operand.sharding.spec[:rank]):
-                is_free = entries[axis] is None and not {*axis_names(entry)} & {
-                    *axis_names(entries)
-                }
-                count = np.prod([mesh.shape[name] for name in axis_names(entry)])
+                names = axis_names(entry)
+                is_free = entries[axis] is None and set(names).isdisjoint(axis_names(entries))
+                count = np.prod([mesh.shape[name] for name in names])
                 if is_free and operand.shape[axis] % count == 0:
                     entries[axis] = entry
 
@@ -54,6 +54,7 @@ def on_each_shard(
         return mesh, function, jax.tree.map(sharding_of, results), jax.tree.map(sharding_of, given)
 
     def rule(mesh: Any, given: Sequence[Any], results: Sequence[Any]) -> Any:
+        """Returns an einsum-like rule, in which the arrays share only their leading axes."""
         marks = [
             [f"b{i}" if i < rank and n != 1 else f"w{index}_{i}" for i, n in enumerate(x.shape)]
             for index, x in enumerate([*given, *results])

@@ -26,18 +26,19 @@ _ATTRIBUTE_TYPES: dict[type, Callable[[Any], Any]] = {
     tuple: functools.partial(np.array, dtype=np.int64),
 }
 
-_DEVICES = "devices"  # This parameter is no option: it only holds `request_for_devices()`.
+# This parameter of a primitive holds `request_for_devices()`. Definitions and kernels never see it.
+_DEVICES = "devices"
 
 _OPERATIONS: dict[Primitive, "Operation"] = {}
 
 
 class CudaKernel(NamedTuple):
-    """For Ampere and later. It takes only some operands, and those in a layout of its own."""
+    """A kernel for Ampere and later, which accepts only some operands and has its own layout."""
 
-    # Whether to use it, from the abstract operands, `is_forced` and the options. Unless it is
-    # forced, it also declines what XLA does faster.
+    # Says whether to use the kernel, given the abstract operands, `is_forced` and the options.
+    # Unless the user has forced the CUDA back end, it also declines what XLA does faster.
     serves: Callable[..., bool]
-    call: Callable[..., Any]  # like the definition
+    call: Callable[..., Any]  # This takes and returns what the definition does.
 
 
 class Operation:
@@ -50,19 +51,19 @@ class Operation:
             static options by keyword. It gives the abstract evaluation, and the lowering wherever
             the kernel does not run. An option whose name ends in "axes" is a tuple of axes, which
             follows `vmap`.
-        sketch: From the abstract operands and the options, to the shape and dtype of the
-            result, or a list of those. That is quicker than tracing `definition`.
+        sketch: A function that takes the abstract operands and the options, and returns the shape
+            and dtype of the result, or a list of those. That is quicker than tracing `definition`.
         has_kernel: Whether there is a kernel for the given options.
         multiple_results: Whether the definition returns a tuple.
-        roles: For a primitive whose last axes do not all just broadcast, a mark for each of those
-            axes, as in "##.,###->##.", or a function from the options to that text. "#" is an axis
-            that the primitive needs whole. The last operand's marks serve for any further ones.
-            `vmap` then adds its axis in front.
+        roles: For a primitive that is not elementwise, a mark for each of the last axes of its
+            operands and result, as in "##.,###->##.", or a function from the options to that text.
+            "#" marks an axis that must not be sharded, and "." one that only broadcasts. The last
+            operand's marks serve for any further operands. `vmap` then adds its axis in front.
         prefers_cuda: The roundings for which its CUDA kernel is faster in a model than what XLA
             fuses.
-        cuda_kernel: Its CUDA kernel, if that is not the CPU's target as it is.
-        implied: The options that the kernel reads from its buffers instead, as it does dtypes
-            and axes.
+        cuda_kernel: Its CUDA kernel, if that takes other operands than the CPU's kernel.
+        implied: The options that are not passed to the kernel, which infers them from its buffers
+            as it does dtypes and axes.
         attributes: A function from the options to the kernel's attributes, where the two differ.
         flattened: The operands that are passed as vectors if one of them is bfloat16, since XLA
             copies such an array when a reshape adds axes of size 1. Their shapes are appended to
@@ -118,7 +119,7 @@ class Operation:
         return self._primitive.bind(*vary_alike(operands), backend=backend, **options)
 
     def define_jvp(self, tangent: Callable[..., Any]) -> None:
-        """`tangent(operands, tangents, **options)` gets None for each tangent that is zero."""
+        """Sets the JVP to `tangent(operands, tangents, **options)`. Zero tangents are None."""
 
         def jvp(operands: Any, tangents: Any, *, backend: str, **options: Any) -> Any:
             nonzero = [None if _is_zero(t) else t for t in tangents]
@@ -156,14 +157,14 @@ class Operation:
                     **options,
                 )
             return [
-                sum_to(result, operand.aval.shape) if ad.is_undefined_primal(operand) else None
+                _sum_to(result, operand.aval.shape) if ad.is_undefined_primal(operand) else None
                 for operand, result in itertools.zip_longest(operands, found)
             ]
 
         ad.primitive_transposes[self._primitive] = rule
 
     def refuse_gradients(self, name: str) -> None:
-        """For an integer result, whose gradient JAX would silently take to be zero."""
+        """Makes differentiation raise a TypeError, where JAX would silently give integers zero."""
 
         def refuse(*args: Any, **options: Any) -> None:
             raise TypeError(
@@ -261,6 +262,8 @@ class Operation:
         return self._lower_definition(ctx, operands, options)
 
     def _lower(self, ctx: Any, operands: Any, backend: str, options: dict[str, Any]) -> Any:
+        """Lowers to a call on each shard of a mesh, or else to the kernel or the definition."""
+
         def bind(*shards: jax.Array) -> list[jax.Array]:
             results = self._primitive.bind(*vary_alike(shards), backend=backend, **options)
             return jax.tree.leaves(results)
@@ -302,7 +305,7 @@ class Operation:
 
 
 def kernel_attributes(primitive: Primitive, *, backend: str, **options: Any) -> Any:
-    """Those of an Operation's primitive, from the parameters with which it was bound."""
+    """Returns the kernel's attributes for an equation of an Operation, or None without a kernel."""
     return _OPERATIONS[primitive].kernel_attributes(options)
 
 
@@ -328,11 +331,12 @@ def tangent_of(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def no_kernel(**options: Any) -> bool:
+    """Serves as `has_kernel` for an Operation that always lowers to its jnp definition."""
     return False
 
 
-def sum_to(array: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
-    """The transpose of broadcasting from `shape`."""
+def _sum_to(array: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
+    """Sums `array` down to `shape`, which is the transpose of broadcasting from that shape."""
     axes = [axis for axis, size in enumerate(shape) if size != array.shape[axis]]
     return array.sum(axes, keepdims=True) if axes else array
 
@@ -347,7 +351,7 @@ def _compiled(primitive: Primitive, **options: Any) -> Callable[..., Any]:
 
 
 def as_attributes(options: dict[str, Any]) -> dict[str, Any]:
-    """Options as the handlers take them."""
+    """Converts options to the attribute types of an FFI call, and drops dtypes and axes."""
     attributes: dict[str, Any] = {}
     for name, option in options.items():
         if isinstance(option, QType):
@@ -359,7 +363,10 @@ def as_attributes(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def sees_whole_operands(context: Any) -> bool:
-    """True on one device, and inside a `shard_map` over every axis of its mesh."""
+    """Returns whether XLA will leave a custom call unpartitioned in this axis context.
+
+    That is so on one device, and inside a `shard_map` over every axis of its mesh.
+    """
     if isinstance(context, mlir.SPMDAxisContext):
         sizes = context.mesh.shape
         return all(size == 1 or axis in context.manual_axes for axis, size in sizes.items())

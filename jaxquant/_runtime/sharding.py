@@ -12,6 +12,7 @@ WHOLE = "#"
 
 
 def explicit_mesh(avals: Iterable[Any]) -> Any:
+    """Returns the first mesh of these abstract values that has an explicit axis, or None."""
     meshes = (aval.sharding.mesh for aval in avals)
     return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
 
@@ -21,7 +22,7 @@ class Partition:
 
     Args:
         operands: Their abstract values, of one rank.
-        results: The same, however sharded.
+        results: Their abstract values, whose shardings are ignored.
         roles: As `Operation` takes them.
     """
 
@@ -31,7 +32,7 @@ class Partition:
         marks += marks[-1:] * (len(operands) - len(marks))
 
         self._entries: list[Any] = [None] * rank  # the mesh axes of each axis of the results
-        self._sizes: list[Any] = [1] * rank  # of the operands that they come from
+        self._sizes: list[Any] = [1] * rank  # each axis's size in the operand that shards it
         self._shards_are_independent = AxisType.Auto not in self._mesh.axis_types
         for operand, own in zip(operands, marks, strict=True):
             for axis, entry in enumerate(operand.sharding.spec):
@@ -81,7 +82,10 @@ def with_rows_like(array: jax.Array, other: jax.Array) -> jax.Array:
 
 
 def left_to_xla(function: Callable[..., Any], *arguments: Any) -> Any:
-    """For sorts and scatters with small results, which have no rule for explicit meshes."""
+    """Calls `function`. On an explicit mesh, XLA partitions it and the results are replicated.
+
+    This is for sorts and scatters with small results, which have no rule for explicit meshes.
+    """
     return on_automatic_mesh(function, PartitionSpec(), *arguments)
 
 

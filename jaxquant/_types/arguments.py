@@ -39,18 +39,19 @@ def in_range(name: str, low: int, high: int, of: str = "") -> Rule:
 
 
 def is_concrete(array: AnyArray) -> bool:
+    """Returns whether this process can read the values: they are neither traced nor remote."""
     if isinstance(array, jax.core.Tracer):
         return False
     return not isinstance(array, jax.Array) or array.is_fully_addressable
 
 
 def namespace_of(tree: Any) -> Any:
-    """NumPy if all its arrays are concrete, since that compiles nothing, and else jax.numpy."""
+    """Returns NumPy, which compiles nothing, if every array in `tree` is concrete, or else jnp."""
     return np if all(map(is_concrete, jax.tree.leaves(tree))) else jnp
 
 
 def on_host(array: AnyArray) -> Any:
-    """A concrete array in NumPy, where rearranging it compiles nothing."""
+    """Moves a concrete array to NumPy, where rearranging it compiles nothing. Others stay."""
     return np.asarray(array) if is_concrete(array) else array
 
 
@@ -67,8 +68,8 @@ def as_numbers(name: str, value: Any) -> AnyArray:
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array of real numbers: {error}") from None
     if not (is_integer(array) or jnp.issubdtype(array.dtype, jnp.floating)):
-        came = array.dtype if hasattr(value, "dtype") else type(value).__name__
-        raise TypeError(f"{name} must be an array of real numbers, got {came}")
+        got = array.dtype if hasattr(value, "dtype") else type(value).__name__
+        raise TypeError(f"{name} must be an array of real numbers, got {got}")
     return array
 
 
@@ -82,7 +83,7 @@ def _has_no_chosen_dtype(value: Any) -> bool:
 
 
 def cast(array: AnyArray, dtype: DTypeLike) -> jax.Array:
-    """A JAX array that stays concrete inside `jit`, so that later checks can read it."""
+    """Converts to a JAX array. A concrete one stays so inside `jit`, for later checks to read."""
     if isinstance(array, jax.core.Tracer):
         return jnp.asarray(array, dtype)
     if isinstance(array, np.ndarray | np.generic):
@@ -128,8 +129,8 @@ def saturate(array: AnyArray, dtype: DTypeLike) -> AnyArray:
 def as_float_dtype(name: str, value: Any) -> np.dtype:
     dtype = as_dtype(value)
     if dtype is None or dtype not in FLOAT_DTYPES:
-        came = repr(value) if dtype is None else dtype
-        raise TypeError(f"{name} must be float32, float16 or bfloat16, got {came}")
+        got = repr(value) if dtype is None else dtype
+        raise TypeError(f"{name} must be float32, float16 or bfloat16, got {got}")
     return dtype
 
 
@@ -182,5 +183,5 @@ def as_choice(name: str, value: Any, choices: Sequence[str]) -> str:
 
 def require_instance(name: str, value: Any, kind: type) -> None:
     if not isinstance(value, kind):
-        came = "an array" if isinstance(value, jax.Array | np.ndarray) else type(value).__name__
-        raise TypeError(f"{name} must be a {kind.__name__}, got {came}")
+        got = "an array" if isinstance(value, jax.Array | np.ndarray) else type(value).__name__
+        raise TypeError(f"{name} must be a {kind.__name__}, got {got}")

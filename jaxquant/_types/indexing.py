@@ -10,8 +10,8 @@ from jaxquant._types.arguments import is_concrete
 from jaxquant._types.qparams import Shape, without_blocks
 
 
-def spelled_out(index: Any, shape: Shape) -> tuple[Any, ...]:
-    """The same index with no masks, and with its concrete integers checked."""
+def normalize_index(index: Any, shape: Shape) -> tuple[Any, ...]:
+    """Returns `index` as a tuple with positions in place of masks, and checks concrete bounds."""
     entries: list[Any] = []
     for entry in index if isinstance(index, tuple) else (index,):
         if isinstance(entry, str):
@@ -43,6 +43,8 @@ def spelled_out(index: Any, shape: Shape) -> tuple[Any, ...]:
 
 
 class _Mask:
+    """One axis of a boolean mask: the positions that it selects, and its size."""
+
     def __init__(self, positions: jax.Array, size: int) -> None:
         self.positions, self.size = positions, size
 
@@ -60,6 +62,7 @@ def _with_axes(entries: Any, ndim: int) -> list[tuple[Any, int | None]]:
 
 
 def index_parameter(parameter: jax.Array, shape: Shape, entries: tuple[Any, ...]) -> jax.Array:
+    """Indexes a scale or zero point of an array of `shape`. Its shared axes keep the size 1."""
     parameter = without_blocks(jnp.asarray(parameter), shape)
 
     def for_parameter(entry: Any, axis: int | None) -> Any:

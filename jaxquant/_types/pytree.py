@@ -24,8 +24,9 @@ class Pytree(Stored):
 
     _leaves: ClassVar[tuple[str, ...]]
     _static: ClassVar[tuple[str, ...]]
-    _typed_leaf: ClassVar[int] = 0  # The key of this leaf has the name of the type.
-    # A model passes hundreds of these to each call. They keep their flat form, so no Python runs.
+    _typed_leaf: ClassVar[int] = 0  # The index of the leaf whose key ends in `_type_name()`.
+    # Whether an instance caches its flattened form. A model passes hundreds of weights to each
+    # call, and flattening them then runs no Python.
     _is_long_lived: ClassVar[bool] = False
     _get_fields: ClassVar["operator.itemgetter[Any]"]
 
@@ -57,7 +58,7 @@ class Pytree(Stored):
 
     @classmethod
     def _unchecked(cls, **fields: Any) -> Self:
-        """An instance made without `__init__`: JAX puts anything at all in the leaves."""
+        """Makes an instance without the checks of `__init__`, so its leaves may be any objects."""
         instance = object.__new__(cls)
         vars(instance).update(fields)
         return instance
@@ -97,7 +98,10 @@ class Pytree(Stored):
 
 
 def register_for_export(cls: type, complete: Callable[[Any], Any] = tuple) -> None:
-    """Lets exported programs take and give `cls`. `complete` mends static data that they hold."""
+    """Lets exported programs take and return `cls`.
+
+    `complete` brings the static data of an earlier release's program up to date.
+    """
     jax.export.register_pytree_node_serialization(
         cls,
         serialized_name=f"jaxquant.{cls.__name__}",
@@ -127,7 +131,7 @@ def _with_tuples(value: Any) -> Any:
 
 
 def summarize(leaf: Any, squeeze: bool = False) -> str:
-    """A few numbers in full, and otherwise the dtype and shape."""
+    """Formats a leaf for a repr: a few numbers in full, and otherwise the dtype and shape."""
     if not isinstance(leaf, jax.Array | np.ndarray):
         return repr(leaf)
     if leaf.size > 8 or not is_concrete(leaf):

@@ -19,7 +19,7 @@ from jaxquant._types.arguments import (
     on_host,
     require_instance,
 )
-from jaxquant._types.indexing import index_parameter, spelled_out
+from jaxquant._types.indexing import index_parameter, normalize_index
 from jaxquant._types.pytree import Pytree, summarize
 from jaxquant._types.qparams import QParams, Shape, lay_out, nearest_zero_point
 from jaxquant._types.qtype import QType, name_of
@@ -49,7 +49,7 @@ class QArray(Pytree):
     scale: jax.Array
     zero_point: jax.Array
     qtype: QType
-    # The primitive builds on this type, so its module sets this.
+    # `_primitives/dequantize.py` sets this, since importing it from here would form a cycle.
     _dequantize: ClassVar[Callable[["QArray", DTypeLike], jax.Array]]
 
     def __init__(self, values: ArrayLike, params: QParams) -> None:
@@ -58,8 +58,9 @@ class QArray(Pytree):
         codes = as_integers("values", values, qtype.dtype)
         if qtype.narrow or qtype.bits % 8:
             in_range("values", qtype.qmin, qtype.qmax, repr(qtype)).enforce(codes)
-        held = _held_on_host if all(map(is_concrete, jax.tree.leaves(params))) else _held_parameters
-        scale, zero_point = held(params, codes.shape)
+        are_concrete = all(map(is_concrete, jax.tree.leaves(params)))
+        convert = _parameters_on_host if are_concrete else _parameters_for_shape
+        scale, zero_point = convert(params, codes.shape)
         vars(self).update(values=codes, scale=scale, zero_point=zero_point, qtype=qtype)
 
     @property
@@ -126,7 +127,7 @@ class QArray(Pytree):
         )
 
     def _type_name(self) -> str | None:
-        """The leaves of every signed 8-bit type stand for the same numbers."""
+        """Gives signed 8-bit types no name, since their leaves all stand for the same numbers."""
         return None if self.qtype.signed and self.qtype.bits == 8 else name_of(self.qtype)
 
     @classmethod
@@ -148,7 +149,7 @@ class QArray(Pytree):
     def __getitem__(self, index: Any) -> "QArray":
         """Indexes as `jax.numpy` does. Per-axis parameters follow their axis."""
         check_structure("this QArray", self)
-        entries = spelled_out(index, self.shape)
+        entries = normalize_index(index, self.shape)
         scale, zero_point = (
             index_parameter(p, self.shape, entries) for p in (self.scale, self.zero_point)
         )
@@ -170,24 +171,25 @@ class QArray(Pytree):
 
 
 @functools.partial(jax.jit, static_argnums=1, inline=True)
-def _held_parameters(params: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
+def _parameters_for_shape(params: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
+    """Returns the scale and the int32 zero point that a QArray of `shape` holds for `params`."""
     scale, zero_point = lay_out(params, shape)
     return scale, nearest_zero_point(zero_point, params.qtype)
 
 
-def _held_on_host(params: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
-    """The same without a compilation for each shape."""
+def _parameters_on_host(params: QParams, shape: Shape) -> tuple[jax.Array, jax.Array]:
+    """Computes `_parameters_for_shape` in NumPy, which avoids a compilation for each shape."""
     scale, zero_point = lay_out(params, shape, np)
     return cast(scale, np.float32), cast(nearest_zero_point(zero_point, params.qtype, np), np.int32)
 
 
 def check_structure(name: str, q: QArray) -> None:
-    """Checks the invariants, which `jax.tree.map` and its kin can break."""
+    """Checks the dtypes and shapes of the leaves of `q`, which `jax.tree.map` can change."""
     require_instance(name, q, QArray)
     for field, dtype in zip(q._leaves, (q.qtype.dtype.name, "float32", "int32"), strict=True):
         leaf = getattr(q, field)
-        if (came := getattr(leaf, "dtype", type(leaf).__name__)) != np.dtype(dtype):
-            raise TypeError(f"the {field} of {name} must be {np.dtype(dtype)}, got {came}")
+        if (got := getattr(leaf, "dtype", type(leaf).__name__)) != np.dtype(dtype):
+            raise TypeError(f"the {field} of {name} must be {np.dtype(dtype)}, got {got}")
         if leaf.ndim != q.ndim or not all(map(_divides, leaf.shape, q.shape)):
             raise ValueError(
                 f"the {field} of {name} must have the rank of its values and sizes that divide "

@@ -70,7 +70,7 @@ class QParams(Pytree):
         scales, zero_points = as_numbers("scale", scale), as_numbers("zero_point", zero_point)
         SCALE_RULE.enforce(scales)
         zero_point_rule(qtype).enforce(zero_points)
-        if 1 not in (scales.size, zero_points.size) and not _broadcast(scales, zero_points):
+        if 1 not in (scales.size, zero_points.size) and not _are_broadcastable(scales, zero_points):
             raise ValueError(
                 f"zero_point must be a scalar or have the shape of scale, {scales.shape}, "
                 f"got shape {zero_points.shape}"
@@ -102,7 +102,7 @@ class QParams(Pytree):
         )
 
 
-def _broadcast(a: Any, b: Any) -> bool:
+def _are_broadcastable(a: Any, b: Any) -> bool:
     return a.ndim == b.ndim and all(
         m == n or 1 in (m, n) for m, n in zip(a.shape, b.shape, strict=True)
     )
@@ -135,7 +135,7 @@ def full_parameter_shape(shape: Shape, axis: int | None, block_size: int | None)
 def at_rank(
     name: str, parameter: jax.Array, shape: Shape, axis: int | None, block_size: int | None = None
 ) -> jax.Array:
-    """`parameter` at the rank of data of `shape`, each of its sizes dividing the data's."""
+    """Checks `parameter`, and reshapes it to the rank of `shape`, with sizes that divide it."""
     full = full_parameter_shape(shape, axis, block_size)
     given = parameter.shape
     if given in ((), (1,)) or (axis is None and all(size == 1 for size in given)):
@@ -145,17 +145,17 @@ def at_rank(
             return parameter.reshape(full)
         fits = f"shape {(shape[axis],)}, to match axis {axis} of"
     elif axis is not None:
-        if _stretches(given, full) and given[axis] == full[axis]:
+        if _broadcasts_to(given, full) and given[axis] == full[axis]:
             return parameter
         fits = f"shape {full}, for blocks of {block_size} along axis {axis} of"
     else:
-        if _stretches(given, shape):
+        if _broadcasts_to(given, shape):
             return parameter
         fits = "an axis to lie along, or have the rank of and broadcast to"
     raise ValueError(f"{name} must be a scalar or have {fits} shape {shape}; got shape {given}")
 
 
-def _stretches(given: Shape, full: Shape) -> bool:
+def _broadcasts_to(given: Shape, full: Shape) -> bool:
     return len(given) == len(full) and all(m in (1, n) for m, n in zip(given, full, strict=True))
 
 

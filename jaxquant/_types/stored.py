@@ -33,14 +33,15 @@ class Stored:
 
 
 def is_stored(value: Any) -> bool:
-    """False for a user's subclass, which no name of ours stands for."""
+    """Returns whether `value` is stored by the name of its class. A user's subclass is not."""
     return TYPES.get(type(value).__name__) is type(value)
 
 
 def upgraded(name: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the stored fields of the class `name` as this release expects them."""
     return UPGRADES.get(name, dict)(fields)
 
 
 def rebuild(name: str, fields: dict[str, Any]) -> Any:
-    """Pickles name this function, so it stays in this module."""
+    """Makes an instance from its stored form. Pickles name this function, so it must not move."""
     return TYPES[name]._from_fields(**upgraded(name, fields))

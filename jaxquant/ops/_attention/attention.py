@@ -65,7 +65,7 @@ def attention(
     if implementation is not None:
         as_choice("implementation", implementation, ("xla", "cudnn"))
     queries = as_floats("query", query)
-    keys, values = _as_cached("key", key), _as_cached("value", value)
+    keys, values = _as_floats_or_cache("key", key), _as_floats_or_cache("value", value)
     scores = _shape_of_scores(queries.shape, keys.shape, values.shape)
     factor = _as_reals("scale", queries.shape[-1] ** -0.5 if scale is None else scale)
     if factor.size != 1:
@@ -74,8 +74,8 @@ def attention(
         queries,
         keys,
         values,
-        None if bias is None else _fitting("bias", _as_reals("bias", bias), scores),
-        None if mask is None else _fitting("mask", _as_mask(mask), scores),
+        None if bias is None else _checked_against_scores("bias", _as_reals("bias", bias), scores),
+        None if mask is None else _checked_against_scores("mask", _as_mask(mask), scores),
         factor,
         _as_lengths("query_seq_lengths", query_seq_lengths, scores[0]),
         _as_lengths("key_value_seq_lengths", key_value_seq_lengths, scores[0]),
@@ -84,7 +84,7 @@ def attention(
     )
 
 
-def _as_cached(name: str, value: Any) -> Any:
+def _as_floats_or_cache(name: str, value: Any) -> Any:
     if not isinstance(value, QuantizedCache):
         return as_floats(name, value)
     check_cache(name, value)
@@ -104,7 +104,7 @@ def _as_mask(mask: Any) -> jax.Array:
     return jnp.asarray(array)
 
 
-def _padded(shape: Shape) -> Shape:
+def _to_4d(shape: Shape) -> Shape:
     return (*(1,) * (4 - len(shape)), *shape)
 
 
@@ -115,19 +115,19 @@ def _shape_of_scores(query: Shape, key: Shape, value: Shape) -> Shape:
                 f"{name} must have the shape (batch, positions, heads, width), or that without its "
                 f"batch, and some heads, keys and width, got {shape}"
             )
-    (batch, rows, heads, width), (_, length, groups, _) = _padded(query), _padded(key)
-    if _padded(key) != (batch, length, groups, width) or heads % groups:
+    (batch, rows, heads, width), (_, length, groups, _) = _to_4d(query), _to_4d(key)
+    if _to_4d(key) != (batch, length, groups, width) or heads % groups:
         raise ValueError(
             f"key must have the batch and the width of query, {query}, and a number of heads that "
             f"divides its {heads}, got {key}"
         )
-    if _padded(value)[:-1] != _padded(key)[:-1]:
+    if _to_4d(value)[:-1] != _to_4d(key)[:-1]:
         raise ValueError(f"value must have the shape of key, {key}, but for its width, got {value}")
     return batch, heads, rows, length
 
 
-def _fitting(name: str, array: jax.Array, scores: Shape) -> jax.Array:
-    pairs = zip(_padded(array.shape), scores, strict=False)
+def _checked_against_scores(name: str, array: jax.Array, scores: Shape) -> jax.Array:
+    pairs = zip(_to_4d(array.shape), scores, strict=False)
     if array.ndim > 4 or any(own not in (1, size) for own, size in pairs):
         raise ValueError(
             f"{name} must broadcast to (batch, heads, queries, keys), {scores}, got {array.shape}"
@@ -170,21 +170,22 @@ def _attention(
     with_residual: bool,
 ) -> Any:
     # The primitive's axes are the stack, the batch, keys, queries, key heads and their groups.
-    (batch, rows, heads, width), (_, length, groups, _) = _padded(query.shape), _padded(key.shape)
+    (batch, rows, heads, width), (_, length, groups, _) = _to_4d(query.shape), _to_4d(key.shape)
 
-    def of_scores(array: Any) -> jax.Array:
+    def in_primitive_axes(array: Any) -> jax.Array:
+        """Rearranges an array that broadcasts to (batch, heads, queries, keys)."""
         own = to_rank(array, 4).swapaxes(1, 2)
         split = (1, 1) if own.shape[2] == 1 else (groups, heads // groups)
         return own.reshape(1, own.shape[0], 1, own.shape[1], *split, own.shape[3])
 
-    bias, mask = (x if x is None else of_scores(x) for x in (bias, mask))
+    bias, mask = (x if x is None else in_primitive_axes(x) for x in (bias, mask))
     scoring = Scoring(scale.reshape(()), bias=bias, mask=mask)
-    places = of_scores(jnp.arange(rows, dtype=np.int32)[:, None])
+    places = in_primitive_axes(jnp.arange(rows, dtype=np.int32)[:, None])
     end = scoring.end if reach[1] is None else places + reach[1] + 1
     if key_lengths is not None:
-        end = jnp.minimum(end, of_scores(key_lengths.reshape(batch, 1, 1, 1)))
+        end = jnp.minimum(end, in_primitive_axes(key_lengths.reshape(batch, 1, 1, 1)))
     if query_lengths is not None:
-        is_real = places < of_scores(query_lengths.reshape(batch, 1, 1, 1))
+        is_real = places < in_primitive_axes(query_lengths.reshape(batch, 1, 1, 1))
         end = jnp.where(is_real, end, 0)
     result, *log_total = attend(
         query.reshape(1, batch, 1, rows, groups, heads // groups, width),

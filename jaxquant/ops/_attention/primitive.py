@@ -13,13 +13,17 @@ from jaxquant.ops.formats.quantized_cache import QuantizedCache, decode
 
 # The score that `jax.nn.dot_product_attention` gives a hidden key.
 FILL = float(np.float32(-0.7 * float(np.finfo(np.float32).max)))
-# With no more rows to a head, the time goes to reading the keys and the values.
+# With at most this many query rows for each key head, reading keys and values takes most time.
 FEW_ROWS = 8
-_FLOATS = (0, 0)  # The bits and the block size of what is not quantized.
+_FLOATS = (0, 0)  # The (bits, block size) of keys or values that are not quantized.
 
 
 class Scoring(NamedTuple):
-    """What takes a product to a score. Its arrays broadcast to the scores, with the keys last."""
+    """How the product of a query and a key becomes a score.
+
+    A visible key scores `product * scale + bias`, or with a `cap`, `tanh(product * scale) * cap +
+    bias`. A hidden key scores `fill`. The arrays broadcast to the scores, with the keys last.
+    """
 
     scale: Any
     cap: Any = None
@@ -112,7 +116,11 @@ def _chosen(stack: jax.Array, choice: jax.Array, axis: int) -> jax.Array:
 
 
 def _product(a: Any, b: Any, of_b: list[int], precision: str | None) -> jax.Array:
-    """Contracts the last axis of `a`. `of_b` numbers the axes of `b` like it, and one more."""
+    """Contracts the last axis of `a` with one of `b`, and broadcasts their batch axes.
+
+    `of_b` has an einsum label for each axis of `b`. The axes of `a` have the labels from 0 on, and
+    the label `a.ndim` marks the axis of `b` that becomes the result's last.
+    """
     last, dtype = a.ndim - 1, a.dtype if a.dtype == b.dtype else np.float32
     sizes = [dict(zip(axes, x.shape, strict=True)) for x, axes in ((a, range(a.ndim)), (b, of_b))]
     long = [{i: n for i, n in own.items() if n != 1 or i >= last} for own in sizes]

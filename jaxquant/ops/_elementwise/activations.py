@@ -143,7 +143,7 @@ def _activated(q: QArray, to: QParams | None, **options: Any) -> QArray:
         operands = (*operands_of(q), *target_operands(to, q.shape))
         return QArray(_activation(*operands, qtype=to.qtype, **options), to)
 
-    if to is None and options["function"] == "clip":
+    if to is None and options["function"] == "clip":  # "clamp" skips the requantization.
         options["function"] = "clamp"
     # A table of 16-bit codes pays off only for an array with more elements than the table.
     is_small = q.qtype.bits > 8 and isinstance(q.values.size, int) and q.values.size <= 2**16

@@ -176,7 +176,7 @@ def _combined(
     shape, (first, second) = jnp.broadcast_shapes(a.shape, b.shape), _aligned_operands(a, b)
     dtypes = {q.qtype.dtype for q in (a, b, to)}
     are_bytes = all(dtype.itemsize == 1 for dtype in dtypes)
-    if are_bytes and a.qtype.signed != b.qtype.signed:
+    if are_bytes and a.qtype.signed != b.qtype.signed:  # The kernel needs inputs of one dtype.
         second[0] = second[0].view(a.qtype.dtype) ^ np.uint8(128).view(a.qtype.dtype)
         second[2] += 128 if b.qtype.signed else -128
     are_int16 = dtypes == {np.dtype(np.int16)} and _fits_int16(a) and _fits_int16(b)

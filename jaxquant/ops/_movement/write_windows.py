@@ -16,8 +16,8 @@ def write_windows(array: Any, windows: Any, starts: jax.Array, clips: bool) -> A
 
     Args:
         array: What is written into.
-        windows: They have its axes, after one that counts them.
-        starts: A row of int32 for each window.
+        windows: What is written, with a leading axis of windows and then the axes of `array`.
+        starts: The int32 index of each window's first element, of shape (windows, array.ndim).
         clips: Whether a window that reaches outside is moved inside, instead of being dropped.
     """
     if not isinstance(array, QuantizedCache):

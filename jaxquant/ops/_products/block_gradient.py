@@ -16,7 +16,11 @@ from jaxquant.ops.formats.matrices import to_reals
 
 
 def tangent_of_products(operands: Sequence[Any], tangents: Sequence[Any], **options: Any) -> Any:
-    """Where only rows of bfloat16 vary, a GPU decodes the weights to that type, with its kernel."""
+    """Returns the tangents of the products, as if the rows were not quantized.
+
+    Where only bfloat16 rows have a tangent, it takes a primitive of its own, so that a GPU can
+    decode the weights to that type with its kernel.
+    """
     x, *others = operands
     if not (x.dtype == options["dtype"] == jnp.bfloat16 and all(t is None for t in tangents[1:])):
         return tangent_of(_in_float)(operands, tangents, **options)

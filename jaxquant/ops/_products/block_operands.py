@@ -52,4 +52,5 @@ def with_chosen(product: Callable[..., jax.Array], operands: Sequence[jax.Array]
 
 
 def as_result(total: jax.Array, batch: Shape) -> jax.Array:
+    """Broadcasts totals to `batch`, and gives them the shape (*batch, 1, 1, 1, columns)."""
     return jnp.expand_dims(jnp.broadcast_to(total, (*batch, total.shape[-1])), (-4, -3, -2))

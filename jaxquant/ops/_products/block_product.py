@@ -41,14 +41,14 @@ class Multiplier(NamedTuple):
 
 
 def block_products(x: jax.Array, multipliers: Sequence[Multiplier], dtype: Any) -> list[jax.Array]:
-    """Multiplies rows, (..., depth), by matrices of one form. Several share the quantized rows."""
+    """Multiplies rows, (..., depth), by matrices with equal `form`, which share quantized rows."""
     step = _MAX_PRODUCTS if multipliers[0].matrices.order is None else 1
     calls = (multipliers[first : first + step] for first in range(0, len(multipliers), step))
     return [result for own in calls for result in _in_one_call(x, own, dtype)]
 
 
 def _in_stored_order(x: jax.Array, multiplier: Multiplier) -> jax.Array:
-    """Gives rows their further axes, and reorders their depths as the chosen matrices are."""
+    """Gives rows the shape (..., 1, 1, 1, depth), in the chosen matrices' order of depths."""
     rows, order = jnp.expand_dims(x, (-4, -3, -2)), multiplier.matrices.order
     if order is None:
         return rows
@@ -83,6 +83,7 @@ def _in_one_call(x: jax.Array, multipliers: Sequence[Multiplier], dtype: Any) ->
 
 
 def _add_block(total: jax.Array, block: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
+    """Adds one block's scaled integer product to `total`, as a step of `scan`."""
     codes, row_scale, weights, scale, offset = block
     exact = np.float32 if codes.shape[-1] <= _MAX_FLOAT_DEPTH else np.int32
     sums = jnp.einsum(

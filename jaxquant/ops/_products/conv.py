@@ -20,7 +20,15 @@ from jaxquant.ops._products.layer import (
 )
 from jaxquant.ops._shared.clamp import Activation
 from jaxquant.ops._shared.operands import operands_of, require_shared, to_rank
-from jaxquant.ops._shared.windows import Padding, Sizes, Windows, as_windows, patches, spatial_rank
+from jaxquant.ops._shared.windows import (
+    Padding,
+    Sizes,
+    Windows,
+    as_windows,
+    axes_missing_from_nhwc,
+    patches,
+    spatial_rank,
+)
 from jaxquant.ops.formats.pack import as_weights
 from jaxquant.ops.formats.packed import Weights, as_groups
 
@@ -93,8 +101,7 @@ def _result_shape(x: QArray, w: Weights, windows: Windows) -> Shape:
 
 @staged("windows", "groups", "finish")
 def _conv(x: QArray, w: Weights, bias: Any, to: QParams | None, **options: Any) -> Any:
-    batch_axis = (-4,) if x.ndim < len(w.shape) else ()
-    missing_axes = (*batch_axis, -3) if len(w.shape) == 3 else batch_axis
+    missing_axes = axes_missing_from_nhwc(x.ndim, len(w.shape) - 2)
     return run_layer(
         [jnp.expand_dims(operand, missing_axes) for operand in operands_of(x)],
         w,

@@ -38,9 +38,11 @@ class Phases(NamedTuple):
 
     @property
     def taps(self) -> int:
+        """The size of the small window: the most input pixels that one result reads."""
         return -(-self.span // self.stride)
 
     def results(self, size: int) -> int:
+        """Returns the size of the result along this axis, for an input of `size` pixels."""
         return (size - 1) * self.stride + self.before + self.after + 2 - self.span
 
     def sources(self) -> np.ndarray:
@@ -90,8 +92,7 @@ def conv_transpose(
         [10, 1, 20, 2]
     """
     check_rows("x", x)
-    w = as_weights("w", w)
-    w = unpacked(w)
+    w = unpacked(as_weights("w", w))
     rank = w.ndim - 2
     if rank not in (1, 2) or x.ndim <= rank or 0 in w.shape or 0 in x.shape[-rank - 1 : -1]:
         raise ValueError(
@@ -103,6 +104,7 @@ def conv_transpose(
     count = math.prod(axis.stride for axis in axes)
 
     def by_phase(name: str, vector: Any) -> Any:
+        """Repeats a vector over the output channels for each phase."""
         if vector.size == 1:
             return vector.reshape(1)
         if (vector.size, vector.shape[-1]) != (w.shape[-1],) * 2:

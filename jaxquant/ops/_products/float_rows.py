@@ -14,7 +14,8 @@ from jaxquant._types.qparams import MIN_SCALE
 from jaxquant._types.qtype import QType
 
 ROW_TYPE = QType(8, symmetric=True, narrow=True)
-# These are for a row that is one block, and for several, as in native/kernels/blocks/api.h.
+# An outlier exceeds the mean magnitude of the rest of its block by this factor. The first is for a
+# row that is one block, and the second for a row of several, as in native/kernels/blocks/api.h.
 _OUTLIER_RATIO_OF_ROWS, _OUTLIER_RATIO_OF_BLOCKS = 10, 20
 
 

@@ -36,7 +36,7 @@ ResultType = QParams | DTypeLike
 
 # The kernels' limit, which bounds their scratch memory.
 _MAX_DEPTH = 2**17
-_ROOM_RULE = Rule(
+_NO_OVERFLOW_RULE = Rule(
     "bias plus the greatest sum that the weights can give",
     "within int32 (give the weights a greater scale)",
     lambda total: total < 2.0**31,
@@ -108,7 +108,7 @@ def check_room(bias: Any, x: QArray | QParams, w: Weights, axes: int) -> None:
     columns = w.shape[-1] if len(w.shape) > 1 else 1
     sums = magnitudes.reshape(-1, math.prod(summed), columns).sum(1).max(0) * reach_of(x.qtype)
     bias_magnitudes = abs(bias.astype(np.float32)).reshape(-1, *bias.shape[-1:] or [1])
-    check(_ROOM_RULE, bias_magnitudes + sums[None])
+    check(_NO_OVERFLOW_RULE, bias_magnitudes + sums[None])
 
 
 def as_bias(bias: Any, shape: Shape, x: QArray) -> Any:

@@ -55,7 +55,7 @@ def matmul(
         (Array([4], dtype=int32), Array([2.], dtype=float32))
     """
     if isinstance(b, PackedWeights) and not isinstance(a, QArray):
-        return _of_float_rows(a, b, to, bias, activation, rounding)
+        return _matmul_of_floats(a, b, to, bias, activation, rounding)
     a = cast(QArray, a)  # The next line checks that.
     check_rows("a", a)
     if isinstance(b, QArray) and a.qtype.bits > 8:
@@ -73,7 +73,9 @@ def matmul(
     return _matmul(a, b, bias, params, finish=finish)
 
 
-def _of_float_rows(a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any) -> jax.Array:
+def _matmul_of_floats(
+    a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any
+) -> jax.Array:
     rows, dtype = as_floats("a", a), as_float_dtype("for float rows, to", to)
     as_choice("rounding", rounding, MODES)
     b = as_matrix("b", b)

@@ -17,7 +17,14 @@ from jaxquant._types.qparams import QParams
 from jaxquant._types.rounding import MODES
 from jaxquant.ops._shared.operands import check_optional, require_shared
 from jaxquant.ops._shared.sums import MAX_SUMMANDS, round_sums, sum_codes
-from jaxquant.ops._shared.windows import Padding, Sizes, Windows, as_windows, spatial_rank
+from jaxquant.ops._shared.windows import (
+    Padding,
+    Sizes,
+    Windows,
+    as_windows,
+    axes_missing_from_nhwc,
+    spatial_rank,
+)
 
 
 def max_pool(
@@ -99,8 +106,8 @@ def _as_pooling(q: QArray, to: Any, window: Any, strides: Any, padding: Any) -> 
 
 @staged("windows", "rank", "dtype")
 def _pooled(codes: jax.Array, *, windows: Windows, rank: int, dtype: np.dtype) -> jax.Array:
-    batch_axis = (-4,) if codes.ndim == rank + 1 else ()
-    missing_axes = (*batch_axis, -3) if rank == 1 else batch_axis
+    """Returns the sum of each window if `dtype` is int32, and otherwise its maximum."""
+    missing_axes = axes_missing_from_nhwc(codes.ndim, rank)
     images = jnp.expand_dims(codes, missing_axes)
     pooled = _pool(images, dtype=dtype, are_bytes=codes.dtype.itemsize == 1, **windows._asdict())
     return pooled.squeeze(missing_axes)

@@ -18,7 +18,7 @@ from jaxquant._types.qtype import QType
 from jaxquant.ops._shared.operands import operands_of, target_operands, to_rank
 
 MASKED = -(2.0**100)  # An attention mask's fill value, beside which float32 loses any logit.
-# The coefficients of 2**x from -1/2 to 1/2, the highest first.
+# A polynomial for 2**x, with x from -1/2 to 1/2. The highest power's coefficient comes first.
 _POWER_SERIES = "0x1.5c08e4p-10 0x1.3d0c52p-7 0x1.c6b6e4p-5 0x1.ebf918p-3 0x1.62e428p-1 0x1p0"
 
 

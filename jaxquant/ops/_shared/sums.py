@@ -58,7 +58,9 @@ def round_sums(
     if isinstance(summands, int) and summands * 256**q.values.itemsize <= 256 * MAX_SUMMANDS:
         sums, axes = sums.sum(axes, np.int32, keepdims=True), ()
     bound, is_raw = max_divisor or divisor, to is None and rounding in FLOAT_MODES
-    if is_raw:  # The scales drop out, and the zero point matters only for counted padding.
+    # An average with unchanged parameters is that of the raw codes. The scales drop out, and the
+    # zero point matters only where padding is counted.
+    if is_raw:
         one = jnp.ones((1,) * q.ndim, np.float32)
         any_zero_point = jnp.full(one.shape, max(q.qtype.qmin, 0), np.int32)
         offset = any_zero_point if divisor is summands else operands_of(q)[2]

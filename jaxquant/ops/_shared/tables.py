@@ -76,11 +76,11 @@ def look_up(codes: jax.Array, table: jax.Array) -> jax.Array:
     widths = {codes.dtype.itemsize, table.dtype.itemsize}
     primitive = _wide_look_up if widths == {2} else _look_up
     operands = jnp.atleast_1d(codes), to_rank(table, max(codes.ndim, 1))
-    found = primitive(*operands, are_alike=len(widths) == 1)
+    found = primitive(*operands, have_one_width=len(widths) == 1)
     return found if codes.ndim else found[0]
 
 
-def _definition(codes: jax.Array, tables: jax.Array, *, are_alike: bool) -> jax.Array:
+def _definition(codes: jax.Array, tables: jax.Array, *, have_one_width: bool) -> jax.Array:
     indices = codes.astype(np.int32) & tables.shape[-1] - 1
     return jnp.take_along_axis(tables, indices, -1, mode="promise_in_bounds")
 
@@ -89,9 +89,9 @@ _look_up, _wide_look_up = (
     Operation(
         name,
         _definition,
-        has_kernel=lambda are_alike: are_alike,
+        has_kernel=lambda have_one_width: have_one_width,
         roles=".,#->.",
-        implied=("are_alike",),
+        implied=("have_one_width",),
     )
     for name in ("look_up", "wide_look_up")
 )

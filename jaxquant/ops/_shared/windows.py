@@ -18,7 +18,7 @@ MAX_OPTION = 2**20
 
 
 class Windows(NamedTuple):
-    """The options of a window, named as the handlers name them. A 1-D window has height 1."""
+    """The options of a window, under the native handlers' names. A 1-D window has height 1."""
 
     window: tuple[int, ...]
     strides: tuple[int, ...]
@@ -78,6 +78,12 @@ def spatial_rank(shape: Shape, window: Any) -> int:
             f"got shape {shape} and window {window!r}"
         )
     return rank
+
+
+def axes_missing_from_nhwc(ndim: int, rank: int) -> tuple[int, ...]:
+    """Returns the batch and height axes that `ndim` axes, of which `rank` are spatial, lack."""
+    batch_axis = (-4,) if ndim == rank + 1 else ()
+    return (*batch_axis, -3) if rank == 1 else batch_axis
 
 
 def as_windows(sizes: Shape, window: Any, strides: Any, padding: Any, dilation: Any = 1) -> Windows:

@@ -26,7 +26,7 @@ class Coding(Stored):
         return 0 if self.has_offsets or self.table or self.bits == 8 else 1 << self.bits - 1
 
     def as_numbers(self) -> tuple[int, ...]:
-        """Returns all but the bits, as the kernels take it."""
+        """Returns the fields other than `bits`, as the kernels' attribute `numbers`."""
         return int(self.has_offsets), *self.table
 
 

@@ -97,7 +97,7 @@ def coded_depth(depth: int, block_size: int | None) -> int:
 
 
 def _unpack(w: Any) -> tuple[Any, ...]:
-    """Mirrors the codes of a block whose scale is negative, since a QArray's is positive."""
+    """Returns the leaves of a QArray. Blocks with a negative scale get mirrored codes instead."""
     if w.coding.has_offsets or w.order is not None:
         raise ValueError(
             f"a QArray holds no float offsets and no reordered blocks, got {w}; decode these "

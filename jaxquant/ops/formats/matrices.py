@@ -16,7 +16,7 @@ from jaxquant.ops.formats.parameter_lines import Parameters, block_shape, read_p
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Matrices:
-    """The axes of a stack are joined into one, which is the fourth from the end of each leaf."""
+    """A stack of packed matrices, whose stack axes are joined into the first axis of each leaf."""
 
     values: jax.Array  # (matrices, panels, lines, LINE)
     scale: jax.Array  # (matrices, panels, lines of parameters, PANEL_COLUMNS)
@@ -68,14 +68,14 @@ def as_matrices(w: PackedWeights, coding: Coding, *parameters: Any) -> Matrices:
 
 
 def decode_blocks(
-    values: Any, scale: Any, zero_point: Any, coding: Coding, xp: Any = jnp
+    values: Any, scale: Any, zero_point: Any, coding: Coding
 ) -> tuple[Any, Parameters]:
     """Returns the integers that the scales multiply, and the parameters in float32.
 
     The integers have the shape (..., blocks, depth of a block, columns), with all padding.
     """
-    *lead, _, columns = (codes := from_lines(values, coding, xp)).shape
-    codes = xp.asarray(coding.table, np.int8)[codes] if coding.table else codes
+    *lead, _, columns = (codes := from_lines(values, coding, jnp)).shape
+    codes = jnp.asarray(coding.table, np.int8)[codes] if coding.table else codes
     codes = codes.reshape(*lead, *block_shape(values, scale, coding), columns).astype(np.int16)
     parameters = read_parameters(values, scale, zero_point, coding).in_float32()
     if parameters.zero_point is not None:
@@ -83,9 +83,9 @@ def decode_blocks(
     return codes, parameters
 
 
-def to_reals(values: Any, scale: Any, zero_point: Any, *, coding: Coding, xp: Any = jnp) -> Any:
+def to_reals(values: Any, scale: Any, zero_point: Any, *, coding: Coding) -> Any:
     """Dequantizes panels to float32 with their padding, as (..., depth, columns)."""
-    codes, parameters = decode_blocks(values, scale, zero_point, coding, xp)
+    codes, parameters = decode_blocks(values, scale, zero_point, coding)
     reals = codes.astype(np.float32) * parameters.scale[..., None, :]
     if coding.has_offsets:  # The product is exact, so XLA may fuse it with this sum.
         reals += parameters.offset[..., None, :]

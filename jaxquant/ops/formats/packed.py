@@ -26,7 +26,10 @@ Arrangement = tuple[tuple[str, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Label(Stored):
-    """Repeats what the leaves show, for code that sees only the tree. So it is not compared."""
+    """A static copy of a fact about the leaves, for code that sees only the tree's structure.
+
+    Comparisons ignore it, since the leaves already determine it.
+    """
 
     text: str = dataclasses.field(compare=False)
 

@@ -85,7 +85,7 @@ def row_bytes(width: int, bits: int, block_size: int) -> int:
 
 
 def check_cache(name: str, cache: QuantizedCache) -> None:
-    """Checks what a `jax.tree.map` may have changed."""
+    """Checks the dtype and shape of a cache's blocks, which `jax.tree.map` can change."""
     blocks, length = cache.blocks, row_bytes(cache.width, cache.bits, cache.block_size)
     if getattr(blocks, "dtype", None) != np.uint8 or blocks.shape[-1:] != (length,):
         came = f"{blocks.dtype}{blocks.shape}" if hasattr(blocks, "dtype") else repr(blocks)
@@ -113,7 +113,7 @@ def decoded(value: Any) -> Any:
 
 
 def _rotated(blocks: jax.Array) -> jax.Array:
-    """Spreads a block's few large numbers over all its codes. This is its own inverse."""
+    """Applies a Hadamard transform, which is its own inverse, to spread a block's outliers."""
     size = blocks.shape[-1]
     signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
     return jnp.matmul(blocks, np.float32(np.divide(signs, size**0.5)), precision="highest")

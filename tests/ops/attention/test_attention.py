@@ -235,9 +235,12 @@ def test_bad_arguments(change, message):
         jq.ops.attention(**given | change)
 
 
-@pytest.mark.cuda
-@pytest.mark.slow
-@pytest.mark.thorough
+def of_gpu_kernels(test):
+    """Marks a test whose large shapes are chosen to reach each path of the CUDA kernels."""
+    return pytest.mark.cuda(pytest.mark.slow(pytest.mark.thorough(test)))
+
+
+@of_gpu_kernels
 @pytest.mark.parametrize("form", [*FLOAT_DTYPES, 8, 4])
 @pytest.mark.parametrize(
     ("batch", "rows", "length", "heads", "groups", "width"),
@@ -268,9 +271,7 @@ def test_generating(backend, form, batch, rows, length, heads, groups, width):
         assert_same(jq.ops.attention(query, *given, mask=keys < 70), expected)
 
 
-@pytest.mark.cuda
-@pytest.mark.slow
-@pytest.mark.thorough
+@of_gpu_kernels
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
 @pytest.mark.parametrize(
     ("rows", "length", "heads", "groups", "width", "of_values"),
