@@ -92,7 +92,8 @@ def _other_recipes(recipe: Recipe, costliest: str) -> Iterator[Recipe]:
     """Yields recipes that state less and less of what may be at fault, and then a float layer."""
     if recipe.activations is not None:
         yield dataclasses.replace(recipe, outputs="float")
-    yield (recipe := _without(recipe, "activations"))
+    # A Model has blocks only with dynamic activations, so both fields are dropped together.
+    yield (recipe := _without(_without(recipe, "activations"), "block_size"))
     yield (recipe := _without(_without(recipe, "weights"), "per_channel"))
     yield dataclasses.replace(recipe, overrides={**recipe.overrides, costliest: "float"})
 

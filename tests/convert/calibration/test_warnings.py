@@ -61,6 +61,16 @@ def test_float_results_are_not_advised_where_the_error_comes_before():
     assert decibels(found[:, 4], with_a_difference(weights, x)[:, 4]) > 20
 
 
+@pytest.mark.parametrize("in_override", [False, True])
+def test_poor_weights_in_blocks_get_a_warning_and_a_remedy(in_override):
+    is_first = np.arange(64) % 32 == 0
+    weights = {"last": np.where(is_first[:, None], np.float32(3), kernel(64, 8))}
+    blocks = {"weights": 4, "block_size": 32, "activations": "dynamic"}
+    recipe = jq.Recipe(overrides={"last": blocks}) if in_override else jq.Recipe(**blocks)
+    with pytest.warns(match=r"costs the most is 'last'.* Try Recipe\(\)"):
+        calibrate(lambda w, x: x @ w["last"], weights, normal(64, 64) * ~is_first, recipe=recipe)
+
+
 def test_integer_results_are_judged_by_what_they_come_from():
     fn, x, layer = POOR["an outlier"]
     with pytest.warns(match=f"behind the result .* costs the most is '{layer}'"):
