@@ -55,6 +55,8 @@ class Program:
     inputs: list[Var]
     eqns: list[Equation]
     results: list[Var]
+    # In the body of a scan, these inputs have a known value at each step.
+    counters: dict[Var, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, jaxpr: Any, inputs: Sequence[Var]) -> Self:

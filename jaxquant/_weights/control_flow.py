@@ -1,6 +1,6 @@
 """Rebuilds control flow equations so that their bodies can take weight views as operands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,8 +16,8 @@ from jaxquant._weights.views.base import Shards, View, enter_shards, weight_view
 from jaxquant._weights.views.trained import as_array, floats_in, view_in, with_floats
 from jaxquant.ops.formats.quantized_cache import decoded
 
-# Runs a jaxpr on arrays, views and quantized caches, and returns no views.
-Run = Callable[[Any, Sequence[Any]], list[Any]]
+# The interpreter's `run`, which evaluates a jaxpr on arrays, views and quantized caches.
+Run = Callable[..., list[Any]]
 
 
 def decoded_for(eqn: Equation, index: int, value: Any) -> Any:
@@ -52,7 +52,7 @@ def _scan(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
             with_floats(stacks[i].take(0, index), x) if i in stacks else x
             for i, x in enumerate(arrays)
         ]
-        results = run(params["jaxpr"], [*constants, *carry, *slices])
+        results = run(params["jaxpr"], [*constants, *carry, *slices], scan=eqn)
         return alike(carry, results[:carried]), results[carried:]
 
     indices = jnp.arange(params["length"], dtype=np.int32) if stacks else None

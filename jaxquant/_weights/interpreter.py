@@ -10,6 +10,7 @@ import jax
 
 from jaxquant._rewriting.program import Function, Program, has_sizes
 from jaxquant._rewriting.rewrite import may_change, rewrite
+from jaxquant._rewriting.writes.loop_indices import counters_of
 from jaxquant._runtime.sharding import mesh_of, on_automatic_mesh, with_type
 from jaxquant._tracing.primitives import ELEMENTWISE
 from jaxquant._tracing.program import Equation, Var, equations_to
@@ -29,16 +30,24 @@ from jaxquant.ops.formats.quantized_cache import QuantizedCache
 
 
 def run(
-    jaxpr: Any, arguments: Sequence[Any], *, rewrites: bool, is_body: bool = False
+    jaxpr: Any,
+    arguments: Sequence[Any],
+    *,
+    rewrites: bool,
+    is_body: bool = False,
+    scan: Equation | None = None,
 ) -> list[Any]:
     """Evaluates a jaxpr on arrays, views and quantized caches. No result is a view.
 
     With `rewrites`, attention and the updates of caches run on their kernels. The body of control
-    flow keeps even a slice of a cache quantized.
+    flow keeps even a slice of a cache quantized. If it is the body of a scan, `scan` is that
+    equation, which tells the rewriting what values the loop's counters take.
     """
     inputs = inputs_of(jaxpr, arguments)
     program = Program.of(jaxpr, inputs)
     if rewrites:
+        if scan is not None:
+            program.counters = {inputs[i]: values for i, values in counters_of(scan).items()}
         rewrite(program)
     interpreter = Interpreter(dict(zip(inputs, arguments, strict=True)), program.eqns, rewrites)
     for eqn in program.eqns:

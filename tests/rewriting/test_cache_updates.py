@@ -133,6 +133,12 @@ MODELS = {
         lambda cache, x, at: lax.fori_loop(0, L, lambda i, s: put_back(i, *s, at), (cache, x)),
         whole,
     ),
+    "a stack, put back in a scan": (
+        lambda cache, x, at: lax.scan(
+            lambda state, i: (put_back(i, *state, at), None), (cache, x), jnp.arange(L)
+        )[0],
+        whole,
+    ),
     "a stack, stacked again": (stacked_again, whole),
     "a scan": scanned(by_slice),
     "a scan with where": scanned(WRITES["where"]),
@@ -249,6 +255,39 @@ def test_a_near_miss_is_exact(name):
     fn, cache = NEAR_MISSES[name], normal(0, L, B, S, K, H)
     found = compiled(fn, cache, NEW, 5)(jnp.asarray(cache.copy()), NEW, 5)
     jax.tree.map(assert_same, found, jax.jit(fn)(cache, NEW, 5))
+
+
+def reads_its_write(i, cache, total):
+    updated = by_slice(cache[i], NEW, 5)
+    return cache.at[i].set(updated), total + updated[:, 5]
+
+
+def clamps_then_drops(i, cache, total):
+    cache = lax.dynamic_update_index_in_dim(cache, by_slice(cache[i], NEW, 5), i, 0)
+    return cache.at[i].set(by_slice(cache[i], NEW, 6)), total
+
+
+def scan_over(indices, state):
+    return lax.scan(lambda state, i: (reads_its_write(i, *state), None), state, indices)[0]
+
+
+LAYER_INDICES = {
+    "an argument": reads_its_write,
+    "only written": lambda i, cache, _: cache.at[i].set(by_slice(cache[i], NEW, 5)),
+    "clamped and then dropped": clamps_then_drops,
+    "a counter": lambda _, *state: lax.fori_loop(
+        0, L + 1, lambda i, state: reads_its_write(i, *state), state
+    ),
+    "scanned over": lambda _, *state: scan_over(jnp.arange(1, L + 1), state),
+}
+
+
+@pytest.mark.parametrize("name", LAYER_INDICES)
+def test_a_layer_index_out_of_range_does_what_it_does_in_jax(name):
+    ours, theirs = jax.jit(jq.dynamic(LAYER_INDICES[name])), jax.jit(LAYER_INDICES[name])
+    state = normal(0, L, B, S, K, H), np.zeros((B, K, H), np.float32)
+    for i in 1, -1, L, -L - 2:
+        jax.tree.map(assert_same, ours(i, *state), theirs(i, *state))
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -3,8 +3,13 @@
 Each tensor that is a part of the stack, or the whole of it, is followed as an alias of one array
 that all writes change in turn. That is right only if no alias is read after a write that it has not
 seen. Otherwise the function stays as it was.
+
+A layer index that is out of range needs care. JAX clamps it to take the layer out, but
+`.at[index].set` then puts nothing back. So the layer has a write that the stack lacks, and one
+array cannot stand for both.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +24,7 @@ from jaxquant._rewriting.program import (
     like,
     picked,
 )
+from jaxquant._rewriting.writes.loop_indices import is_in_range
 from jaxquant._rewriting.writes.spellings import Write, as_starts, replaced_part, write_of
 from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.program import Equation, Var
@@ -38,14 +44,14 @@ class _Stale(Exception):
 
 
 def merge_writes_into(stack: Var, program: Program) -> None:
-    merger = _Merger(stack)
+    merger = _Merger(stack, program.counters)
     try:
         edits = {eqn: merger.visit(eqn) for eqn in program.eqns}
         tail: list[Equation] = []
         results = [merger.read(var, tail) for var in program.results]
     except _Stale:
         return
-    if merger.has_put_back and merger.is_read_whole:
+    if merger.has_put_back and merger.is_read_whole and not merger.dropped & merger.clamped:
         for eqn, inputs in merger.new_inputs.items():
             eqn.inputs = inputs
         program.eqns, program.results = program.eqns + tail, results
@@ -74,11 +80,16 @@ def _within(alias: _Alias, var: Var, indices: dict[int, int | Var] | None) -> Pl
 
 
 class _Merger:
-    def __init__(self, stack: Var) -> None:
+    """Visits equations in order, and redirects the reads and writes of aliases to the stack."""
+
+    def __init__(self, stack: Var, counters: Mapping[Var, np.ndarray]) -> None:
         self._stack = self._current = stack
+        self._counters = counters
         self._aliases = {stack: _Alias((), frozenset())}
         self._writes: dict[Equation, Place] = {}
-        self._dropping: set[Equation] = set()  # The writes that a layer out of range would lose.
+        # If a layer index is out of range, these writes must be dropped, and these must happen
+        # at the clamped index.
+        self.dropped, self.clamped = set[Equation](), set[Equation]()
         self.new_inputs: dict[Equation, list[Var]] = {}
         self.has_put_back = self.is_read_whole = False
 
@@ -110,6 +121,9 @@ class _Merger:
         key = _key(self._fresh(part).place)
         return {eqn for eqn, place in self._writes.items() if _key(place[: len(key)]) == key}
 
+    def _are_in_range(self, indices: dict[int, int | Var], var: Var) -> bool:
+        return all(is_in_range(i, var.shape[axis], self._counters) for axis, i in indices.items())
+
     def _derived(self, eqn: Equation, var: Var) -> _Alias | None:
         """Returns the alias that an equation makes of others without changing the stack."""
         source = eqn.inputs[0]
@@ -122,8 +136,9 @@ class _Merger:
             part, place = replaced[0], _within(alias, source, replaced[1])
             if place is not None and _key(place) == _key(self._aliases[part].place):
                 self.has_put_back, inside = True, self._seen_inside(part)
-                if (write := write_of(eqn)) and not write.clips:
-                    self._dropping |= inside
+                if not self._are_in_range(replaced[1], source):
+                    drops = (write := write_of(eqn)) and not write.clips
+                    (self.dropped if drops else self.clamped).update(inside)
                 return _Alias(alias.place, alias.seen | inside)
         if eqn.name in ("concatenate", "stack") and alias.place:
             lead, axis = alias.place[:-1], eqn.params.get("dimension", eqn.params.get("axis"))
@@ -152,7 +167,7 @@ class _Merger:
             given = dict(zip(traced, operands[count:], strict=True))
             for axis, entry in zip(axes, place, strict=False):
                 index = as_starts(given[entry] if isinstance(entry, Var) else entry).reshape(())
-                columns[axis] = index if eqn in self._dropping else index.clip(0, shape[axis] - 1)
+                columns[axis] = index if eqn in self.dropped else index.clip(0, shape[axis] - 1)
             sizes = (
                 updates.shape[1 + of_part[i]] if i in of_part else 1 for i in range(len(shape))
             )
@@ -166,9 +181,10 @@ class _Merger:
         """Returns a tensor with the value of `var`, and adds the equations that compute it."""
         if var not in self._aliases:
             return var
-        place, found = self._fresh(var).place, self._current
+        (place, seen), found = self._fresh(var), self._current
         self.is_read_whole = not place if self._writes else False
         if place:
+            self.clamped |= seen
             starts = dict(zip(long_axes(found), place, strict=False))
             shape = [1 if axis in starts else size for axis, size in enumerate(found.shape)]
             indices = [_as_var(starts.get(axis, 0)) for axis in range(len(shape))]
