@@ -37,9 +37,9 @@ def with_simple_floats(layers: Sequence[Layer], target: Target, file: str) -> li
             except NoOperator as error:
                 raise _refusal(layer, error.args[0], file) from None
             results[layer.name] = found
-            return _standing_for(layer, found[0])
+            return _as_copy_of(layer, found[0])
         if layer.kind == "result" and layer.inputs[0] in results:
-            return _standing_for(layer, results[layer.inputs[0]][options["index"]])
+            return _as_copy_of(layer, results[layer.inputs[0]][options["index"]])
         return _on_floats(graph, layer, *inputs) if "to" in options else layer
 
     return list(rewritten(layers, replace).values())
@@ -67,7 +67,7 @@ def _reshaped(graph: Graph, x: Layer, shape: Sequence[int]) -> Layer:
     return graph.add(f"{x.name}/reshaped", "reshape", [x], {}, shape=(-1, *shape[1:]))
 
 
-def _standing_for(layer: Layer, result: Layer) -> Layer:
+def _as_copy_of(layer: Layer, result: Layer) -> Layer:
     """Returns the layer as a cast or a copy of the one that now computes its result."""
     if layer.holds_codes:
         return layer._replace(

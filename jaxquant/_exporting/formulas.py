@@ -1,8 +1,8 @@
-"""Finds the formula of float operators that gives exactly the codes of an 8-bit table.
+"""Finds a formula of float operators that gives exactly the codes of an 8-bit table.
 
-Runtimes have no fast look-up. But 256 codes can be checked one by one: a
-formula serves if no value of it lies so near a tie that a runtime's last bits could decide a code.
-A tiny constant, the nudge, is added to keep them as far from their ties as can be.
+Runtimes have no fast look-up, but a formula can be checked on all 256 codes. It serves if none of
+its values lies so near a tie that a runtime's rounding errors could change a code. A tiny constant,
+the nudge, is added to move the values as far from their ties as possible.
 """
 
 from collections.abc import Callable
@@ -51,7 +51,7 @@ FORMULAS = {
     "exp table": "f = EXP a",
 }
 
-# A runtime's result may be off by this share of the greatest magnitude on the way: 16 last bits.
+# A runtime's result may be off by this share of the greatest intermediate value, which is 16 ulps.
 _ERROR = 2.0**-20
 _IN_NUMPY: dict[str, Callable[..., Any]] = {
     **{"ADD": np.add, "MUL": np.multiply, "DIV": np.divide, "NEG": np.negative, "ABS": np.abs},
@@ -67,11 +67,10 @@ def tabulate(layer: Layer, x: Layer) -> np.ndarray:
     """Returns the codes that an elementwise layer gives for each code of its input, in order."""
     limits = np.iinfo(x.dtype)
     inputs = [(np.arange(limits.min, limits.max + 1, dtype=x.dtype), x.params)]
-    return np.asarray(
-        compute(layer.arrays, inputs, kind=layer.kind, options=layer.options, target=layer.target)[
-            0
-        ]
+    results = compute(
+        layer.arrays, inputs, kind=layer.kind, options=layer.options, target=layer.target
     )
+    return np.asarray(results[0])
 
 
 def _reals(given: QParams) -> np.ndarray:

@@ -29,7 +29,7 @@ def simplified(layers: Sequence[Layer], needed: Sequence[str], file: str) -> dic
     """
     target = TARGETS[layers[0].target]
     folded = _with_constants_folded(without_unused(layers, needed, lambda layer: layer.name))
-    simple = with_fewer_transposes(with_simple_floats(list(folded.values()), target, file), target)
+    simple = with_fewer_transposes(with_simple_floats(list(folded.values()), target, file))
     return _with_constants_folded(without_unused(simple, needed, lambda layer: layer.name))
 
 
@@ -50,8 +50,6 @@ def _with_constants_folded(layers: Sequence[Layer]) -> dict[str, Layer]:
 
 def file_keys(model: Model) -> tuple[str, Sequence[str], Sequence[str]]:
     """Returns what a file calls the function, each input and each result."""
-    inputs, outputs = (
-        [input_key(x.name) for x in model.inputs],
-        [f"output_{i}" for i in range(len(model.outputs))],
-    )
+    inputs = [input_key(x.name) for x in model.inputs]
+    outputs = [f"output_{i}" for i in range(len(model.outputs))]
     return model._signature.file_keys or (DEFAULT_SIGNATURE, inputs, outputs)

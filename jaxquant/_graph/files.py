@@ -55,7 +55,10 @@ def _replace(target: Path, data: Content) -> None:
         with temporary.open("xb") as stream:
             if target.is_file():
                 shutil.copymode(target, temporary)  # This comes first, as the data may be private.
-            data(temporary) if callable(data) else stream.write(data)
+            if callable(data):
+                data(temporary)
+            else:
+                stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
         temporary.replace(target)

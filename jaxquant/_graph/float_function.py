@@ -1,4 +1,4 @@
-"""The function of a float layer, as data.
+"""The forms in which a float layer stores its function.
 
 Each takes constants and tensors, with any number of examples along the tensors' axis 0. The tensors
 that it lists as `shared` serve all examples, and so count as constants.
@@ -56,7 +56,7 @@ class PortableFunction(_WithLines, Stored):
 
     program: str = dataclasses.field(repr=False)
     shared: tuple[int, ...]
-    rows: int  # One example has so many in the first tensor that is not shared.
+    rows: int  # the size of axis 0 for one example, in the first tensor that is not shared
 
     def _run(self, constants: list[Any], tensors: list[Any]) -> Any:
         batch = tensors[0].shape[0] // self.rows
@@ -64,11 +64,13 @@ class PortableFunction(_WithLines, Stored):
         return tuple(results) if len(results) > 1 else results[0]
 
     def __call__(self, constants: Any, tensors: Sequence[jax.Array]) -> Any:
-        return _call(self._run, *_by_role(jax.tree.leaves(constants), tensors, self.shared))
+        return _call(
+            self._run, *_constants_and_batched(jax.tree.leaves(constants), tensors, self.shared)
+        )
 
     def inline(self, constants: Any, tensors: Sequence[jax.Array]) -> Any:
         """Calls the function as bare equations, without the rules for `vmap` and meshes."""
-        return self._run(*_by_role(jax.tree.leaves(constants), tensors, self.shared))
+        return self._run(*_constants_and_batched(jax.tree.leaves(constants), tensors, self.shared))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,7 +103,8 @@ class ExportedFunction(_WithLines, Stored):
 
     def __call__(self, constants: Any, tensors: Sequence[jax.Array]) -> Any:
         return _call(
-            self._exported.call, *_by_role(jax.tree.leaves(constants), tensors, self.shared)
+            self._exported.call,
+            *_constants_and_batched(jax.tree.leaves(constants), tensors, self.shared),
         )
 
 
@@ -115,7 +118,10 @@ def _without_mesh() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if get_abstract_mesh().empty else jax.set_mesh(None)
 
 
-def _by_role(leaves: list[Any], tensors: Sequence[Any], shared: Sequence[int]) -> tuple[Any, Any]:
+def _constants_and_batched(
+    leaves: list[Any], tensors: Sequence[Any], shared: Sequence[int]
+) -> tuple[Any, Any]:
+    """Returns the constants followed by the shared tensors, and the tensors that have a batch."""
     own = [x for index, x in enumerate(tensors) if index not in shared]
     return leaves + [tensors[index] for index in shared], own
 
@@ -148,7 +154,7 @@ def stored_function(
     structure: Any
     leaves, structure = jax.tree.flatten(constants)
     (batch,), count = export.symbolic_shape(BATCH), len(leaves)
-    fixed, own = _by_role(leaves, examples, shared)
+    fixed, own = _constants_and_batched(leaves, examples, shared)
     described = (
         [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in fixed],
         [jax.ShapeDtypeStruct((batch * x.shape[0], *x.shape[1:]), x.dtype) for x in own],

@@ -117,6 +117,7 @@ def advance(
 def advance_outside_loops(
     layers: Sequence[Layer], by_name: Mapping[str, Layer], results: dict[str, Any]
 ) -> None:
+    """Runs layers among which there is no loop, and adds their results to `results`."""
     for layer in layers:
         if layer.kind == "result":
             results[layer.name] = (results[layer.inputs[0]][dict(layer.options)["index"]],)
@@ -145,7 +146,7 @@ def evaluate(layers: Sequence[Layer], xs: Sequence[jax.Array]) -> dict[str, jax.
 
 
 def on_kernels(layers: Sequence[Layer], run: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns `run`, which computes these layers, with any float attention on its kernel."""
+    """Wraps `run`, which computes these layers, so that float attention uses its native kernel."""
     softmaxes = (layer for layer in layers if layer.kind == "softmax" and not layer.holds_codes)
     return functools.partial(with_attention_kernel, run) if any(softmaxes) else run
 
@@ -179,7 +180,7 @@ class Graph:
         arrays = {key: value for key, value in arrays.items() if value is not None}
         listed = tuple(sorted(options.items()))
         described = [(jax.ShapeDtypeStruct(x.shape, x.dtype), x.params) for x in inputs]
-        if kind == "collect":
+        if kind == "collect":  # It reads its input at all time steps, which lie along axis 1.
             (batch, *rest), length = inputs[0].shape, dict(inputs[1].options)["length"]
             described[0] = (
                 jax.ShapeDtypeStruct((batch, length, *rest), inputs[0].dtype),

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable
 
 
 def unused_name(name: str, taken: Container[str]) -> str:
+    """Returns `name`, or the first of "name_1", "name_2" and so on that is not taken."""
     candidates = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
     return next(candidate for candidate in candidates if candidate not in taken)
 

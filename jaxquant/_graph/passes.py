@@ -19,7 +19,10 @@ Item = TypeVar("Item")
 def without_unused(
     layers: Sequence[Item], outputs: Iterable[Hashable], key: Callable[[Any], Hashable]
 ) -> list[Item]:
-    """Returns the inputs and the layers that `outputs` need. `.inputs` hold each `key(layer)`."""
+    """Returns the input layers, and the layers that `outputs` depend on.
+
+    `outputs` and each layer's `inputs` refer to a layer by `key(layer)`.
+    """
     needed, kept = set(outputs), list[Any]()
     for layer in reversed(list[Any](layers)):
         if key(layer) in needed or layer.kind == "input":

@@ -1,4 +1,4 @@
-"""How a Model's flat inputs and results answer to the structure of its function."""
+"""Maps a Model's flat inputs and results to and from the pytrees of its function."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,13 +31,15 @@ def match_inputs(names: Sequence[str], arguments: Sequence[Any]) -> Sequence[Any
         if (found := dict(zip(unique_names(paths), leaves, strict=True))).keys() == set(keys):
             return [found[key] for key in keys] if any(keyed) else leaves
     listed = argument if isinstance(argument, tuple | list) and len(names) > 1 else arguments
-    has_keys = any(name.startswith(f"{INPUT}/") and not name[6:7].isdigit() for name in names)
+    has_keys = any(
+        name.startswith(f"{INPUT}/") and not input_key(name)[:1].isdigit() for name in names
+    )
     # A named tuple is a plain one to a model whose function had no keys.
     if not any(keyed) or not (has_keys or any(isinstance(x, Mapping) for x in (argument, *listed))):
         if len(listed) == len(names):
             return listed
         raise TypeError(f"this model takes the inputs {list(names)}, got {len(listed)} arguments")
-    fit, came = ([path.removeprefix(f"{INPUT}/") for path in group] for group in (wanted, paths))
+    fit, came = (list(map(input_key, group)) for group in (wanted, paths))
     if fit == [INPUT]:
         raise TypeError(f"the input of this model must be one array, got the keys {came}")
     raise ValueError(f"the input of this model must have the keys {fit}, got {came}")
@@ -51,7 +53,7 @@ def by_paths(names: Sequence[str], arguments: Sequence[Any]) -> list[Any] | None
 
 
 def _walk(node: Any, path: str, wanted: set[str], is_keyed: bool) -> Iterator[Any]:
-    """Gives each leaf's path, the leaf, and whether a key leads to it."""
+    """Yields each leaf's path, the leaf, and whether a key and not only positions lead to it."""
     children = _children(node)
     if not children or (path in wanted and isinstance(node, list | tuple)):
         yield path, node, is_keyed
@@ -62,7 +64,7 @@ def _walk(node: Any, path: str, wanted: set[str], is_keyed: bool) -> Iterator[An
 
 
 def _children(node: Any) -> list[tuple[Any, Any]]:
-    """Returns keys and children. An array has none, and nor has a list of numbers."""
+    """Returns the key and value of each child. An array or a list of numbers has no children."""
     if hasattr(node, "__array__"):
         return []
     if isinstance(node, list) and all(isinstance(x, int | float) for x in node):
@@ -150,6 +152,7 @@ def result_paths(structure: Any) -> list[str]:
 
 
 def input_key(name: str) -> str:
+    """Returns the key of an input in `fn`'s argument, given the name of its layer."""
     return name.removeprefix(f"{INPUT}/")
 
 
@@ -164,7 +167,7 @@ def _plain_key(entry: Any) -> str | int:
 
 
 class Results(tuple[Any, ...], Stored):
-    """A tuple of results, which also answers to the function's keys. An integer is a position."""
+    """A tuple of results, which the function's keys index too. An integer is a position."""
 
     _paths: tuple[Path, ...]
 
@@ -196,7 +199,7 @@ class Results(tuple[Any, ...], Stored):
 
 
 def _nested(pairs: list[tuple[Path, Any]]) -> Any:
-    """Nests the values by their paths in dicts, or in tuples where the keys only count."""
+    """Nests the values by their paths in dicts, or in tuples where the keys are 0, 1 and so on."""
     if not pairs[0][0]:
         return pairs[0][1]
     keys = list(dict.fromkeys(path[0] for path, _ in pairs))

@@ -52,9 +52,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         ValueError: If the file is damaged, is not from `save`, or needs a newer release.
     """
     source = as_path(path)
-    with source.open(
-        "rb"
-    ) as stream:  # safetensors' errors for a missing file or a folder are vague
+    # It is opened here first, since the errors of safetensors for a missing file are vague.
+    with source.open("rb") as stream:
         if stream.read(4) == b"GGUF":
             raise ValueError(f"cannot load {os.fspath(path)!r}: use jaxquant.gguf.load for GGUF")
     try:

@@ -46,7 +46,7 @@ class Builder(Nodes):
         super().__init__(reserved)
         # For each layer, its tensors by whether their channels come first.
         self.tensors: dict[str, dict[bool, str]] = {}
-        self.steps: dict[str, list[dict[bool, str]]] = {}  # the same for each step of a loop
+        self.steps: dict[str, list[dict[bool, str]]] = {}  # the same in each time step of a loop
         self.shared: dict[Any, Any] = {}  # what the writers make once for several layers
 
     def quantized(self, x: str, grid: Grid | None) -> str:
@@ -55,7 +55,7 @@ class Builder(Nodes):
     def dequantized(self, x: Any, grid: Grid | None) -> str:
         return x if grid is None else self.node("DequantizeLinear", x, *grid)
 
-    def apart(self, x: str) -> str:
+    def unfused(self, x: str) -> str:
         """Returns a copy of floats, which keeps a runtime from fusing the nodes on either side.
 
         ONNX Runtime would otherwise merge two quantizations in a row into one with another scale,
@@ -63,8 +63,8 @@ class Builder(Nodes):
         """
         return self.node("Max", x)
 
-    def moved(self, x: str, grid: Grid | None, move: Callable[[str], str]) -> str:
-        """Applies operators that only move elements. The tensor holds codes if it has a grid."""
+    def rearranged(self, x: str, grid: Grid | None, move: Callable[[str], str]) -> str:
+        """Applies `move`, whose operators only rearrange elements. With a grid, `x` holds codes."""
         return self.quantized(move(self.dequantized(x, grid)), grid)
 
     def has_channels_first(self, inputs: Sequence[Layer]) -> bool:
@@ -74,7 +74,7 @@ class Builder(Nodes):
             True in self.tensors[x.name] for x in varying
         )
 
-    def held(self, x: Layer, channels_first: bool = False) -> str:
+    def tensor_of(self, x: Layer, channels_first: bool = False) -> str:
         """Returns the layer's tensor, without dequantizing it."""
         if x.kind == "constant":
             values = np.asarray(x.arrays["values"])
@@ -84,14 +84,14 @@ class Builder(Nodes):
             return self.constant(values.transpose(TO_CHANNELS_FIRST) if channels_first else values)
         if channels_first not in (own := self.tensors[x.name]):
             order = TO_CHANNELS_FIRST if channels_first else TO_CHANNELS_LAST
-            own[channels_first] = self.moved(
+            own[channels_first] = self.rearranged(
                 own[not channels_first], grid_of(x), lambda y: self.node("Transpose", y, perm=order)
             )
         return own[channels_first]
 
     def read(self, x: Layer, channels_first: bool = False) -> str:
         """Returns the layer's floats or plain integers. Each reader dequantizes for itself."""
-        return self.dequantized(self.held(x, channels_first), grid_of(x))
+        return self.dequantized(self.tensor_of(x, channels_first), grid_of(x))
 
     def rounded(self, layer: Layer, result: str, activation: Any = None) -> str:
         """Returns the layer's codes for a result, or its floats, clamped by the activation."""
@@ -100,33 +100,30 @@ class Builder(Nodes):
             if bounds == (0, np.inf):
                 return self.node("Relu", result)
             return result if bounds == UNBOUNDED else self.node("Clip", result, *bounds)
-        # Most clamps lie beyond the codes. Any other comes after the operator that is to be fused.
+        # Most clamps lie outside the range of the codes, and so need no node. Any other comes after
+        # QuantizeLinear, so that the runtime can still fuse the layer's operator with that.
         qtype, limits = layer.arrays["to"].qtype, np.iinfo(grid.zero_point.dtype)
         ends = np.rint(np.array(bounds, np.float32) / grid.scale) + grid.zero_point
         ends = ends.clip(*as_stored([qtype.qmin, qtype.qmax], layer.dtype)).astype(np.float32)
         codes = self.quantized(result, grid)
         if ends.tolist() == [limits.min, limits.max]:
             return codes
-        return (
-            self.node("Clip", codes, *ends.astype(grid.zero_point.dtype))
-            if limits.bits == 8
-            else self.moved(
-                codes,
-                grid,
-                lambda y: self.node(
-                    "Clip", self.apart(y), *((ends - grid.zero_point) * grid.scale)
-                ),
-            )
+        if limits.bits == 8:
+            return self.node("Clip", codes, *ends.astype(grid.zero_point.dtype))
+        real_ends = (ends - grid.zero_point) * grid.scale
+        return self.rearranged(
+            codes, grid, lambda y: self.node("Clip", self.unfused(y), *real_ends)
         )
 
-    def give(
+    def set_result(
         self, layer: Layer, result: str, activation: Any = None, channels_first: bool = False
     ) -> None:
-        """Makes a result the layer's tensor."""
-        self.hold(layer, self.rounded(layer, result, activation), channels_first)
+        """Clamps and quantizes a float result as the layer does, and records it as its tensor."""
+        self.set_tensor(layer, self.rounded(layer, result, activation), channels_first)
 
-    def hold(self, layer: Layer, tensor: str, channels_first: bool = False) -> None:
+    def set_tensor(self, layer: Layer, tensor: str, channels_first: bool = False) -> None:
+        """Records a tensor that already holds the layer's codes, floats or plain integers."""
         self.tensors[layer.name] = {channels_first: tensor}
 
     def reshaped(self, x: str, grid: Grid | None, shape: Shape) -> str:
-        return self.moved(x, grid, lambda y: self.reshape(y, shape))
+        return self.rearranged(x, grid, lambda y: self.reshape(y, shape))

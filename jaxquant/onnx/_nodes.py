@@ -15,7 +15,7 @@ def type_number(dtype: Any) -> int:
 
 
 class Nodes:
-    """Tensors are named after the `scope`, which is the layer that is being written.
+    """Collects nodes and constants, and names them after `scope`, the layer being written.
 
     Args:
         reserved: The names of the graph's inputs and results, which no other tensor may take.
@@ -42,7 +42,7 @@ class Nodes:
             self._constants[key] = self._new_name("constant"), array
         return self._constants[key][0]
 
-    def several(
+    def add_node(
         self, operator: str, inputs: Sequence[Any], outputs: Sequence[str], **attributes: Any
     ) -> None:
         """Adds a node. An input is the name of a tensor, or else the values of a constant."""
@@ -52,9 +52,9 @@ class Nodes:
         )
 
     def node(self, operator: str, *inputs: Any, result: int = 0, **attributes: Any) -> str:
-        """Adds a node, and returns the name of its first result, or of that with this number."""
+        """Adds a node, and returns the name of its output number `result`."""
         outputs = [self._new_name(operator) for _ in range(result + 1)]
-        self.several(operator, inputs, outputs, **attributes)
+        self.add_node(operator, inputs, outputs, **attributes)
         return outputs[-1]
 
     def cast(self, x: Any, dtype: Any) -> str:
@@ -62,6 +62,10 @@ class Nodes:
 
     def reshape(self, x: str, shape: Shape) -> str:
         return self.node("Reshape", x, np.array(shape, np.int64))
+
+    def clipped_indices(self, indices: str, size: int) -> str:
+        """Returns the indices as int32, clipped to an axis of this size."""
+        return self.node("Clip", self.cast(indices, np.int32), np.int32(0), np.int32(size - 1))
 
     def at_batch_of(self, x: Any, shape: Shape, other: str) -> str:
         """Broadcasts `x` to `shape`, but with the size that `other` has on axis 0."""

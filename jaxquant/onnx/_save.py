@@ -1,4 +1,4 @@
-"""A Model to an ONNX file."""
+"""Writes a Model as an ONNX file."""
 
 import functools
 import os
@@ -24,7 +24,7 @@ from jaxquant.onnx._writers.sequences import write_loop
 
 _OPSET, _IR_VERSION = 21, 10  # These are the first that have codes of 4 and 16 bits.
 _MAX_BYTES = 2**31 - 1  # Protocol Buffers reads no larger message.
-_GIVEN = ("input", "constant", "loop", *HEADS)  # These have no operator of their own.
+_WITHOUT_OPERATOR = ("input", "constant", "loop", *HEADS)
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -89,9 +89,12 @@ def _graph(model: Model) -> Any:
         _read_input(file, layer, name)
     write = functools.partial(_write, file, layers)
     for item in with_loops(layers.values()):
-        write_loop(file, item, layers, write) if isinstance(item, Loop) else write(item)
+        if isinstance(item, Loop):
+            write_loop(file, item, layers, write)
+        else:
+            write(item)
     for source, name in zip(needed, result_names, strict=True):
-        file.several("Identity", [file.read(layers[source])], [name])
+        file.add_node("Identity", [file.read(layers[source])], [name])
 
     def described(layer: Layer, name: str) -> Any:
         shape: list[Any] = list(layer.shape)
@@ -114,13 +117,13 @@ def _takes_bytes(layer: Layer) -> bool:
 
 def _read_input(file: Builder, layer: Layer, name: str) -> None:
     if not _takes_bytes(layer):
-        file.give(layer, name)
+        file.set_result(layer, name)
     elif layer.dtype == "int8":
-        file.hold(
+        file.set_tensor(
             layer, file.cast(file.node("Add", file.cast(name, np.int32), np.int32(128)), np.uint8)
         )
     else:
-        file.hold(layer, name)
+        file.set_tensor(layer, name)
 
 
 def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
@@ -133,8 +136,9 @@ def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
                 file, layer, *(layers[x] for x in layer.inputs), **dict(layer.options)
             )
         elif layer.kind == "result":
-            file.hold(layer, file.shared["results", layer.inputs[0]][dict(layer.options)["index"]])
-        elif layer.kind not in _GIVEN:
+            results = file.shared["results", layer.inputs[0]]
+            file.set_tensor(layer, results[dict(layer.options)["index"]])
+        elif layer.kind not in _WITHOUT_OPERATOR:
             raise ValueError(f"the format has no operator for its kind, {layer.kind}")
     except ValueError as error:
         raise ValueError(f"an ONNX file cannot hold layer {layer.name!r}: {error}") from None

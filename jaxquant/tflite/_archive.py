@@ -1,6 +1,5 @@
 """The zip archive that may follow a model's flatbuffer, with files such as its labels."""
 
-import contextlib
 import io
 import zipfile
 import zlib
@@ -9,12 +8,11 @@ from collections.abc import Sequence
 
 def read_archive(data: bytes) -> tuple[tuple[str, bytes], ...]:
     """Returns the name and the bytes of each file, if there is an archive."""
-    stream = io.BytesIO(data)
-    with contextlib.ExitStack() as stack:
-        try:
-            archive = stack.enter_context(zipfile.ZipFile(stream))
-        except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
-            return ()  # Weights may look like the end of an archive by chance.
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(data))
+    except (zipfile.BadZipFile, OSError, ValueError, NotImplementedError):
+        return ()  # Weights may look like the end of an archive by chance.
+    with archive:
         entries = archive.infolist()
         if (size := sum(entry.file_size for entry in entries)) > 16 * len(data) + 2**28:
             raise ValueError(f"its {len(data)} bytes would become {size} bytes of appended files")

@@ -12,10 +12,8 @@ _STEP, _MOST = 16, 2**31
 
 
 def main() -> None:
-    runtime, model = (
-        importlib.import_module("tflite_micro.python.tflite_micro.runtime"),
-        sys.stdin.buffer.read(),
-    )
+    runtime = importlib.import_module("tflite_micro.python.tflite_micro.runtime")
+    model = sys.stdin.buffer.read()
 
     def suffices(size: int) -> bool:
         if (child := os.fork()) == 0:

@@ -17,10 +17,9 @@ from jaxquant.tflite._support import check_operator
 
 
 def quantization_of(scale: Any, zero_point: Any, axis: int = 0) -> tuple[bytes, bytes, int]:
-    scales, zero_points = (
-        np.ravel(np.asarray(scale, np.float32)),
-        np.rint(np.ravel(np.asarray(zero_point))),
-    )
+    """Returns the bytes of the scales and of the zero points, and their axis, for a Tensor."""
+    scales = np.ravel(np.asarray(scale, np.float32))
+    zero_points = np.rint(np.ravel(np.asarray(zero_point)))
     return (
         scales.tobytes(),
         np.broadcast_to(zero_points, scales.shape).astype(np.int64).tobytes(),
@@ -29,10 +28,11 @@ def quantization_of(scale: Any, zero_point: Any, axis: int = 0) -> tuple[bytes, 
 
 
 class Builder:
-    """Tensors are indices.
+    """Builds one graph of a file. It refers to each tensor by its index in `tensors`.
 
     Args:
-        names: Those of all layers, so that helper tensors take others.
+        target: The name of the runtime that must be able to run each operator.
+        names: The names of all layers, which helper tensors must not take.
         resizable: The names of the layers whose first axis may be resized.
     """
 
@@ -40,23 +40,25 @@ class Builder:
         self.target, self._names, self._resizable = TARGETS[target], names, set(resizable)
         self.tensors: list[Tensor] = []
         self.operators: list[Operator] = []
-        self.indices: dict[str, int] = {}  # by the name of the layer
-        self.steps: dict[str, list[int]] = {}  # the same for each step of a loop
+        self.indices: dict[str, int] = {}  # each layer's tensor, by the layer's name
+        self.steps: dict[str, list[int]] = {}  # the same in each time step, for a loop's body
         self.is_resizable = True
         self._known: dict[Any, int] = {}
 
     def index(self, layer: Layer) -> int:
-        """The index of the layer's tensor, which is added on first use."""
+        """Returns the index of the layer's tensor, which is added on first use."""
         if layer.name not in self.indices:
             data = (
                 np.asarray(layer.arrays["values"]).tobytes() if layer.kind == "constant" else None
             )
             dtype = dict(layer.options).get("stored_as", layer.dtype)
-            self.indices[layer.name] = self.like(layer, name=layer.name, dtype=dtype, data=data)
+            self.indices[layer.name] = self.tensor_like(
+                layer, name=layer.name, dtype=dtype, data=data
+            )
         return self.indices[layer.name]
 
-    def like(self, layer: Layer, **changes: Any) -> int:
-        """A new tensor like the layer's, but for the `shape`, `dtype` or `params` given."""
+    def tensor_like(self, layer: Layer, **changes: Any) -> int:
+        """Adds a tensor like the layer's, except for the `shape`, `dtype` or `params` given."""
         params = layer.params if layer.holds_codes else None
         fields: dict[str, Any] = {"shape": layer.shape, "dtype": layer.dtype, "params": params}
         return self.tensor(is_resizable=layer.name in self._resizable, **fields | changes)
@@ -71,14 +73,17 @@ class Builder:
         return len(self.tensors) - 1
 
     def constant(self, values: Any, params: QParams | None = None) -> int:
-        """Python integers become int32."""
+        """Adds a constant unless an equal one exists. Python integers become int32."""
         array = np.asarray(values, getattr(values, "dtype", np.int32))
-        return self._once(self.tensor(array.shape, array.dtype, params, data=array.tobytes()))
+        return self._deduplicated(
+            self.tensor(array.shape, array.dtype, params, data=array.tobytes())
+        )
 
-    def _once(self, index: int) -> int:
-        """Returns the index of the constant that was just added, or else of an equal one."""
+    def _deduplicated(self, index: int) -> int:
+        """Returns the index of the constant just added, or drops it for an equal earlier one."""
         known = self._known.setdefault(tuple(vars(self.tensors[index]).values())[1:], index)
-        del self.tensors[index + (known == index) :]
+        if known != index:
+            del self.tensors[index:]
         return known
 
     def weights(
@@ -89,20 +94,18 @@ class Builder:
         Codes of up to 4 bits lie two in a byte if the target takes that, and always in blocks.
         """
         w = jax.tree.map(lambda leaf: np.transpose(np.asarray(leaf), order), w)
-        values, (scale, zero_point) = (
-            np.asarray(w.values),
-            np.broadcast_arrays(w.scale, w.zero_point),
-        )
+        values = np.asarray(w.values)
+        scale, zero_point = np.broadcast_arrays(w.scale, w.zero_point)
         halves = np.pad(values.ravel(), (0, values.size % 2)).view(np.uint8) & 15
         pairs = (halves[::2] | halves[1::2] << 4).tobytes()
         if 1 < scale.shape[-1] < values.shape[-1]:
             blocks = self.constant(scale.astype(np.float16)), values.shape[-1] // scale.shape[-1]
-            return self._once(self.tensor(values.shape, "int4", data=pairs, blocks=blocks))
+            return self._deduplicated(self.tensor(values.shape, "int4", data=pairs, blocks=blocks))
         axis = int(np.argmax(scale.shape))
         params = QParams(1)._replace(scale=scale, zero_point=zero_point, axis=axis)
         fits = w.qtype.bits <= 4 and w.qtype.signed and not zero_point.any()
         if fits and (needs_int4 or self.target.takes_int4(operator, dtype, w)):
-            return self._once(self.tensor(values.shape, "int4", params, data=pairs))
+            return self._deduplicated(self.tensor(values.shape, "int4", params, data=pairs))
         return self.constant(values, params)
 
     def dequantized(self, index: int) -> int:
@@ -122,7 +125,10 @@ class Builder:
         intermediates: Sequence[int] | None = None,
         **options: Any,
     ) -> Any:
-        """Returns `output`, which may also be a list. `table` names the kind of its options."""
+        """Adds an operator, and returns `output`, which is an index or a list of them.
+
+        `table` names the schema's table for its options, such as "Conv2D".
+        """
         outputs = [output] if isinstance(output, int) else list(output)
         check_operator(self.target, name, [self.tensors[i] for i in (*inputs, *outputs) if i >= 0])
         self.operators.append(Operator(name, list(inputs), outputs, intermediates, table, options))
@@ -135,8 +141,11 @@ class Builder:
             *operator or OPERATORS[layer.kind], inputs=indices, output=self.index(layer), **options
         )
 
-    def converted(self, x: Layer, params: QParams) -> Layer:
-        """Stands for `x` with other parameters, for as long as one layer is being written."""
+    def requantized(self, x: Layer, params: QParams) -> Layer:
+        """Returns a layer whose tensor is `x` with these parameters, by a QUANTIZE if needed.
+
+        That layer is valid only while the current layer is being written.
+        """
         other = x._replace(
             arrays={"to": params}, dtype=params.qtype.dtype.name, kind="requantize", options=()
         )
@@ -144,15 +153,17 @@ class Builder:
             return x
         key = self.index(x), other.dtype, quantization_of(params.scale, params.zero_point)
         if key not in self._known:
-            self._known[key] = self.operator("QUANTIZE", inputs=[key[0]], output=self.like(other))
-        return self.standing_for(self._known[key], other)
+            self._known[key] = self.operator(
+                "QUANTIZE", inputs=[key[0]], output=self.tensor_like(other)
+            )
+        return self.layer_for(self._known[key], other)
 
-    def alike(self, x: Layer, layer: Layer) -> Layer:
-        """Stands for `x` with the parameters of `layer`, if that holds codes."""
-        return self.converted(x, layer.arrays["to"]) if layer.holds_codes else x
+    def with_params_of(self, x: Layer, layer: Layer) -> Layer:
+        """Returns `x` requantized to the parameters of `layer`, if that holds codes."""
+        return self.requantized(x, layer.arrays["to"]) if layer.holds_codes else x
 
-    def standing_for(self, index: int, like: Layer) -> Layer:
-        """A layer whose tensor is that one."""
+    def layer_for(self, index: int, like: Layer) -> Layer:
+        """Returns a copy of the layer `like` whose tensor is the one with this index."""
         tensor = self.tensors[index]
         name = unused_name(tensor.name, self.indices)
         self.indices[name] = index
@@ -161,7 +172,11 @@ class Builder:
         return like._replace(name=name, shape=tensor.shape, dtype=tensor.dtype)
 
     def shape_at_batch_of(self, x: Layer, shape: Shape, must_vary: bool = False) -> int:
-        """A tensor that holds `shape`, whose first size follows that of `x` if it is resized."""
+        """Adds a tensor that holds `shape`, whose first size follows the batch size of `x`.
+
+        It is a constant if that size cannot change or the target cannot compute shapes, unless
+        `must_vary` is set.
+        """
         if not must_vary and (x.name not in self._resizable or not self.target.computes_shapes):
             self.is_resizable &= x.name not in self._resizable
             return self.constant(shape)

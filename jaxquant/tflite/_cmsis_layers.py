@@ -39,7 +39,7 @@ def _needs_conv(layer: Layer) -> bool:
 
 def _dense_as_conv(graph: Graph, layer: Layer, x: Layer) -> Layer:
     w, options = _weights(layer), dict(layer.options)
-    if layer.dtype == "int16" != x.dtype:
+    if layer.dtype == "int16" and x.dtype != "int16":
         wide = QParams(x.arrays["to"].scale, 0, QSYMM16)
         x = graph.add(f"{x.name}/wide", "requantize", [x], {"to": wide})
     rows = math.prod(x.shape[1:]) // w.shape[0] if math.prod(x.shape[1:]) % w.shape[0] == 0 else 1
@@ -57,11 +57,11 @@ def _dense_as_conv(graph: Graph, layer: Layer, x: Layer) -> Layer:
         **POINTWISE,
         **sums,
     )
-    return _as(layer, "reshape", [result], shape=(-1, *layer.shape[1:]))
+    return _replaced(layer, "reshape", [result], shape=(-1, *layer.shape[1:]))
 
 
 def _groups_apart(graph: Graph, layer: Layer, x: Layer) -> Layer:
-    """Returns a convolution as the concatenation of one for each group."""
+    """Returns a grouped convolution as the concatenation of one convolution for each group."""
     w, options, parts = _weights(layer), dict(layer.options), []
     depth, columns = w.shape[2], w.shape[3] // options["groups"]
     for group in range(options["groups"]):
@@ -82,7 +82,7 @@ def _groups_apart(graph: Graph, layer: Layer, x: Layer) -> Layer:
         parts.append(
             graph.add(f"{layer.name}/group", "conv", [own], arrays, **options | {"groups": 1})
         )
-    return _as(layer, "concatenate", parts, axis=3)
+    return _replaced(layer, "concatenate", parts, axis=3)
 
 
 def _has_wide_groups(layer: Layer) -> bool:
@@ -100,7 +100,8 @@ def _check_computed_weights(layer: Layer, w: Layer) -> None:
         )
 
 
-def _as(layer: Layer, kind: str, inputs: Sequence[Layer], **options: Any) -> Layer:
+def _replaced(layer: Layer, kind: str, inputs: Sequence[Layer], **options: Any) -> Layer:
+    """Returns a layer of another kind, which keeps this one's name, shape and parameters."""
     names = tuple(x.name for x in inputs)
     return layer._replace(
         kind=kind, inputs=names, options=tuple(options.items()), arrays={"to": layer.params}
@@ -113,7 +114,9 @@ def for_cmsis_nn(layers: Sequence[Layer], fused_lstm: bool) -> dict[str, Layer]:
     def replace(graph: Graph, layer: Layer) -> Layer:
         inputs = [graph.layers[name] for name in layer.inputs]
         if layer.kind == "lstm" and not fused_lstm:
-            return _as(layer, "reshape", [lstm_by_steps(graph, layer, *inputs)], shape=layer.shape)
+            return _replaced(
+                layer, "reshape", [lstm_by_steps(graph, layer, *inputs)], shape=layer.shape
+            )
         if layer.kind == "dense" and layer.holds_codes and _needs_conv(layer):
             return _dense_as_conv(graph, layer, *inputs)
         if layer.kind == "conv" and layer.holds_codes and _has_wide_groups(layer):

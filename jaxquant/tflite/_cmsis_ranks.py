@@ -1,4 +1,4 @@
-"""Rewrites the operators that CMSIS-NN runs only on fewer axes, once a file has them all."""
+"""Rewrites the operators of a finished graph whose rank is too high for CMSIS-NN."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ def _reshape(file: Builder, index: int, output: int) -> int:
     return output
 
 
-def _run(
+def _run_reshaped(
     file: Builder,
     operator: Operator,
     inputs: Sequence[tuple[int, Shape]],
@@ -51,7 +51,7 @@ def _integers(file: Builder, index: int) -> list[int]:
 
 
 def _transpose(file: Builder, operator: Operator) -> int:
-    """Brings one run of neighbouring axes after another to its place."""
+    """Splits a transpose into several of rank 4, which each move some neighbouring axes."""
     x, sizes = operator.inputs[0], file.tensors[operator.inputs[0]].shape
     wanted = [axis for axis in _integers(file, operator.inputs[1]) if sizes[axis] > 1]
     axes = sorted(wanted)
@@ -62,7 +62,9 @@ def _transpose(file: Builder, operator: Operator) -> int:
             end += 1
         parts = axes[:start], axes[start:first], axes[first:end], axes[end:]
         a, b, c, d = (math.prod(sizes[axis] for axis in part) for part in parts)
-        x = _run(file, operator, [(x, (a, b, c, d))], (a, c, b, d), file.constant([0, 2, 1, 3]))
+        x = _run_reshaped(
+            file, operator, [(x, (a, b, c, d))], (a, c, b, d), file.constant([0, 2, 1, 3])
+        )
         axes = [*parts[0], *parts[2], *parts[1], *parts[3]]
     return x
 
@@ -76,7 +78,7 @@ def _pad(file: Builder, operator: Operator) -> int:
             outer, size, inner = math.prod(sizes[:axis]), sizes[axis], math.prod(sizes[axis + 1 :])
             sizes[axis] += before + after
             own = file.constant([(0, 0), (0, 0), (before, after), (0, 0)])
-            x = _run(
+            x = _run_reshaped(
                 file,
                 operator,
                 [(x, (1, outer, size, inner))],
@@ -104,14 +106,14 @@ def _broadcasting(file: Builder, operator: Operator) -> int:
             f"{_MAX_RANK} axes, and those of {shapes[0]} and {shapes[1]} cannot be merged; "
             "broadcast one of them first"
         )
-    return _run(file, operator, list(zip(operator.inputs, merged, strict=True)), shape)
+    return _run_reshaped(file, operator, list(zip(operator.inputs, merged, strict=True)), shape)
 
 
 def _dense(file: Builder, operator: Operator) -> int:
     x, w, *bias = operator.inputs
     columns, depth = file.tensors[w].shape
     rows = math.prod(file.tensors[x].shape) // depth
-    return _run(file, operator, [(x, (rows, depth))], (rows, columns), w, *bias)
+    return _run_reshaped(file, operator, [(x, (rows, depth))], (rows, columns), w, *bias)
 
 
 def _has_too_many_axes(file: Builder, operator: Operator) -> bool:

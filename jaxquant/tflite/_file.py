@@ -9,9 +9,9 @@ import numpy as np
 from jaxquant._graph.signature import FileExtras
 from jaxquant.tflite._schema import IDENTIFIER, names_of, schema
 
-MAX_ITEMS = 2**16
+_MAX_ITEMS = 2**16
 _MAX_OPERANDS, _MAX_RANK, _MAX_NAME = 2**12, 8, 2**12
-# These entries name tensors or operators by their indices, which are others in a saved file.
+# These entries name tensors or operators by their indices, which change when a model is saved.
 _STALE_METADATA = ("OfflineMemoryAllocation", "COMPRESSION_METADATA", "model_control_dependencies")
 
 
@@ -22,9 +22,9 @@ class Tensor(NamedTuple):
     scale: np.ndarray
     zero_point: np.ndarray
     axis: int  # along which its scales lie
-    data: np.ndarray  # bytes; none unless it is a constant
+    data: np.ndarray  # its bytes, which are empty unless it is a constant
     blocks: Any = None  # if its scales are in blocks: the tensor that holds them, and their span
-    source: "Tensor | None" = None  # the constant that it is the floats of
+    source: "Tensor | None" = None  # the constant that a DEQUANTIZE turned into this one
 
 
 class Operator(NamedTuple):
@@ -41,7 +41,7 @@ class File(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     start: "File | None" = None  # the graph that runs once, before the first call
-    # Its name, and for each input and output the index of its tensor and its key.
+    # The signature's name, and for each input and output the index of its tensor and its key.
     signature: tuple[str, list[tuple[int, str]], list[tuple[int, str]]] | None = None
     extras: FileExtras | None = None
 
@@ -66,10 +66,8 @@ def _parse(model: Any, data: bytes) -> File:
     if model.Version() != 3 or model.SubgraphsLength() == 0:
         raise _Damage(f"it must have version 3 and a graph, got version {model.Version()}")
     buffers = [buffer_of(buffer, data) for buffer in _tables(model, "Buffers")]
-    codes, graphs = (
-        list(map(_operator_name, _tables(model, "OperatorCodes"))),
-        _tables(model, "Subgraphs"),
-    )
+    codes = list(map(_operator_name, _tables(model, "OperatorCodes")))
+    graphs = _tables(model, "Subgraphs")
     file = _graph(graphs[0], buffers, codes)
     starts = {
         o.options.get("initSubgraphIndex", 0) for o in file.operators if o.name == "CALL_ONCE"
@@ -98,8 +96,8 @@ def _parse(model: Any, data: bytes) -> File:
 def _signature(model: Any) -> Any:
     for signature in (s for s in _tables(model, "SignatureDefs") if s.SubgraphIndex() == 0):
         inputs, outputs = (
-            [(entry.TensorIndex(), _text(entry.Name())) for entry in _tables(signature, side)]
-            for side in ("Inputs", "Outputs")
+            [(entry.TensorIndex(), _text(entry.Name())) for entry in _tables(signature, role)]
+            for role in ("Inputs", "Outputs")
         )
         return _text(signature.SignatureKey()), inputs, outputs
     return None
@@ -141,11 +139,11 @@ def _length(table: Any, field: str, limit: int) -> int:
 
 def _tables(table: Any, field: str) -> list[Any]:
     read: Callable[[int], Any] = getattr(table, field)
-    return [read(index) for index in range(_length(table, field, MAX_ITEMS))]
+    return [read(index) for index in range(_length(table, field, _MAX_ITEMS))]
 
 
 def _vector(table: Any, field: str, limit: int = 2**31) -> np.ndarray:
-    """A view of the file."""
+    """Returns a field's vector as a view of the file's bytes, which is empty if it is absent."""
     is_empty = table is None or _length(table, field, limit) == 0
     return np.zeros(0, np.uint8) if is_empty else getattr(table, f"{field}AsNumpy")()
 

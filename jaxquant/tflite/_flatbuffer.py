@@ -1,4 +1,4 @@
-"""Packs the tensors and operators of a new file. What is equal is stored once."""
+"""Packs the tensors and operators of a new file, and stores equal data only once."""
 
 import contextlib
 import dataclasses
@@ -44,7 +44,7 @@ class Operator(NamedTuple):
     inputs: Sequence[int]
     outputs: Sequence[int]
     intermediates: Sequence[int] | None
-    table: str | None  # the kind of its options
+    table: str | None  # the name of the schema's table for its options
     options: dict[str, Any]
 
 

@@ -1,4 +1,7 @@
-"""The layers that a file holds as several operators. `save` writes these, and `load` fuses them."""
+"""Idioms: the fixed sequences of operators by which a file holds some kinds of layer.
+
+`save` writes them, and `load` fuses each into one layer again.
+"""
 
 import collections
 import math
@@ -52,7 +55,7 @@ IDIOMS = {
         for name, text in FORMULAS.items()
     },
 }
-# The table of each operator's options, and those that are not zero.
+# For each operator of an idiom, the name of its table of options, and its options that are not 0.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     **{name.upper(): (name, {}) for name in ("Add", "Sub", "Mul", "Div", "Gather")},
     "MEAN": ("Reducer", {"keepDims": True}),
@@ -61,29 +64,34 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def operands_of(kind: str) -> list[str]:
+    """Returns the names of the tensors that an idiom reads but does not compute, in order."""
     results = {line.result for line in IDIOMS[kind]}
     named = (name for line in IDIOMS[kind] for name in line.operands if name not in results)
     return list(dict.fromkeys(named))
 
 
-def fused(file: File) -> list[Operator]:
-    """Each idiom becomes one operator, which has the name of its kind."""
+def fuse_idioms(file: File) -> list[Operator]:
+    """Returns the file's operators, with each idiom as one operator named after its kind."""
     uses = collections.Counter([i for o in file.operators for i in o.inputs] + [*file.outputs])
     joined: list[Operator] = []
     for operator in file.operators:
         joined.append(operator)
         for kind, lines in IDIOMS.items():
-            tensors = _tensors(lines, joined[-len(lines) :], uses)
+            tensors = _matched_tensors(lines, joined[-len(lines) :], uses)
             if tensors and _has_its_constants(file, kind, tensors):
                 inputs = tuple(tensors[name] for name in operands_of(kind))
                 joined[-len(lines) :] = [operator._replace(name=kind, inputs=inputs, options={})]
     return joined
 
 
-def _tensors(
+def _matched_tensors(
     lines: list[Line], operators: list[Operator], uses: Mapping[int, int]
 ) -> dict[str, int]:
-    """The index for each name. Empty unless the operators are these lines, and share no result."""
+    """Returns the index of the tensor for each name in the lines of an idiom.
+
+    The result is empty if the operators differ from the lines, or if another operator reads one of
+    their intermediate results.
+    """
     if [operator.name for operator in operators] != [line.operator for line in lines]:
         return {}
     found: dict[str, int] = {}
@@ -108,6 +116,7 @@ def _tensors(
 
 
 def _has_its_constants(file: File, kind: str, indices: dict[str, int]) -> bool:
+    """Returns whether the matched tensors have the types, shapes and values that `save` writes."""
     tensors = {name: file.tensors[index] for name, index in indices.items()}
     x = tensors["x"]
     if x.type not in (BYTES if kind in FORMULAS else CODES):

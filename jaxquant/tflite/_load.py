@@ -1,4 +1,4 @@
-"""A .tflite file to a Model."""
+"""Reads a .tflite file into a Model."""
 
 import collections
 import dataclasses
@@ -14,7 +14,7 @@ from jaxquant._graph.signature import Signature
 from jaxquant._graph.target import DEFAULT_TARGET, as_target
 from jaxquant.tflite._archive import read_archive
 from jaxquant.tflite._file import File, parse
-from jaxquant.tflite._idioms import fused
+from jaxquant.tflite._idioms import fuse_idioms
 from jaxquant.tflite._operator import OperatorReader, check_shape
 from jaxquant.tflite._readers import SUPPORTED, reader_of
 from jaxquant.tflite._readers.variables import name_successors, used_variables
@@ -40,7 +40,7 @@ def load(path: str | os.PathLike[str] | bytes, *, target: str = DEFAULT_TARGET) 
     try:
         data = _read(Path(path)) if isinstance(path, str | os.PathLike) else bytes(path)
         file = parse(data)
-        file = _with_float_constants(file._replace(operators=fused(file)))
+        file = _with_float_constants(file._replace(operators=fuse_idioms(file)))
         extras = file.extras and dataclasses.replace(file.extras, appended=read_archive(data))
         return _to_model(file._replace(extras=extras), len(data), target)
     except ValueError as error:
@@ -91,7 +91,10 @@ def _check_support(file: File, size: int) -> None:
 
 
 def _inputs(file: File) -> list[int]:
-    """All but the shape of a TRANSPOSE_CONV's result, for which the file's own stands."""
+    """Returns the file's inputs, except any that gives a TRANSPOSE_CONV its output shape.
+
+    The shape that the file states for that output is used in its place.
+    """
     shapes = {o.inputs[0] for o in file.operators if o.name == "TRANSPOSE_CONV" and o.inputs}
     return [index for index in file.inputs if index not in shapes]
 

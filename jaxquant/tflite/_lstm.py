@@ -1,4 +1,4 @@
-"""The integer sequence LSTM, in both directions."""
+"""Reads and writes the integer operator UNIDIRECTIONAL_SEQUENCE_LSTM."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ _TANH = 4
 
 def read_lstm(op: OperatorReader) -> None:
     params_of(op.output, "int8")
-    x, first = op.reals(0), int(not op.has(_INPUT[0]))
+    x, first = op.real_input(0), int(not op.has(_INPUT[0]))
     intermediates = [op.file.tensors[index] for index in op.operator.intermediates]
     if (
         len(intermediates) != 5
@@ -67,7 +67,7 @@ def read_lstm(op: OperatorReader) -> None:
             f"cell state wrongly, got {cell}"
         )
     arrays = {"cell": cell._replace(hidden=hidden)}
-    op.gives("lstm", [x], arrays, time_major=op.option("timeMajor"))
+    op.add_layer("lstm", [x], arrays, time_major=op.option("timeMajor"))
 
 
 def write_lstm(file: Builder, layer: Layer, x: Layer, *, time_major: bool) -> None:

@@ -1,4 +1,4 @@
-"""One operator of a file, on its way to becoming a layer."""
+"""Reads the operands and options of one operator of a file, and adds its layer to the graph."""
 
 import math
 from collections.abc import Sequence
@@ -32,16 +32,17 @@ def check_shape(name: str, shape: Sequence[int]) -> None:
 
 
 def any_batch(shape: Sequence[int]) -> tuple[int, ...]:
-    """The option of a reshape that takes any number of examples to this shape."""
+    """Returns this shape with -1 for its first size, so that a reshape takes any batch."""
     return (-1, *shape[1:]) if shape else ()
 
 
 class OperatorReader:
-    """Reads the operator's operands by their place, and adds its layer to the graph.
+    """Reads the operator's operands by their position, and adds its layer to the graph.
 
     Args:
-        made: By tensor index, the layers so far, and the arrays that computations on shapes gave.
-            Other keys are for what operators share.
+        made: What the earlier operators gave, by the index of the tensor: a layer, a variable, or
+            the array that a computation on shapes gave. Its tuple keys cache what operators share,
+            such as constants and packed weights.
     """
 
     def __init__(self, file: File, operator: Operator, graph: Graph, made: dict[Any, Any]) -> None:
@@ -56,7 +57,7 @@ class OperatorReader:
         return self.file.tensors[outputs[0]]
 
     def by_output(self) -> list["OperatorReader"]:
-        """A reader for each output."""
+        """Returns a reader for each output of an operator that has several."""
         operators = (self.operator._replace(outputs=(index,)) for index in self.operator.outputs)
         return [OperatorReader(self.file, each, self.graph, self.made) for each in operators]
 
@@ -73,6 +74,7 @@ class OperatorReader:
         return self.file.tensors[self.operator.inputs[place]]
 
     def layer(self, place: int) -> Layer:
+        """Returns the layer of an input, which is added to the graph if it is a constant."""
         tensor, index = self.tensor(place), self.operator.inputs[place]
         if isinstance(known := self.made.get(index, self.made.get(("constant", index))), Layer):
             return known
@@ -91,8 +93,8 @@ class OperatorReader:
         )
         return self.made["constant", index]
 
-    def alike(self, place: int) -> Layer:
-        """An input that has the type of the output, and holds codes if that does."""
+    def matching_input(self, place: int) -> Layer:
+        """Returns an input that must have the output's type, and codes if that has codes."""
         require_type(self.output, *CODES, *PLAIN)
         if (came := self.tensor(place).type) != self.output.type:
             raise ValueError(f"its input must be {self.output.type} like its output, got {came}")
@@ -100,14 +102,14 @@ class OperatorReader:
             params_of(self.output if x.holds_codes else self.tensor(place))
         return x
 
-    def reals(self, place: int) -> Layer:
-        """Returns an input that holds floats if the output does, and otherwise codes like it."""
+    def real_input(self, place: int) -> Layer:
+        """Returns an input like `matching_input`, but the output must hold floats or codes."""
         if self.output.type != "float32":
             params_of(self.output)
-        return self.alike(place)
+        return self.matching_input(place)
 
     def is_known(self, *places: int) -> bool:
-        """Whether these inputs are a few integers that no call changes."""
+        """Returns whether these inputs are a few integers that are known while loading."""
         return all(
             isinstance(self.made.get(self.operator.inputs[place]), np.ndarray)
             or ((t := self.tensor(place)).type in ("int32", "int64") and 0 < t.data.size <= 256)
@@ -115,7 +117,7 @@ class OperatorReader:
         )
 
     def integers(self, place: int) -> np.ndarray:
-        """A small operand that is known while loading, such as a shape."""
+        """Returns the values of a small operand that is known while loading, such as a shape."""
         tensor, known = self.tensor(place), self.made.get(self.operator.inputs[place])
         values = known if isinstance(known, np.ndarray) else values_of(tensor, "int32", "int64")
         if values.size > 64:
@@ -128,6 +130,7 @@ class OperatorReader:
         return value
 
     def choice(self, name: str, choices: Sequence[Any], default: int | None = None) -> Any:
+        """Returns the entry of `choices` that an option's number selects, and refuses others."""
         if not 0 <= (number := self.option(name, default)) < len(choices):
             raise ValueError(f"its {name} must be from 0 to {len(choices) - 1}, got {number}")
         return choices[number]
@@ -137,22 +140,23 @@ class OperatorReader:
         return self.choice("fusedActivationFunction", FUSED_ACTIVATIONS, 0)
 
     def images(self, place: int = 0) -> Layer:
-        if len((x := self.reals(place)).shape) != 4:
+        if len((x := self.real_input(place)).shape) != 4:
             raise ValueError(f"its input must be NHWC, got shape {x.shape}")
         return x
 
     @property
     def sliding(self) -> dict[str, Any]:
-        """The options that convolutions and pools share."""
+        """Returns the options that convolutions and pools share."""
         return {
             "strides": (self.option("strideH"), self.option("strideW")),
             "padding": self.choice("padding", PADDINGS),
             "activation": self.activation,
         }
 
-    def gives(
+    def add_layer(
         self, kind: str, inputs: Sequence[Layer], arrays: Any = None, /, **options: Any
     ) -> None:
+        """Adds the layer that computes the operator's output, with that tensor's parameters."""
         to = params_if_any(self.output)
         name = self.output.name or kind
         facts = {"is_from_file": True, "computes_shape": options.pop("computes_shape", False)}
@@ -165,6 +169,7 @@ class OperatorReader:
             raise ValueError(f"its output must have shape {self.output.shape}, got {layer.shape}")
         self.made[self.operator.outputs[0]] = layer
 
-    def gives_integers(self, values: Any) -> None:
+    def set_integers(self, values: Any) -> None:
+        """Records the output of a computation on shapes, which needs no layer."""
         require_type(self.output, "int32", "int64")
         self.made[self.operator.outputs[0]] = np.asarray(values, np.int64)

@@ -29,10 +29,10 @@ def _called_by(graphs: list[Any]) -> set[int]:
 def _run_before(earlier: Any, graph: Any) -> None:
     """Puts the tensors of one graph into another, and its operators before those of the other."""
     for operator in earlier.operators or ():
-        for side in "inputs", "outputs":
-            indices = getattr(operator, side)
+        for role in "inputs", "outputs":
+            indices = getattr(operator, role)
             if indices is not None:
-                setattr(operator, side, [index + len(graph.tensors) for index in indices])
+                setattr(operator, role, [index + len(graph.tensors) for index in indices])
     graph.operators[:0] = earlier.operators or ()
     graph.tensors += earlier.tensors or ()
 
@@ -75,9 +75,9 @@ def _add_signatures(model: Any, old: Any, places: dict[int, int]) -> None:
     elif signatures:
         model.signatureDefs = []
     for signature in signatures:
-        for side in () if signature.subgraphIndex else ("inputs", "outputs"):
-            tensors = dict(zip(getattr(before, side), getattr(after, side), strict=True))
-            for entry in getattr(signature, side) or ():
+        for role in () if signature.subgraphIndex else ("inputs", "outputs"):
+            tensors = dict(zip(getattr(before, role), getattr(after, role), strict=True))
+            for entry in getattr(signature, role) or ():
                 entry.tensorIndex = tensors.get(entry.tensorIndex, entry.tensorIndex)
         signature.subgraphIndex = places[signature.subgraphIndex]
     model.signatureDefs += signatures

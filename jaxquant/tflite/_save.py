@@ -1,4 +1,4 @@
-"""A Model to a .tflite file."""
+"""Writes a Model as a .tflite file."""
 
 import functools
 import os
@@ -21,9 +21,8 @@ from jaxquant.tflite._support import check_layer
 from jaxquant.tflite._writers import WRITERS, state
 from jaxquant.tflite._writers.movement import write_split
 
-# These have no operator of their own.
-_GIVEN = ("input", "constant", "state", "loop", *HEADS)
-# The writers of these take inputs of another type than their result.
+_WITHOUT_OPERATOR = ("input", "constant", "state", "loop", *HEADS)
+# The writers of these kinds take inputs of another type than their result.
 _CHANGING_TYPE = (
     "concatenate",
     "maximum",
@@ -104,7 +103,9 @@ def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
     inputs = [layers[name] for name in layer.inputs]
     try:
         check_layer(file.target, layer, inputs)
-        if layer.kind in _GIVEN or (layer.kind == "split" and write_split(file, layer, layers)):
+        if layer.kind in _WITHOUT_OPERATOR:
+            return
+        if layer.kind == "split" and write_split(file, layer, layers):
             return
         if layer.kind not in WRITERS:
             raise ValueError(f"the format has no operator for its kind, {layer.kind}")
@@ -114,10 +115,11 @@ def _write(file: Builder, layers: Mapping[str, Layer], layer: Layer) -> None:
 
 
 def _write_in_one_type(file: Builder, layer: Layer, inputs: list[Layer]) -> None:
+    """Writes a layer, and first requantizes uint8 inputs to int8 if its result is signed."""
     if layer.holds_codes and layer.kind not in _CHANGING_TYPE:
         if layer.dtype != "uint8":
             inputs = [
-                file.converted(x, as_signed(x.arrays["to"]))
+                file.requantized(x, as_signed(x.arrays["to"]))
                 if x.dtype == "uint8" and x.holds_codes
                 else x
                 for x in inputs

@@ -89,7 +89,7 @@ RESIZES = {
 def transposed_padding(
     size: int, results: int, window: int, stride: int, is_same: bool
 ) -> tuple[int, int]:
-    """How TRANSPOSE_CONV pads one axis, in the terms of `ops.conv_transpose`."""
+    """Returns how TRANSPOSE_CONV pads one axis, as the padding of `ops.conv_transpose`."""
     forward = -(-results // stride) if is_same else (results - window + stride) // stride
     before = window - 1 - max((forward - 1) * stride + window - results, 0) // 2
     return before, results - (size - 1) * stride - before - 2 + window

@@ -1,4 +1,4 @@
-"""A Model to the C++ files that a firmware with TensorFlow Lite Micro needs."""
+"""Writes a Model as the C++ files that a firmware with TensorFlow Lite Micro needs."""
 
 import math
 import os
@@ -146,11 +146,11 @@ def _source_of(arena: Arena) -> str:
 def _constants(graph: Subgraph, inputs: Sequence[str], outputs: Sequence[str]) -> Iterator[str]:
     """Yields a struct for each input and output, such as `input_audio` for the key "audio"."""
     taken: set[str] = set()
-    for side, keys, indices in ("input", inputs, graph.inputs), ("output", outputs, graph.outputs):
+    for role, keys, indices in ("input", inputs, graph.inputs), ("output", outputs, graph.outputs):
         for place, (key, index) in enumerate(zip(keys, indices, strict=True)):
             own = _identifier(key)
-            is_prefixed = own == side or own.startswith(f"{side}_")
-            taken.add(name := unused_name(own if is_prefixed else f"{side}_{own or place}", taken))
+            is_prefixed = own == role or own.startswith(f"{role}_")
+            taken.add(name := unused_name(own if is_prefixed else f"{role}_{own or place}", taken))
             yield f"struct {name} {{\n{''.join(_members(graph.tensors[index], place))}}};\n"
 
 

@@ -66,27 +66,25 @@ def lstm_by_steps(graph: Graph, layer: Layer, x: Layer) -> Layer:
         for to in (cell.output, of_state)
     ]
     images = add("reshape", [x], x.params, shape=(*x.shape[:2], 1, x.shape[2]))
-    of_input, (output, state), outputs = (
-        sums(widened(images), cell.input_weights, cell.bias),
-        firsts,
-        [],
-    )
+    of_input = sums(widened(images), cell.input_weights, cell.bias)
+    output, state = firsts
+    outputs = []
     for place in range(length):
         of_output = sums(widened(output), cell.recurrent_weights, 0 * cell.bias)
         total = combine("add", part(of_input, axis, place, 1), of_output, of_sums)
-        keep, forget, update, show = (
+        input_gate, forget_gate, update, output_gate = (
             add(kind, [part(total, 3, index * units, units, "split")], of_gates)
             for index, kind in enumerate(("sigmoid", "sigmoid", "tanh", "sigmoid"))
         )
-        kept, new = (
-            combine("multiply", *pair, of_state) for pair in ((forget, state), (keep, update))
-        )
+        kept = combine("multiply", forget_gate, state, of_state)
+        new = combine("multiply", input_gate, update, of_state)
         state = combine("add", kept, new, of_state)
         limit = int(min(cell.cell_clip / cell.cell_scale, 2**15 - 1)) if cell.cell_clip else 0
         for kind, code in (("maximum", -limit), ("minimum", limit)) if limit else ():
             bound = add("constant", [], of_state, {"values": np.array([code], np.int16)})
             state = add(kind, [state, bound], of_state)
-        hidden = combine("multiply", add("tanh", [state], of_gates), show, _wide(cell.output.scale))
+        squashed = add("tanh", [state], of_gates)
+        hidden = combine("multiply", squashed, output_gate, _wide(cell.output.scale))
         outputs.append(output := add("requantize", [hidden], cell.output))
     for first, last in zip(firsts, (output, state), strict=True):
         graph.layers[first.name] = first._replace(options=(("next", last.name),))

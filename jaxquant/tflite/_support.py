@@ -1,4 +1,4 @@
-"""What each runtime cannot run. `save` refuses that."""
+"""Refuses the operators and layers that the target's runtime cannot run."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from jaxquant._graph.target import TARGETS, Target
 from jaxquant._primitives.checks import check_params
 from jaxquant.tflite._flatbuffer import Tensor
 
-# The most axes that the kernels take.
+# The greatest rank that the kernels take, in general and for particular operators.
 _MAX_RANK = 6
 _MAX_RANKS = dict.fromkeys(("PAD", "PADV2", "STRIDED_SLICE", "BATCH_MATMUL", "SELECT_V2"), 5)
 _MAX_RANKS |= {"MAXIMUM": 5, "MINIMUM": 5, "DIV": 5, "PRELU": 4, "FLOOR_DIV": 4}
@@ -15,11 +15,8 @@ _MAX_RANKS |= dict.fromkeys(
     ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"), 4
 )
 _MAX_RANKS |= {"POW": 4, "LOGICAL_AND": 4, "LOGICAL_OR": 4}
-_PLACE_OF_DATA = {
-    "TRANSPOSE_CONV": 2,
-    "SELECT_V2": 1,
-    "EMBEDDING_LOOKUP": 1,
-}  # Of other operators, it is the first input.
+# The position of the operand whose type selects the kernel. For other operators it is the first.
+_PLACE_OF_DATA = {"TRANSPOSE_CONV": 2, "SELECT_V2": 1, "EMBEDDING_LOOKUP": 1}
 _REMEDIES = {
     "int16": "give it 8 bits by an override, calibrate for this target",
     "uint8": "use int8",
@@ -47,6 +44,7 @@ def check_operator(target: Target, name: str, tensors: Sequence[Tensor]) -> None
 
 
 def check_layer(target: Target, layer: Layer, inputs: Sequence[Layer]) -> None:
+    """Refuses a layer whose type of codes or whose scales the target cannot take."""
     if (params := layer.params) is None or not layer.holds_codes:
         return
     check_params("its parameters", params)

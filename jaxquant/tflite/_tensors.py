@@ -1,4 +1,4 @@
-"""What a file's tensors hold."""
+"""Reads the values and the quantization parameters of a file's tensors."""
 
 import math
 
@@ -19,6 +19,7 @@ def require_type(tensor: Tensor, *types: str) -> None:
 
 
 def values_of(tensor: Tensor, *types: str) -> np.ndarray:
+    """Returns the values of a constant, which must have one of these types."""
     require_type(tensor, *types)
     if tensor.source is not None:
         return _reals_of(tensor.source)
@@ -37,7 +38,7 @@ def values_of(tensor: Tensor, *types: str) -> np.ndarray:
 
 
 def params_of(tensor: Tensor, *types: str) -> QParams:
-    """Of a tensor that is not the weights of a layer."""
+    """Returns the per-tensor parameters of codes, which must have one of `types` if given."""
     require_type(tensor, *(types or CODES))
     if tensor.scale.size != 1 or tensor.zero_point.size > 1:
         raise ValueError(f"tensor {tensor.name!r} must have one scale, got {tensor.scale.size}")
@@ -58,17 +59,20 @@ def params_if_any(tensor: Tensor) -> QParams | None:
     return params_of(tensor) if has_codes(tensor) else None
 
 
+def _without_zeros(scale: np.ndarray) -> np.ndarray:
+    """Raises the scale 0, which converters give a channel of zeros, to the least valid one."""
+    return np.where(scale >= 0, np.maximum(scale, MIN_SCALE), scale)
+
+
 def weights_of(tensor: Tensor, order: tuple[int, ...], *types: str) -> QArray:
-    """With their axes in `order`, which must put the output channels last."""
+    """Returns quantized weights with their axes in `order`, which puts output channels last."""
     values = values_of(tensor, *(types or BYTES))
     if values.ndim != len(order) or values.size == 0:
         raise ValueError(f"weights {tensor.name!r} must have {len(order)} axes, got {tensor.shape}")
     values = values.transpose(order)
-    # Converters give a channel of zeros the scale 0. Its multiplier is 0 either way.
-    scale = np.where(tensor.scale >= 0, np.maximum(tensor.scale, MIN_SCALE), tensor.scale)
     if not tensor.zero_point.any() and tensor.type != "uint8":
         qtype = {"int4": QType(4, symmetric=True), "int8": QSYMM8, "int16": QSYMM16}[tensor.type]
-        return QArray(values, QParams(scale, 0, qtype, axis=-1))
+        return QArray(values, QParams(_without_zeros(tensor.scale), 0, qtype, axis=-1))
     require_type(tensor, *CODES)
     return QArray(values, params_of(tensor, tensor.type))
 
@@ -83,8 +87,7 @@ def quantized_constant(tensor: Tensor) -> QArray:
         scale = scale.astype(np.float32).reshape(*values.shape[:-1], -1)
     if not scale.size or not values.size:
         raise ValueError(f"tensor {tensor.name!r} must have elements and a scale")
-    # Converters give a channel of zeros the scale 0.
-    scale = np.where(scale >= 0, np.maximum(scale, MIN_SCALE), scale)
+    scale = _without_zeros(scale)
     is_symmetric = not zero_point.any() and tensor.type != "uint8"
     bits = 4 if tensor.type == "int4" else 8 * values.itemsize
     qtype = QType(bits, tensor.type != "uint8", is_symmetric)

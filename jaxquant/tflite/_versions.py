@@ -1,11 +1,11 @@
-"""The least version of an operator that does what a file asks of it. A runtime checks it."""
+"""Finds the version that a file must state for each operator, which runtimes check."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-# With int8 and with int16, where those are not 1.
+# The versions that int8 and int16 need, for the operators where they are not both 1.
 _BY_TYPE = {
     **dict.fromkeys(("ADD", "BATCH_MATMUL", "MEAN", "REDUCE_MAX", "REDUCE_MIN", "GELU"), (2, 3)),
     **dict.fromkeys(("LOGISTIC", "RELU", "RELU6", "SOFTMAX", "TANH", "CONCATENATION"), (2, 3)),
@@ -27,9 +27,8 @@ _WITH_BOOLEANS = {
     "PAD": 5,
     "PADV2": 5,
 }
-# For a product of floats with quantized weights.
+# The version that a product of floats with quantized weights needs.
 _DYNAMIC_RANGE = {"FULLY_CONNECTED": 12, "CONV_2D": 5, "DEPTHWISE_CONV_2D": 6, "TRANSPOSE_CONV": 5}
-# For weights of the type INT4, and for 16-bit codes with a bias of int32.
 _WITH_INT4 = {
     "CONV_2D": 7,
     "DEPTHWISE_CONV_2D": 7,
@@ -37,14 +36,15 @@ _WITH_INT4 = {
     "DEQUANTIZE": 6,
     "EMBEDDING_LOOKUP": 4,
 }
+# The version that 16-bit codes with a bias of int32 need.
 _WITH_BIAS_TYPE = {"CONV_2D": 8, "FULLY_CONNECTED": 11, "TRANSPOSE_CONV": 5}
-# For more than four axes.
+# The version that more than four axes need.
 _BY_RANK = {"PAD": 4, "PADV2": 4, "TRANSPOSE": 4, "STRIDED_SLICE": 4, "SUB": 3, "DIV": 2}
 _BY_RANK |= {"MAXIMUM": 3, "MINIMUM": 3}
 
 
 def version_of(name: str, inputs: Sequence[Any], output: Any, options: Mapping[str, Any]) -> int:
-    """Each tensor has a `shape`, a `dtype` and a `scale`."""
+    """Returns the least version of the operator that supports these Tensors and options."""
     x = inputs[{"TRANSPOSE_CONV": 2, "SPLIT": 1}.get(name, 0)] if inputs else output
     of_int8, of_int16 = _BY_TYPE.get(name, (1, 1))
     least = [{"int8": of_int8, "int16": of_int16}.get(x.dtype, 1)]

@@ -11,6 +11,7 @@ import operator_cases
 import pytest
 from every_kind import CASES, W
 from graphs import Case
+from litert import Affine
 from networks import calibrate, decibels, kernel, mlp, mlp_weights, normal, reals
 from onnx_files import Saved, steps_apart
 from samples import assert_same
@@ -72,6 +73,17 @@ def test_each_operator_of_a_loaded_file(name, dtype, tmp_path):
             assert steps_apart(found, result).max() <= (32 if case.dtype == "int16" else 1)
         else:  # These are indices, or dequantized codes with a scale below 0.11.
             np.testing.assert_allclose(found, result, rtol=0, atol=0.11)
+
+
+def test_computed_weights_with_a_bias_beyond_int32(tmp_path):
+    c = Case("int16")
+    x, w = c.x(3, 8, params=Affine(1e-4)), c.input((4, 8), np.int8, Affine(1e-4))
+    bias = c.constant(np.int64([3 << 32, -(2 << 32), 1 << 31, 5]), Affine(1e-8))
+    output = c.tensor((3, 4), np.int16, Affine(0.01))
+    y = c.operator("FULLY_CONNECTED", [x, w, bias], output, "FullyConnected")
+    model, codes = jq.tflite.load(c.finish(y)), (c.data[0], c.codes((4, 8), np.int8))
+    (found,) = Saved(model, tmp_path)(*(np.float32(1e-4) * each for each in codes))
+    assert steps_apart(found, model(*codes)).max() <= 1
 
 
 @pytest.mark.parametrize(

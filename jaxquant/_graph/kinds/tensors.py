@@ -50,10 +50,10 @@ def _run_in_float(*inputs: Any, function: Any, constants: Any, to: QParams | Non
 
 
 KINDS = [
-    # The graph hands these two their tensor: an argument, or a further result of another layer.
+    # These two compute nothing. Their tensor is an argument, or a further result of another layer.
     _tensor("input", lambda x, **_: x),
     _tensor("result", lambda x, **_: x),
-    # A streaming model makes an input of it. The layer named by `next` gives its next value.
+    # A state becomes an input of a streaming model. The layer named by `next` gives its next value.
     _tensor("state", lambda *, values, next, to=None: values),
     _tensor(
         "constant",

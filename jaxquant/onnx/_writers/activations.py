@@ -33,7 +33,7 @@ def _on_floats(file: Builder, layer: Layer, x: str, **options: Any) -> str:
         case "clip":
             return file.node(
                 "Clip",
-                file.apart(x) if layer.holds_codes else x,
+                file.unfused(x) if layer.holds_codes else x,
                 float(options["min"]),
                 float(options["max"]),
             )
@@ -61,21 +61,23 @@ def _by_formula(file: Builder, x: str, name: str, nudge: np.float32) -> str:
 
 def _activation(file: Builder, layer: Layer, x: Layer, **options: Any) -> None:
     """Writes float operators if they are sure to give the same codes, and else a slower look-up."""
-    order = file.has_channels_first([x])
-    give, reals = functools.partial(file.give, layer, channels_first=order), file.read(x, order)
+    is_nchw = file.has_channels_first([x])
+    set_result = functools.partial(file.set_result, layer, channels_first=is_nchw)
+    reals = file.read(x, is_nchw)
     is_named = layer.kind != "table"
     if not layer.holds_codes or (is_named and x.dtype == "int16"):
-        return give(_on_floats(file, layer, reals, **options))
+        return set_result(_on_floats(file, layer, reals, **options))
     table, params = tabulate(layer, x), (x.arrays["to"], layer.arrays["to"])
-    if x.dtype != "int16" != layer.dtype:
+    if "int16" not in (x.dtype, layer.dtype):
         function = functools.partial(KINDS[layer.kind].in_float or jax.lax.rsqrt, **options)
         if is_named and gives_table(function, table, *params):
-            return give(_on_floats(file, layer, reals, **options))
+            return set_result(_on_floats(file, layer, reals, **options))
         if formula := formula_for(table, *params):
-            return give(_by_formula(file, reals, *formula))
+            return set_result(_by_formula(file, reals, *formula))
     # Negative codes of 16 bits count from the table's end.
     entries = as_stored(np.roll(table, 2**15) if x.dtype == "int16" else table, layer.dtype)
-    file.hold(layer, file.node("Gather", entries, file.cast(file.held(x, order), np.int32)), order)
+    indices = file.cast(file.tensor_of(x, is_nchw), np.int32)
+    file.set_tensor(layer, file.node("Gather", entries, indices), is_nchw)
 
 
 WRITERS: dict[str, Callable[..., None]] = dict.fromkeys(

@@ -6,20 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._exporting.operands import batch_source, sliced_shape
 from jaxquant._graph.layer import Layer
 from jaxquant.onnx._builder import TO_CHANNELS_FIRST, Builder, as_stored, grid_of
 from jaxquant.ops._movement.resize import Sampling
 
-_FAR = np.iinfo(np.int64).max
+_FAR = np.iinfo(np.int64).max  # As the end of a Slice, this means the end of the axis.
 
 
-def _moving(
+def _rearrange(
     move: Callable[..., str], file: Builder, layer: Layer, x: Layer, *others: Layer, **options: Any
 ) -> None:
     """Writes `move(file, tensor, x, ...)`. Codes stay as they are, whatever their parameters."""
-    file.hold(
-        layer, file.moved(file.held(x), grid_of(x), lambda y: move(file, y, x, *others, **options))
-    )
+    tensor, grid = file.tensor_of(x), grid_of(x)
+    result = file.rearranged(tensor, grid, lambda y: move(file, y, x, *others, **options))
+    file.set_tensor(layer, result)
 
 
 def _slice(file: Builder, y: str, x: Layer, *, bounds: Any, shape: Any) -> str:
@@ -31,12 +32,11 @@ def _slice(file: Builder, y: str, x: Layer, *, bounds: Any, shape: Any) -> str:
 
 
 def _slice_and_reshape(file: Builder, layer: Layer, x: Layer, **options: Any) -> None:
-    _moving(_slice, file, layer, x, **options)
-    sizes = tuple(
-        len(range(n)[slice(*triple)]) for n, triple in zip(x.shape, options["bounds"], strict=True)
-    )
-    if sizes != layer.shape:
-        file.hold(layer, file.reshaped(file.held(layer), grid_of(layer), options["shape"]))
+    _rearrange(_slice, file, layer, x, **options)
+    if sliced_shape(x.shape, options["bounds"]) != layer.shape:
+        file.set_tensor(
+            layer, file.reshaped(file.tensor_of(layer), grid_of(layer), options["shape"])
+        )
 
 
 def _clipped(file: Builder, indices: Layer, sizes: Any) -> str:
@@ -66,8 +66,8 @@ def _pad(
     value: Any = 0,
     mode: str = "constant",
 ) -> None:
-    order, grid = file.has_channels_first([x]), grid_of(x)
-    axes = TO_CHANNELS_FIRST if order else range(len(widths))
+    is_nchw, grid = file.has_channels_first([x]), grid_of(x)
+    axes = TO_CHANNELS_FIRST if is_nchw else range(len(widths))
     if grid is not None and code is not None:
         value = (int(as_stored(code, x.dtype)) - int(grid.zero_point)) * grid.scale
 
@@ -83,14 +83,14 @@ def _pad(
                 y = file.node("Gather", y, indices, axis=place)
         return y
 
-    file.hold(layer, file.moved(file.held(x, order), grid, pad), order)
+    file.set_tensor(layer, file.rearranged(file.tensor_of(x, is_nchw), grid, pad), is_nchw)
 
 
 def _resize(
     file: Builder, layer: Layer, x: Layer, *, size: Any, method: str, **flags: bool
 ) -> None:
-    order, grid = file.has_channels_first([x]), grid_of(x)
-    tensor, axes = file.held(x, order), [2, 3] if order else [1, 2]
+    is_nchw, grid = file.has_channels_first([x]), grid_of(x)
+    tensor, axes = file.tensor_of(x, is_nchw), [2, 3] if is_nchw else [1, 2]
     samplings = [Sampling(*pair, **flags) for pair in zip(x.shape[1:3], size, strict=True)]
     is_repeat = all(
         np.array_equal(each.nearest(), np.arange(each.size).repeat(each.pixels // each.size))
@@ -99,7 +99,7 @@ def _resize(
     if method == "nearest" and not is_repeat:  # Runtimes break the ties of such places differently.
         for axis, sampling in zip(axes, samplings, strict=True):
             tensor = file.node("Gather", tensor, sampling.nearest(), axis=axis)
-        return file.hold(layer, tensor, order)
+        return file.set_tensor(layer, tensor, is_nchw)
     attributes: dict[str, Any] = {
         "mode": "nearest",
         "coordinate_transformation_mode": "asymmetric",
@@ -116,7 +116,7 @@ def _resize(
         attributes = {"mode": "linear", "coordinate_transformation_mode": places}
 
     def resize(y: str) -> str:
-        sizes = [x.shape[3], *size] if order else [*size, x.shape[3]]
+        sizes = [x.shape[3], *size] if is_nchw else [*size, x.shape[3]]
         return file.node(
             "Resize",
             y,
@@ -126,28 +126,26 @@ def _resize(
             **attributes,
         )
 
-    file.hold(layer, file.moved(tensor, grid, resize), order)
+    file.set_tensor(layer, file.rearranged(tensor, grid, resize), is_nchw)
 
 
 def _concatenate(file: Builder, layer: Layer, *inputs: Layer, axis: int) -> None:
-    order, widest = (
-        file.has_channels_first(inputs),
-        max(inputs, key=lambda x: (x.kind != "constant", x.shape[0])),
-    )
+    is_nchw = file.has_channels_first(inputs)
+    batched = batch_source(inputs)
 
     def reals(x: Layer) -> str:
-        held = file.held(x, order)
+        tensor = file.tensor_of(x, is_nchw)
         if axis and x.kind == "constant" and x.shape[0] == 1:
-            held = file.at_batch_of(held, (1,) * len(x.shape), file.held(widest, order))
-        return file.dequantized(held, grid_of(x))
+            tensor = file.at_batch_of(tensor, (1,) * len(x.shape), file.tensor_of(batched, is_nchw))
+        return file.dequantized(tensor, grid_of(x))
 
     joined = file.node(
-        "Concat", *map(reals, inputs), axis=TO_CHANNELS_FIRST.index(axis) if order else axis
+        "Concat", *map(reals, inputs), axis=TO_CHANNELS_FIRST.index(axis) if is_nchw else axis
     )
-    file.give(layer, joined, channels_first=order)
+    file.set_result(layer, joined, channels_first=is_nchw)
 
 
-_MOVES: dict[str, Callable[..., str]] = {
+_REARRANGEMENTS: dict[str, Callable[..., str]] = {
     "reshape": lambda file, y, x, shape: file.reshape(y, shape),
     "transpose": lambda file, y, x, axes: file.node("Transpose", y, perm=axes),
     "gather": _gather,
@@ -155,7 +153,7 @@ _MOVES: dict[str, Callable[..., str]] = {
     "broadcast": _broadcast,
 }
 WRITERS: dict[str, Callable[..., None]] = {
-    **{kind: functools.partial(_moving, move) for kind, move in _MOVES.items()},
+    **{kind: functools.partial(_rearrange, move) for kind, move in _REARRANGEMENTS.items()},
     **dict.fromkeys(("slice", "split"), _slice_and_reshape),
     "pad": _pad,
     "resize": _resize,

@@ -7,31 +7,17 @@ import numpy as np
 
 from jaxquant._graph.layer import Layer
 from jaxquant.onnx._builder import Builder, Grid, as_stored
-from jaxquant.onnx._writers.elements import REDUCTIONS
+from jaxquant.onnx._writers.elements import ARITHMETIC, REDUCTIONS
 
 _OPERATORS = {
+    **ARITHMETIC,
     **{
         name: name.title()
         for name in (
-            "add",
-            "equal",
-            "less",
-            "greater",
-            "where",
-            "abs",
-            "floor",
-            "round",
-            "sqrt",
-            "log",
-            "ceil",
-            "exp",
-            "sin",
-            "cos",
-            "sign",
-            "elu",
+            *("equal", "less", "greater", "where", "abs", "floor", "round", "sqrt"),
+            *("log", "ceil", "exp", "sin", "cos", "sign", "elu"),
         )
     },
-    **{"subtract": "Sub", "multiply": "Mul", "divide": "Div", "maximum": "Max", "minimum": "Min"},
     **{"less_equal": "LessOrEqual", "greater_equal": "GreaterOrEqual", "power": "Pow"},
     **{"logical_and": "And", "logical_or": "Or", "logical_not": "Not", "negative": "Neg"},
 }
@@ -62,9 +48,7 @@ def _take(file: Builder, x: Layer, values: str, indices: str) -> str:
             "Expand", own, file.node("Concat", file.node("Shape", other, end=-1), [1], axis=0)
         )
 
-    clipped = file.node(
-        "Clip", file.cast(indices, np.int32), np.int32(0), np.int32(x.shape[-1] - 1)
-    )
+    clipped = file.clipped_indices(indices, x.shape[-1])
     return file.node(
         "GatherElements", expanded(values, clipped), expanded(clipped, values), axis=-1
     )
@@ -106,23 +90,19 @@ def write_plain(
     dtype: Any = None,
     count: int = 0,
 ) -> None:
-    xs = [file.held(x) for x in inputs]
+    xs = [file.tensor_of(x) for x in inputs]
     if operation == "cast":
         if inputs[0].holds_codes:  # A file may cast codes as they are.
-            xs = [
-                file.dequantized(
-                    xs[0], Grid(np.array(1, np.float32), as_stored(0, inputs[0].dtype))
-                )
-            ]
-        return file.hold(layer, file.cast(xs[0], layer.dtype))
+            unit = Grid(np.array(1, np.float32), as_stored(0, inputs[0].dtype))
+            xs = [file.dequantized(xs[0], unit)]
+        return file.set_tensor(layer, file.cast(xs[0], layer.dtype))
     if not operation.startswith("logical"):  # Runtimes have few kernels for booleans and bytes.
         first = int(operation == "where")
         for index, x in enumerate(inputs[first:], first):
-            xs[index] = (
-                xs[index] if x.dtype in ("float32", "int32") else file.cast(xs[index], np.int32)
-            )
+            if x.dtype not in ("float32", "int32"):
+                xs[index] = file.cast(xs[index], np.int32)
     if axis is None:
         result = _compute(file, list(inputs), xs, operation, count)
     else:
         result = _along_axes(file, xs[0], operation, axis)
-    file.hold(layer, result if layer.dtype == "float32" else file.cast(result, layer.dtype))
+    file.set_tensor(layer, result if layer.dtype == "float32" else file.cast(result, layer.dtype))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._graph.kinds.products import DYNAMIC_TYPES
@@ -16,13 +17,20 @@ from jaxquant.ops._products.conv_transpose import as_phases
 from jaxquant.ops._shared.windows import as_windows
 
 _TO_OIHW = 3, 2, 0, 1
-_WHOLE_STEPS = Grid(np.array(1, np.float32), np.array(128, np.uint8))
+_UNIT_GRID = Grid(np.array(1, np.float32), np.array(128, np.uint8))
+
+
+def _whole_bias(layer: Layer, columns: int) -> np.ndarray:
+    """Returns the bias in float64, with the high half that an int64 bias from a file may have."""
+    bias = np.asarray(layer.arrays.get("bias", np.zeros(columns)), np.float64)
+    if "bias_high" in layer.arrays:
+        return bias + 2.0**32 * np.asarray(layer.arrays["bias_high"])
+    return bias
 
 
 def _real_bias(layer: Layer, x: Layer, w: Any) -> np.ndarray:
-    bias = np.asarray(layer.arrays.get("bias", np.zeros(w.shape[-1])), np.float64)
+    bias = _whole_bias(layer, w.shape[-1])
     if layer.holds_codes:
-        bias = bias + 2.0**32 * np.asarray(layer.arrays.get("bias_high", 0))
         bias = bias * w.scale.ravel() * float(x.arrays["to"].scale)
     return bias.astype(np.float32)
 
@@ -33,8 +41,8 @@ def _product(
     """Returns a Gemm or a Conv of dequantized operands, which runtimes fuse if they have 8 bits."""
     order = _TO_OIHW if operator == "Conv" else (0, 1)
     if x.dtype == "int16":  # ONNX Runtime would round these to 8 bits beside quantized weights.
-        operands = file.apart(rows), as_floats(file, _transposed(w, order)), _real_bias(layer, x, w)
-        return file.node(operator, *operands, **attributes)
+        rows, weights = file.unfused(rows), as_floats(file, _transposed(w, order))
+        return file.node(operator, rows, weights, _real_bias(layer, x, w), **attributes)
     is_depthwise = attributes.get("group", 1) > 1 and w.shape[-2:] == (1, attributes["group"])
     weights = for_integer_product(file, w, order, may_saturate=not is_depthwise)
     scale = w.scale.ravel() * np.asarray(x.arrays["to"].scale)
@@ -44,20 +52,18 @@ def _product(
     )
     offsets = file.node("DequantizeLinear", codes, *of_bias, axis=0)
     result = file.node(operator, rows, weights, offsets, **attributes)
-    return file.apart(result) if layer.dtype == "int16" else result  # It fuses with a float result.
+    # For 16-bit results, the product is fused with a float result, which is then quantized.
+    return file.unfused(result) if layer.dtype == "int16" else result
 
 
 def _dynamic_parameters(file: Builder, rows: str, dynamic: str) -> tuple[str, Any]:
     """Returns the scale of each row, and its unsigned zero point as a float, as columns."""
-    above, below = (
-        file.node("ReduceMax", rows, [-1]),
-        file.node("Neg", file.node("ReduceMin", rows, [-1])),
-    )
+    above = file.node("ReduceMax", rows, [-1])
+    below = file.node("Neg", file.node("ReduceMin", rows, [-1]))
     qtype = DYNAMIC_TYPES[dynamic]
     if qtype.symmetric:
-        return file.node(
-            "Div", file.node("Max", above, below, MIN_SCALE * qtype.qmax), float(qtype.qmax)
-        ), 128.0
+        magnitude = file.node("Max", above, below, MIN_SCALE * qtype.qmax)
+        return file.node("Div", magnitude, float(qtype.qmax)), 128.0
     below = file.node("Relu", below)
     span = file.node("Add", file.node("Relu", above), below)
     scale = file.node("Max", file.node("Div", span, float(qtype.qmax - qtype.qmin)), MIN_SCALE)
@@ -73,17 +79,15 @@ def _dynamic_dense(file: Builder, rows: str, w: QArray, bias: np.ndarray, dynami
     is_symmetric = DYNAMIC_TYPES[dynamic].symmetric
     if (key := (rows, dynamic)) not in file.shared:
         scale, zero_point = _dynamic_parameters(file, rows, dynamic)
-        steps, shift = (
-            file.node("Div", rows, scale),
-            file.node("Sub", zero_point, 128.0),
-        )
+        steps = file.node("Div", rows, scale)
+        shift = file.node("Sub", zero_point, 128.0)
         codes = file.quantized(
-            steps if is_symmetric else file.node("Add", steps, shift), _WHOLE_STEPS
+            steps if is_symmetric else file.node("Add", steps, shift), _UNIT_GRID
         )
         file.shared[key] = codes, scale, shift
     codes, scale, shift = file.shared[key]
     weights = for_integer_product(file, w, (0, 1), may_saturate=True)
-    sums = file.node("MatMul", file.dequantized(codes, _WHOLE_STEPS), weights)
+    sums = file.node("MatMul", file.dequantized(codes, _UNIT_GRID), weights)
     if not is_symmetric:
         column_sums = (w.values - w.zero_point).sum(0, np.int64) * w.scale.ravel()
         sums = file.node("Sub", sums, file.node("Mul", shift, column_sums))
@@ -104,16 +108,16 @@ def _dense(
     shape, depth = (-1, *layer.shape[1:]), w.shape[0]
     if layer.holds_codes:  # Only Gemm is fused together with its bias, and it takes matrices.
         codes = (
-            file.held(x)
+            file.tensor_of(x)
             if x.shape[1:] == (depth,)
-            else file.reshaped(file.held(x), grid_of(x), (-1, depth))
+            else file.reshaped(file.tensor_of(x), grid_of(x), (-1, depth))
         )
         codes = file.rounded(
             layer,
             _product(file, layer, x, w, "Gemm", file.dequantized(codes, grid_of(x))),
             activation,
         )
-        return file.hold(
+        return file.set_tensor(
             layer, codes if len(shape) == 2 else file.reshaped(codes, grid_of(layer), shape)
         )
     rows, bias = file.read(x), _real_bias(layer, x, w)
@@ -121,15 +125,17 @@ def _dense(
     if dynamic and w.scale.shape[0] == 1:
         result = _dynamic_dense(file, rows, w, bias, dynamic)
     elif dynamic:  # A Gemm, which MatMul and Add would become, is not fused with its weights.
-        result = file.node("Add", file.apart(file.node("MatMul", rows, _in_blocks(file, w))), bias)
+        result = file.node(
+            "Add", file.unfused(file.node("MatMul", rows, _in_blocks(file, w))), bias
+        )
     else:
         result = file.node("Add", file.node("MatMul", rows, as_floats(file, w)), bias)
-    file.give(layer, result, activation)
+    file.set_result(layer, result, activation)
 
 
 def _in_blocks(file: Builder, w: QArray) -> str:
     """Returns 4-bit weights in blocks, for which ONNX Runtime quantizes the rows by itself."""
-    codes = np.asarray(w.values).astype(jax.numpy.int4)
+    codes = np.asarray(w.values).astype(jnp.int4)
     return file.node(
         "DequantizeLinear", codes, w.scale, axis=0, block_size=w.shape[0] // len(w.scale)
     )
@@ -179,7 +185,7 @@ def _conv(
     else:
         weights = as_floats(file, _transposed(w, _TO_OIHW))
         result = file.node("Conv", images, weights, _real_bias(layer, x, w), **attributes)
-    file.give(layer, result, activation, channels_first=True)
+    file.set_result(layer, result, activation, channels_first=True)
 
 
 def _conv_transpose(
@@ -197,10 +203,8 @@ def _conv_transpose(
 ) -> None:
     """ConvTranspose gives all results that see a pixel, and Pad crops them or adds further ones."""
     w = on_host(layer.arrays["w"])
-    axes, (height, width, depth, columns) = (
-        as_phases(x.shape[1:3], w.shape[:2], strides, padding, dilation),
-        w.shape,
-    )
+    axes = as_phases(x.shape[1:3], w.shape[:2], strides, padding, dilation)
+    height, width, depth, columns = w.shape
     flipped = as_floats(file, jax.tree.map(lambda leaf: leaf[::-1, ::-1], w))
     by_group = file.reshape(flipped, (height, width, depth, groups, columns // groups))
     weights = file.reshape(
@@ -214,61 +218,59 @@ def _conv_transpose(
         strides=[axis.stride for axis in axes],
         dilations=[axis.dilation for axis in axes],
     )
-    widths = [
-        0,
-        0,
-        *(a.before - a.span + 1 for a in axes),
-        0,
-        0,
-        *(a.after - a.span + 1 for a in axes),
-    ]
+    before = [a.before - a.span + 1 for a in axes]
+    after = [a.after - a.span + 1 for a in axes]
+    widths = [0, 0, *before, 0, 0, *after]
     result = file.node(
         "Add",
         file.node("Pad", whole, widths) if any(widths) else whole,
         _real_bias(layer, x, w)[:, None, None],
     )
-    file.give(layer, result, activation, channels_first=True)
+    file.set_result(layer, result, activation, channels_first=True)
 
 
 def _pool(file: Builder, layer: Layer, x: Layer, *, activation: Any = None, **window: Any) -> None:
     operator = "MaxPool" if layer.kind == "max_pool" else "AveragePool"
-    images, attributes = file.dequantized(file.held(x, True), grid_of(layer)), _window(x, **window)
+    images, attributes = (
+        file.dequantized(file.tensor_of(x, True), grid_of(layer)),
+        _window(x, **window),
+    )
     top, left, bottom, right = attributes["pads"]
     if (
         max(top, bottom) >= attributes["kernel_shape"][0]
         or max(left, right) >= attributes["kernel_shape"][1]
     ):
         raise ValueError(f"its padding must be smaller than its window, got {window['padding']}")
-    file.give(layer, file.node(operator, images, **attributes), activation, channels_first=True)
+    file.set_result(
+        layer, file.node(operator, images, **attributes), activation, channels_first=True
+    )
 
 
 def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, **_: Any) -> None:
     operands = (
-        file.apart(file.read(x)) if layer.dtype == "int16" else file.read(x) for x in (a, b)
+        file.unfused(file.read(x)) if layer.dtype == "int16" else file.read(x) for x in (a, b)
     )
-    file.give(layer, file.node("MatMul", *operands))
+    file.set_result(layer, file.node("MatMul", *operands))
 
 
 def _computed_dense(
     file: Builder, layer: Layer, x: Layer, w: Layer, *, flattens: bool, activation: Any, **_: Any
 ) -> None:
     rows = file.reshape(file.read(x), (-1, w.shape[1])) if flattens else file.read(x)
-    result = file.node("MatMul", rows, file.node("Transpose", file.apart(file.read(w))))
+    result = file.node("MatMul", rows, file.node("Transpose", file.unfused(file.read(w))))
     if "bias" in layer.arrays:
         step = float(x.arrays["to"].scale) * float(w.arrays["to"].scale)
-        result = file.node("Add", result, np.asarray(layer.arrays["bias"]) * step)
-    file.give(layer, result, activation)
+        result = file.node("Add", result, _whole_bias(layer, w.shape[0]) * step)
+    file.set_result(layer, result, activation)
 
 
 def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
     table = on_host(layer.arrays["table"])
-    places = file.node(
-        "Clip", file.cast(file.read(ids), np.int32), np.int32(0), np.int32(table.shape[0] - 1)
-    )
+    places = file.clipped_indices(file.read(ids), table.shape[0])
     if layer.holds_codes:
-        return file.hold(layer, file.node("Gather", as_stored(table, layer.dtype), places))
+        return file.set_tensor(layer, file.node("Gather", as_stored(table, layer.dtype), places))
     if not isinstance(table, QArray):
-        return file.hold(layer, file.node("Gather", table, places))
+        return file.set_tensor(layer, file.node("Gather", table, places))
     codes = file.node(
         "Gather", stored_codes(file, np.asarray(table.values), table.values.dtype), places
     )
@@ -281,7 +283,7 @@ def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
                 floats,
                 file.node("Gather", values, places) if len(values) > 1 else values[0],
             )
-    file.hold(layer, floats)
+    file.set_tensor(layer, floats)
 
 
 WRITERS: dict[str, Callable[..., None]] = {

@@ -15,10 +15,10 @@ from jaxquant.onnx._weights import as_floats, on_host
 
 
 def _first_value(file: Builder, head: Layer, first: Layer, like: Layer) -> str:
-    value = file.held(first)
+    value = file.tensor_of(first)
     if head.holds_codes and not (head.dtype == first.dtype and head.has_params_of(first)):
-        value = file.rounded(head, file.apart(file.read(first)))
-    return file.at_batch_of(value, head.shape, file.held(like))
+        value = file.rounded(head, file.unfused(file.read(first)))
+    return file.at_batch_of(value, head.shape, file.tensor_of(like))
 
 
 def write_loop(
@@ -32,7 +32,9 @@ def write_loop(
     for place in loop.places:
         file.tensors |= carried
         for head in loop.heads("step"):
-            file.hold(head, file.node("Gather", file.held(layers[head.inputs[0]]), place, axis=1))
+            file.set_tensor(
+                head, file.node("Gather", file.tensor_of(layers[head.inputs[0]]), place, axis=1)
+            )
         for layer in loop.inner:
             write(layer)
         carried = {name: file.tensors[after] for name, after in loop.successors.items()}
@@ -45,13 +47,14 @@ def _stacked(file: Builder, steps: list[str], axis: int) -> str:
 
 
 def _collect(file: Builder, layer: Layer, x: Layer, loop: Layer, *, index: int | None) -> None:
-    def held(step: dict[bool, str]) -> str:
+    def at_step(step: dict[bool, str]) -> str:
         file.tensors[x.name] = step
-        return file.held(x)
+        return file.tensor_of(x)
 
     steps = file.steps[x.name]
-    file.hold(
-        layer, _stacked(file, list(map(held, steps)), 1) if index is None else held(steps[index])
+    file.set_tensor(
+        layer,
+        _stacked(file, list(map(at_step, steps)), 1) if index is None else at_step(steps[index]),
     )
 
 
@@ -76,17 +79,19 @@ def _lstm_step(
         gain = real_weights(cell.norm_weights)[index]
         return node(function, node("LayerNormalization", own, gain, bias[index], epsilon=1e-8))
 
-    forget = gate(count - 3, "Sigmoid", state)
-    keep = gate(0, "Sigmoid", state) if count == 4 else node("Sub", 1.0, forget)
+    forget_gate = gate(count - 3, "Sigmoid", state)
+    input_gate = gate(0, "Sigmoid", state) if count == 4 else node("Sub", 1.0, forget_gate)
     state = node(
-        "Add", node("Mul", forget, state), node("Mul", keep, gate(count - 2, "Tanh", None))
+        "Add",
+        node("Mul", forget_gate, state),
+        node("Mul", input_gate, gate(count - 2, "Tanh", None)),
     )
     limit = min(cell.cell_clip or np.inf, 2**15 * cell.cell_scale)
     state = node("Clip", state, -float(limit), float(limit))
     hidden = node("Mul", gate(count - 1, "Sigmoid", state), node("Tanh", state))
     if cell.projection is None:
         return hidden, state
-    rounded = file.apart(
+    rounded = file.unfused(
         file.dequantized(file.quantized(hidden, Grid.of(cell.hidden)), Grid.of(cell.hidden))
     )
     output = node("MatMul", rounded, weights[2])
@@ -99,19 +104,23 @@ def _lstm_step(
 
 def _lstm(file: Builder, layer: Layer, x: Layer, *first: Layer, time_major: bool) -> None:
     """Computes the gates in float, and rounds the output and the cell state after each step."""
-    cell, axis, (output, state) = layer.arrays["cell"], int(not time_major), map(file.held, first)
+    cell, axis, (output, state) = (
+        layer.arrays["cell"],
+        int(not time_major),
+        map(file.tensor_of, first),
+    )
     matrices = filter(None, (cell.input_weights, cell.recurrent_weights, cell.projection))
     step = functools.partial(
         _lstm_step, file, cell, [as_floats(file, on_host(w)) for w in matrices]
     )
-    sequence, grids, outputs = file.apart(file.read(x)), list(map(grid_of, first)), []
+    sequence, grids, outputs = file.unfused(file.read(x)), list(map(grid_of, first)), []
     for place in range(x.shape[axis]):
-        reals = map(file.apart, map(file.dequantized, (output, state), grids))
+        reals = map(file.unfused, map(file.dequantized, (output, state), grids))
         output, state = map(
             file.quantized, step(file.node("Gather", sequence, place, axis=axis), *reals), grids
         )
         outputs.append(output)
-    file.hold(layer, _stacked(file, outputs, axis))
+    file.set_tensor(layer, _stacked(file, outputs, axis))
     file.shared["results", layer.name] = None, output, state
 
 

@@ -21,6 +21,7 @@ SUPPORTED = {*_OF_REALS, *_OF_ANY_TYPE, *plain.READERS}
 
 
 def reader_of(op: OperatorReader) -> Reader:
+    """Returns the operator's reader. ADD and the like are plain unless they have codes or clamp."""
     name = op.operator.name
     is_clamped = op.operator.options.get("fusedActivationFunction") and op.output.type == "float32"
     if name in plain.READERS and not (name in _OF_REALS and (is_clamped or has_codes(op.output))):

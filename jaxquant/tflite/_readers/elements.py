@@ -19,53 +19,53 @@ def axes_of(op: OperatorReader, rank: int) -> tuple[int, ...]:
 
 
 def _arithmetic(kind: str, op: OperatorReader) -> None:
-    a, b = op.reals(0), op.reals(1)
+    a, b = op.real_input(0), op.real_input(1)
     if op.option("potScaleInt16", False) and a.dtype == "int16":
         scales = [tensor.scale[0] for tensor in (op.tensor(0), op.tensor(1), op.output)]
         if (abs(np.log2(scales) - np.round(np.log2(scales))) < 1e-3).all():
             raise ValueError("its potScaleInt16 must be off, since its scales are powers of two")
-    op.gives(kind, [a, b], activation=op.activation)
+    op.add_layer(kind, [a, b], activation=op.activation)
 
 
 def _binary(kind: str, op: OperatorReader, **options: bool) -> None:
-    op.gives(kind, [op.reals(0), op.reals(1)], **options)
+    op.add_layer(kind, [op.real_input(0), op.real_input(1)], **options)
 
 
 def _select(op: OperatorReader) -> None:
     require_type(op.tensor(0), "bool")
-    op.gives("select", [op.layer(0), op.reals(1), op.reals(2)])
+    op.add_layer("select", [op.layer(0), op.real_input(1), op.real_input(2)])
 
 
 def _unary(kind: str, op: OperatorReader, **fields: str) -> None:
     if kind in ("gelu", "log_softmax", "hard_swish"):
         require_type(op.output, "int8", "uint8", "float32")
     options = {name: op.option(field, False) for name, field in fields.items()}
-    op.gives(kind, [op.reals(0)], **options)
+    op.add_layer(kind, [op.real_input(0)], **options)
 
 
 def _clip(bounds: tuple[float, float], op: OperatorReader) -> None:
-    x, options = op.reals(0), {"min": bounds[0], "max": bounds[1]}
+    x, options = op.real_input(0), {"min": bounds[0], "max": bounds[1]}
     if bounds != RELU6 or not x.holds_codes or op.graph.target.requantizes_in_relu6:
-        return op.gives("clip", [x], **options)
+        return op.add_layer("clip", [x], **options)
     # This runtime only clamps the codes, whatever the parameters of the result.
     clamped = op.graph.add(f"{op.output.name}/clamped", "clip", [x], {"to": x.params}, **options)
-    op.gives("reshape", [clamped], shape=any_batch(x.shape))
+    op.add_layer("reshape", [clamped], shape=any_batch(x.shape))
 
 
 def _pool(kind: str, op: OperatorReader) -> None:
     window = op.option("filterHeight"), op.option("filterWidth")
-    op.gives(kind, [op.images()], window=window, **op.sliding)
+    op.add_layer(kind, [op.images()], window=window, **op.sliding)
 
 
 def _reduce(kind: str, op: OperatorReader) -> None:
-    x = op.reals(0)
-    op.gives(kind, [x], axis=axes_of(op, len(x.shape)), keepdims=op.option("keepDims", False))
+    x = op.real_input(0)
+    op.add_layer(kind, [x], axis=axes_of(op, len(x.shape)), keepdims=op.option("keepDims", False))
 
 
 def _resize(method: str, op: OperatorReader) -> None:
     x, size = op.images(), tuple(op.integers(1).ravel().tolist())
     check_shape(op.output.name, (x.shape[0], *size, x.shape[3]))
-    op.gives(
+    op.add_layer(
         "resize",
         [x],
         size=size,
@@ -78,18 +78,18 @@ def _resize(method: str, op: OperatorReader) -> None:
 def _table(op: OperatorReader) -> None:
     x, table = op.layer(0), values_of(op.tensor(2), op.output.type)
     params_of(op.output)
-    _gives_table(op, x, table)
+    _add_table(op, x, table)
 
 
 def _formula(name: str, op: OperatorReader) -> None:
     nudge = _floats(op, len(op.operator.inputs) - 1).item()
     table = table_of(name, params_of(op.tensor(0)), params_of(op.output, *BYTES), nudge)
-    _gives_table(op, op.layer(0), table)
+    _add_table(op, op.layer(0), table)
 
 
-def _gives_table(op: OperatorReader, x: Layer, table: np.ndarray) -> None:
+def _add_table(op: OperatorReader, x: Layer, table: np.ndarray) -> None:
     by_bits = np.roll(table, np.iinfo(x.dtype).min)
-    op.gives("table", [x], {"table": cast(by_bits, table.dtype)})
+    op.add_layer("table", [x], {"table": cast(by_bits, table.dtype)})
 
 
 def _floats(op: OperatorReader, place: int, size: int = 1) -> np.ndarray:
@@ -109,7 +109,7 @@ def _norm(kind: str, op: OperatorReader) -> None:
     inputs = _codes_of_any_width(op)
     inner, outer = (_floats(op, place).item() for place in (2, 3))
     gain, offset = (cast(_floats(op, place, inputs[0].shape[-1]), np.float32) for place in (4, 5))
-    op.gives(
+    op.add_layer(
         kind, inputs, {"gain": gain, "offset": offset}, inner_epsilon=inner, outer_epsilon=outer
     )
 
@@ -119,30 +119,30 @@ def _group_norm(op: OperatorReader) -> None:
     gain, offset = (values_of(op.tensor(place), "float32") for place in (5, 6))
     arrays = {"gain": cast(gain.ravel(), np.float32), "offset": cast(offset.ravel(), np.float32)}
     options = {"inner_epsilon": inner, "outer_epsilon": outer, "groups": len(gain)}
-    op.gives("group_norm", _codes_of_any_width(op), arrays, **options)
+    op.add_layer("group_norm", _codes_of_any_width(op), arrays, **options)
 
 
-def _unit_length(op: OperatorReader) -> None:
+def _l2_normalization(op: OperatorReader) -> None:
     require_type(op.output, "float32")
     op.choice("fusedActivationFunction", [None], 0)
-    size = (x := op.reals(0)).shape[-1]
+    size = (x := op.real_input(0)).shape[-1]
     arrays = {
         "gain": cast(np.array(size**-0.5), np.float32),
         "offset": cast(np.zeros(()), np.float32),
     }
-    op.gives("rms_norm", [x], arrays, inner_epsilon=1e-12 / size, outer_epsilon=0.0)
+    op.add_layer("rms_norm", [x], arrays, inner_epsilon=1e-12 / size, outer_epsilon=0.0)
 
 
 def _masked_softmax(op: OperatorReader) -> None:
     require_type(op.tensor(2), "float32")
-    op.gives("softmax", [*_codes_of_any_width(op), op.layer(2)], beta=_floats(op, 1).item())
+    op.add_layer("softmax", [*_codes_of_any_width(op), op.layer(2)], beta=_floats(op, 1).item())
 
 
-# What `_idioms` makes of several operators.
+# The readers of the operators that `fuse_idioms` makes.
 _FUSED: dict[str, Callable[[OperatorReader], None]] = {
     **{kind: functools.partial(_norm, kind) for kind in ("layer_norm", "rms_norm")},
     "softmax": _masked_softmax,
-    "log_softmax": lambda op: op.gives(
+    "log_softmax": lambda op: op.add_layer(
         "log_softmax", _codes_of_any_width(op), beta=_floats(op, 1).item()
     ),
     "table": _table,
@@ -170,7 +170,7 @@ READERS = {
     **{OPERATORS[kind][0]: reader for kind, reader in _BY_KIND.items()},
     **{name: functools.partial(_clip, bounds) for name, bounds in CLIP_BOUNDS.items()},
     **{name: functools.partial(_resize, method) for method, (name, _) in RESIZES.items()},
-    "L2_NORMALIZATION": _unit_length,
+    "L2_NORMALIZATION": _l2_normalization,
     OPERATORS["select"][0]: _select,
     **_FUSED,
 }

@@ -16,7 +16,10 @@ from jaxquant.tflite._tensors import params_of, quantized_constant, require_type
 
 
 def _for_one_example(op: OperatorReader, x: Layer) -> Layer:
-    """Undoes the repeating of a constant for each example, which a concatenation does itself."""
+    """Returns the constant that `x` repeats for each example, or else `x` itself.
+
+    A concatenation layer repeats such a constant by itself.
+    """
     source = op.graph.layers[x.inputs[0]] if x.kind == "broadcast" else x
     is_repeated = source.kind == "constant" and source.shape == (1, *x.shape[1:])
     return source if is_repeated and (not x.holds_codes or source.has_params_of(x)) else x
@@ -26,20 +29,20 @@ def _concatenate(op: OperatorReader) -> None:
     axis = op.option("axis", 0)
     op.choice("fusedActivationFunction", [None], 0)
     if op.is_known(*op.places):
-        return op.gives_integers(np.concatenate(list(map(op.integers, op.places)), axis))
-    inputs = list(map(op.alike, op.places))
+        return op.set_integers(np.concatenate(list(map(op.integers, op.places)), axis))
+    inputs = list(map(op.matching_input, op.places))
     if axis := as_axis("axis", axis, len(inputs[0].shape)):
         if len(sizes := {x.shape[:1] for x in inputs}) > 1:
             raise ValueError(f"its inputs must have one size on axis 0, got {sorted(sizes)}")
         if any(_for_one_example(op, x) is x for x in inputs):
             inputs = [_for_one_example(op, x) for x in inputs]
-    op.gives("concatenate", inputs, axis=axis)
+    op.add_layer("concatenate", inputs, axis=axis)
 
 
 def _pack(op: OperatorReader) -> None:
     if op.is_known(*op.places):
-        return op.gives_integers(np.stack(list(map(op.integers, op.places)), op.option("axis", 0)))
-    inputs = list(map(op.alike, op.places))
+        return op.set_integers(np.stack(list(map(op.integers, op.places)), op.option("axis", 0)))
+    inputs = list(map(op.matching_input, op.places))
     axis = as_axis("axis", op.option("axis", 0), len(inputs[0].shape) + 1)
 
     def expanded(x: Layer) -> Layer:
@@ -48,7 +51,7 @@ def _pack(op: OperatorReader) -> None:
             f"{x.name}/expanded", "reshape", [x], {"to": to}, shape=any_batch(shape)
         )
 
-    op.gives("concatenate", list(map(expanded, inputs)), axis=axis)
+    op.add_layer("concatenate", list(map(expanded, inputs)), axis=axis)
 
 
 def _widths(op: OperatorReader, x: Layer) -> tuple[tuple[int, int], ...]:
@@ -58,58 +61,58 @@ def _widths(op: OperatorReader, x: Layer) -> tuple[tuple[int, int], ...]:
 
 
 def _pad(op: OperatorReader) -> None:
-    x, options = op.alike(0), {}
+    x, options = op.matching_input(0), {}
     if op.has(2):
         options["code" if x.holds_codes else "value"] = values_of(op.tensor(2), x.dtype).item()
-    elif x.holds_codes and (code := int(params_of(op.output).zero_point)) != int(
-        params_of(op.tensor(0)).zero_point
-    ):
-        options["code"] = code
-    op.gives("pad", [x], widths=_widths(op, x), **options)
+    elif x.holds_codes:  # PAD fills with the zero point of its output.
+        code = int(params_of(op.output).zero_point)
+        if code != int(params_of(op.tensor(0)).zero_point):
+            options["code"] = code
+    op.add_layer("pad", [x], widths=_widths(op, x), **options)
 
 
 def _mirror_pad(op: OperatorReader) -> None:
-    x, mode = op.alike(0), op.choice("mode", MIRROR_MODES, 0)
+    x, mode = op.matching_input(0), op.choice("mode", MIRROR_MODES, 0)
     if (np.max(widths := _widths(op, x), 1) > np.subtract(x.shape, mode == "reflect")).any():
         raise ValueError(f"its widths must lie within the shape {x.shape}, got {widths}")
-    op.gives("pad", [x], widths=widths, mode=mode)
+    op.add_layer("pad", [x], widths=widths, mode=mode)
 
 
-def _gives_shape(op: OperatorReader, shape: Sequence[int]) -> None:
-    x = op.alike(0)
+def _add_reshape(op: OperatorReader, shape: Sequence[int]) -> None:
+    x = op.matching_input(0)
     known = -math.prod(shape)
     sizes = [math.prod(x.shape) // known if n == -1 and known > 0 else n for n in shape]
     if math.prod(sizes) != math.prod(x.shape) or min(sizes, default=1) < 1:
         raise ValueError(f"its shape must hold the elements of {x.shape}, got {tuple(shape)}")
-    op.gives("reshape", [x], shape=any_batch(sizes))
+    op.add_layer("reshape", [x], shape=any_batch(sizes))
 
 
 def _reshape(op: OperatorReader) -> None:
     if op.has(1) and len(op.tensor(1).shape) == 1:
-        return _gives_shape(op, op.integers(1).ravel().tolist())
+        return _add_reshape(op, op.integers(1).ravel().tolist())
     shape = op.operator.options.get("newShape")
-    _gives_shape(op, op.output.shape if shape is None else shape[:9].tolist())
+    _add_reshape(op, op.output.shape if shape is None else shape[:9].tolist())
 
 
 def _squeeze(op: OperatorReader) -> None:
-    shape, listed = op.alike(0).shape, op.operator.options.get("squeezeDims")
+    shape, listed = op.matching_input(0).shape, op.operator.options.get("squeezeDims")
     axes = {as_axis("axis", axis, len(shape)) for axis in ([] if listed is None else listed[:9])}
     kept = [n for axis, n in enumerate(shape) if (axis not in axes if axes else n != 1)]
-    _gives_shape(op, kept)
+    _add_reshape(op, kept)
 
 
 def _expand_dims(op: OperatorReader) -> None:
-    shape = op.alike(0).shape
+    shape = op.matching_input(0).shape
     axis = as_axis("axis", op.integers(1).item(), len(shape) + 1)
-    _gives_shape(op, (*shape[:axis], 1, *shape[axis:]))
+    _add_reshape(op, (*shape[:axis], 1, *shape[axis:]))
 
 
-def _gives_slice(
+def _add_slice(
     op: OperatorReader, index: Sequence[Any], place: int = 0, kind: str = "slice"
 ) -> None:
     if op.is_known(place):
-        return op.gives_integers(op.integers(place)[tuple(index)])
-    x = op.alike(place)
+        return op.set_integers(op.integers(place)[tuple(index)])
+    x = op.matching_input(place)
     shape = np.broadcast_to(False, x.shape)[tuple(index)].shape
     check_shape(op.output.name, shape)
     entries = [entry for entry in index if entry is not None]
@@ -121,7 +124,7 @@ def _gives_slice(
         kept = range(size)[entry if isinstance(entry, slice) else slice(entry, entry + 1 or None)]
         stop = None if kept.stop < 0 else kept.stop
         bounds.append((None, None, 1) if kept == range(size) else (kept.start, stop, kept.step))
-    op.gives(kind, [x], bounds=tuple(bounds), shape=any_batch(shape))
+    op.add_layer(kind, [x], bounds=tuple(bounds), shape=any_batch(shape))
 
 
 def _strided_slice(op: OperatorReader) -> None:
@@ -137,25 +140,25 @@ def _strided_slice(op: OperatorReader) -> None:
 
     op.choice("offset", [False], 0)
     triples = zip(*(op.integers(place).ravel().tolist() for place in (1, 2, 3)), strict=True)
-    _gives_slice(op, [entry(place, *triple) for place, triple in enumerate(triples)])
+    _add_slice(op, [entry(place, *triple) for place, triple in enumerate(triples)])
 
 
 def _slice(op: OperatorReader) -> None:
     pairs = zip(*(op.integers(place).ravel().tolist() for place in (1, 2)), strict=True)
-    _gives_slice(op, [slice(begin, None if n == -1 else begin + n) for begin, n in pairs])
+    _add_slice(op, [slice(begin, None if n == -1 else begin + n) for begin, n in pairs])
 
 
 def _transpose(op: OperatorReader) -> None:
-    x = op.alike(0)
+    x = op.matching_input(0)
     axes = tuple(as_axis("axis", axis, len(x.shape)) for axis in op.integers(1).ravel())
-    op.gives("transpose", [x], axes=axes)
+    op.add_layer("transpose", [x], axes=axes)
 
 
-def _gives_parts(op: OperatorReader, place: int, axis: int, entries: Sequence[Any]) -> None:
+def _add_parts(op: OperatorReader, place: int, axis: int, entries: Sequence[Any]) -> None:
     if len(entries) != len(op.operator.outputs):
         raise ValueError(f"it must have {len(entries)} outputs, got {len(op.operator.outputs)}")
     for part, entry in zip(op.by_output(), entries, strict=True):
-        _gives_slice(part, [*[slice(None)] * axis, entry], place, "split")
+        _add_slice(part, [*[slice(None)] * axis, entry], place, "split")
 
 
 def _split(op: OperatorReader) -> None:
@@ -164,7 +167,7 @@ def _split(op: OperatorReader) -> None:
     if not count or shape[axis] % count:
         raise ValueError(f"its {count} outputs must divide the size {shape[axis]}")
     size = shape[axis] // count
-    _gives_parts(op, 1, axis, [slice(start, start + size) for start in range(0, shape[axis], size)])
+    _add_parts(op, 1, axis, [slice(start, start + size) for start in range(0, shape[axis], size)])
 
 
 def _split_by_sizes(op: OperatorReader) -> None:
@@ -174,13 +177,13 @@ def _split_by_sizes(op: OperatorReader) -> None:
     if sum(sizes) != shape[axis] or min(sizes) < 1:
         raise ValueError(f"its sizes must add up to {shape[axis]}, got {listed}")
     ends = itertools.accumulate(sizes, initial=0)
-    _gives_parts(op, 0, axis, list(itertools.starmap(slice, itertools.pairwise(ends))))
+    _add_parts(op, 0, axis, list(itertools.starmap(slice, itertools.pairwise(ends))))
 
 
 def _unpack(op: OperatorReader) -> None:
     shape = op.tensor(0).shape if op.is_known(0) else op.layer(0).shape
     axis = as_axis("axis", op.option("axis", 0), len(shape))
-    _gives_parts(op, 0, axis, range(shape[axis]))
+    _add_parts(op, 0, axis, range(shape[axis]))
 
 
 def _indices(op: OperatorReader) -> Layer:
@@ -188,7 +191,7 @@ def _indices(op: OperatorReader) -> Layer:
     return op.layer(1)
 
 
-def _gives_float_rows(op: OperatorReader, table: Tensor, ids: Layer) -> None:
+def _add_float_rows(op: OperatorReader, table: Tensor, ids: Layer) -> None:
     require_type(op.output, "float32")
     check_shape(table.name, table.shape)
     stored = table.source or table
@@ -196,26 +199,25 @@ def _gives_float_rows(op: OperatorReader, table: Tensor, ids: Layer) -> None:
         rows: Any = cast(values_of(table, "float32"), np.float32)
     elif math.prod((rows := quantized_constant(stored)).scale.shape[1:]) > 1:
         rows = rows.dequantize()
-    op.gives("embedding", [ids], {"table": rows})
+    op.add_layer("embedding", [ids], {"table": rows})
 
 
 def _look_up(op: OperatorReader) -> None:
     require_type(op.tensor(0), "int32")
-    _gives_float_rows(op, op.tensor(1), op.layer(0))
+    _add_float_rows(op, op.tensor(1), op.layer(0))
 
 
 def _gather(op: OperatorReader) -> None:
     if batch_axes := op.option("batchDims", 0):
-        x, indices = op.alike(0), _indices(op)
-        if x.holds_codes or {len(x.shape) - 1, len(indices.shape) - 1, op.option("axis")} != {
-            batch_axes
-        }:
+        x, indices = op.matching_input(0), _indices(op)
+        axes = {len(x.shape) - 1, len(indices.shape) - 1, op.option("axis")}
+        if x.holds_codes or axes != {batch_axes}:
             raise ValueError(
                 f"its batchDims must be 0, or all but the last axis of floats, got {batch_axes}"
             )
-        return op.gives("plain", [x, indices], operation="take")
+        return op.add_layer("plain", [x, indices], operation="take")
     if op.is_known(0, 1):
-        return op.gives_integers(op.integers(0).take(op.integers(1), op.option("axis", 0)))
+        return op.set_integers(op.integers(0).take(op.integers(1), op.option("axis", 0)))
     table, indices = op.tensor(0), _indices(op)
     if (
         table.data.size
@@ -224,23 +226,23 @@ def _gather(op: OperatorReader) -> None:
         and indices.kind != "constant"
     ):
         if table.type == "float32":
-            return _gives_float_rows(op, table, indices)
+            return _add_float_rows(op, table, indices)
         params_of(op.output, table.type)
         check_shape(table.name, table.shape)
         values = values_of(table, op.output.type)
-        return op.gives("embedding", [indices], {"table": cast(values, values.dtype)})
-    x = op.alike(0)
+        return op.add_layer("embedding", [indices], {"table": cast(values, values.dtype)})
+    x = op.matching_input(0)
     axis = as_axis("axis", op.option("axis", 0), len(x.shape))
     if indices.kind == "constant":
         in_range("its indices", 0, x.shape[axis] - 1, "the axis").enforce(indices.arrays["values"])
-    op.gives("gather", [x, indices], axis=axis)
+    op.add_layer("gather", [x, indices], axis=axis)
 
 
 def _broadcast(op: OperatorReader) -> None:
-    x, shape = op.alike(0), tuple(op.integers(1).ravel().tolist())
+    x, shape = op.matching_input(0), tuple(op.integers(1).ravel().tolist())
     check_shape(op.output.name, shape)
     keeps_batch = len(x.shape) == len(shape) and x.shape[:1] == shape[:1]
-    op.gives("broadcast", [x], shape=any_batch(shape) if keeps_batch else shape)
+    op.add_layer("broadcast", [x], shape=any_batch(shape) if keeps_batch else shape)
 
 
 READERS = {
@@ -260,7 +262,7 @@ READERS = {
     "TRANSPOSE": _transpose,
     "GATHER": _gather,
     "EMBEDDING_LOOKUP": _look_up,
-    "GATHER_ND": lambda op: op.gives("gather_nd", [op.alike(0), _indices(op)]),
+    "GATHER_ND": lambda op: op.add_layer("gather_nd", [op.matching_input(0), _indices(op)]),
     "BROADCAST_TO": _broadcast,
-    "SHAPE": lambda op: op.gives_integers(op.layer(0).shape),
+    "SHAPE": lambda op: op.set_integers(op.layer(0).shape),
 }

@@ -40,7 +40,7 @@ def _operation(name: str, op: OperatorReader) -> None:
         if name in _UNARY + _UNARY_OF_FLOATS
         else [x, _operand(op, 1 + (name == "where"), x.dtype)]
     )
-    op.gives(
+    op.add_layer(
         "plain", [_operand(op, 0, "bool"), *inputs] if name == "where" else inputs, operation=name
     )
 
@@ -50,9 +50,9 @@ def _along_axes(name: str, op: OperatorReader, x: Layer) -> None:
         op.choice(option, [False], 0)
     axes = axes_of(op, len(x.shape))
     if not op.option("keepDims", False):
-        return op.gives("plain", [x], operation=name, axis=axes)
+        return op.add_layer("plain", [x], operation=name, axis=axes)
     reduced = op.graph.add(f"{op.output.name}/reduced", "plain", [x], {}, operation=name, axis=axes)
-    op.gives(
+    op.add_layer(
         "reshape",
         [reduced],
         shape=(-1, *(1 if i in axes else n for i, n in enumerate(x.shape) if i)),
@@ -61,23 +61,23 @@ def _along_axes(name: str, op: OperatorReader, x: Layer) -> None:
 
 def _cast(op: OperatorReader) -> None:
     require_type(op.output, *PLAIN)
-    op.gives(
+    op.add_layer(
         "plain", [_operand(op, 0, *PLAIN, *CODES, "int64")], operation="cast", dtype=op.output.type
     )
 
 
-def _place(kind: str, op: OperatorReader) -> None:
+def _argmax_or_argmin(kind: str, op: OperatorReader) -> None:
     require_type(op.output, "int32", "int64")
     x = _operand(op, 0, *CODES, *_NUMBERS)
     options = {"stored_as": "int64"} if op.output.type == "int64" else {}
-    op.gives(kind, [x], axis=(as_axis("axis", op.integers(1).item(), len(x.shape)),), **options)
+    op.add_layer(kind, [x], axis=(as_axis("axis", op.integers(1).item(), len(x.shape)),), **options)
 
 
 def _top_k(op: OperatorReader) -> None:
     (values, places), x = op.by_output(), _operand(op, 0, *_NUMBERS)
     require_type(places.output, "int32")
-    places.gives("plain", [x], operation="top_k", count=op.integers(1).item())
-    values.gives("plain", [x, op.made[op.operator.outputs[1]]], operation="take")
+    places.add_layer("plain", [x], operation="top_k", count=op.integers(1).item())
+    values.add_layer("plain", [x, op.made[op.operator.outputs[1]]], operation="take")
 
 
 def _quantize(op: OperatorReader) -> None:
@@ -86,16 +86,16 @@ def _quantize(op: OperatorReader) -> None:
         if x.scale.size != 1 or not 0 < x.scale[0] < np.inf:
             raise ValueError(f"tensor {x.name!r} must have one positive scale, got {x.scale}")
         sums = cast(x.scale[0], np.float32), cast(np.array(x.zero_point.sum()), np.int32)
-        return op.gives("quantize", [op.layer(0)], {"sums": sums})
+        return op.add_layer("quantize", [op.layer(0)], {"sums": sums})
     if x.type != "float32":
         params_of(x)
-    op.gives("quantize" if x.type == "float32" else "requantize", [op.layer(0)])
+    op.add_layer("quantize" if x.type == "float32" else "requantize", [op.layer(0)])
 
 
 def _dequantize(op: OperatorReader) -> None:
     params_of(op.tensor(0))
     require_type(op.output, "float32")
-    op.gives("dequantize", [op.layer(0)])
+    op.add_layer("dequantize", [op.layer(0)])
 
 
 READERS = {
@@ -105,8 +105,8 @@ READERS = {
 } | {"TOPK_V2": _top_k}
 CHANGES_OF_TYPE = {
     "CAST": _cast,
-    "ARG_MAX": functools.partial(_place, "argmax"),
-    "ARG_MIN": functools.partial(_place, "argmin"),
+    "ARG_MAX": functools.partial(_argmax_or_argmin, "argmax"),
+    "ARG_MIN": functools.partial(_argmax_or_argmin, "argmin"),
     "QUANTIZE": _quantize,
     "DEQUANTIZE": _dequantize,
 }

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxquant import ops
+from jaxquant._exporting.transposes import last_axes_swapped
 from jaxquant._graph.kinds.products import is_pointwise
 from jaxquant._graph.layer import Layer
 from jaxquant._graph.passes import fold_padding
@@ -48,7 +49,7 @@ def _packed(op: OperatorReader, w: Any, options: dict[str, Any], groups: int = 1
 
 
 def _bias(op: OperatorReader, place: int, columns: int) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Its arrays and options. The type of the bias says how wide the sums of 16-bit codes are."""
+    """Returns the arrays and options for the bias, whose type sets the width of 16-bit sums."""
     name, is_wide = op.operator.name, op.output.type == "int16"
     stated = names_of("TensorType").get(op.option("quantizedBiasType", 0))
     if op.has(place):
@@ -120,9 +121,11 @@ def _conv(order: tuple[int, ...], op: OperatorReader) -> None:
         and is_pointwise(w.shape, options)
     ):
         arrays["w"] = _packed(op, w[0, 0], stated)
-        return op.gives("dense", [x], arrays, flattens=False, activation=op.activation, **stated)
+        return op.add_layer(
+            "dense", [x], arrays, flattens=False, activation=op.activation, **stated
+        )
     x, options = fold_padding(op.graph, x, w.shape[:2], options)
-    op.gives(
+    op.add_layer(
         "conv", [x], {"w": _packed(op, w, stated, options["groups"]), **arrays}, **options, **stated
     )
 
@@ -143,7 +146,7 @@ def _conv_transpose(op: OperatorReader) -> None:
     )
     flipped = jax.tree.map(lambda leaf: cast(np.asarray(leaf)[::-1, ::-1], leaf.dtype), w)
     options["computes_shape"] = not op.tensor(0).data.size
-    op.gives(
+    op.add_layer(
         "conv_transpose",
         [x],
         {"w": flipped, **arrays},
@@ -156,12 +159,12 @@ def _conv_transpose(op: OperatorReader) -> None:
 
 def _computed_dense(op: OperatorReader) -> None:
     """Reads a FULLY_CONNECTED whose weights are the result of another operator, as in attention."""
-    x, w, flattens = op.reals(0), _second_operand(op), not op.option("keepNumDims", False)
+    x, w, flattens = op.real_input(0), _second_operand(op), not op.option("keepNumDims", False)
     if len(w.shape) != 2:
         raise ValueError(f"its weights must have 2 axes, got shape {w.shape}")
     if x.holds_codes:
         arrays, stated = _bias(op, 2, w.shape[0])
-        return op.gives(
+        return op.add_layer(
             "computed_dense", [x, w], arrays, flattens=flattens, activation=op.activation, **stated
         )
     if flattens:
@@ -169,15 +172,17 @@ def _computed_dense(op: OperatorReader) -> None:
     product = op.graph.add(f"{op.output.name}/product", "matmul", [x, _swapped(op, w)], {})
     zero = {"values": cast(np.zeros(1), np.float32)}
     bias = (
-        op.reals(2) if op.has(2) else op.graph.add(f"{op.output.name}/bias", "constant", [], zero)
+        op.real_input(2)
+        if op.has(2)
+        else op.graph.add(f"{op.output.name}/bias", "constant", [], zero)
     )
-    op.gives("add", [product, bias], activation=op.activation)
+    op.add_layer("add", [product, bias], activation=op.activation)
 
 
 def _second_operand(op: OperatorReader) -> Layer:
     """Returns a matmul's right operand, which may have 8 bits if the left one has 16."""
     if (op.output.type, op.tensor(1).type) != ("int16", "int8"):
-        return op.reals(1)
+        return op.real_input(1)
     params_of(op.tensor(1))
     return op.layer(1)
 
@@ -186,21 +191,19 @@ def _dense(op: OperatorReader) -> None:
     op.choice("weightsFormat", ["default"], 0)
     if not op.tensor(1).data.size:
         return _computed_dense(op)
-    x, (w, arrays, stated), stored = op.reals(0), _constants(op, (1, 0)), op.tensor(1)
+    x, (w, arrays, stated), stored = op.real_input(0), _constants(op, (1, 0)), op.tensor(1)
     if stored.scale.size > 1 and stored.axis != 0:
         raise ValueError(f"its weights must have their scales along axis 0, got axis {stored.axis}")
     options = {"flattens": not op.option("keepNumDims", False), "activation": op.activation}
-    op.gives("dense", [x], {"w": _packed(op, w, stated), **arrays}, **options, **stated)
+    op.add_layer("dense", [x], {"w": _packed(op, w, stated), **arrays}, **options, **stated)
 
 
 def _matmul(op: OperatorReader) -> None:
     is_matrix = op.tensor(1).data.size and len(op.tensor(1).shape) == 2
     if is_matrix and (op.output.type == "float32" or op.tensor(1).scale.size > 1):
         return _matmul_by_weights(op)
-    operands = [op.reals(0), _second_operand(op)]
-    for place, option in enumerate(("adjX", "adjY")):
-        operands[place] = _transposed(op, operands[place], option)
-    op.gives("matmul", operands)
+    a, b = op.real_input(0), _second_operand(op)
+    op.add_layer("matmul", [_transposed(op, a, "adjX"), _transposed(op, b, "adjY")])
 
 
 def _transposed(op: OperatorReader, x: Layer, option: str) -> Layer:
@@ -208,7 +211,7 @@ def _transposed(op: OperatorReader, x: Layer, option: str) -> Layer:
 
 
 def _swapped(op: OperatorReader, x: Layer) -> Layer:
-    axes = (*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2)
+    axes = last_axes_swapped(len(x.shape))
     to = x.params if x.holds_codes else None
     return op.graph.add(f"{x.name}/transposed", "transpose", [x], {"to": to}, axes=axes)
 
@@ -220,8 +223,8 @@ def _matmul_by_weights(op: OperatorReader) -> None:
             f"its weights must have their scales along axis {order[-1]}, got axis {stored.axis}"
         )
     w, arrays, stated = _constants(op, order)
-    x, arrays["w"] = _transposed(op, op.reals(0), "adjX"), _packed(op, w, stated)
-    op.gives("dense", [x], arrays, flattens=False, activation=None, **stated)
+    x, arrays["w"] = _transposed(op, op.real_input(0), "adjX"), _packed(op, w, stated)
+    op.add_layer("dense", [x], arrays, flattens=False, activation=None, **stated)
 
 
 READERS = {

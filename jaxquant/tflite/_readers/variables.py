@@ -67,7 +67,7 @@ def _read(op: OperatorReader) -> None:
     x = variable.current
     if (x.dtype, x.holds_codes) != (output.type, has_codes(output)):
         raise ValueError(f"its output must be {x.dtype} like the variable, got {output.type}")
-    op.gives("reshape", [x], shape=any_batch(x.shape))
+    op.add_layer("reshape", [x], shape=any_batch(x.shape))
 
 
 def _assign(op: OperatorReader) -> None:
@@ -75,7 +75,7 @@ def _assign(op: OperatorReader) -> None:
 
 
 def name_successors(graph: Graph, made: dict[Any, Any]) -> None:
-    """After the last operator, tells each state what replaces it."""
+    """Gives each state layer the name of its next value, once all operators have been read."""
     varying = varying_layers(graph.layers.values())
     for variable in made.values():
         if (
@@ -83,10 +83,8 @@ def name_successors(graph: Graph, made: dict[Any, Any]) -> None:
             and (state := variable.state)
             and (after := variable.current)
         ):
-            if (after.shape, after.dtype) != (
-                state.shape,
-                state.dtype,
-            ) or after.name not in varying:
+            is_alike = (after.shape, after.dtype) == (state.shape, state.dtype)
+            if not is_alike or after.name not in varying:
                 raise ValueError(
                     f"the variable {variable.name!r} must be given a computed {state.dtype} of "
                     f"shape {state.shape}, got {after}"

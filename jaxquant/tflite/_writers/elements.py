@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxquant import ops
 from jaxquant._exporting.formulas import formula_for, is_number, tabulate
+from jaxquant._exporting.operands import LEAST_EPSILON
 from jaxquant._graph.kinds.activations import RELU, RELU6
 from jaxquant._graph.layer import Layer
 from jaxquant._types.qarray import QArray
@@ -24,10 +25,9 @@ from jaxquant.tflite._schema import (
     schema,
 )
 
-_LEAST_EPSILON = 1e-30  # Without one, a row of equal codes would give NaN.
 
-
-def fused(activation: Any) -> dict[str, Any]:
+def activation_option(activation: Any) -> dict[str, Any]:
+    """Returns the option that fuses this clamp into an operator."""
     bounds = as_bounds(activation)
     return {
         "fusedActivationFunction": FUSED_ACTIVATIONS.index(None if bounds == UNBOUNDED else bounds)
@@ -35,14 +35,10 @@ def fused(activation: Any) -> dict[str, Any]:
 
 
 def _shape_of(file: Builder, operator: str, inputs: Sequence[int]) -> Shape:
-    """Returns the shape of the result of an operator in an idiom."""
+    """Returns the shape of the result of an idiom's operator, other than its last one."""
     x, *others = (file.tensors[index] for index in inputs)
     if operator not in ("MEAN", "RESHAPE"):
-        return (
-            others[0].shape
-            if operator == "GATHER"
-            else np.broadcast_shapes(x.shape, *(y.shape for y in others))
-        )
+        return np.broadcast_shapes(x.shape, *(y.shape for y in others))
     numbers = np.frombuffer(others[0].data or b"", np.int32)
     if operator == "RESHAPE":
         return (x.shape[0], *numbers[1:].tolist())
@@ -79,17 +75,19 @@ def _arithmetic(
 ) -> None:
     if not is_square and file.target.options_of(layer.kind, [a, b], is_from_file=True):
         sizes = file.constant((-1, *b.shape[1:]))  # The runtime would take this for a square.
-        b = file.operator("RESHAPE", inputs=[file.index(b), sizes], output=file.like(b))
+        b = file.operator("RESHAPE", inputs=[file.index(b), sizes], output=file.tensor_like(b))
     general = {"potScaleInt16": False} if layer.kind in ("add", "subtract") else {}
-    file.write(layer, a, b, **fused(activation), **general)
+    file.write(layer, a, b, **activation_option(activation), **general)
 
 
-def _extreme(file: Builder, layer: Layer, *inputs: Layer, of_codes: bool = False) -> None:
-    file.write(layer, *(x if of_codes else file.alike(x, layer) for x in inputs))
+def _maximum_or_minimum(
+    file: Builder, layer: Layer, *inputs: Layer, of_codes: bool = False
+) -> None:
+    file.write(layer, *(x if of_codes else file.with_params_of(x, layer) for x in inputs))
 
 
 def write_clamp(file: Builder, layer: Layer, x: Layer, bounds: tuple[float, float]) -> None:
-    """For an `x` that has the layer's parameters."""
+    """Writes the layer as a clamp of `x`, which must already have the layer's parameters."""
     if bounds in (RELU, RELU6):
         return file.write(layer, x, operator=["RELU" if bounds == RELU else "RELU6"])
     values: Any = np.array(bounds, np.float32)
@@ -98,7 +96,7 @@ def write_clamp(file: Builder, layer: Layer, x: Layer, bounds: tuple[float, floa
         ends = QArray(np.array([limits.min, limits.max], layer.dtype), layer.arrays["to"])
         values = np.asarray(ops.clip(ends, *bounds, rounding="double").values)
     low, high = (file.constant(value, layer.params) for value in values)
-    raised = file.operator("MAXIMUM", inputs=[file.index(x), low], output=file.like(layer))
+    raised = file.operator("MAXIMUM", inputs=[file.index(x), low], output=file.tensor_like(layer))
     file.write(layer, raised, high, operator=["MINIMUM"])
 
 
@@ -106,7 +104,7 @@ def _clip(file: Builder, layer: Layer, x: Layer, *, min: float, max: float) -> N
     (name,) = (name for name, bounds in CLIP_BOUNDS.items() if bounds == (min, max))
     only_clamps = name == "RELU6" and not file.target.requantizes_in_relu6
     if only_clamps or file.target.lacks_operator(name, layer.dtype):
-        write_clamp(file, layer, file.alike(x, layer), (min, max))
+        write_clamp(file, layer, file.with_params_of(x, layer), (min, max))
     elif layer.dtype == "int16" and name not in ("RELU", "RELU6"):
         _table(file, layer, x)
     else:
@@ -124,6 +122,7 @@ def _table(file: Builder, layer: Layer, x: Layer, **_: Any) -> None:
 
 
 def _named_or_table(file: Builder, layer: Layer, x: Layer, **options: Any) -> None:
+    """Writes an activation as its own operator, or as a table if the target lacks that."""
     is_missing = file.target.lacks_operator(OPERATORS[layer.kind][0], "int8")
     if layer.dtype == "int16" or (is_missing and layer.holds_codes):
         return _table(file, layer, x)
@@ -131,7 +130,9 @@ def _named_or_table(file: Builder, layer: Layer, x: Layer, **options: Any) -> No
 
 
 def _silu(file: Builder, layer: Layer, x: Layer) -> None:
-    gate = file.like(x, params=spanning(x.arrays["to"].qtype, 0, 1) if x.holds_codes else None)
+    gate = file.tensor_like(
+        x, params=spanning(x.arrays["to"].qtype, 0, 1) if x.holds_codes else None
+    )
     file.operator(*OPERATORS["sigmoid"], inputs=[file.index(x)], output=gate)
     file.write(layer, x, gate, operator=OPERATORS["multiply"])
 
@@ -146,7 +147,7 @@ def _softmax(
         file.write(layer, x, beta=beta)
     elif layer.kind == "softmax":  # XNNPACK takes no other beta than 1.
         inputs = [file.index(x), file.constant(np.array([beta], np.float32))]
-        scaled = file.operator(*OPERATORS["multiply"], inputs=inputs, output=file.like(x))
+        scaled = file.operator(*OPERATORS["multiply"], inputs=inputs, output=file.tensor_like(x))
         file.write(layer, scaled, beta=1.0)
     elif beta is None:
         file.write(layer, x)
@@ -173,7 +174,7 @@ def _norm(
             "grouped_shape": np.array(grouped, np.int32),
             "shape": np.array((-1, *x.shape[1:]), np.int32),
         }
-    inner, outer = np.array([[max(inner_epsilon, _LEAST_EPSILON)], [outer_epsilon]], np.float32)
+    inner, outer = np.array([[max(inner_epsilon, LEAST_EPSILON)], [outer_epsilon]], np.float32)
     _idiom(
         file,
         layer,
@@ -190,11 +191,13 @@ def _reduce(file: Builder, layer: Layer, x: Layer, *, axis: Any, keepdims: bool)
     file.write(layer, x, file.constant(axis), keepDims=keepdims)
 
 
-def _place(file: Builder, layer: Layer, x: Layer, *, axis: Any, stored_as: str = "int32") -> None:
+def _argmax_or_argmin(
+    file: Builder, layer: Layer, x: Layer, *, axis: Any, stored_as: str = "int32"
+) -> None:
     index = file.index(x)
     if x.dtype == "int16":
         index = file.operator(
-            "CAST", inputs=[index], output=file.like(x, dtype=np.float32, params=None)
+            "CAST", inputs=[index], output=file.tensor_like(x, dtype=np.float32, params=None)
         )
     file.write(
         layer,
@@ -218,9 +221,9 @@ WRITERS: dict[str, Callable[..., None]] = {
         Builder.write,
     ),
     **dict.fromkeys(("add", "subtract", "multiply", "divide"), _arithmetic),
-    **dict.fromkeys(("maximum", "minimum"), _extreme),
+    **dict.fromkeys(("maximum", "minimum"), _maximum_or_minimum),
     **dict.fromkeys(("mean", "sum", "max", "min"), _reduce),
-    **dict.fromkeys(("argmax", "argmin"), _place),
+    **dict.fromkeys(("argmax", "argmin"), _argmax_or_argmin),
     **dict.fromkeys(("quantize", "requantize"), _quantize),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     **dict.fromkeys(("layer_norm", "rms_norm", "group_norm"), _norm),

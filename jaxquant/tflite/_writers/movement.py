@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxquant._exporting.operands import batch_source, sliced_shape
 from jaxquant._graph.kinds.products import real_weights
 from jaxquant._graph.layer import Layer
 from jaxquant._primitives.quantize import quantize
@@ -43,7 +44,9 @@ def _pad(
                 np.pad(np.arange(x.shape[axis], dtype=np.int32), widths[axis], "edge")
             )
             shape = layer.shape[: axis + 1] + x.shape[axis + 1 :]
-            output = file.index(layer) if axis == padded[-1] else file.like(layer, shape=shape)
+            output = (
+                file.index(layer) if axis == padded[-1] else file.tensor_like(layer, shape=shape)
+            )
             index = file.operator(
                 *OPERATORS["gather"], inputs=[index, places], output=output, axis=axis
             )
@@ -62,30 +65,30 @@ def _resize(file: Builder, layer: Layer, x: Layer, *, size: Any, method: str, **
 
 
 def at_batch_of(file: Builder, constant: Layer, other: Layer) -> int:
-    """A constant of one example, repeated for each that `other` has."""
+    """Returns a tensor that repeats a constant of one example for each example of `other`."""
     shape = (other.shape[0], *constant.shape[1:])
     sizes = file.shape_at_batch_of(other, shape)
     if file.tensors[sizes].data and shape == constant.shape:
         return file.index(constant)
-    output = file.like(other, shape=shape, dtype=constant.dtype, params=constant.params)
+    output = file.tensor_like(other, shape=shape, dtype=constant.dtype, params=constant.params)
     return file.operator(
         *OPERATORS["broadcast"], inputs=[file.index(constant), sizes], output=output
     )
 
 
 def _concatenate(file: Builder, layer: Layer, *inputs: Layer, axis: int) -> None:
-    def alike(x: Layer) -> int:
-        """The operator itself requantizes only uint8."""
+    def operand(x: Layer) -> int:
+        """Returns an input's tensor as the operator needs it, which requantizes only uint8."""
         is_shared = axis != 0 and x.kind == "constant" and x.shape[0] == 1
         if layer.holds_codes and not x.dtype == layer.dtype == "uint8":
-            x = file.converted(x, layer.arrays["to"])
-        return at_batch_of(file, x, widest) if is_shared else file.index(x)
+            x = file.requantized(x, layer.arrays["to"])
+        return at_batch_of(file, x, batched) if is_shared else file.index(x)
 
-    widest = max(inputs, key=lambda x: (x.kind != "constant", x.shape[0]))
-    indices, most = list(map(alike, inputs)), file.target.max_joined
+    batched = batch_source(inputs)
+    indices, most = list(map(operand, inputs)), file.target.max_joined
     while most and len(indices) > most:
         size = sum(file.tensors[index].shape[axis] for index in indices[:most])
-        part = file.like(layer, shape=(*layer.shape[:axis], size, *layer.shape[axis + 1 :]))
+        part = file.tensor_like(layer, shape=(*layer.shape[:axis], size, *layer.shape[axis + 1 :]))
         indices[:most] = [
             file.operator(*OPERATORS[layer.kind], inputs=indices[:most], output=part, axis=axis)
         ]
@@ -109,15 +112,18 @@ def write_slice(file: Builder, x: int, output: int, bounds: Sequence[Any]) -> in
 
 
 def _slice(file: Builder, layer: Layer, x: Layer, *, bounds: Any, shape: Any) -> None:
-    sizes = tuple(len(range(n)[slice(*triple)]) for n, triple in zip(x.shape, bounds, strict=True))
-    output = file.index(layer) if sizes == layer.shape else file.like(layer, shape=sizes)
+    sizes = sliced_shape(x.shape, bounds)
+    output = file.index(layer) if sizes == layer.shape else file.tensor_like(layer, shape=sizes)
     write_slice(file, file.index(x), output, bounds)
     if sizes != layer.shape:
         _reshape(file, layer, output, shape=shape)
 
 
 def write_split(file: Builder, layer: Layer, layers: Mapping[str, Layer]) -> bool:
-    """Writes one SPLIT for all parts, if `layer` is among equal ones that make up their input."""
+    """Writes one SPLIT if `layer` is one of the equal parts that make up their input.
+
+    It returns whether that is so. The operator is written only for the first part.
+    """
     x = layers[layer.inputs[0]]
     parts = [
         y
@@ -136,10 +142,8 @@ def write_split(file: Builder, layer: Layer, layers: Mapping[str, Layer]) -> boo
     if axis == 0 or [dict(y.options)["bounds"][axis] for y in parts] != wanted:
         return False
     if layer is parts[0]:
-        inputs, outputs = (
-            [file.constant(np.int32(axis)), file.index(x)],
-            list(map(file.index, parts)),
-        )
+        inputs = [file.constant(np.int32(axis)), file.index(x)]
+        outputs = list(map(file.index, parts))
         file.operator("SPLIT", "Split", inputs=inputs, output=outputs, numSplits=len(parts))
     return True
 
@@ -153,7 +157,7 @@ def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
     for name, bound in ("MAXIMUM", 0), ("MINIMUM", table.shape[0] - 1):  # GATHER fails beyond them.
         dtype = file.tensors[index].dtype
         inputs = [index, file.constant(np.array([bound], dtype))]
-        index = file.operator(name, inputs=inputs, output=file.like(ids, dtype=dtype))
+        index = file.operator(name, inputs=inputs, output=file.tensor_like(ids, dtype=dtype))
     if not (
         isinstance(table, QArray) and file.target.has_dynamic_range and not np.any(table.zero_point)
     ):
@@ -161,10 +165,10 @@ def _embedding(file: Builder, layer: Layer, ids: Layer) -> None:
         return file.write(layer, rows, index, operator=OPERATORS["gather"])
     count = math.prod(ids.shape)
     flat = file.operator(
-        "RESHAPE", inputs=[index, file.constant([-1])], output=file.like(ids, shape=(count,))
+        "RESHAPE", inputs=[index, file.constant([-1])], output=file.tensor_like(ids, shape=(count,))
     )
     inputs = [flat, file.weights(table, tuple(range(table.ndim)), "EMBEDDING_LOOKUP", layer.dtype)]
-    found = file.like(layer, shape=(count, *table.shape[1:]))
+    found = file.tensor_like(layer, shape=(count, *table.shape[1:]))
     file.operator("EMBEDDING_LOOKUP", inputs=inputs, output=found)
     _reshape(file, layer, found, shape=(-1, *layer.shape[1:]))
 

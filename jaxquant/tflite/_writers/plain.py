@@ -1,4 +1,4 @@
-"""Layers on ids and masks. Where a target lacks one of their operators, others stand in."""
+"""Plain layers, on floats, ids and masks. Other operators replace those that a target lacks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,22 +11,19 @@ from jaxquant.tflite._schema import OPERATORS, PLAIN_OPERATORS
 
 
 def _select_by_arithmetic(file: Builder, layer: Layer, which: Layer, *cases: Layer) -> None:
-    times, plus = (
-        PLAIN_OPERATORS[name]
-        for name in (
-            ("logical_and", "logical_or") if layer.dtype == "bool" else ("multiply", "add")
-        )
+    """Writes `where(which, a, b)` as `which * a + (not which) * b`."""
+    names = ("logical_and", "logical_or") if layer.dtype == "bool" else ("multiply", "add")
+    times, plus = (PLAIN_OPERATORS[name] for name in names)
+    opposite = file.operator(
+        "LOGICAL_NOT", inputs=[file.index(which)], output=file.tensor_like(which)
     )
-    opposite, terms = (
-        file.operator("LOGICAL_NOT", inputs=[file.index(which)], output=file.like(which)),
-        [],
-    )
+    terms = []
     for factor, x in zip((file.index(which), opposite), cases, strict=True):
         if layer.dtype != "bool":
             factor = file.operator(
-                "CAST", inputs=[factor], output=file.like(which, dtype=layer.dtype)
+                "CAST", inputs=[factor], output=file.tensor_like(which, dtype=layer.dtype)
             )
-        term = file.like(layer, shape=np.broadcast_shapes(which.shape, x.shape))
+        term = file.tensor_like(layer, shape=np.broadcast_shapes(which.shape, x.shape))
         terms.append(file.operator(*times, inputs=[factor, file.index(x)], output=term))
     file.write(layer, *terms, operator=plus)
 
@@ -36,7 +33,7 @@ def _at_shape_of(file: Builder, x: Layer, layer: Layer, inputs: Sequence[Layer])
         return file.index(x)
     sizes = file.shape_at_batch_of(next(y for y in inputs if y.kind != "constant"), layer.shape)
     return file.operator(
-        *OPERATORS["broadcast"], inputs=[file.index(x), sizes], output=file.like(layer)
+        *OPERATORS["broadcast"], inputs=[file.index(x), sizes], output=file.tensor_like(layer)
     )
 
 
@@ -54,7 +51,7 @@ def write_plain(
         return file.write(layer, *inputs, operator=OPERATORS["gather"], axis=last, batchDims=last)
     if operation == "top_k":
         operands = [file.index(*inputs), file.constant(np.int32(count))]
-        outputs = [file.like(layer, dtype=inputs[0].dtype), file.index(layer)]
+        outputs = [file.tensor_like(layer, dtype=inputs[0].dtype), file.index(layer)]
         file.operator("TOPK_V2", inputs=operands, output=outputs)
         return
     if operation == "arctan2":  # Its operator does not broadcast.
@@ -63,9 +60,13 @@ def write_plain(
     if is_missing and operation == "where":
         return _select_by_arithmetic(file, layer, *inputs)
     if is_missing and operation == "any":
-        nots = file.operator("LOGICAL_NOT", inputs=[file.index(*inputs)], output=file.like(*inputs))
+        nots = file.operator(
+            "LOGICAL_NOT", inputs=[file.index(*inputs)], output=file.tensor_like(*inputs)
+        )
         none = file.operator(
-            *PLAIN_OPERATORS["all"], inputs=[nots, file.constant(axis)], output=file.like(layer)
+            *PLAIN_OPERATORS["all"],
+            inputs=[nots, file.constant(axis)],
+            output=file.tensor_like(layer),
         )
         return file.write(layer, none, operator=["LOGICAL_NOT"])
     axes: list[int] = []
@@ -74,9 +75,9 @@ def write_plain(
     if is_missing and axes and layer.dtype == "int32":
         # Floats count the places of a mask exactly.
         reals = file.operator(
-            "CAST", inputs=[file.index(*inputs)], output=file.like(*inputs, dtype=np.float32)
+            "CAST", inputs=[file.index(*inputs)], output=file.tensor_like(*inputs, dtype=np.float32)
         )
-        output = file.like(layer, dtype=np.float32)
+        output = file.tensor_like(layer, dtype=np.float32)
         file.operator(*PLAIN_OPERATORS[operation], inputs=[reals, *axes], output=output)
         return file.write(layer, output, operator=["CAST"])
     file.write(layer, *inputs, *axes, operator=PLAIN_OPERATORS[operation])

@@ -16,13 +16,13 @@ from jaxquant.ops._shared.windows import as_windows
 from jaxquant.ops.formats.packed import unpacked
 from jaxquant.tflite._builder import Builder
 from jaxquant.tflite._schema import PADDINGS, schema, transposed_padding
-from jaxquant.tflite._writers.elements import fused, write_clamp
+from jaxquant.tflite._writers.elements import activation_option, write_clamp
 from jaxquant.tflite._writers.movement import write_pad, write_slice
 
 
 def _as_wide_as(file: Builder, x: Layer, layer: Layer) -> Layer:
-    is_narrower = layer.dtype == "int16" != x.dtype
-    return file.converted(x, QParams(x.arrays["to"].scale, 0, QSYMM16)) if is_narrower else x
+    is_narrower = layer.dtype == "int16" and x.dtype != "int16"
+    return file.requantized(x, QParams(x.arrays["to"].scale, 0, QSYMM16)) if is_narrower else x
 
 
 def _weights(file: Builder, layer: Layer, dynamic: str | None) -> Any:
@@ -55,7 +55,7 @@ def _constants(
     if not isinstance(w, QArray):
         weights = file.constant(np.transpose(np.asarray(w), order))
     elif layer.holds_codes or "dynamic" in options:
-        # A loaded layer rounds as the kernel does to which its type of weights led.
+        # The type of the weights selects the kernel, so a loaded layer must keep its INT4.
         is_from_int4 = layer.kind != "conv_transpose" and not options.get("is_delegated", True)
         # CMSIS-NN has no kernel for groups of 4-bit weights.
         is_grouped = (
@@ -96,7 +96,10 @@ def _sliding(
     padding: Any,
     dilation: Any = 1,
 ) -> tuple[int, dict[str, Any]]:
-    """The input and the options. Padding that the format has no name for is its own operator."""
+    """Returns the input tensor and the options of a convolution or a pool.
+
+    Padding that is neither SAME nor VALID becomes an operator of its own, which fills with `code`.
+    """
     windows = as_windows(x.shape[1:3], window, strides, padding, dilation)
     options = dict(zip(("strideH", "strideW"), windows.strides, strict=True))
     for number, name in enumerate(PADDINGS):
@@ -104,7 +107,7 @@ def _sliding(
             if windows == as_windows(x.shape[1:3], window, strides, name, dilation):
                 return file.index(x), options | {"padding": number}
     widths = np.reshape([0, 0, *windows.padding, 0, 0], (4, 2))
-    padded = file.like(x, shape=tuple((widths.sum(1) + x.shape).tolist()))
+    padded = file.tensor_like(x, shape=tuple((widths.sum(1) + x.shape).tolist()))
     return write_pad(file, x, padded, widths.tolist(), code), options | {"padding": 1}
 
 
@@ -128,13 +131,18 @@ def _conv(
         operator, order = ("DEPTHWISE_CONV_2D", "DepthwiseConv2D"), (2, 0, 1, 3)
         options["depthMultiplier"] = columns // groups
     constants, stated = _constants(file, layer, x, w, order, operator[0])
-    file.write(
-        layer, images, *constants, operator=operator, **options, **stated, **fused(activation)
-    )
+    options |= stated | activation_option(activation)
+    file.write(layer, images, *constants, operator=operator, **options)
 
 
-def _spread(w: Any, axes: list[Phases], groups: int) -> tuple[Any, list[Phases]]:
-    """Zeros stand in for dilation, for groups, and for results that see no pixel."""
+def _without_dilation_or_groups(
+    w: Any, axes: list[Phases], groups: int
+) -> tuple[Any, list[Phases]]:
+    """Returns the flipped weights and the axes of an equal TRANSPOSE_CONV, which has neither.
+
+    Zero weights fill the gaps of a dilation and those between groups. They also widen the window
+    to reach any results that see no pixel.
+    """
     extra = [(max(a.after - a.span + 1, 0), max(a.before - a.span + 1, 0)) for a in axes]
     spans = [axis.span + sum(ends) for axis, ends in zip(axes, extra, strict=True)]
     (*_, depth, columns), is_quantized = w.shape, isinstance(w, QArray)
@@ -166,7 +174,7 @@ def _conv_transpose(
     **window: Any,
 ) -> None:
     w, sizes, results = _weights(file, layer, dynamic), x.shape[1:3], layer.shape[1:3]
-    w, axes = _spread(
+    w, axes = _without_dilation_or_groups(
         w,
         as_phases(sizes, w.shape[:2], window["strides"], window["padding"], window["dilation"]),
         groups,
@@ -183,7 +191,11 @@ def _conv_transpose(
     whole = [(size - 1) * axis.stride + axis.span for size, axis in zip(sizes, axes, strict=True)]
     shape = layer.shape if any(named) else (x.shape[0], *whole, layer.shape[3])
     clamps_apart = activation is not None and not file.target.clamps_transposed_conv
-    output = file.index(layer) if any(named) and not clamps_apart else file.like(layer, shape=shape)
+    output = (
+        file.index(layer)
+        if any(named) and not clamps_apart
+        else file.tensor_like(layer, shape=shape)
+    )
     follows_batch = file.target.resizes_transposed_conv and layer.dtype != "int16" and is_delegated
     of_result = (
         file.constant(shape)
@@ -200,15 +212,15 @@ def _conv_transpose(
         strideH=axes[0].stride,
         strideW=axes[1].stride,
         **stated,
-        **fused(None if clamps_apart else activation),
+        **activation_option(None if clamps_apart else activation),
     )
     if not any(named):
         starts = [axis.span - 1 - axis.before for axis in axes]
         kept = [(start, start + count, 1) for start, count in zip(starts, results, strict=True)]
-        sliced = file.like(layer) if clamps_apart else file.index(layer)
+        sliced = file.tensor_like(layer) if clamps_apart else file.index(layer)
         output = write_slice(file, output, sliced, [(None, None, 1), *kept, (None, None, 1)])
     if clamps_apart:
-        write_clamp(file, layer, file.standing_for(output, layer), activation)
+        write_clamp(file, layer, file.layer_for(output, layer), activation)
 
 
 def _dense(
@@ -225,14 +237,16 @@ def _dense(
     w = _weights(file, layer, dynamic)
     constants, stated = _constants(file, layer, x, w, (1, 0), "FULLY_CONNECTED")
     options = {"keepNumDims": keeps, "asymmetricQuantizeInputs": dynamic == "asymmetric"}
-    file.write(layer, x, *constants, **options, **stated, **fused(activation))
+    file.write(layer, x, *constants, **options, **stated, **activation_option(activation))
 
 
 def _computed_dense(
     file: Builder, layer: Layer, x: Layer, w: Layer, *, flattens: bool, activation: Any, **_: Any
 ) -> None:
     bias, stated = _bias(file, layer, x, w.params)
-    file.write(layer, x, w, bias, keepNumDims=not flattens, **stated, **fused(activation))
+    file.write(
+        layer, x, w, bias, keepNumDims=not flattens, **stated, **activation_option(activation)
+    )
 
 
 def _matmul(file: Builder, layer: Layer, a: Layer, b: Layer, *, is_delegated: Any = None) -> None:
@@ -249,7 +263,7 @@ def _pool(
     if layer.kind == "avg_pool" and images != file.index(x):
         raise ValueError(f"an average can leave out only SAME padding, got {sliding['padding']}")
     options["filterHeight"], options["filterWidth"] = window
-    file.write(layer, images, **options, **fused(activation))
+    file.write(layer, images, **options, **activation_option(activation))
 
 
 WRITERS: dict[str, Callable[..., None]] = {

@@ -1,4 +1,4 @@
-"""What lasts from step to step: the carries of a loop, and the variables of a streaming model."""
+"""Writes loops, and the variables that hold the state of a streaming model."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,24 +17,26 @@ def _unpack(file: Builder, head: Layer, x: Layer, length: int) -> list[int]:
     """Returns a tensor for each time step. A mask that the target cannot unpack goes as floats."""
     whole, dtype = file.index(x), head.dtype
     if dtype == "bool" and file.target.lacks_operator("UNPACK", dtype):
-        whole = file.operator("CAST", inputs=[whole], output=file.like(x, dtype=np.float32))
+        whole = file.operator("CAST", inputs=[whole], output=file.tensor_like(x, dtype=np.float32))
         dtype = "float32"
-    parts = [file.like(head, name=head.name, dtype=dtype) for _ in range(length)]
+    parts = [file.tensor_like(head, name=head.name, dtype=dtype) for _ in range(length)]
     file.operator("UNPACK", "Unpack", inputs=[whole], output=parts, num=length, axis=1)
     if dtype == head.dtype:
         return parts
     zero = file.constant(np.zeros(1, np.float32))
-    return [file.operator("GREATER", inputs=[y, zero], output=file.like(head)) for y in parts]
+    return [
+        file.operator("GREATER", inputs=[y, zero], output=file.tensor_like(head)) for y in parts
+    ]
 
 
 def write_loop(
     file: Builder, loop: Loop, layers: Mapping[str, Layer], write: Callable[[Layer], None]
 ) -> None:
-    """Each step has operators of its own, which share their weights."""
+    """Unrolls a loop. Each time step has operators of its own, which share their weights."""
     length, carried, seen = len(loop.places), {}, {}
     for head in loop.heads("carry"):
         first, like = (layers[name] for name in head.inputs)
-        x = file.converted(first, head.arrays["to"]) if head.holds_codes else first
+        x = file.requantized(first, head.arrays["to"]) if head.holds_codes else first
         carried[head.name] = (
             at_batch_of(file, x, like) if first.kind == "constant" else file.index(x)
         )
@@ -77,10 +79,10 @@ class Variable(NamedTuple):
 def variables_of(states: Sequence[Layer], extras: FileExtras | None) -> list[Variable]:
     """Returns a variable for each state. Those of a loaded file keep their names."""
     loaded = extras.variables if extras and extras.original else ()
-    for _, _, name in (variable for variable in loaded if not variable[0]):
+    if unread := [name for state, _, name in loaded if not state]:
         raise ValueError(
-            f"the loaded file's first graph only writes the variable {name!r}, which a Model does "
-            "not keep, and so the file's other signatures would lose it"
+            f"the loaded file's first graph only writes the variable {unread[0]!r}, which a Model "
+            "does not keep, and so the file's other signatures would lose it"
         )
     names = {state: (container, name) for state, container, name in loaded}
     return [Variable(state, *names.get(state.name, ("", state.name))) for state in states]
@@ -93,7 +95,7 @@ def _handle(file: Builder, variable: Variable) -> int:
 
 
 def read_variables(file: Builder, variables: Sequence[Variable]) -> list[int]:
-    """Gives their handles."""
+    """Writes the operators that read each variable into its state, and returns the handles."""
     if variables:
         file.operator("CALL_ONCE", "CallOnce", inputs=[], initSubgraphIndex=1)
     handles = [_handle(file, variable) for variable in variables]
@@ -103,6 +105,7 @@ def read_variables(file: Builder, variables: Sequence[Variable]) -> list[int]:
 
 
 def first_values(target: str, variables: Sequence[Variable]) -> Subgraph | None:
+    """Returns the graph that gives the variables their initial values, if there are any."""
     start = Builder(target, (), ())
     for variable in variables:
         values = start.constant(variable.state.arrays["values"], variable.state.params)
