@@ -11,23 +11,26 @@ from jaxquant._convert.match.patterns.masks.fill_values import without_fills
 from jaxquant._convert.nodes import Node
 from jaxquant._types.qarray import QArray
 
-# A channel is judged if it varies, and if this share of its values, and this many, are not zero.
-# The few that a ReLU lets through can all be small by chance.
+# A channel is judged if it varies, and if at least this share and this count of its values are not
+# zero. The few values that a ReLU lets through can all be small by chance.
 _MIN_SHARE, _MIN_COUNT = 1 / 4, 4
-_SAMPLE_SIZE = 512  # So many values of a channel suffice to decide that.
-# Among this few channels of a result, one that is mostly zero counts too: it may be a rare alarm.
-# Among more, it is a feature that seldom fires.
+_SAMPLE_SIZE = 512  # This many values of a channel suffice to decide whether it is judged.
+# If a result has at most this many channels, one that is mostly zero is judged too, since it may
+# flag a rare event. Among more channels, it is taken for a feature that seldom fires.
 _FEW_CHANNELS = 32
 # A channel that stays below this, and below this share of its tensor's peak, is switched off.
 _TINY, _TINY_SHARE = 1e-6, 1e-4
 
-# For each axis, the number of nonzero values from which a channel that is mostly zero counts, or 0
-# if such a channel never does. One that was concatenated is there for a purpose.
+# This maps each axis of channels to the number of nonzero values that a mostly zero channel needs
+# in order to be judged, or to 0 if such a channel is never judged.
 ChannelAxes = Mapping[int, int]
+# A concatenated channel was put there on purpose, so one nonzero value is enough.
 JOINED = 1
 
 
 class Channel(NamedTuple):
+    """The accuracy of one channel, which has the index `number` along `axis`."""
+
     snr: float
     axis: int
     number: int

@@ -5,7 +5,6 @@ multiplies the weights that read it by the same. A correction adds to a bias wha
 the weights takes away on average.
 """
 
-import dataclasses
 import functools
 import math
 from typing import Any
@@ -15,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxquant._convert.graph import NodeGraph
-from jaxquant._convert.nodes import Node, Read
+from jaxquant._convert.nodes import Node, Read, copy_nodes
 from jaxquant._convert.scales import Choice, Choices
 from jaxquant._tracing.reproducible import combine
 
 
 def by_input_channel(factors: Any, weights_shape: tuple[int, ...]) -> Any:
-    """Lays a number for each input channel out like the last two axes of the weights."""
+    """Arranges one factor per input channel so that it broadcasts to the weights' last two axes."""
     depth, columns = weights_shape[-2:]
     by_group = factors.reshape(-1, depth).T
     return by_group if by_group.shape[1] == 1 else by_group.repeat(columns // by_group.shape[1], 1)
@@ -29,7 +28,7 @@ def by_input_channel(factors: Any, weights_shape: tuple[int, ...]) -> Any:
 
 def _adjusted(node: Node, choice: Choice, read: Read) -> dict[str, Any]:
     assert node.constants is not None
-    # They get no gradient, since the weights can learn the same, and the factors must stay paired.
+    # Adjustments get no gradient: the weights can learn the same, and factors must stay paired.
     given = choice.input_factors, choice.result_factors, choice.correction
     own, (of_input, of_result, correction) = node.constants(read), jax.lax.stop_gradient(given)
     if of_input:
@@ -45,9 +44,8 @@ def _adjusted(node: Node, choice: Choice, read: Read) -> dict[str, Any]:
 
 def with_adjustments(graph: NodeGraph, choices: Choices) -> NodeGraph:
     """Returns the graph with each node's constants equalized and corrected."""
-    copies: dict[Node, Node] = {}
-    for node in graph.nodes:
-        copies[node] = copy = dataclasses.replace(node, inputs=[copies[x] for x in node.inputs])
+    copies = copy_nodes(graph.nodes)
+    for node, copy in copies.items():
         choice = choices[node.name]
         if choice.input_factors or choice.result_factors or choice.correction:
             copy.constants = functools.partial(_adjusted, node, choice)

@@ -32,6 +32,7 @@ def assign_types(graph: NodeGraph, choices: Choices) -> NodeGraph:
             collects[node.inputs[1]].append(node)
 
     def passes_floats(node: Node) -> bool:
+        """Returns whether the node only hands floats on from its input to a reader of floats."""
         return node.keeps_params and node in as_floats and not typed[node.inputs[0]].gives_codes
 
     def works_on_floats(node: Node) -> bool:
@@ -93,7 +94,8 @@ def _float_needs(
 ) -> tuple[set[Node], dict[Node, bool]]:
     """Returns the nodes that compute in float, and those whose floats a later node reads.
 
-    Each of the latter maps to True if it must give floats, and to False if only when it has them.
+    Each of the latter maps to True if it must give floats. It maps to False if it may give codes
+    instead, which a cast then dequantizes.
     """
     unrounded = last_nodes(graph) if graph.options.float_outputs else set()
     in_float, as_floats = set(), dict.fromkeys(float_states, False)

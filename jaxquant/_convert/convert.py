@@ -8,7 +8,12 @@ from jaxquant._convert.adjustments import factors_of_tensors
 from jaxquant._convert.lower import lower
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Scales, check_scales, target_of
-from jaxquant._convert.state import explaining_state, kept_results, states_of, with_state_layers
+from jaxquant._convert.state import (
+    explaining_state,
+    kept_results,
+    states_of,
+    turn_inputs_into_state,
+)
 from jaxquant._graph.model import Model
 from jaxquant._graph.signature import Signature
 from jaxquant._legacy.scales import matched_to_scales
@@ -51,13 +56,10 @@ def convert(
     matched = matched_to_scales(example, x, scales, as_flag("strict", strict))
     graph = typed_graph(matched.graph, matched.choices, target)
     layers = lower(graph, call.arrays, x, target)
-    with_state_layers(
-        layers, {x.input.name: graph.outputs[x.result].name for x in states_of(graph)}
-    )
-    inputs, kept = (
-        [name for name, x in layers.layers.items() if x.kind == "input"],
-        kept_results(graph),
-    )
+    successors = {x.input.name: graph.outputs[x.result].name for x in states_of(graph)}
+    turn_inputs_into_state(layers, successors)
+    inputs = [name for name, x in layers.layers.items() if x.kind == "input"]
+    kept = kept_results(graph)
     is_known = all(map(is_concrete, jax.tree.leaves(scales)))
     factors = factors_of_tensors(matched.graph, matched.choices) if is_known else {}
     listed = tuple((name, tuple(vector.ravel().tolist())) for name, vector in factors.items())

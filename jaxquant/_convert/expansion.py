@@ -27,7 +27,7 @@ from jaxquant._convert.match.patterns import (
     products,
 )
 from jaxquant._convert.match.patterns.masks.applied import applied_mask
-from jaxquant._convert.match.spelling import flat_places, spelling_of, with_fill
+from jaxquant._convert.match.spelling import flat_indices, spelling_of, with_fill
 from jaxquant._convert.nodes import Node
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Choice, is_in_float
@@ -40,10 +40,11 @@ from jaxquant._tracing.functions import Call, trace
 from jaxquant._tracing.primitives import long_axes
 from jaxquant._tracing.program import Equation, Var, flatten
 
-# These primitives have a plain layer here, which a conversion would not make of them.
+# These primitives become plain layers only here, and not in an ordinary conversion.
 _OPERATIONS = {name: name for name in ("ceil", "cos", "exp", "sin")}
 _OPERATIONS |= {"atan2": "arctan2", "pow": "power"}
-# These elementwise primitives need an operator that some target lacks, or that there is none of.
+# This maps an elementwise primitive to an operator that it needs and some target lacks, or to None
+# if no operator computes it.
 _NEEDS: dict[str, str | None] = dict.fromkeys(("digamma", "erf_inv", "lgamma"))
 _NEEDS |= dict.fromkeys(("acos", "asin", "atan", "atan2"), "ATAN2") | {"cbrt": "POW", "pow": "POW"}
 
@@ -55,7 +56,7 @@ def has_operators(target: Target, primitives: Iterable[str]) -> bool:
 
 
 class NoOperator(ValueError):
-    """Raised for a step of a function that no operator computes. Its argument names the step."""
+    """Raised for an equation that no operator computes. Its argument names the primitive."""
 
 
 def _plain(nodes: Nodes, eqn: Equation) -> bool:
@@ -96,8 +97,8 @@ def _top_k(nodes: Nodes, eqn: Equation) -> bool:
     x = eqn.inputs[0]
     if eqn.name != "top_k" or x.dtype != np.float32 or eqn.outputs[0].shape[:-1] != x.shape[:-1]:
         return False
-    (values, places), rows = eqn.outputs, _rows(nodes, x)
-    found = _add_picking(nodes, places, [rows], operation="top_k", count=eqn.params["k"])
+    (values, positions), rows = eqn.outputs, _rows(nodes, x)
+    found = _add_picking(nodes, positions, [rows], operation="top_k", count=eqn.params["k"])
     _add_picking(nodes, values, [rows, found], operation="take")
     return True
 
@@ -107,15 +108,15 @@ def _gather(nodes: Nodes, eqn: Equation) -> bool:
     if eqn.name != "gather" or not eqn.inputs[1].varies or eqn.inputs[0].dtype != np.float32:
         return False
     (x, indices), varies = eqn.inputs, eqn.inputs[0].varies
-    places = _apply(nodes, functools.partial(flat_places, eqn), [indices])
+    positions = _apply(nodes, functools.partial(flat_indices, eqn), [indices])
     # A constant is repeated for each example, by adding zeros that vary.
     row = _apply(
         nodes,
         lambda x, at: x.ravel() if varies else x.ravel() + (0 * at[0]).astype(x.dtype),
-        [x, places],
+        [x, positions],
     )
-    picked = stand_in(places.shape)
-    _add_picking(nodes, picked, [_rows(nodes, row), _rows(nodes, places)], operation="take")
+    picked = stand_in(positions.shape)
+    _add_picking(nodes, picked, [_rows(nodes, row), _rows(nodes, positions)], operation="take")
     filled = _apply(nodes, functools.partial(with_fill, eqn), [picked, indices])
     nodes.place_alike(eqn.output, filled)
     return True
@@ -177,7 +178,7 @@ def expand(
         unrolls: Whether a scan must be unrolled, since the function itself stands in a loop.
 
     Raises:
-        NoOperator: If a step has no operator.
+        NoOperator: If an equation has no operator.
     """
     x = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in inputs]
     call = Call(function, constants, [np.zeros((1, *each.shape[1:]), each.dtype) for each in x])

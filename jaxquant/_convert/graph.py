@@ -1,6 +1,5 @@
 """The graph of nodes that the passes of a conversion hand on."""
 
-import dataclasses
 import functools
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
-from jaxquant._convert.nodes import Node, Read, walk
+from jaxquant._convert.nodes import Node, Read, copy_nodes, walk
 from jaxquant._primitives.checks import staged
 from jaxquant._recipe.options import Options
 from jaxquant._tracing.program import Equation, Var, evaluate
@@ -58,9 +57,8 @@ class NodeGraph(NamedTuple):
 
     def with_constants(self, constants: Mapping[str, dict[str, Any]]) -> Self:
         """Returns a graph whose nodes hold these constants, and so need no weights."""
-        copies: dict[Node, Node] = {}
-        for node in self.nodes:
-            copies[node] = copy = dataclasses.replace(node, inputs=[copies[x] for x in node.inputs])
+        copies = copy_nodes(self.nodes)
+        for node, copy in copies.items():
             copy.constants = node.constants and functools.partial(_given, constants[node.name])
         return self.with_nodes(copies.values(), copies)._replace(weights=[])
 

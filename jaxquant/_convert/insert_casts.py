@@ -67,9 +67,10 @@ def insert_casts(graph: NodeGraph) -> NodeGraph:
 
 
 def _shares_params(origin: TypedNode, state: TypedNode) -> bool:
-    """Gives the node behind a state's next value the state's parameters, if it can take them.
+    """Returns whether a state's next value has the state's parameters, and shares them if it can.
 
-    The state is then rounded once in a step, however training moves the scales.
+    `origin` computes that value. With shared parameters the state is rounded only once in a time
+    step, however training moves the scales.
     """
     is_free = origin.kind not in ("input", "carry") and not origin.shares_params_with
     has_own = origin.choice.result and (origin.choice.in_float or not origin.record.fixed_range)

@@ -64,14 +64,13 @@ def run_layer(
     return compute(arrays, operands, kind=kind, options=tuple(options.items()), target=target)
 
 
-def layer_runner(
-    graph: NodeGraph, arrays: Sequence[Any], target: str
-) -> Callable[..., Iterator[tuple[Node, Any]]]:
-    """Returns a function of the inputs' tensors, which runs the layers of the converted model.
+def layer_runner(graph: NodeGraph, target: str) -> Callable[..., Iterator[tuple[Node, Any]]]:
+    """Returns a function that runs the layers of the converted model on the inputs' tensors.
 
-    It yields each node with its tensor. Inside a transformation, `is_eager` must be False.
+    The graph's nodes must hold their constants. The function yields each node with its tensor.
+    Inside a JAX transformation, its `is_eager` must be False.
     """
-    params, constants = quantizations(graph), graph.constants(arrays)
+    params, constants = quantizations(graph), graph.constants(())
 
     def run_layers(inputs: Tensors, is_eager: bool = True) -> Iterator[tuple[Node, Any]]:
         def run(node: Node, xs: list[jax.Array]) -> Any:

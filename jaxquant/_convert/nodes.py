@@ -70,18 +70,19 @@ class Node:
     Attributes:
         constants: Computes its float arrays from the constants of the function.
         name: Its name. Until the graph is named, a "#" in it stands for a number.
-        numbered_as: The name with which it takes part in the numbering of layers, if that is not
-            its own. With None it takes no number from any other layer.
+        numbered_as: The name under which it is counted when layers are numbered, or "" for its own
+            name. With None it is not counted, and so does not shift the numbers of other layers.
         value: The value of the function that it holds, and the order of that value's axes.
-        slack: How far the result of the kind that it was matched to may be from that value.
+        slack: The greatest difference between that value and the activation it was matched to.
         dropout: The dropout that it ends in, whose gain widens its range.
         pixels: The parameters of an input of bytes, which are its codes.
         has_scale: False if only float layers read it, or if it takes the parameters of its input.
         holds_ids: Whether the function takes its numbers as integers, so they must not be rounded.
         is_plain: Whether it computes on ids and masks as they are, without quantization.
         weights_shape: The shape of its constant `w`, if it has weights.
-        lines: For its own equations, where each primitive first stands in the user's source.
-        precedes_dropout: Whether a dropout after it has the rest of its epilogue and its rounding.
+        lines: The line of the user's source for each primitive, if it runs the equations of `fn`.
+        precedes_dropout: Whether it gives floats to a dropout, which applies the rest of its
+            epilogue and then rounds.
     """
 
     kind: str
@@ -137,10 +138,6 @@ class Node:
     @property
     def is_norm(self) -> bool:
         return self.kind in ("layer_norm", "rms_norm", "group_norm")
-
-    @property
-    def weights_key(self) -> str:
-        return weights_key(self.kind)
 
     @property
     def is_clamped(self) -> bool:
@@ -199,6 +196,14 @@ def walk(
         yield from ((node, found[node.name]) for node in run)
         for source in (x for node in run for x in node.inputs if last_reader[x.name] is run):
             found.pop(source.name, None)
+
+
+def copy_nodes(nodes: Iterable[Node]) -> dict[Node, Node]:
+    """Maps each node to a copy that reads the copies of its inputs, which must come before it."""
+    copies: dict[Node, Node] = {}
+    for node in nodes:
+        copies[node] = dataclasses.replace(node, inputs=[copies[x] for x in node.inputs])
+    return copies
 
 
 def ancestors(nodes: Iterable[Node]) -> set[Node]:

@@ -30,9 +30,9 @@ class Choice:
         is_dynamic: Whether, running in float, it quantizes its input for a product of integers.
         takes_floats: Whether it is an input that holds floats, even if only integer layers read it.
         result_factors: The numbers by which equalization divides the channels of its result.
-        input_factors: The numbers by which its weights multiply equalized channels again.
-        correction: What is added to its bias, as the scale times each channel's zero point.
-        narrow: The choice for its 16-bit result in 8 bits, for the layers that read it so.
+        input_factors: The numbers by which its weights are multiplied, to undo that division.
+        correction: The correction of its bias, stored as a scale times each channel's zero point.
+        narrow: The choice for its 16-bit result in 8 bits, for the layers that read 8 bits.
         smoothed: The choice for its smoothed copy, whose channels are divided by the `factors`.
     """
 
@@ -95,7 +95,7 @@ def write_scales(graph: NodeGraph, choices: Choices) -> dict[str, QParams]:
 
 
 def read_scales(graph: NodeGraph, scales: Scales) -> tuple[Choices, list[str]]:
-    """Returns the choices, and what the scales lack, have too much of, or have in a wrong shape."""
+    """Returns the choices, and a phrase for any entries that are missing, extra or misshapen."""
     names, left = {node.name for node in graph.nodes}, with_options(scales, Options())
     choices: Choices = {}
     missing, problems = list[str](), list[str]()

@@ -43,9 +43,9 @@ def simulate(
     """Returns a function like `fn` for quantization-aware training, which runs integer layers.
 
     Its float32 result is exactly the dequantized result of `convert` on the same weights, apart
-    from the last bits of layers that run in float. Its
-    gradients are straight-through in the weights and the input, and LSQ in `scales`. NaN in the
-    weights, or in an example, makes the result NaN.
+    from the last bits of layers that run in float. Its gradients are straight-through in the
+    weights and the input, and LSQ in `scales`. NaN in the weights, or in an example, makes the
+    result NaN.
 
     Arguments after `weights` and `x` go to `fn`, such as a key and a flag for dropout. Arrays among
     them are traced, and anything else is static.
@@ -149,7 +149,7 @@ def _simulate(
 def _layer(
     constants: Any, params: Quantization, inputs: list[_Tensor], form: Form, target: str
 ) -> list[Any]:
-    """Returns a layer's exact results with the gradients of its float form, and last its checks."""
+    """Returns a layer's exact results with its float form's gradients, and then its `_Checks`."""
     checks: list[Any] = []
     of_rows = []
     if form.has_integer_weights:

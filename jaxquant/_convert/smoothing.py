@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jaxquant._convert.graph import NodeGraph
-from jaxquant._convert.nodes import Node, Read
+from jaxquant._convert.nodes import Node, Read, copy_nodes
 from jaxquant._convert.scales import Choice, Choices, derived_name
 from jaxquant._recipe.recipe import Recipe
 from jaxquant._tracing.reproducible import combine
@@ -66,9 +66,8 @@ def _smoothed_copy(node: Node, factors: Any, names: Container[str]) -> list[Node
 def with_smoothing(graph: NodeGraph, choices: Choices) -> tuple[NodeGraph, Choices]:
     """Adds the smoothed copies that the choices ask for, and lets the dense layers read them."""
     nodes, added = list[Node](), Choices()
-    copies, smoothed = dict[Node, Node](), dict[Node, tuple[Node, Any]]()
-    for node in graph.nodes:
-        copies[node] = copy = dataclasses.replace(node, inputs=[copies[x] for x in node.inputs])
+    copies, smoothed = copy_nodes(graph.nodes), dict[Node, tuple[Node, Any]]()
+    for node, copy in copies.items():
         nodes.append(copy)
         if (choice := choices[node.name]).factors and choice.smoothed:
             nodes += (new := _smoothed_copy(copy, choice.factors.scale, choices))

@@ -82,8 +82,8 @@ def kept_results(graph: NodeGraph) -> list[int]:
     return [index for index in everything if index not in of_state] or list(everything)
 
 
-def with_state_layers(layers: Graph, successors: Mapping[str, str]) -> None:
-    """Turns these inputs into state that starts at zero, and that the named layers replace."""
+def turn_inputs_into_state(layers: Graph, successors: Mapping[str, str]) -> None:
+    """Turns each input in `successors` into state that starts at zero, fed by the named layer."""
     for name, after in successors.items():
         layer = layers.layers[name]
         zeros = jnp.zeros(layer.shape, np.float32 if layer.holds_codes else layer.dtype)

@@ -34,7 +34,8 @@ class TypedNode(Node):
         type: The type of its tensor.
         in_float: Whether it takes the float form of its kind, or else the integer form.
         takes: What each input must hold, or None where anything will do.
-        shares_params_with: For the next value of a carry or of state, the name of that.
+        shares_params_with: If it gives the next value of a carry or of state, the name of that
+            carry or state, whose parameters it uses.
     """
 
     type: TensorType

@@ -1,10 +1,11 @@
 """Settles the scale with which a layer quantizes its weights, and quantizes its bias to match.
 
-The scale is mostly the one that the layer was given. But weights that are all zero say nothing of a
-scale, and a coarse one would lose the bias. Theirs is at most the one with which the last code
-takes the input's range to about that of the result, which also suits a channel that comes to life
-in training. Then any scale is raised that would make the bias overflow int32, alone or together
-with the greatest sum that the layer can have.
+The layer keeps the scale that it was given, with two exceptions:
+
+- Weights that are all zero fit any scale, but a coarse one would round the bias away. So their
+  scale is lowered until the greatest code maps the input's range to about the result's range. That
+  also suits a channel whose weights become nonzero in training.
+- A scale is raised if the bias would overflow int32, alone or added to the greatest possible sum.
 
 It is a kernel because XLA would make ten computations of it per layer, and be slow to compile them.
 """
@@ -26,7 +27,7 @@ from jaxquant.ops._products.preparation import define_bias_steps
 _MAX_STEPS = 2.0**31 - 128  # the greatest float32 in an int32
 # This leaves a margin for the roundings of float32 in a scale and in a quantized bias.
 _MAX_TOTAL = 2**31 - 2**12
-_MAX_BIAS = 2**30  # The kernel keeps every bias within so many quantization steps.
+_MAX_BIAS = 2**30  # The kernel keeps every bias within this many quantization steps.
 
 
 def settle(w: jax.Array, bias: jax.Array, params: Quantization) -> tuple[Quantization, jax.Array]:
@@ -48,6 +49,12 @@ def settle(w: jax.Array, bias: jax.Array, params: Quantization) -> tuple[Quantiz
     return settled, check.reshape(())
 
 
+def _greatest_magnitudes(w: jax.Array, bias: jax.Array, scale: jax.Array) -> list[jax.Array]:
+    """Returns the greatest magnitude of the weights, and of the biases, that share each scale."""
+    shared = (-2,) if scale.shape[-1] == w.shape[-1] else (-2, -1)
+    return [abs(x).max(shared, keepdims=True) for x in (w, bias)]
+
+
 def _define_room(
     w: jax.Array,
     bias: jax.Array,
@@ -60,9 +67,8 @@ def _define_room(
 
     `reaches` are the greatest magnitudes of a centred code of the input and of the weights.
     """
-    shared = (-2,) if scale.shape[-1] == w.shape[-1] else (-2, -1)
-    greatest, greatest_bias = (abs(x).max(shared, keepdims=True) for x in (w, bias))
-    # The sum can be so many times the greatest code of the weights.
+    greatest, greatest_bias = _greatest_magnitudes(w, bias, scale)
+    # A sum is at most `gain` times the greatest code of the weights.
     gain = jnp.float32(w.shape[-2] * reaches[0])
     scaled_bias = divide(greatest_bias, input_scale)  # This over the scale is the bias in steps.
 
@@ -92,8 +98,7 @@ def _definition(
     axes: tuple[int, ...],
 ) -> tuple[jax.Array, ...]:
     """Returns the settled scale, the int32 bias, and a check that is NaN unless all is finite."""
-    shared = (-2,) if scale.shape[-1] == w.shape[-1] else (-2, -1)
-    greatest, greatest_bias = (abs(x).max(shared, keepdims=True) for x in (w, bias))
+    greatest, greatest_bias = _greatest_magnitudes(w, bias, scale)
     fitting = divide(result_scale, opaque(128 * input_scale))
     scale = jnp.where(greatest == 0, jnp.minimum(scale, fitting), scale)
     least = divide(opaque(greatest_bias * 2.0**-30), input_scale)

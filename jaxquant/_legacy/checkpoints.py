@@ -81,7 +81,7 @@ def _as_params(key: str, recipe: Recipe, scale: Any, zero_point: Any) -> QParams
     if suffix not in ("weights", "float", "narrow", "smoothing", "smoothed"):
         name = key
     overrides = {pattern: x for pattern, x in recipe.overrides.items() if matching(pattern, [name])}
-    own = by_name(dataclasses.replace(recipe, overrides=overrides), [name], "layer")[0][name]
+    own = by_name(dataclasses.replace(recipe, overrides=overrides), [name])[0][name]
     qtype = own.weights if suffix == "weights" else own.codes_type
     is_in_bytes = suffix == "smoothed" or re.fullmatch(r"embedding_\d+", key)
     if key in MARKERS or suffix in ("narrow", "smoothing") or (is_in_bytes and qtype.bits > 8):

@@ -24,12 +24,12 @@ MARKERS = "float_outputs", "exact_activations", "mask_inputs", "first_kinds"
 class Matched(NamedTuple):
     graph: NodeGraph
     choices: Choices
-    options: Options | None  # They are None if today's patterns would not give this graph.
+    options: Options | None  # This is None if today's patterns would not give this graph.
 
 
 def matched_to_scales(example: Example, x: Any, scales: Scales, strict: bool) -> Matched:
-    """Returns the graph that the scales were made for. What they know nothing of runs in float."""
-    # A layer that is named after such weights has an entry for those too.
+    """Returns the graph that the scales were made for. Layers of newer kinds run in float."""
+    # A layer may have the name of a marker, but then it also has an entry "name/weights".
     markers = {key for key in MARKERS if key in scales and f"{key}/weights" not in scales}
     stated = dict.fromkeys(markers - {"first_kinds"}, True)
     options = dataclasses.replace(options_of(scales), **stated)  # type: ignore[arg-type]
@@ -54,19 +54,19 @@ def matched_to_scales(example: Example, x: Any, scales: Scales, strict: bool) ->
 
 def _of_first_release(graph: NodeGraph, scales: Scales) -> Matched | None:
     """Reads scales of release 0.1.0, or returns None if they are not for this graph."""
-    then = {}
+    old_nodes = {}
     for node in graph.nodes:
         name = node.numbered_as or f"{node.name}/unnamed"
         is_softmax = node.kind == "float" and name.startswith("softmax_")
         kind = "softmax" if is_softmax else node.kind
-        then[node] = dataclasses.replace(node, name=name, kind=kind, holds_ids=False)
-    stored, problems = read_scales(graph.with_nodes(then.values(), then), scales)
+        old_nodes[node] = dataclasses.replace(node, name=name, kind=kind, holds_ids=False)
+    stored, problems = read_scales(graph.with_nodes(old_nodes.values(), old_nodes), scales)
     if problems:
         return None
-    # It took these for simpler activations than they are, so they run as the function has them.
+    # That release mistook these for named activations, so they run the function's own equations.
     mistaken = [node for node in graph.nodes if node.slack > TOLERANCE]
     choices, results = Choices(), dict[Node, Any]()
-    for node, old in then.items():
+    for node, old in old_nodes.items():
         choice, fixed = stored[old.name], old.record.fixed_range
         source = next(filter(None, map(results.get, node.inputs)), None)
         results[node] = choice.result or (
@@ -79,7 +79,7 @@ def _of_first_release(graph: NodeGraph, scales: Scales) -> Matched | None:
 
 
 def possible_graphs(example: Example, x: Any) -> Iterator[NodeGraph]:
-    """Yields the graphs of which a Model can be made that does not record its options."""
+    """Yields each graph that a Model may have come from, if it does not record its options."""
     for patterns in (SECOND_RELEASE, FIRST_KINDS):
         for masks, exact in itertools.product([False, True], repeat=2):
             yield match(example, x, Options(exact_activations=exact, mask_inputs=masks), patterns)

@@ -14,11 +14,11 @@ class Options(Stored):
 
     Attributes:
         float_outputs: The results are floats that were never rounded to codes.
-        exact_activations: An activation must be as near to a named one as float32 allows.
-            Otherwise 1e-6 will do, which no code tells apart unless the values are tiny.
+        exact_activations: A function matches a named activation only if they agree as closely as
+            float32 allows. Otherwise they may differ by 1e-6, which only tiny values would show.
         mask_inputs: An input that is added before a softmax is a mask.
         float_scans: These scans stay whole and run in float. They are numbered in their order.
-        target: The runtime that they were chosen for, unless that is the default one.
+        target: The runtime that the scales were chosen for, unless that is the default one.
         state: The key of each input that is state, with that of the result which replaces it.
     """
 
@@ -30,15 +30,15 @@ class Options(Stored):
     state: tuple[tuple[str, str], ...] = ()
 
     def stated(self) -> dict[str, Any]:
-        """Returns those that are not the default."""
+        """Returns the options that differ from their defaults."""
         return {name: value for name, value in self._to_fields().items() if value}
 
 
 class CalibratedParams(QParams):
-    """An entry of scales whose options are not the default.
+    """An entry of scales that carries options which are not the default.
 
-    Every entry has them, and not as leaves. So they outlast any copy of the dict, the replacement
-    of some entries, and training.
+    Every entry holds the options, as a static field and not as leaves. So they survive a copy of
+    the dict, the replacement of some entries, and training.
     """
 
     _static = (*QParams._static, "options")
@@ -65,6 +65,7 @@ def with_options(scales: Mapping[str, QParams], options: Options) -> dict[str, Q
 
 
 def options_of(scales: Mapping[str, QParams]) -> Options:
+    """Returns the options that the scales carry, which must be the same on all entries."""
     found = {x.options: key for key, x in scales.items() if isinstance(x, CalibratedParams)}
     if len(found) > 1:
         keys = " and ".join(map(repr, found.values()))

@@ -7,21 +7,14 @@ from collections.abc import Collection, Sequence
 from jaxquant._recipe.recipe import Recipe
 
 
-def by_name(
-    recipe: Recipe, names: Sequence[str], noun: str, with_children: bool = False
-) -> tuple[dict[str, Recipe], set[str]]:
-    """Returns the recipe for each name, and the names that are to stay in float.
-
-    Args:
-        noun: What the names stand for, to word the error when an override matches none.
-        with_children: Whether an override also applies to the paths below its own.
-    """
+def by_name(recipe: Recipe, names: Sequence[str]) -> tuple[dict[str, Recipe], set[str]]:
+    """Returns the recipe for each named layer, and the layers that are to stay in float."""
     recipes = dict.fromkeys(names, dataclasses.replace(recipe, overrides={}))
     in_float = set()
     for pattern, override in recipe.overrides.items():
-        if not (matches := covered(pattern, recipes, with_children)):
+        if not (matches := matching(pattern, recipes)):
             raise ValueError(
-                f"the override {pattern!r} matches no {noun}; the {noun}s are {', '.join(names)}"
+                f"the override {pattern!r} matches no layer; the layers are {', '.join(names)}"
             )
         for name in matches:
             if override == "float":
@@ -33,7 +26,7 @@ def by_name(
 
 
 def covered(pattern: str, names: Collection[str], with_children: bool) -> list[str]:
-    """Returns the names that an override applies to."""
+    """Returns the names that a pattern matches, and with `with_children` the paths below them."""
     return matching(pattern, names) + (matching(f"{pattern}/*", names) if with_children else [])
 
 

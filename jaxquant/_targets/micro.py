@@ -25,7 +25,7 @@ from jaxquant.ops._elementwise.file_operators import define_rsqrt
 from jaxquant.ops._shared.fixed_point import exp_of_negative, shift_right, two_over_one_plus
 from jaxquant.ops._shared.formulas import as_table
 
-# The operators that it lacks for any data, and for data of each dtype.
+# Micro lacks the operators in `_MISSING` for all dtypes, and those in `_MISSING_FOR` for one.
 _MISSING = {"GELU", "REDUCE_ANY", "RELU_N1_TO_1", "RELU_0_TO_1", "EMBEDDING_LOOKUP"}
 _MISSING |= {"ATAN2", "POW", "REDUCE_PROD", "SIGN", "TOPK_V2"}
 _REDUCTIONS = {"SUM", "CUMSUM", "REDUCE_MAX", "REDUCE_MIN"}

@@ -158,6 +158,8 @@ def _function(kind: str, target: Target, x: QArray, *, to: QParams, **options: A
 
 
 def _fused_in_8_bits(fused: Callable[..., Any], otherwise: Callable[..., Any]) -> Any:
+    """Returns a layer that runs `fused` on 8-bit inputs, and `otherwise` on wider ones."""
+
     def compute(target: Target, x: QArray, *others: Any, **options: Any) -> Any:
         return (fused if x.qtype.bits <= 8 else otherwise)(x, *others, **options)
 
@@ -165,7 +167,7 @@ def _fused_in_8_bits(fused: Callable[..., Any], otherwise: Callable[..., Any]) -
 
 
 def _unfused(operator: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a layer that runs one of `ops` as it is defined on floats."""
+    """Returns a layer that runs an operator of `ops` with the rounding of its float definition."""
 
     def compute(*inputs: QArray, activation: Any = None, **options: Any) -> QArray:
         return _clamped(operator(*inputs, rounding=_ROUNDING, **options), activation)
@@ -206,7 +208,8 @@ TARGETS["onnxruntime"] = Target(
     max_pair_sum=MAX_PAIR_SUM,
     runs_tflite=False,
     dynamic_rows="symmetric",  # A zero point for each row would take another pass over the result.
-    # Its products compare much as XNNPACK's do. These kinds go by way of floats or single codes.
+    # Its products have about XNNPACK's relative speeds. These kinds are slow in integers, since it
+    # converts them to floats or computes them one code at a time.
     speeds=XNNPACK_SPEEDS._replace(
         slow_in_integers={
             **dict.fromkeys(("layer_norm", "rms_norm", "group_norm", "log_softmax"), 0.3),

@@ -154,7 +154,7 @@ def _clamped(operator: Callable[..., Any], *xs: Any, activation: Any = None, **o
 
 
 def _by_eights(operator: Any, x: QArray, **options: Any) -> Any:
-    """Runs a LiteRT kernel that takes eight channels at a time, and rounds the rest otherwise."""
+    """Runs a LiteRT kernel that rounds whole groups of eight channels one way, the rest another."""
     both = [run_product(operator, mode, x, **options).values for mode in ("double_up", "double")]
     channels = jax.lax.broadcasted_iota(np.int32, both[0].shape, 3)
     return jnp.where(channels < both[0].shape[3] // 8 * 8, *both)

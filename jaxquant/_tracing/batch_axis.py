@@ -19,7 +19,9 @@ from jaxquant._tracing.regions import regions
 _BODIES = {"scan": "jaxpr", "while": "body_jaxpr", "cond": "branches"}
 
 
-class _Place(NamedTuple):
+class _BatchAxis(NamedTuple):
+    """The axis of a tensor along which its examples lie."""
+
     axis: int
     repeats: int  # how often the axis runs through the examples, as after `concatenate([x, y])`
 
@@ -30,13 +32,14 @@ def mixing_equation(two: Program, three: Program) -> str | None:
     Returns None if there is none, or if the traces differ in their equations, as in a Python loop.
     """
     arguments = (program.weights + program.inputs for program in (two, three))
-    eqn = _follow(two.eqns, three.eqns, _places(*arguments))
+    eqn = _follow(two.eqns, three.eqns, _batch_axes(*arguments))
     return None if eqn is None else " at ".join(filter(None, [eqn.name, eqn.line]))
 
 
-def _places(tensors: Sequence[Var], larger: Sequence[Var]) -> dict[Var, _Place]:
+def _batch_axes(tensors: Sequence[Var], larger: Sequence[Var]) -> dict[Var, _BatchAxis]:
+    """Returns the batch axis of each tensor that has one, given its shape in a larger batch."""
     axes = zip(tensors, map(_batch_axis, tensors, larger), strict=True)
-    return {var: _Place(axis, 1) for var, axis in axes if axis is not None}
+    return {var: _BatchAxis(axis, 1) for var, axis in axes if axis is not None}
 
 
 def _batch_axis(var: Var, larger: Var) -> int | None:
@@ -47,13 +50,15 @@ def _batch_axis(var: Var, larger: Var) -> int | None:
 
 
 def _follow(
-    two: list[Equation], three: list[Equation], places: dict[Var, _Place]
+    two: list[Equation], three: list[Equation], batch_axes: dict[Var, _BatchAxis]
 ) -> Equation | None:
-    """Returns the first equation that mixes examples, and adds each batch axis to `places`."""
+    """Returns the first equation that mixes examples, and fills in `batch_axes` on the way."""
     if [eqn.name for eqn in two] != [eqn.name for eqn in three]:
         return None
     for eqn, larger in zip(two, three, strict=True):
-        given = {index: places[var] for index, var in enumerate(eqn.inputs) if var in places}
+        given = {
+            index: batch_axes[var] for index, var in enumerate(eqn.inputs) if var in batch_axes
+        }
         if not given:
             continue
         if any(_acts_along(eqn, index, place.axis) for index, place in given.items()):
@@ -63,7 +68,7 @@ def _follow(
         for var, other in zip(eqn.outputs, larger.outputs, strict=True):
             axis = _batch_axis(var, other)
             if axis is not None and (repeats := _repeats(eqn, given, var, axis)):
-                places[var] = _Place(axis, repeats)
+                batch_axes[var] = _BatchAxis(axis, repeats)
             elif _is_used(var) and eqn.name not in _BODIES and not _only_stabilizes(eqn):
                 return eqn
     return None
@@ -98,7 +103,7 @@ def _acts_along(eqn: Equation, index: int, axis: int) -> bool:
     return "window_dimensions" in params and params["window_dimensions"][axis] != 1
 
 
-def _repeats(eqn: Equation, given: dict[int, _Place], result: Var, axis: int) -> int:
+def _repeats(eqn: Equation, given: dict[int, _BatchAxis], result: Var, axis: int) -> int:
     """Returns how often the result's axis runs through the examples, or 0 if it shuffles them."""
     (index, place), size = next(iter(given.items())), result.shape[axis]
     shape, repeats = eqn.inputs[index].shape, place.repeats
@@ -118,7 +123,9 @@ def _repeats(eqn: Equation, given: dict[int, _Place], result: Var, axis: int) ->
     return repeats if eqn.name in _BODIES or len({p.repeats for p in given.values()}) == 1 else 0
 
 
-def _follow_bodies(eqn: Equation, larger: Equation, given: dict[int, _Place]) -> Equation | None:
+def _follow_bodies(
+    eqn: Equation, larger: Equation, given: dict[int, _BatchAxis]
+) -> Equation | None:
     """Returns an equation that mixes examples in a loop or a branch, which may be `eqn` itself."""
     bodies, others = (e.params[_BODIES[e.name]] for e in (eqn, larger))
     if not isinstance(bodies, tuple):
@@ -132,7 +139,7 @@ def _follow_bodies(eqn: Equation, larger: Equation, given: dict[int, _Place]) ->
     for body, other in zip(bodies, others, strict=True):
         of_two, of_three = ([Var(a.shape, a.dtype) for a in b.in_avals] for b in (body, other))
         eqns, larger_eqns = flatten(body, of_two)[0], flatten(other, of_three)[0]
-        if inner := _follow(eqns, larger_eqns, _places(of_two, of_three)):
+        if inner := _follow(eqns, larger_eqns, _batch_axes(of_two, of_three)):
             return inner
     return None
 

@@ -9,10 +9,12 @@ from jaxquant._tracing.program import Var
 
 
 class Example(NamedTuple):
+    """A function that is traced for one example."""
+
     program: Program
     is_batched: bool  # if not, all of x is one example
     keeps_axis: list[bool]  # for each result, whether it has an axis 0 that holds this one example
-    noise: list[Var]
+    noise: list[Var]  # the random tensors that it draws for each example in training
 
 
 def mixing_error(cause: str) -> ValueError:

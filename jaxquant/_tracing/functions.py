@@ -122,6 +122,7 @@ def trace(call: Call, batch: int | None = None, resizes_extras: bool = False) ->
 
 
 def _boxed(leaves: Sequence[tuple[Any, Any]]) -> frozenset[str]:
+    """Returns the paths of the leaves that are the only attribute of a wrapper, named `value`."""
     siblings = collections.Counter(path[:-1] for path, _ in leaves)
     alone = (path for path, _ in leaves if path and siblings[path[:-1]] == 1)
     return frozenset(path_name(path) for path in alone if path[-1] == GetAttrKey("value"))

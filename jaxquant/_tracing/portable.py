@@ -1,4 +1,4 @@
-"""A jaxpr as JSON that names public functions of `jax.lax`, so that it does not expire with JAX.
+"""Stores a jaxpr as JSON that names public functions of `jax.lax`, so that it does not expire.
 
 docs/storage.md gives the format. Values are numbered: first the inputs, and then the results of
 each equation in turn.
@@ -88,12 +88,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
         x, update, starts, allow_negative_indices=False
     ),
 }
-# The function that stands for the primitive has no need of these.
+# These parameters are not stored, since the public function for the primitive does not take them.
 _IMPLIED = ("weak_type", "update_consts", "num_consts", "num_carry", "ft_in", "ft_out")
 
 
 def describe_program(jaxpr: Any) -> dict[str, Any]:
-    """Returns the program as JSON data, or raises NotImplementedError if that cannot be."""
+    """Returns the program as JSON data, or raises NotImplementedError if it has no such form."""
     inputs = [Var(aval.shape, aval.dtype) for aval in jaxpr.in_avals]
     eqns, results = flatten(jaxpr, inputs)
     numbers = {var: number for number, var in enumerate(inputs)}
@@ -112,7 +112,7 @@ def describe_program(jaxpr: Any) -> dict[str, Any]:
             params["whole"], params["carries"] = scan_counts(eqn)
         elif eqn.name in _COMBINING:
             params.pop("update_jaxpr", None)
-        elif eqn.name == "top_k" and params.get("is_stable"):  # Older versions of JAX always are.
+        elif eqn.name == "top_k" and params.get("is_stable"):  # Older JAX lacks this option.
             del params["is_stable"]
         if eqn.name not in _FUNCTIONS or "update_jaxpr" in params:  # The latter is `at[].apply`.
             raise NotImplementedError(eqn.name)

@@ -52,7 +52,7 @@ class Var:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Equation:
-    """Our copy of a jaxpr's equation, on `Var`s. It is called `eqn`, and JAX's `jaxpr_eqn`."""
+    """An equation of a jaxpr, on `Var`s. Variables name it `eqn`, and JAX's own `jaxpr_eqn`."""
 
     index: int
     primitive: Any
@@ -77,6 +77,7 @@ class Equation:
 
     @property
     def varying(self) -> list[Var]:
+        """Returns the operands that depend on the function's input, each once."""
         return list(dict.fromkeys(var for var in self.inputs if var.varies))
 
 
@@ -152,7 +153,7 @@ def equations_to(
 
 
 def lines_of(eqns: Iterable[Equation]) -> dict[str, str]:
-    """Returns where each primitive first stands in the user's source, in loops too."""
+    """Maps each primitive to the first line of the user's source that uses it, even in loops."""
     found: dict[str, str] = {}
     for eqn in eqns:
         if eqn.name not in found:

@@ -10,6 +10,8 @@ _MAX_EQUATIONS = 200
 
 
 class Region(NamedTuple):
+    """Equations that compute `result` from `source`."""
+
     source: Var
     eqns: frozenset[Equation]
     result: Var
@@ -22,18 +24,18 @@ class Region(NamedTuple):
 def regions(
     source: Var,
     admits: Callable[[Equation], bool],
-    is_aside: Callable[[Var], bool] = lambda _: False,
+    may_read: Callable[[Var], bool] = lambda _: False,
 ) -> list[Region]:
     """Returns the regions from `source` whose equations `admits` accepts, the largest first.
 
     Only a region's result is used outside it. Of the varying tensors outside it, it reads only
-    `source` and those that `is_aside` accepts.
+    `source` and those that `may_read` accepts.
     """
     needs: dict[Var, frozenset[Equation]] = {source: frozenset()}
     pending = [source]
     while pending and len(needs) < _MAX_EQUATIONS:
         for eqn in filter(None, pending.pop().users):
-            read = [var for var in eqn.varying if var in needs or not is_aside(var)]
+            read = [var for var in eqn.varying if var in needs or not may_read(var)]
             if eqn.output not in needs and all(var in needs for var in read) and admits(eqn):
                 needs[eqn.output] = frozenset([eqn]).union(*(needs[var] for var in read))
                 pending.append(eqn.output)

@@ -110,7 +110,7 @@ def calibrate(
 
 @contextlib.contextmanager
 def _explaining_labels(fn: Function, weights: Any, batch: Any) -> Iterator[None]:
-    """Explains a failure that comes from a batch with more than `x` in it."""
+    """Explains the error if `fn` fails because a batch holds labels or other items beside `x`."""
 
     def fits(x: Any) -> bool:
         with contextlib.suppress(Exception):
@@ -133,7 +133,7 @@ def _explaining_labels(fn: Function, weights: Any, batch: Any) -> Iterator[None]
 
 
 def _refuse_inputs_of_zeros(seen: Observations, trial: Trial) -> None:
-    """Refuses an input that leads to codes although the batches showed nothing of its range."""
+    """Raises ValueError if an input was zero in all batches, yet its range is needed for codes."""
     inputs = (x.name for x in seen.graph.nodes if x.kind == "input" and is_measured(x))
     sources = {name: name for name in inputs if not seen.ranges[name].width}
     for node in typed_graph(trial.graph, trial.choices).nodes if sources else ():
@@ -148,6 +148,7 @@ def _refuse_inputs_of_zeros(seen: Observations, trial: Trial) -> None:
 
 
 def _clipped_masks(seen: Observations, trial: Trial) -> list[str]:
+    """Returns a warning for each quantized result that holds the fill values of a mask."""
     graph = trial.graph
     return [
         f"the huge values of a mask in {name} are clipped to the range of the rest. "

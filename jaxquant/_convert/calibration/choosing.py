@@ -13,7 +13,7 @@ from jaxquant._calibration.choose import choose_params
 from jaxquant._convert.adjustments import factors_of_tensors, with_adjustments
 from jaxquant._convert.calibration.ranges import Range
 from jaxquant._convert.graph import NodeGraph
-from jaxquant._convert.nodes import Node
+from jaxquant._convert.nodes import Node, weights_key
 from jaxquant._convert.passes import typed_graph
 from jaxquant._convert.scales import Choice, Choices, is_in_float, is_measured, needs_result
 from jaxquant._convert.smoothing import dense_readers, factors_of, with_smoothing
@@ -32,9 +32,9 @@ from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QASYMM8_SIGNED, QSYMM16, QType
 from jaxquant.ops._elementwise.activations import spanning
 
-# The search gives a 16-bit tensor this much room for values that calibration did not see.
+# The search widens a 16-bit range by this factor, for values that calibration did not see.
 _HEADROOM = 2
-_LEAST_COLUMNS = 4  # LiteRT refuses weights in blocks that have fewer.
+_LEAST_COLUMNS = 4  # LiteRT refuses weights in blocks that have fewer columns.
 
 
 class Observations(NamedTuple):
@@ -52,7 +52,8 @@ class Changes:
     """What the search changes beyond the recipe, by the name of the node.
 
     Attributes:
-        precisions: The finer forms. For a node that has only one, 16 bits are those of its result.
+        precisions: The forms that are more precise than 8 bits. For a node that has only one form,
+            such as an input, INT16 gives the width of its result.
         wide_results: The nodes in float whose results get 16 bits where they are quantized.
         limits: The magnitudes at which 8-bit ranges are clipped.
         adjustments: The factors of equalization and the corrections of biases.
@@ -69,12 +70,13 @@ class Changes:
 
 
 def overridable(graph: NodeGraph) -> list[str]:
+    """Returns the names of the layers that an override may name."""
     return [x.name for x in graph.nodes if x.is_real and (x.holds_ids or not x.keeps_params)]
 
 
-def by_layer(recipe: Recipe, graph: NodeGraph) -> tuple[dict[str, Recipe], set[str]]:
+def recipes_by_layer(recipe: Recipe, graph: NodeGraph) -> tuple[dict[str, Recipe], set[str]]:
     """Returns each layer's own recipe, and the layers to leave in float."""
-    recipes, in_float = by_name(recipe, overridable(graph), "layer")
+    recipes, in_float = by_name(recipe, overridable(graph))
     if recipe.max_bits is not None:
         raise ValueError(
             f"for calibrate, max_bits must be None, got {recipe.max_bits}; only "
@@ -86,8 +88,8 @@ def by_layer(recipe: Recipe, graph: NodeGraph) -> tuple[dict[str, Recipe], set[s
                 f"for calibrate, weights must be a width or a QType, got {own.weights!r}; only "
                 "jaxquant.quantize_weights takes GGUF's types"
             )
-        is_in_files = own.activations == DYNAMIC and own.weights == Recipe(weights=4).weights
-        if own.block_size is not None and not is_in_files:
+        may_have_blocks = own.activations == DYNAMIC and own.weights == Recipe(weights=4).weights
+        if own.block_size is not None and not may_have_blocks:
             raise ValueError(
                 f"for calibrate, block_size must be None, got {own.block_size}: a Model has blocks "
                 'only with weights=4 and activations="dynamic". jaxquant.quantize_weights takes '
@@ -120,13 +122,12 @@ class Chooser:
 
     def __init__(self, seen: Observations, recipe: Recipe) -> None:
         self.seen, self.recipe = seen, recipe
-        self.recipes, in_float = by_layer(recipe, seen.graph)
+        self.recipes, in_float = recipes_by_layer(recipe, seen.graph)
         self.stated = {
             name: Precision.DYNAMIC if own.activations == DYNAMIC else Precision.INT8
             for name, own in self.recipes.items()
             if own.activations is not None
         } | dict.fromkeys({*in_float, *seen.masked}, Precision.FLOAT_WEIGHTS)
-
         self._is_all_float = in_float >= self.recipes.keys()
 
     def choose(self, changes: Changes) -> tuple[NodeGraph, Choices]:
@@ -173,7 +174,7 @@ class Chooser:
                 bounds = np.clip(self.ranges[name].bounds, -limit, limit)
                 self.ranges[name] = self.ranges[name].with_bounds(*bounds)
 
-    def _choose_result(self, node: Node, states_width: bool) -> None:
+    def _choose_result(self, node: Node, has_16_bit_layers: bool) -> None:
         choice, precision = self._choices[node.name], self._precisions[node.name]
         choice.in_float = is_in_float(node, precision >= Precision.DYNAMIC)
         if precision == Precision.FLOAT_WEIGHTS:
@@ -188,7 +189,7 @@ class Chooser:
             elif self._is_widened(node.name):
                 seen = seen.with_bounds(*(_HEADROOM * bound for bound in seen.bounds))
             choice.result = seen.choose_params(qtype, node.kind != "input")
-        elif states_width and is_measured(node) and node.record.fixed_range:
+        elif has_16_bit_layers and is_measured(node) and node.record.fixed_range:
             choice.result = spanning(self._type_of(node.name), *node.record.fixed_range)
 
     def _choose_smoothing(self, graph: NodeGraph) -> None:
@@ -229,7 +230,7 @@ class Chooser:
                     and shape[1] >= _LEAST_COLUMNS
                 )
                 choice.weights = choose_params(
-                    self._constants[node.name][node.weights_key],
+                    self._constants[node.name][weights_key(node.kind)],
                     recipe.weights,
                     method=recipe.weight_method,
                     percentile=recipe.percentile,
@@ -240,10 +241,8 @@ class Chooser:
 
     def _limit_pair_sums(self, node: Node, choice: Choice) -> None:
         """Coarsens the scales of a product's weights as the target's fastest kernels need."""
-        limit, params = (
-            TARGETS[self.graph.options.target or DEFAULT_TARGET].max_pair_sum,
-            choice.weights,
-        )
+        limit = TARGETS[self.graph.options.target or DEFAULT_TARGET].max_pair_sum
+        params = choice.weights
         takes_bytes = choice.is_dynamic or (
             not choice.in_float and self._type_of(node.name).bits <= 8
         )
@@ -277,7 +276,7 @@ class Chooser:
 
     def _choose_ranges_of_carries(self) -> None:
         """Gives a carry or state the fixed range of its next value, if that range covers it."""
-        for carry, after in (*successors(self.graph), *state_successors(self.graph)):
+        for carry, after in (*carry_successors(self.graph), *state_successors(self.graph)):
             fixed, (low, high) = after.record.fixed_range, self.ranges[carry.name].bounds
             choice = self._choices[carry.name]
             is_covered = fixed and fixed[0] <= low and high <= fixed[1]
@@ -313,7 +312,7 @@ def _raise_scale(choice: Choice, least: float) -> None:
         choice.result = choice.result._replace(scale=jnp.float32(least))
 
 
-def successors(graph: NodeGraph) -> list[tuple[Node, Node]]:
+def carry_successors(graph: NodeGraph) -> list[tuple[Node, Node]]:
     """Returns each carry of real numbers, with the node whose parameters its next value has."""
     found = (pair for node in graph.nodes if node.kind == "loop" for pair in carries_of(node))
     return [(carry, after.origin) for carry, after in found if carry.is_real]

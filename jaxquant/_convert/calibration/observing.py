@@ -10,10 +10,10 @@ import numpy as np
 from jaxquant._convert.assign_types import last_nodes
 from jaxquant._convert.calibration.choosing import (
     Observations,
-    by_layer,
+    carry_successors,
     overridable,
+    recipes_by_layer,
     state_successors,
-    successors,
 )
 from jaxquant._convert.calibration.ranges import Range, channel_extremes
 from jaxquant._convert.calibration.rollout import Rollout
@@ -64,13 +64,15 @@ class Observer:
         self._make_graph(x, options)
         if scans := _overridden_scans(self._recipe, self.graph, self._traced):
             self._make_graph(x, dataclasses.replace(options, float_scans=scans))
-        self._recipes = by_layer(self._recipe, self.graph)[0]
+        self._recipes = recipes_by_layer(self._recipe, self.graph)[0]
         self._ranges = {
             node.name: Range(self._recipes[node.name], node.kind in ("constant", "embedding"))
             for node in filter(is_measured, self.graph.nodes)
         }
         self._channels: dict[str, np.ndarray] = {}
-        for carry, after in successors(self.graph):  # so that a loop does not round its state twice
+        for carry, after in carry_successors(
+            self.graph
+        ):  # so that a loop does not round its state twice
             if after.record.result_params == "own" and after.name in self._ranges:
                 self._ranges[carry.name] = self._ranges[after.name]
         for state, after in state_successors(self.graph):
@@ -95,6 +97,7 @@ class Observer:
         self._example = self._example_of(x)
 
     def _example_of(self, x: Any) -> Any:
+        """Returns the shape and dtype that each array of `x` has for one example."""
         batch_axes = 1 if self.graph.is_batched else 0
         return jax.tree.map(lambda leaf: (leaf.shape[batch_axes:], leaf.dtype), x)
 
@@ -170,10 +173,12 @@ class Observer:
         self._channels[node.name] = np.stack([rows.min(0), rows.max(0)])
 
     def _has_too_much_slack(self) -> bool:
+        """Returns whether an activation differs from its match by too much for its range."""
         loose = (node for node in self.graph.nodes if node.slack)
         return any(node.slack > _MAX_SLACK * self._ranges[node.name].width for node in loose)
 
     def _follow_new_shape(self, x: Any, index: int) -> None:
+        """Matches `fn` anew for a batch of another shape, which must give the same layers."""
         self._make_graph(x, self.graph.options)
         names = {node.name for node in filter(is_measured, self.graph.nodes)}
         if differing := self._ranges.keys() ^ names:
@@ -183,7 +188,7 @@ class Observer:
             )
 
     def _verify(self, x: Any, found: Tensors) -> None:
-        """Checks that no result depends on the size or order of its batch, which no axis shows."""
+        """Compares with `fn` on a batch, in case a result depends on the batch's size or order."""
         graph = self.graph
         if len(jax.tree.leaves(x)[0]) == 1:
             x = jax.tree.map(lambda a: jnp.concatenate([a, jnp.flip(a)]), x)
@@ -230,7 +235,7 @@ def _count_masks(graph: NodeGraph) -> int:
 
 
 def _is_near(found: np.ndarray, expected: np.ndarray, width: float) -> bool:
-    """Returns whether they agree. `width` is that of the range that they are part of."""
+    """Returns whether two results agree. `width` is the width of their calibrated range."""
     if found.shape != expected.shape:
         return False
     is_finite = np.isfinite(expected := expected.astype(np.float64))

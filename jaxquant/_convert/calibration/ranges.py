@@ -12,8 +12,8 @@ from jaxquant._recipe.recipe import Recipe
 from jaxquant._types.qparams import QParams
 from jaxquant._types.qtype import QType
 
-# A layer that gave only zeros gets plus and minus this range. With the scale 1 that zeros have, the
-# next layer's bias would be rounded coarsely, and training could not bring the layer to life.
+# A layer that gave only zeros gets plus and minus this range. With the usual scale of 1 for zeros,
+# the next layer's bias would be rounded coarsely, and training could not make the layer nonzero.
 _RANGE_OF_ZEROS = 2.0**-4
 
 
@@ -43,10 +43,11 @@ class _Statistics(NamedTuple):
 
 
 class Range:
-    """A tensor's range, without masks' fill values if these stay far off in all batches."""
+    """A tensor's range. It leaves out masks' fill values that stay far from the other values."""
 
     def __init__(self, recipe: Recipe, is_constant: bool) -> None:
         histogram = None if recipe.method == "minmax" or is_constant else HistogramObserver()
+        # These cover all finite values, and only those that are smaller than any fill value.
         self._finite = self._ordinary = _Statistics(0, 0, histogram)
         self._recipe, self._least_fills = recipe, set[float]()
 

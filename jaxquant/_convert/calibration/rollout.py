@@ -19,16 +19,16 @@ _MAX_EXAMPLES = 2**14  # over all streams and time steps
 _MAX_GROWTH = 1.5  # of a state's peak, in the second half of the time steps
 
 
-class _Stretch:
-    """Consecutive time steps of some streams, each of which is one place along the batch axis."""
+class _Segment:
+    """Consecutive time steps of some streams, where a stream is one index of the batch axis."""
 
     def __init__(self, count: int) -> None:
         self.steps: list[dict[Node, np.ndarray]] = []
         self.streams = np.arange(count)
-        self.activity = np.zeros(count)  # for each of those, the sum of its state's squared changes
+        self.activity = np.zeros(count)  # for each stream, the sum of its state's squared changes
 
     def add(self, batch: Mapping[Node, np.ndarray], activity: np.ndarray, room: int) -> None:
-        """Takes the next step. To make room, it drops every second stream in order of activity."""
+        """Adds a time step. To make room, it drops every second stream in order of activity."""
         self.activity += activity[self.streams]
         while len(self.streams) > 1 and len(self.streams) * (len(self.steps) + 1) > room:
             kept = np.argsort(-self.activity, stable=True)[::2]
@@ -38,15 +38,15 @@ class _Stretch:
 
 
 class Rollout(Sample):
-    """Keeps every time step of some streams, which are fewer the longer they are.
+    """Keeps every time step of some streams. The longer the streams, the fewer it keeps.
 
-    If not even one stream fits, it keeps the stretch in which the state changes most.
+    If not even one stream fits, it keeps the segment in which the state changes most.
     """
 
     def __init__(self, graph: NodeGraph) -> None:
         super().__init__(graph)
         self._room = min(self._most, _MAX_EXAMPLES)
-        self._stretches: list[_Stretch] = []  # the best of the full ones, and the current one
+        self._segments: list[_Segment] = []  # the most active full segment, and the current one
         # The largest magnitude of each state at the start, and after each time step.
         self._peaks = {x: list[float]() for x in states_of(graph) if x.input.is_real}
         self._not_from_zeros: list[State] = []
@@ -65,15 +65,15 @@ class Rollout(Sample):
                     self._not_from_zeros.append(state)
             peaks.append(np.abs(after).max())
             activity += np.square(after - before).sum(1)
-        if not self._stretches or len(self._stretches[-1].steps) >= self._room:
-            self._stretches = [*self._most_active(), _Stretch(count)]
-        self._stretches[-1].add(batch, activity, self._room)
+        if not self._segments or len(self._segments[-1].steps) >= self._room:
+            self._segments = [*self._most_active(), _Segment(count)]
+        self._segments[-1].add(batch, activity, self._room)
 
-    def _most_active(self) -> list[_Stretch]:
-        return sorted(self._stretches, key=lambda stretch: -stretch.activity.sum())[:1]
+    def _most_active(self) -> list[_Segment]:
+        return sorted(self._segments, key=lambda segment: -segment.activity.sum())[:1]
 
     def complaints(self) -> list[str]:
-        """Names each state that will leave the observed range, or start somewhere else, in use."""
+        """Returns warnings of state that keeps growing, or that does not start from zeros."""
         growing = [
             f"the state {input_key(state.input.name)!r} will be clipped if it goes on growing: it "
             f"reached {max(peaks):.3g} in {len(peaks) - 1} time steps, and {early:.3g} in the "

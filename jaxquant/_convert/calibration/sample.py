@@ -16,18 +16,18 @@ from jaxquant._convert.scales import Choices
 from jaxquant._graph.signature import result_names
 from jaxquant._graph.target import DEFAULT_TARGET
 
-# The sample has this many examples, or up to the second number while all their tensors together
-# stay this small.
+# The sample has `_EXAMPLES` examples. It has more, up to `_MAX_EXAMPLES`, while all their tensors
+# together hold at most `_CHEAP_SIZE` numbers.
 _EXAMPLES, _MAX_EXAMPLES, _CHEAP_SIZE = 64, 4096, 2**21
-# Beyond the first example, its inputs and results have at most this many numbers, and a run of it
-# takes at most this many products.
+# Unless it has only one example, its inputs and results hold at most `_MAX_SIZE` numbers, and
+# running it takes at most `_MAX_PRODUCTS` multiplications.
 _MAX_SIZE, _MAX_PRODUCTS = 2**21, 2**38
-# It takes up to this many more examples, until each rare channel is nonzero this often.
+# It takes up to `_MAX_RARE_EXAMPLES` more, until each rare channel is nonzero `_RARE_COUNT` times.
 _MAX_RARE_EXAMPLES, _RARE_COUNT = 32, 8
 # Codes of 1/256 cannot hold a probability below this, and a classifier needs none to.
 _UNLIKELY = 1 / 64
-# Among many channels, one is judged apart only if it is this much smaller than the usual one. The
-# worst of the others would be so by chance, and so would a channel with fewer values than this.
+# Among many channels, one is judged on its own only if it is below `_SMALL` times the typical size
+# and has at least `_MIN_VALUES` values. Any other channel could be the worst one by chance.
 _SMALL, _MIN_VALUES = 1 / 8, 16
 
 
@@ -37,7 +37,7 @@ class Criterion(NamedTuple):
     result: str  # the name of its node
     description: str
     channel: Channel | None
-    is_vital: bool = True  # It must reach `min_snr` itself, as a whole result or an alarm must.
+    needs_min_snr: bool = True  # This holds for a whole result, and for a flag of a rare event.
 
 
 class Sample:
@@ -45,7 +45,7 @@ class Sample:
 
     Attributes:
         results: The nodes that are judged: the results, or the real tensors behind integer ones.
-        nodes: Those and the inputs, whose tensors it keeps.
+        nodes: The nodes whose tensors it keeps, which are `results` and the inputs.
     """
 
     def __init__(self, graph: NodeGraph) -> None:
@@ -120,6 +120,7 @@ class Sample:
 
     @functools.cached_property
     def criteria(self) -> list[Criterion]:
+        """Returns what is judged: each whole result, and each channel that counts on its own."""
         found = []
         for node, name in self.results.items():
             found.append(Criterion(node.name, name, None))
@@ -134,10 +135,10 @@ class Sample:
                 if is_singled_out and (not is_probability or channel.size >= _UNLIKELY):
                     description = f"channel {channel.number} on axis {channel.axis} of {name}"
                     values = expected.take(channel.number, channel.axis)
-                    is_alarm = (
+                    is_rare_flag = (
                         axes[channel.axis] == JOINED and 4 * np.count_nonzero(values) < values.size
                     )
-                    found.append(Criterion(node.name, description, channel, is_alarm))
+                    found.append(Criterion(node.name, description, channel, is_rare_flag))
         return found
 
     def ratios_of(self, found: dict[str, Any]) -> np.ndarray:
@@ -150,13 +151,13 @@ class Sample:
         return np.array([ratios[x.result, x.channel and x.channel[1:3]] for x in self.criteria])
 
     def _model(self, graph: NodeGraph, choices: Choices) -> tuple[NodeGraph, Any, dict[str, str]]:
-        """Returns the typed graph, its runner, and the result that each of some layers gives."""
+        """Returns the typed graph, a function that runs it, and each judged layer's result name."""
         target = graph.options.target or DEFAULT_TARGET
         typed = typed_graph(graph, choices, target)
         # A result that is computed in float has its codes in a node of their own.
         layers = {y.name: x.name for y, x in zip(graph.outputs, typed.outputs, strict=True)}
         wanted = {layers.get(node.name, node.name): node.name for node in self.results}
-        return typed, layer_runner(typed, (), target), wanted
+        return typed, layer_runner(typed, target), wanted
 
     def measure(self, graph: NodeGraph, choices: Choices) -> np.ndarray:
         """Runs the model that these choices give, and returns the ratio of each criterion."""

@@ -29,6 +29,7 @@ def _worst(search: Search, trial: Trial) -> int:
 
 
 def fault(search: Search, trial: Trial) -> str:
+    """Names the worst result or channel of a model, with its signal-to-noise ratio."""
     index = _worst(search, trial)
     return f"{search.sample.criteria[index].description} comes out at {trial.ratios[index]:.1f} dB"
 
@@ -74,7 +75,7 @@ def _words_for(node: TypedNode) -> str:
 
 
 def is_poor(search: Search, trial: Trial) -> bool:
-    """Returns whether a model misses its goals, or is ruined whatever its weights allow."""
+    """Returns whether a model misses its goals, or is below `POOR` however poor its weights are."""
     return not trial.reaches(np.maximum(search.goals, np.minimum(search.wanted, POOR)))
 
 
@@ -89,7 +90,7 @@ def _without(recipe: Recipe, field: str) -> Recipe:
 
 
 def _other_recipes(recipe: Recipe, costliest: str) -> Iterator[Recipe]:
-    """Yields recipes that state less and less of what may be at fault, and then a float layer."""
+    """Yields recipes to suggest: ever fewer stated types, and last one layer in float."""
     if recipe.activations is not None:
         yield dataclasses.replace(recipe, outputs="float")
     # A Model has blocks only with dynamic activations, so both fields are dropped together.
@@ -99,7 +100,7 @@ def _other_recipes(recipe: Recipe, costliest: str) -> Iterator[Recipe]:
 
 
 def complaint(search: Search, trial: Trial, search_with: Callable[[Recipe], Search]) -> str:
-    """Says what is poor, which layer costs the most, and which recipe is seen to do better."""
+    """Returns a warning that names the poor result, the costliest layer, and a better recipe."""
     in_codes = {name for name, choice in trial.choices.items() if not choice.in_float}
     totals = {
         name: costs.result[0] * (name in in_codes)

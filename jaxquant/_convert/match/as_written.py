@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant._convert.graph import NodeGraph
 from jaxquant._convert.match.builder import Place
-from jaxquant._convert.nodes import GIVEN, Node
+from jaxquant._convert.nodes import GIVEN, Node, copy_nodes
 from jaxquant._tracing.program import Var, equations_to
 from jaxquant._tracing.routine import Routine, operands_of
 from jaxquant._types.qparams import Shape
@@ -78,9 +78,8 @@ def compute_in_float(
 def as_written(graph: NodeGraph, chosen: Iterable[Node]) -> NodeGraph:
     """Returns a graph in which the chosen nodes run the function's own equations in float."""
     places: dict[Var, Place] = {}
-    copies, wanted = dict[Node, Node](), set(chosen)
-    for node in graph.nodes:
-        copies[node] = copy = dataclasses.replace(node, inputs=[copies[x] for x in node.inputs])
+    copies, wanted = copy_nodes(graph.nodes), set(chosen)
+    for node, copy in copies.items():
         if node.value is None:
             continue
         var, order = node.value

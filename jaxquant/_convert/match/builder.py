@@ -25,6 +25,8 @@ Layout = list[tuple[int, ...]]
 
 
 class Place(NamedTuple):
+    """Says which node's tensor holds a value of the function, and in which order of axes."""
+
     node: Node
     order: list[int]  # the value's long axes (of size other than 1), outermost in the tensor first
 
@@ -35,10 +37,12 @@ def shape_in(layout: Layout, var: Var) -> Shape:
 
 
 def order_in(layout: Layout, var: Var) -> list[int]:
+    """Returns the axes of `var` that are longer than 1, in the order that `layout` gives them."""
     return [axis for group in layout for axis in group if var.shape[axis] != 1]
 
 
 def plain_layout(axes: Iterable[int]) -> Layout:
+    """Returns the layout that has an axis for the examples, and then each of `axes` on its own."""
     return [(), *((axis,) for axis in axes)]
 
 
@@ -78,16 +82,19 @@ class Patterns(NamedTuple):
 class Nodes:
     """The graph that the patterns are building, and what they know of the function's values.
 
-    A varying value that no pattern has placed is left in float, unless `place_plain` takes it.
+    A value is "placed" once the tensor of some node holds it. A varying value that no pattern has
+    placed is left in float, unless `place_plain` takes it.
 
     Attributes:
+        all: Every node, in the order in which it was added.
+        taken: The equations that a pattern has matched together with an earlier one.
         from_inputs: The values that simple equations compute from the inputs alone, each with
             whether it depends on integers or booleans.
         compacts: The same values with size 1 on each axis along which they are only broadcast.
         as_integers: The nodes whose floats the function uses as integers.
         in_float: The float nodes, whose equations are filled in after the last pattern.
         added_masks: The equations that add a constant attention mask, which a softmax will apply.
-        boxed: The paths of the weights that end in the attribute of a box around them.
+        boxed: The paths of the weights that are the `value` of a wrapper, as in Flax NNX.
         kept_whole: The scans that are to run in float, with the names of their layers.
         reasons: Why an equation is in float, if no pattern matched it or one left it there.
     """
@@ -124,6 +131,7 @@ class Nodes:
         node.dtype = np.float32 if var.is_float else var.dtype
 
     def place_alike(self, var: Var, other: Var) -> None:
+        """Records that `var` is held by the same tensor as `other`, in the same order of axes."""
         node, order = self.locate(other)
         self.place(var, node, plain_layout(order))
 
@@ -135,7 +143,7 @@ class Nodes:
         self.place(var, node, layout)
         return node
 
-    def is_aside(self, var: Var) -> bool:
+    def is_unquantized(self, var: Var) -> bool:
         """Returns whether `var` is constant or comes from the inputs with no quantized layer."""
         return not var.varies or var in self.from_inputs
 
@@ -191,6 +199,7 @@ class Nodes:
         return self.add("reshape", [node], shape, shape=(-1, *shape[1:]))
 
     def give_float(self, var: Var, kind: str = "float") -> Node:
+        """Adds and returns a node for `var` with no inputs yet, and with its axes in order."""
         node = self.give(var, plain_layout(long_axes(var)), kind, [])
         node.dtype = np.float32 if var.is_float else var.dtype
         return node

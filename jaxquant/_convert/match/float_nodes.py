@@ -63,7 +63,10 @@ def fill_float_nodes(nodes: Nodes) -> None:
 
 
 def _groups(nodes: Nodes) -> dict[Equation, list[Equation]]:
-    """Groups the equations by their node's last one. A value that two nodes read gets its own."""
+    """Returns the equations of each float node, by the node's last equation.
+
+    A value that two nodes read gets a node of its own, unless it is cheap to compute twice.
+    """
 
     def is_given(var: Var) -> bool:
         return not var.varies or (nodes.is_placed(var) and var not in nodes.in_float)

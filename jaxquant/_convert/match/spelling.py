@@ -57,7 +57,7 @@ def _round_away(x: Any) -> Any:
     return _sign(x) * (whole + (abs(x) - whole >= 0.5).astype(x.dtype))
 
 
-# Each takes the operands of a float equation.
+# Each function takes the operands of a float equation, and computes it from other primitives.
 _SPELLINGS: dict[str, Callable[..., Any]] = {
     "acos": lambda x: lax.atan2(jnp.sqrt((1 - x) * (1 + x)), x),
     "acosh": lambda x: jnp.log(x + jnp.sqrt((x - 1) * (x + 1))),
@@ -97,9 +97,9 @@ def _sum_over_windows(x: Any, eqn: Equation) -> Any:
     )
 
 
-def _running(x: Any, eqn: Equation) -> Any:
-    """Spells a running extreme or product in steps that each reach twice as far."""
-    (combine, neutral), axis = _RUNNING[eqn.name], eqn.params["axis"]
+def _cumulative(x: Any, eqn: Equation) -> Any:
+    """Spells a cumulative maximum, minimum or product, in steps whose distance doubles."""
+    (combine, neutral), axis = _CUMULATIVE[eqn.name], eqn.params["axis"]
     for reach in (2**i for i in range((x.shape[axis] - 1).bit_length())):
         widths = [(reach * (i == axis), 0, 0) for i in range(x.ndim)]
         earlier = lax.slice_in_dim(x, 0, x.shape[axis] - reach, axis=axis)
@@ -124,8 +124,8 @@ def _starts(eqn: Equation, indices: Any) -> Iterator[tuple[Any, int, int]]:
         yield lax.broadcast_in_dim(start, shape, axes), last, math.prod(x.shape[axis + 1 :])
 
 
-def flat_places(eqn: Equation, indices: Any) -> Any:
-    """Returns the place in the flattened operand of each element that a gather takes."""
+def flat_indices(eqn: Equation, indices: Any) -> Any:
+    """Returns the index in the flattened operand of each element that a gather takes."""
     x = eqn.inputs[0]
     numbers = np.arange(x.size, dtype=np.int32).reshape(x.shape)
     options = eqn.params | {"mode": lax.GatherScatterMode.CLIP, "fill_value": None}
@@ -136,7 +136,7 @@ def flat_places(eqn: Equation, indices: Any) -> Any:
 
 
 def with_fill(eqn: Equation, picked: Any, indices: Any) -> Any:
-    """Gives those elements the gather's shape, and its fill value for indices out of range."""
+    """Reshapes the gathered elements, and puts the fill value where an index is out of range."""
     result = picked.reshape(eqn.output.shape)
     if eqn.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         for start, last, _ in _starts(eqn, indices):
@@ -167,7 +167,7 @@ def _rearrangement(eqn: Equation) -> Callable[..., Any] | None:
     return spelling
 
 
-# For each scatter that combines: how, and the number that changes nothing.
+# These map a scatter or a cumulative primitive to its operation and that operation's identity.
 _UPDATES: dict[str, tuple[Callable[..., Any], float]] = {
     "scatter-add": (lax.add, 0),
     "scatter-sub": (lax.sub, 0),
@@ -175,9 +175,7 @@ _UPDATES: dict[str, tuple[Callable[..., Any], float]] = {
     "scatter-max": (lax.max, -np.inf),
     "scatter-min": (lax.min, np.inf),
 }
-
-
-_RUNNING = {"cumprod": (lax.mul, 1), "cummax": (lax.max, -np.inf), "cummin": (lax.min, np.inf)}
+_CUMULATIVE = {"cumprod": (lax.mul, 1), "cummax": (lax.max, -np.inf), "cummin": (lax.min, np.inf)}
 
 
 def _has_unique_indices(eqn: Equation) -> bool:
@@ -201,8 +199,8 @@ def spelling_of(eqn: Equation) -> Callable[..., Any] | None:
     if eqn.name.startswith("cum") and eqn.params["reverse"]:
         axis, forward = eqn.params["axis"], getattr(lax, eqn.name)
         return lambda x: jnp.flip(forward(jnp.flip(x, axis), axis), axis)
-    if eqn.name in _RUNNING and x.dtype == np.float32:
-        return lambda x: _running(x, eqn)
+    if eqn.name in _CUMULATIVE and x.dtype == np.float32:
+        return lambda x: _cumulative(x, eqn)
     if eqn.name == "reduce_window_min" and x.dtype == np.float32:
         return lambda x: -lax.reduce_window(-x, -np.inf, lax.max, **eqn.params)
     if eqn.name == "select_n" and x.dtype != bool:

@@ -1,8 +1,9 @@
 """Finds the tensors whose channels can be evened out at no cost, and the factors that do so.
 
-A group is the tensors that must share their factors, since layers between them pass each channel on
-in proportion. Every tensor of it comes from a layer that can divide its constants by the factors,
-or from within the group. Every layer that reads one is in the group, or has weights to multiply.
+A group is a set of tensors that must share their factors, because the layers between them commute
+with scaling a channel. Each of its tensors is computed from others in the group, or by a source: a
+layer that can divide its constants by the factors. Each layer that reads one of its tensors is in
+the group, or has weights that can be multiplied by the factors.
 """
 
 import collections
@@ -18,12 +19,13 @@ from jaxquant._convert.scales import Choice
 from jaxquant._graph.kinds.activations import RELU
 from jaxquant._types.qparams import QParams
 
-# A channel counts as at least this share of the greatest, since a nearly dead one may come alive.
+# A channel counts as at least this share of the greatest, since other inputs may activate it.
 _LEAST_SHARE = 2.0**-12
 _LEAST_GAIN = 2  # A group is left alone unless its noise is estimated to fall by this factor.
 
 
 def _is_proportional(node: Node) -> bool:
+    """Returns whether the node's fused activation commutes with a positive factor."""
     return node.options.get("activation") in (None, RELU)
 
 
@@ -35,7 +37,7 @@ def _is_source(node: Node) -> bool:
 
 
 def _passed_inputs(node: Node) -> Sequence[Node]:
-    """Returns the inputs whose channels the node passes on, each in proportion and in its place."""
+    """Returns the inputs for which scaling a channel scales the same channel of the result."""
     options, last = node.options, len(node.shape) - 1
     alike = [x for x in node.inputs if x.shape[-1] == node.shape[-1]]
     if node.kind == "multiply":
@@ -108,7 +110,7 @@ def _sizes_of_weights(w: np.ndarray, channels: int) -> np.ndarray:
 
 
 def _likely_sizes(node: Node, seen: np.ndarray, constants: Any) -> np.ndarray:
-    """Raises the size of a channel that its weights could make greater than the batches did.
+    """Returns each channel's observed magnitude, raised if its weights suggest a greater one.
 
     A nearly silent channel would otherwise be amplified, and ruin the others when it fires.
     """
@@ -132,7 +134,7 @@ def _factors(group: _Group, chooser: Chooser, constants: Any) -> np.ndarray | No
     rows = [_sizes_of_weights(np.asarray(constants[x.name]["w"]), channels) for x in mixing]
     weights = _relative(np.max(rows, 0)) if rows else sizes**0
     factors = np.sqrt(sizes / weights) if rows else sizes
-    # Noise that is as large as the greatest channel's steps meets each channel's weights.
+    # The greatest channel sets the rounding noise, which each channel's weights then multiply.
     before = np.square(weights if rows else 1 / sizes).mean()
     after = np.square((sizes / factors).max() * (weights * factors if rows else 1)).mean()
     return factors / np.median(factors) if before > _LEAST_GAIN * after else None

@@ -12,9 +12,9 @@ from jaxquant._convert.nodes import Node
 from jaxquant._convert.scales import Choice, Choices
 from jaxquant._types.qparams import QParams
 
-_LEAST_GAIN = 2  # A tensor is clipped only if that divides its cost by this.
-# Weights may stay floats up to this share of all, which keeps a file below a third of float's size,
-# or up to this many.
+_LEAST_GAIN = 2  # A tensor is clipped only if that lowers its cost by this factor.
+# Up to `_FLOAT_SHARE` of all weights may stay floats, which keeps a file below a third of the float
+# model's size. Up to `_FLOAT_COUNT` weights may do so in any case.
 _FLOAT_SHARE, _FLOAT_COUNT = 1 / 40, 2**16
 
 
@@ -44,7 +44,7 @@ def clipping_limits(
         if own is None or params is None or node in results or node.record.fixed_range:
             continue
         is_free = node.name not in chooser.stated and chooser.recipes[node.name].method == "minmax"
-        if is_free and own.reach and _LEAST_GAIN * own.result.min() < own.result[0]:
+        if is_free and own.fills_range and _LEAST_GAIN * own.result.min() < own.result[0]:
             ends = np.array([params.qtype.qmin, params.qtype.qmax]) - float(params.zero_point)
             limits[node.name] = CLIPS[own.result.argmin()] * abs(ends).max() * float(params.scale)
     return limits

@@ -22,8 +22,8 @@ from jaxquant._graph.speeds import Precision
 from jaxquant._graph.target import Target
 
 # These are in decibels.
-POOR = 10  # A channel needs this ratio, or this much less than `min_snr` if that is lower.
-_NEAR_FLOOR = 3  # A model this near the floor that its weights set is good enough.
+POOR = 10  # A channel must reach this ratio, or `min_snr` minus this if that is lower.
+_NEAR_FLOOR = 3  # A model this near the ratio that its rounded weights allow is good enough.
 _MARGIN = 3  # Once the search changes a model it aims this much higher, as other inputs do worse.
 _LEAST_GAIN = 0.3  # A free remedy that gains less is not kept.
 _USABLE = 20  # If 8-bit weights keep a model below this, the worst of them may stay floats.
@@ -43,7 +43,7 @@ class Trial(NamedTuple):
         return bool((self.ratios >= goals).all())
 
     def excess(self, goals: np.ndarray) -> float:
-        """Returns the sum of its errors, each over the one that is allowed, in decibels."""
+        """Returns the sum, in decibels, of each criterion's error divided by its allowed error."""
         shortfalls = np.nan_to_num(goals - self.ratios).clip(-100, 100)
         return 10 * math.log10(np.power(10, shortfalls / 10).sum())
 
@@ -67,9 +67,9 @@ class Search:
     ) -> None:
         self.chooser, self.sample = chooser, sample
         self._target, self._strict, self._tick = target, strict, tick
-        is_vital, least = [x.is_vital for x in sample.criteria], chooser.recipe.min_snr
-        self.wanted = np.where(is_vital, least, min(least - POOR, POOR))
-        self.floor = np.full(len(is_vital), np.inf)
+        needs_min_snr, least = [x.needs_min_snr for x in sample.criteria], chooser.recipe.min_snr
+        self.wanted = np.where(needs_min_snr, least, min(least - POOR, POOR))
+        self.floor = np.full(len(needs_min_snr), np.inf)
         graph, choices = chooser.choose(Changes())
         self.first = Trial(Changes(), graph, choices, sample.measure(graph, choices))
 
@@ -80,6 +80,7 @@ class Search:
 
     @property
     def _aims(self) -> np.ndarray:
+        """Returns the ratios that a changed model should reach: the goals plus a margin."""
         return np.minimum(self.wanted + _MARGIN, self.floor - _NEAR_FLOOR / 2)
 
     @property
@@ -111,6 +112,7 @@ class Search:
         return self._try(Changes(precisions, adjustments=adjustments, float_outputs=True), free)
 
     def costs_in(self, trial: Trial) -> dict[str, Costs]:
+        """Estimates how much each node's roundings add to the error of this model."""
         self._tick()
         aims, is_poor = np.clip(self._aims, 0, 100), trial.ratios < self._aims
         costs = measure_costs(trial.graph, trial.choices, self.sample, aims, is_poor)
@@ -211,10 +213,10 @@ class Search:
         steps, trials = widening.steps(of_tensors, kept), dict[Any, Trial]()
 
         def trial_of(taken: list[Step]) -> Trial:
-            state = widening.faster(widening.state_after(taken, {}))
-            if (key := frozenset(state.items())) not in trials:
-                precisions = {node.name: precision for node, precision in state.items()}
-                wide = widening.wide_results(state)
+            by_node = widening.faster(widening.precisions_after(taken, {}))
+            if (key := frozenset(by_node.items())) not in trials:
+                precisions = {node.name: precision for node, precision in by_node.items()}
+                wide = widening.wide_results(by_node)
                 trials[key] = self._try(
                     dataclasses.replace(base, precisions=precisions, wide_results=wide)
                 )

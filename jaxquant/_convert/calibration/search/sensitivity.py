@@ -31,10 +31,11 @@ from jaxquant._primitives.fake_quantize import fake_quantize
 
 # The shares of its greatest magnitude at which a tensor may be clipped.
 CLIPS = np.array([1, 0.7, 0.45, 0.25, 0.12, 0.05, 0.015], np.float32)
-_MAX_CLIPPED = 0.01  # A gradient says little of large errors, so they must be this rare.
-# The tensors of one pass have at most this many numbers, and all passes this many products.
+_MAX_CLIPPED = 0.01  # At most this share may be clipped, as a gradient misjudges large errors.
+# The tensors of one backward pass hold at most `_MAX_SIZE` numbers, and all passes together take at
+# most `_MAX_PRODUCTS` multiplications.
 _MAX_SIZE, _MAX_PRODUCTS = 2**26, 2**36
-_MIN_ROWS = 8  # The mean of fewer errors would fit only the sample.
+_MIN_ROWS = 8  # A bias is corrected only from this many rows, as fewer would overfit the sample.
 
 
 class Costs(NamedTuple):
@@ -45,14 +46,14 @@ class Costs(NamedTuple):
         dynamic: The cost of quantizing its input in each call instead.
         weights: The cost of its weights' codes, and that cost once its bias is corrected.
         bias: The mean error that its weights' codes give each channel.
-        reach: Whether its result comes near the ends of its range on these examples.
+        fills_range: Whether its result comes near the ends of its range on these examples.
     """
 
     result: Any
     dynamic: Any
     weights: Any
     bias: Any
-    reach: Any
+    fills_range: Any
 
 
 def _zero_costs(channels: int) -> Costs:
@@ -60,6 +61,7 @@ def _zero_costs(channels: int) -> Costs:
 
 
 def _effect(gradient: jax.Array, error: jax.Array) -> jax.Array:
+    """Returns the power that an error in a tensor adds to the results, given its gradient."""
     terms = jnp.nan_to_num(gradient * error, posinf=0, neginf=0)
     return jnp.square(terms.sum(tuple(range(1, terms.ndim - 1)))).sum()
 
@@ -84,7 +86,7 @@ def _costs_of_result(y: jax.Array, gradient: jax.Array, params: Any) -> tuple[An
 
 @functools.partial(jax.jit, static_argnums=0)
 def _pull_back(form: Form, constants: Any, weights: Any, xs: Any, gradients: Any) -> Any:
-    """Returns the gradients of a node's inputs, and for a product the costs that are its own."""
+    """Returns the gradients of a node's inputs, and the costs of its product if it has weights."""
     backward = jax.vjp(lambda xs: jax.tree.leaves(form(constants, xs)), xs)[1]
     found: list[Any] = [
         g if x.dtype == np.float32 else None for x, g in zip(xs, *backward(gradients), strict=True)
@@ -121,13 +123,13 @@ def _backward(form: Form, saved: Any, gradients: Any) -> Any:
     constants, (result, weights), xs, y, costs = saved
     found = [None] * len(xs)
     if xs and form.kind != "input":
-        # A step without a derivative hides the nodes before it, which are then widened last.
+        # An operation without a derivative hides the nodes before it, which are then widened last.
         with contextlib.suppress(NotImplementedError, TypeError, ValueError):
             found, own = _pull_back(form, constants, weights, xs, gradients)
             costs = costs._replace(**own)
     if result is not None:
-        of_result, reach = _costs_of_result(y, gradients[0], result)
-        costs = costs._replace(result=of_result, reach=reach)
+        of_result, fills_range = _costs_of_result(y, gradients[0], result)
+        costs = costs._replace(result=of_result, fills_range=fills_range)
     return None, None, found, costs
 
 
@@ -170,7 +172,7 @@ def measure_costs(
 
     Args:
         goals: The ratio in decibels that each criterion of the sample should reach.
-        is_poor: Which of its channels count beside the whole results.
+        is_poor: Whether each criterion misses its goal. A channel counts only if it does.
     """
     params, directions = _roundings(graph, choices), _directions(sample, goals, is_poor)
     constants = with_adjustments(graph, choices).constants(())
@@ -228,10 +230,10 @@ def _for_whole_sample(
         x.name for item in with_loops(graph.nodes) if isinstance(item, Loop) for x in item.body
     }
     for node in (node for node in graph.nodes if node.name in total):
-        result, dynamic, weights, bias, reach = total[node.name]
+        result, dynamic, weights, bias, fills = total[node.name]
         has_mean = examples * math.prod(node.shape[:-1]) >= _MIN_ROWS and node.name not in in_loops
         bias = bias / passes if has_mean else 0 * bias
-        found[node.name] = Costs(gain * result, gain * dynamic, gain * weights, bias, reach > 0)
+        found[node.name] = Costs(gain * result, gain * dynamic, gain * weights, bias, fills > 0)
         if node.origin is not node and node.origin.name in found:
             found[node.origin.name].result[:] += gain * result
     return found

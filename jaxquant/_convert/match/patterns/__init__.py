@@ -26,7 +26,7 @@ from jaxquant._convert.match.patterns import (
     resize,
     single_elements,
 )
-from jaxquant._convert.match.patterns.masks.applied import applied_mask, picked_place
+from jaxquant._convert.match.patterns.masks.applied import applied_mask, gather_as_mask
 from jaxquant._convert.match.patterns.masks.softmax import find_added_masks, masked_softmax
 from jaxquant._convert.match.patterns.pixels import find_pixels
 from jaxquant._convert.nodes import Node
@@ -34,7 +34,8 @@ from jaxquant._tracing.noise import NOISY_PRIMITIVES
 from jaxquant._tracing.primitives import is_reshape
 from jaxquant._tracing.program import Equation, Var
 
-# These patterns end a run of float equations. Others are left in the run, which saves a rounding.
+# Only these patterns are tried right after equations that run in float. Any other operation stays
+# in float there, which saves a rounding.
 _LAYER_PATTERNS = (resize.bilinear, products.conv, products.product, pools.pool)
 _NORMALIZATIONS = (
     single_elements.softmax,
@@ -55,7 +56,7 @@ FOR_FLOATS = (
     arithmetic.arithmetic,
     arithmetic.extreme,
     reductions.reduction,
-    reductions.place_of_extreme,
+    reductions.argmax_or_argmin,
     movement.concatenate,
     movement.stack,
     movement.broadcast,
@@ -91,6 +92,7 @@ def _survey(nodes: Nodes, eqns: Sequence[Equation]) -> None:
 
 
 def has_reals(eqn: Equation) -> bool:
+    """Returns whether all varying operands of `eqn` are floats, or it applies noise."""
     return all(var.is_float for var in eqn.varying) or eqn.name in NOISY_PRIMITIVES
 
 
@@ -104,7 +106,7 @@ def _candidates(nodes: Nodes, eqn: Equation, is_in_loop: bool) -> Sequence[Patte
         return (masked_softmax, *_NORMALIZATIONS[2:]) if is_real else [masked_softmax]
     for_floats = FOR_FLOATS if all(map(nodes.from_inputs.get, unplaced)) else _LAYER_PATTERNS
     others = for_floats if is_real else (applied_mask,)
-    return embedding.embedding, picked_place, masked_softmax, *others
+    return embedding.embedding, gather_as_mask, masked_softmax, *others
 
 
 PATTERNS = Patterns(_place_input, _survey, _candidates, products.layer_name, activations.TOLERANCE)

@@ -22,7 +22,7 @@ TOLERANCE = 1e-6
 # A few points tell which activation a function may be.
 _MAGNITUDES = np.concatenate([np.arange(0, 16, 1 / 64), np.geomspace(1e-6, 1e12, 128)])
 _FEW_POINTS = np.concatenate([[-1], -_MAGNITUDES, _MAGNITUDES])
-# It must then match over any quantized range. These points are as dense as a range's last codes.
+# It must then match at many more, which lie as densely as the greatest codes of any 8-bit range.
 _OCTAVES = 2.0 ** np.concatenate([np.arange(-60, -12), np.arange(-12, 20, 1 / 128), range(20, 40)])
 _MANY_POINTS = np.concatenate([-_OCTAVES[::-1], [0], _OCTAVES])
 

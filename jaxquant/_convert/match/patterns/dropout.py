@@ -28,6 +28,8 @@ def dropout(nodes: Nodes, eqn: Equation) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _AroundOffset:
+    """Applies a dropout to a tensor without the offset that its layer has already added."""
+
     eqns: AsWritten
 
     def __call__(self, constants: Sequence[Any], tensors: Sequence[jax.Array]) -> jax.Array:

@@ -19,7 +19,11 @@ from jaxquant._tracing.reproducible import combine
 
 
 class Epilogue:
-    """The equations folded into a layer. It follows the result while nothing else uses it."""
+    """The equations that are folded into a layer.
+
+    It takes equations one at a time, as long as each is the only reader of `result`, which is the
+    value that the layer gives so far.
+    """
 
     def __init__(self, nodes: Nodes, result: Var, layout: Layout) -> None:
         self.nodes, self._shape = nodes, shape_in(layout, result)
@@ -115,6 +119,7 @@ class Epilogue:
         return {"w": w if gain is None else combine("mul", w, gain), "bias": bias}
 
     def folded_into(self, table: jax.Array, read: Read) -> jax.Array:
+        """Returns an embedding's table with the gains and offsets applied."""
         if not self._affine:
             return table
         return combine("add", *self.folded(table, read).values())

@@ -1,6 +1,7 @@
 """This module matches layer, RMS and group normalization, however they are written.
 
-The equations must be algebraic, with one root. Such functions are equal if a few points agree.
+The equations must be algebraic, with one square root. Two such functions are equal if they agree at
+a few random points.
 """
 
 import math
@@ -119,8 +120,10 @@ def _may_be_norm(nodes: Nodes, region: Region) -> bool:
 
 
 class _Fit(NamedTuple):
+    """The normalization that a region was fitted to, and how to recover its gain and offset."""
+
     norm: _Norm
-    statistics: dict[Var, float]  # With these values, the equations leave the gain and the offset.
+    statistics: dict[Var, float]  # With these fixed, the region applies only the gain and offset.
     correction: float  # what that gain must be multiplied by
 
 

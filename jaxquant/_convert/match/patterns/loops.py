@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
 from jaxquant._convert.match.builder import Layout, Nodes, laid_out, plain_layout
-from jaxquant._convert.nodes import Node
+from jaxquant._convert.nodes import Node, Read
 from jaxquant._tracing.deriving import copy_of, jaxpr_of
 from jaxquant._tracing.primitives import long_axes, scan_counts
 from jaxquant._tracing.program import Equation, Var, equations_to, flatten, inline
 from jaxquant._tracing.routine import operands_of
 
-# A longer scan over constants, such as stacked weights, runs in float.
+# A scan that cannot be a loop, as over stacked weights, runs in float if it is longer than this.
 _MAX_UNROLLED = 128
 ApplyPatterns = Callable[[Nodes, Sequence[Equation], bool], None]
 
@@ -84,7 +84,10 @@ def _body_operands(nodes: Nodes, values: Sequence[Var]) -> list[Var]:
 
 
 def _as_loop(nodes: Nodes, scan: _Scan, apply_patterns: ApplyPatterns) -> bool:
-    """Adds a loop, unless a result reads no carry or sequence, or reads a constant one."""
+    """Adds the scan as a loop of layers, and returns whether that was possible.
+
+    Each result of the body must depend on a carry or a sequence, and on none that is constant.
+    """
     eqn, heads = scan.eqn, scan.heads(scan.varying_heads())
     carried = [index for index in range(scan.carries) if heads[index].varies]
     wanted = [index for index, var in enumerate(eqn.outputs) if var.users]
@@ -131,7 +134,7 @@ def _as_loop(nodes: Nodes, scan: _Scan, apply_patterns: ApplyPatterns) -> bool:
     return True
 
 
-def _integers(var: Var, layout: Layout, read: Callable[[Var], Any]) -> dict[str, Any]:
+def _integers(var: Var, layout: Layout, read: Read) -> dict[str, Any]:
     """Returns the arrays of a constant that keeps its own dtype."""
     return {"values": laid_out(read(var), layout, var, var.dtype)}
 

@@ -62,7 +62,10 @@ def conv(nodes: Nodes, eqn: Equation) -> bool:
 
 
 def _axes(eqn: Equation) -> tuple[Any, Any, Any, list[dict[int, int]]]:
-    """Returns each operand's contracted, batch and free axes, and where the result has the last."""
+    """Returns the contracted, batch and free axes of each operand of a `dot_general`.
+
+    The fourth item maps each operand's free axes to their positions in the result.
+    """
     contracted, batch = (list(map(tuple, pair)) for pair in eqn.params["dimension_numbers"])
     free = [
         tuple(a for a in range(len(var.shape)) if a not in contracted[i] + batch[i])

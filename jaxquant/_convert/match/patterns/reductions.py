@@ -36,7 +36,7 @@ def reduction(nodes: Nodes, eqn: Equation) -> bool:
     return True
 
 
-def place_of_extreme(nodes: Nodes, eqn: Equation) -> bool:
+def argmax_or_argmin(nodes: Nodes, eqn: Equation) -> bool:
     if eqn.name not in ("argmax", "argmin") or eqn.output.dtype != np.int32:
         return False
     tensor, axes, layout = _reduced(nodes, eqn, nodes.layout(eqn.inputs[0], eqn.params["axes"]))

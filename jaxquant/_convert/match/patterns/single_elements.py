@@ -15,7 +15,7 @@ def _reduces_one_element(eqn: Equation) -> bool:
 
 
 def reduction(nodes: Nodes, eqn: Equation) -> bool:
-    """Matches such a reduction at once, so that no normalization after it takes it for its own."""
+    """Matches a reduction of one element, before a later normalization can claim it."""
     return _reduces_one_element(eqn) and reductions.reduction(nodes, eqn)
 
 

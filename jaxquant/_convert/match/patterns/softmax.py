@@ -117,7 +117,7 @@ class _Term(NamedTuple):
     """A value that is `beta * x + c`, or the exponential of that, where a row shares its `c`."""
 
     axis: int  # the axis along which its rows lie
-    is_exponential: bool | None  # None if it is neither, and so of use only to a reduction
+    is_exponential: bool | None  # None if it is neither form, so only a reduction may read it
     stops_gradient: bool = False
 
 

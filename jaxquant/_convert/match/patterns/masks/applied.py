@@ -15,14 +15,17 @@ from jaxquant._tracing.program import Equation
 
 
 def applied_mask(nodes: Nodes, eqn: Equation) -> bool:
-    """Matches masking, in float to the end of a masked mean, as 8 bits cannot hold the count."""
+    """Matches a mask that selects or scales a tensor, with any reduction and rescaling after it.
+
+    These run as plain layers, since 8 bits cannot hold the count by which a masked mean divides.
+    """
     if eqn.name not in ("mul", "div", "select_n") or not eqn.output.is_float:
         return False
     is_available = (nodes.is_placed(x) or x in nodes.from_inputs for x in eqn.varying)
     if not plain.is_simple(eqn) or not all(is_available):
         return False
     if eqn.name == "select_n":
-        applies = nodes.is_aside(eqn.inputs[0])
+        applies = nodes.is_unquantized(eqn.inputs[0])
     elif eqn.name == "div":
         applies = eqn.inputs[1] in nodes.from_inputs and eqn.output not in nodes.from_inputs
     else:
@@ -42,7 +45,7 @@ def applied_mask(nodes: Nodes, eqn: Equation) -> bool:
     return True
 
 
-def picked_place(nodes: Nodes, eqn: Equation) -> bool:
+def gather_as_mask(nodes: Nodes, eqn: Equation) -> bool:
     """Matches a gather at one position that an input gives, such as the last token, as a mask."""
     if eqn.name != "gather" or len(eqn.varying) != 2 or not eqn.output.is_float:
         return False

@@ -14,7 +14,7 @@ from jaxquant._convert.nodes import Node, ancestors, before_products
 LEAST_FILL, LEAST_POSITIVE_FILL = 2**9, 2**13
 # Fill values lie within this factor of each other, since only a few masks add up.
 _SPREAD = 8
-# Fill values are constants: at most this many differ by more than the size of the other values.
+# Fill values are constants, so they form at most this many clusters as wide as the other values.
 _MAX_CONSTANTS = 8
 # If the other values are this many times smaller, a shared range leaves them at most 3 of 8 bits.
 GAP = 32

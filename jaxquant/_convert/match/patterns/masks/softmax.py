@@ -38,7 +38,7 @@ def _link(nodes: Nodes, eqn: Equation | None, x: Var) -> _Link | None:
     if eqn.name == "transpose" or is_reshape(eqn):
         return _Link(eqn, "view")
     others = [var for var in eqn.inputs if var is not x]
-    if not others or not all(nodes.is_aside(var) for var in others) or not x.is_float:
+    if not others or not all(nodes.is_unquantized(var) for var in others) or not x.is_float:
         return None
     if eqn.name in ("mul", "div") and is_affine(eqn) and (gain := known_number(others[0]) or 0) > 0:
         return _Link(eqn, "gain", gain if eqn.name == "mul" else 1 / gain)
@@ -154,7 +154,7 @@ _WHERE_PRIMITIVES |= {"reduce_max", "reduce_sum", "stop_gradient"}
 
 
 def _where_softmax(nodes: Nodes, eqn: Equation, x: Var) -> tuple[_Link, Softmax] | None:
-    """Matches `jax.nn.softmax(x, where=mask)`, which masks at each stage, to its last select."""
+    """Matches `jax.nn.softmax(x, where=mask)`, which applies the mask at several stages."""
 
     def admits(eqn: Equation) -> bool:
         is_clamp = eqn.name == "max" and -np.inf not in map(known_number, eqn.inputs)
@@ -166,7 +166,7 @@ def _where_softmax(nodes: Nodes, eqn: Equation, x: Var) -> tuple[_Link, Softmax]
     mask = link.other
     while mask.source is not None and mask.source.name == "broadcast_in_dim":
         mask = mask.source.inputs[0]
-    for region in regions(x, admits, lambda var: var.dtype == bool and nodes.is_aside(var)):
+    for region in regions(x, admits, lambda var: var.dtype == bool and nodes.is_unquantized(var)):
         if region.result.shape != x.shape or region.result.source.name != "div":  # type: ignore[union-attr]
             continue
         rng = np.random.default_rng(0)
