@@ -30,6 +30,8 @@ class Pending(NamedTuple):
 
 
 class BlockFormat(NamedTuple):
+    """How packed weights hold a matrix: its type of codes, their coding, and its block size."""
+
     qtype: QType
     coding: Coding
     block_size: int | None
@@ -69,7 +71,7 @@ def read_array(path: Path, offset: int, shape: Shape, dtype: Any) -> Any:
 
 
 def on_device(array: np.ndarray) -> Any:
-    """Without 64-bit mode JAX would round a 64-bit array, so that stays with NumPy."""
+    """Puts an array on the device, unless JAX would round it because 64-bit mode is off."""
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return array
     with jax.ensure_compile_time_eval():
@@ -120,6 +122,7 @@ def read_matrices(
 
 
 def _aligned(shape: Shape, dtype: Any) -> np.ndarray:
+    """Returns an uninitialized array whose memory XLA can take over without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -1,4 +1,4 @@
-"""Follows a tensor back to the arrays that it was made of, and keeps what its axes count."""
+"""Follows a tensor back to the arrays that it was made of, and tracks the factors of its axes."""
 
 import itertools
 import math
@@ -13,18 +13,18 @@ from jaxquant._tracing.factors import Axes, Factor, as_axes, joined
 from jaxquant._tracing.primitives import ELEMENTWISE
 from jaxquant._tracing.program import Equation, Var, bind
 
-_MAX_DEPTH = 6  # of the elementwise equations that are followed, of which masks have few
+_MAX_DEPTH = 6  # So many elementwise equations are followed back. A mask needs only a few.
 
 
 class Labelled(NamedTuple):
-    """A tensor, and the factors of its axes. It is the same all along the factors that it lacks."""
+    """A tensor and the factors of its axes. It is broadcast along any factor that it lacks."""
 
     var: Var
     axes: Axes
 
 
 class Elementwise(NamedTuple):
-    """An equation that is to be applied to its operands before those are repeated."""
+    """An elementwise equation that is applied to its operands before they are broadcast."""
 
     eqn: Equation
     operands: tuple["Labelled | Elementwise", ...]
@@ -39,7 +39,7 @@ def numbered(var: Var) -> Labelled:
     return Labelled(var, tuple((Factor(str(i), n, 1),) if n > 1 else () for i, n in sizes))
 
 
-def before_moving(tensor: Labelled) -> Labelled | None:
+def before_rearranging(tensor: Labelled) -> Labelled | None:
     """Steps back over a transposition, a reshape or a broadcast, if the factors allow that."""
     eqn, axes = tensor.var.source, tensor.axes
     if eqn is None or len(eqn.inputs) != 1:
@@ -55,20 +55,20 @@ def before_moving(tensor: Labelled) -> Labelled | None:
     return None if found is None else Labelled(source, found)
 
 
-def before_all_moving(tensor: Labelled) -> Labelled:
-    while earlier := before_moving(tensor):
+def before_all_rearranging(tensor: Labelled) -> Labelled:
+    while earlier := before_rearranging(tensor):
         tensor = earlier
     return tensor
 
 
 def unrepeated(tensor: Labelled, depth: int = _MAX_DEPTH) -> Expression:
-    """Returns an expression for a tensor that varies along as few factors as can be seen."""
-    var, axes = tensor = before_all_moving(tensor)
+    """Returns an expression for a tensor that skips the broadcasts in it, where that is smaller."""
+    var, axes = tensor = before_all_rearranging(tensor)
     if depth == 0 or var.source is None or var.source.name not in ELEMENTWISE:
         return tensor
     operands = (unrepeated(as_operand(x, axes), depth - 1) for x in var.source.inputs)
     expression = Elementwise(var.source, tuple(operands))
-    return expression if _count(expression) < var.size else tensor
+    return expression if _element_count(expression) < var.size else tensor
 
 
 def as_operand(var: Var, axes: Axes) -> Labelled:
@@ -103,7 +103,7 @@ def evaluated(expression: Expression, lay_out: Callable[[Labelled], Any]) -> Any
     return bind(expression.eqn, *jnp.broadcast_arrays(*operands))
 
 
-def _count(expression: Expression) -> float:
+def _element_count(expression: Expression) -> float:
     factors = factors_of(expression)
     split = refiner(factors)
     return math.inf if split is None else math.prod(x.size for x in set(split(factors)))

@@ -17,14 +17,14 @@ from jaxquant._tracing.primitives import (
 from jaxquant._tracing.probing import known_number
 from jaxquant._tracing.program import PLAIN_CALLS, Equation, Var, inline, new_equation
 
-# These change no number, and move none on a single device.
+# On a single device, these primitives return their operand unchanged.
 IDENTITIES = {*COPIES, *SHARDINGS, "pvary"}
 SLICES = {"slice", "dynamic_slice", "split", "unstack"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Function:
-    """Stands for a primitive in an equation. Its operands may be quantized caches."""
+    """A Python function that serves as an equation's primitive. It may take quantized caches."""
 
     name: str
     bind: Callable[..., Any]
@@ -43,6 +43,11 @@ def calling(
     return eqn
 
 
+def copying(source: Var, output: Var) -> Equation:
+    """Returns an equation that gives `output` the value of `source`."""
+    return calling("copy", lambda x: x, [source], output)
+
+
 def like(var: Var, shape: Sequence[int] | None = None) -> Var:
     """Returns a new tensor that differs from `var` at most in its shape."""
     if shape is None:
@@ -52,6 +57,8 @@ def like(var: Var, shape: Sequence[int] | None = None) -> Var:
 
 @dataclasses.dataclass
 class Program:
+    """The equations of a function, in order, with its plain calls inlined."""
+
     inputs: list[Var]
     eqns: list[Equation]
     results: list[Var]
@@ -76,6 +83,7 @@ class Program:
         self._link()
 
     def _link(self) -> None:
+        """Renumbers the equations in their order, and updates each tensor's source and users."""
         for eqn in self.eqns:
             for var in (*eqn.inputs, *eqn.outputs):
                 var.users = []
@@ -133,7 +141,10 @@ def as_index(index: Any, size: int) -> int | Var:
 
 
 def expression_key(var: Var, depth: int = 8) -> Hashable:
-    """Returns a key that is equal for tensors that the same few equations made of the same ones."""
+    """Returns a key that is equal for tensors computed alike from the same tensors.
+
+    It compares the last `depth` elementwise equations.
+    """
     eqn = var.source
     if eqn is None and var.size == 1 and isinstance(var.value, np.ndarray):
         return var.value.item()

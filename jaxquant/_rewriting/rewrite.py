@@ -13,14 +13,15 @@ from jaxquant._rewriting.writes.one_hot import replace_one_hot_updates
 from jaxquant._rewriting.writes.scans import with_whole_stacks
 from jaxquant._rewriting.writes.spellings import WRITE, origin_of, write_of
 from jaxquant._rewriting.writes.stacks import merge_writes_into
+from jaxquant._tracing.program import Equation
 
 # A program that some pass changes has all the primitives of one of these sets.
-_SIGNS = ({"dot_general", "exp"}, {"dynamic_update_slice"}, {"scatter"}, {"eq", "iota"})
+_TRIGGERS = ({"dot_general", "exp"}, {"dynamic_update_slice"}, {"scatter"}, {"eq", "iota"})
 
 
 def rewrite(program: Program) -> None:
     """Changes the equations of a program, but not those in the bodies of its control flow."""
-    program.replace({})
+    program.replace({})  # This drops the equations that nothing needs.
     if not all(has_sizes(var) for eqn in program.eqns for var in (*eqn.inputs, *eqn.outputs)):
         return
     replace_one_hot_updates(program)
@@ -43,7 +44,7 @@ def rewrite(program: Program) -> None:
         replace_erfc(program)
 
 
-def _joins_parts(eqn: Any) -> bool:
+def _joins_parts(eqn: Equation) -> bool:
     """Returns whether an equation may put updated parts of its first operand's origin together."""
     if eqn.name not in ("concatenate", "stack", "dynamic_update_slice", "scatter"):
         return False
@@ -51,9 +52,9 @@ def _joins_parts(eqn: Any) -> bool:
 
 
 def may_change(holder: Any) -> bool:
-    """Returns False if `rewrite` would change no jaxpr in a pytree, nor any inside those."""
+    """Returns whether `rewrite` might change a jaxpr in a pytree, or one nested in such a jaxpr."""
     names = set(_primitives_in(holder))
-    return any(signs <= names for signs in _SIGNS)
+    return any(trigger <= names for trigger in _TRIGGERS)
 
 
 def _primitives_in(holder: Any) -> Iterator[str]:

@@ -16,6 +16,7 @@ _MAX_DISTANCE = 6  # in equations, from a sine to what repeats it
 
 
 def store_angles(program: Program) -> None:
+    """Stores the sines and cosines that are later broadcast, so that XLA cannot recompute them."""
     edits: dict[Equation, list[Equation]] = {}
     for eqn in program.eqns:
         if eqn.name in ("sin", "cos") and is_writable(var := eqn.output) and _is_repeated(var):
@@ -25,6 +26,7 @@ def store_angles(program: Program) -> None:
 
 
 def _is_repeated(var: Var, distance: int = _MAX_DISTANCE) -> bool:
+    """Returns whether a tensor is broadcast to a larger one within `distance` equations."""
     kinds = {*ELEMENTWISE, *RESHAPES, "concatenate", "transpose"}
     users = (eqn for eqn in var.users if eqn and eqn.name in kinds and distance > 0)
     return any(

@@ -36,6 +36,8 @@ def is_traced(leaf: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class FlatCall:
+    """A function and its arguments, which are flattened into leaves. The weights come first."""
+
     fn: Callable[..., Any]
     leaves: list[Any]
     structure: Any  # of the positional arguments and the keyword arguments
@@ -51,6 +53,11 @@ class FlatCall:
                 check_cache(f"the argument {path.partition('/')[2]}", leaf)
         names = [path[len("0/0/") :] for path in paths if f"{path}/".startswith("0/0/")]
         return cls(fn, leaves, structure, names)
+
+    @property
+    def weights(self) -> list[Any]:
+        """Returns the leaves of the first argument."""
+        return self.leaves[: len(self.names)]
 
     @property
     def traced(self) -> dict[int, Any]:
@@ -74,6 +81,7 @@ class FlatCall:
         return jax.tree.unflatten(self.structure, self.leaves)
 
     def in_float(self) -> Any:
+        """Calls the function directly on its arguments."""
         args, kwargs = self.arguments()
         return self.fn(*args, **kwargs)
 
@@ -103,7 +111,7 @@ class FlatCall:
         return [view_of(leaf) if isinstance(leaf, Packed) else leaf for leaf in given]
 
     def run(self, views: Mapping[int, Any]) -> Any:
-        """Runs the function as it was written, with views that only watch it."""
+        """Runs the function without rewriting it, with these views in place of some leaves."""
         jaxpr, rebuild = self.trace()
         return rebuild(run(jaxpr, self.operands(views), rewrites=False))
 
@@ -118,7 +126,7 @@ def _without_values(leaf: Any) -> Hashable:
 
 
 def _as_floats(leaf: Any) -> Any:
-    """Returns an array as it is, and describes the floats of anything quantized."""
+    """Returns an array as it is, or the shape and dtype of a quantized leaf's floats."""
     if isinstance(leaf, QuantizedCache):
         return jax.eval_shape(decoded, leaf)
     return decode.eval_shape(leaf) if isinstance(leaf, Packed) else leaf

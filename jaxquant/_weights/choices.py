@@ -55,7 +55,7 @@ class Choice:
         return not (self.uses.products or is_concrete(self.w) or any(self.are_named))
 
     def floats(self, layers: Sequence[int] | None = None) -> Any:
-        """Returns the weight, or some of its layers. Known numbers come from the host."""
+        """Returns the weight, or some of its layers. A concrete one on a mesh is gathered."""
         is_on_mesh = is_concrete(self.w) and self.uses.sharding is not None
         w = np.asarray(self.w) if is_on_mesh else self.w
         if layers is None or len(layers) == self.layout.layers:
@@ -164,6 +164,7 @@ def _check_recipe(recipe: Recipe) -> None:
 
 
 def _check_weight(choice: Choice) -> None:
+    """Refuses a weight that is abstract, is not finite, or is too deep for sums in int32."""
     name, depth = choice.name, choice.layout.sizes[1]
     if isinstance(choice.w, jax.ShapeDtypeStruct):
         raise TypeError(f"weights must hold numbers, got a ShapeDtypeStruct at {name!r}")

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from jaxquant._runtime.sharding import explicit_mesh
 from jaxquant._tracing.primitives import scan_counts
 from jaxquant._tracing.program import Equation
-from jaxquant._weights.caches.rules import alike, has_caches
+from jaxquant._weights.caches.rules import has_caches, quantized_like
 from jaxquant._weights.views.base import Shards, View, enter_shards, weight_views
 from jaxquant._weights.views.trained import as_array, floats_in, view_in, with_floats
 from jaxquant.ops.formats.quantized_cache import decoded
@@ -21,7 +21,7 @@ Run = Callable[..., list[Any]]
 
 
 def decoded_for(eqn: Equation, index: int, value: Any) -> Any:
-    """Returns an operand of `eqn` as an array."""
+    """Returns an operand of `eqn` as an array, decoding it if it is a view or a cache."""
     return decoded(without_views(eqn, index, value))
 
 
@@ -53,7 +53,7 @@ def _scan(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
             for i, x in enumerate(arrays)
         ]
         results = run(params["jaxpr"], [*constants, *carry, *slices], scan=eqn)
-        return alike(carry, results[:carried]), results[carried:]
+        return quantized_like(carry, results[:carried]), results[carried:]
 
     indices = jnp.arange(params["length"], dtype=np.int32) if stacks else None
     arrays = [
@@ -74,7 +74,7 @@ def _while(run: Run, eqn: Equation, *operands: Any) -> list[Any]:
         return run(eqn.params["cond_jaxpr"], [*operands[:cond_end], *carry])[0]
 
     def body(carry: list[Any]) -> list[Any]:
-        results = alike(
+        results = quantized_like(
             carry, run(eqn.params["body_jaxpr"], [*operands[cond_end:body_end], *carry])
         )
         if not eqn.params["cond_jaxpr"].out_avals[0].shape:
@@ -101,8 +101,10 @@ def _cond(run: Run, eqn: Equation, index: Any, *operands: Any) -> Any:
         return jax.lax.switch(index, branches)
     # A result that is a quantized cache in one branch must be so in all.
     each = zip(*map(jax.eval_shape, branches), strict=True)
-    models = [max(found, key=lambda x: has_caches([x])) for found in each]
-    return jax.lax.switch(index, [lambda own=own: alike(models, own()) for own in branches])
+    templates = [max(found, key=lambda x: has_caches([x])) for found in each]
+    return jax.lax.switch(
+        index, [lambda own=own: quantized_like(templates, own()) for own in branches]
+    )
 
 
 def _remat(run: Run, eqn: Equation, *operands: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Brings the equations `dot_general` and `ragged_dot_general` to products with views."""
+"""Computes the equations `dot_general` and `ragged_dot_general` where an operand is a view."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,12 +29,10 @@ def multiply(rows: jax.Array, dots: Sequence[Dot]) -> list[jax.Array | None]:
 
     def results_of(rows: jax.Array, operands: Any) -> list[jax.Array | None]:
         transposed: dict[Any, jax.Array] = {}
-        found = [
-            (_terms if dot.eqn.name == "dot_general" else _ragged_terms)(
-                dot._replace(view=view, further=further), rows, transposed
-            )
-            for dot, (view, further) in zip(dots, operands, strict=True)
-        ]
+        found = []
+        for dot, (view, further) in zip(dots, operands, strict=True):
+            own, is_plain = dot._replace(view=view, further=further), dot.eqn.name == "dot_general"
+            found.append(_terms(own, rows, transposed) if is_plain else _ragged_terms(own, rows))
         results = iter(compute([terms for terms in found if terms is not None]))
         return [None if terms is None else next(results) for terms in found]
 
@@ -62,8 +60,8 @@ def _terms(dot: Dot, rows: jax.Array, transposed: dict[Any, jax.Array]) -> Terms
     return terms.then(lambda y: jnp.moveaxis(y, of_rows, range(-len(free), 0)))
 
 
-def _ragged_terms(dot: Dot, rows: jax.Array, transposed: Any) -> Terms | None:
-    """Gives each row the matrix of its group. The kernel multiplies a group's rows together."""
+def _ragged_terms(dot: Dot, rows: jax.Array) -> Terms | None:
+    """Returns the terms of a `ragged_dot_general`, in which each row takes its group's matrix."""
     numbers, (sizes, *_) = dot.eqn.params["ragged_dot_dimension_numbers"], dot.further
     (of_rows, of_view), (batch, _) = numbers.dot_dimension_numbers
     groups = tuple(numbers.rhs_group_dimensions)
@@ -88,7 +86,7 @@ def _ragged_terms(dot: Dot, rows: jax.Array, transposed: Any) -> Terms | None:
 
 
 def _by_shard(view: View) -> Any:
-    """Splits the axis of groups into one of shards, mostly of size 1, and a stacked one."""
+    """Splits the axis of groups into an axis of shards, usually of size 1, and a stacked axis."""
     groups, *others = view.shape
     shapes = (
         (count, groups // count, *others) for count in range(1, groups + 1) if groups % count == 0

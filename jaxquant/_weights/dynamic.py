@@ -70,10 +70,9 @@ def dynamic(fn: Callable[..., Any], *, recipe: Recipe | None = None) -> Callable
 
 def _check_training(call: FlatCall, choices: dict[int, Choice]) -> None:
     """Refuses two mistakes that would silently train without rounding, or train nothing."""
-    leaves = call.leaves[: len(call.names)]
     if not any(
         isinstance(x, Packed) or (is_traced(x) and jnp.issubdtype(x.dtype, jnp.floating))
-        for x in leaves
+        for x in call.weights
     ):
         raise TypeError(
             "with a recipe, the weights must be the first positional argument, got one with "

@@ -83,7 +83,7 @@ def _may_run_early(eqn: Equation) -> bool:
 
 
 def _call_function(eqn: Equation, operands: Sequence[Any]) -> Any:
-    """Computes what a pass put in, and gives it the type of the tensor that it replaced."""
+    """Computes an equation that a rewriting pass inserted, with the sharding of its output."""
     given, aval = [without_views(eqn, *pair) for pair in enumerate(operands)], eqn.output.aval
     spec = jax.P() if aval is None else aval.sharding.spec
     result = on_automatic_mesh(eqn.primitive.bind, spec, *given)
@@ -91,7 +91,10 @@ def _call_function(eqn: Equation, operands: Sequence[Any]) -> Any:
 
 
 class Interpreter:
-    """Executes equations on `values`. Among `eqns`, products of the same rows run together."""
+    """Executes equations, and keeps their results in `values`.
+
+    Those products among `eqns` that multiply the same rows are computed together.
+    """
 
     def __init__(
         self, values: dict[Var, Any], eqns: Sequence[Equation] = (), rewrites: bool = False
@@ -134,7 +137,7 @@ class Interpreter:
             self._write(eqn, as_written(eqn, *operands))
 
     def _looks_inside(self, eqn: Equation, operands: list[Any]) -> bool:
-        """Returns whether control flow that takes no weights is worth building anew."""
+        """Returns whether control flow without weights has a cache, or something to rewrite."""
         if eqn.name in CUSTOM_DERIVATIVES:
             return False
         is_static = all(map(has_sizes, eqn.inputs + eqn.outputs))
@@ -146,7 +149,10 @@ class Interpreter:
         self.values.update(zip(eqn.outputs, outputs if several else [outputs], strict=True))
 
     def _write_derived(self, eqn: Equation, outputs: Any) -> None:
-        """Writes what was derived from views, if anything was, with their floats' derivative."""
+        """Stores the outputs of a rule on views, unless it gave None.
+
+        In training, they get the derivative of the same equation on the float weights.
+        """
         if outputs is None:
             return
         if isinstance(outputs, jax.Array):

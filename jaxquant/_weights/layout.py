@@ -2,10 +2,9 @@
 
 import dataclasses
 import math
-from typing import Any, Self
+from typing import Self
 
 from jaxquant._types.qparams import Shape
-from jaxquant.ops.formats.block_panels import order_of
 from jaxquant.ops.formats.packed import (
     DEPTH,
     SHARD,
@@ -20,14 +19,16 @@ from jaxquant.ops.formats.packed import (
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """The axes of a weight, split into factors that each count matrices, depths or columns."""
+
     shape: Shape
-    factors: Arrangement  # with the roles that they have in the whole weight
+    factors: Arrangement  # the role and size of each factor, in the weight before it is sharded
     shards: tuple[int, ...]  # the indices of the factors that count shards
     dtype: str
 
     @classmethod
     def of(cls, w: PackedWeights) -> Self:
-        """Returns the layout of packed weights. It takes each shard for a matrix of its own."""
+        """Returns the layout of packed weights, in which each shard counts as a matrix."""
         stack = [(STACK, size) for size in stack_of(w) if size > 1]
         stored = (*stack, *(arrangement_of(w) or ()))
         factors = tuple((STACK if role == SHARD else role, size) for role, size in stored)
@@ -54,8 +55,17 @@ class Layout:
         """Returns the size of the first axis if that counts whole matrices, or else 1."""
         return self.shape[0] if self.arrangement[0] == (STACK, self.shape[0]) else 1
 
+    @property
+    def matrices_per_shard(self) -> int:
+        return self.sizes[0] // self.shard_count
+
+    @property
+    def matrices_per_layer(self) -> int:
+        """Returns how many stored matrices a layer has in each shard."""
+        return self.matrices_per_shard // self.layers
+
     def with_layers(self, count: int) -> Self:
-        """Returns the layout of a stack that has only so many of these layers."""
+        """Returns the layout of a stack that has only `count` of these layers."""
         if count == self.layers:
             return self
         shape = (count, *self.shape[1:])
@@ -63,7 +73,7 @@ class Layout:
         return self._with_rest(shape, factors + self.factors[1:])
 
     def as_stack_of(self, count: int) -> Self:
-        """Returns the layout of so many layers, given that of some layers of the same stack."""
+        """Returns the layout of a stack of `count` layers, of which this one holds some."""
         rest = self.factors[1:] if self.shape[0] > 1 else self.factors
         return self._with_rest((count, *self.shape[1:]), ((STACK, count), *rest))
 
@@ -72,8 +82,8 @@ class Layout:
         return dataclasses.replace(self, shape=shape, factors=factors, shards=shards)
 
     def layer_of(self, matrix: int) -> int:
-        per_shard = self.sizes[0] // self.shard_count
-        return matrix % per_shard // (per_shard // self.layers)
+        """Returns the layer of a stored matrix. They are stored by shard, and then by layer."""
+        return matrix % self.matrices_per_shard // self.matrices_per_layer
 
     def contracts_like(self, other: "Layout") -> bool:
         """Returns whether both layouts contract the same innermost elements."""
@@ -83,8 +93,3 @@ class Layout:
             return math.prod(size for _, size in layout.factors[last + 1 :])
 
         return depth_stride(self) == depth_stride(other)
-
-    def as_matrices(self, w: Any) -> Any:
-        """Returns a weight's stored matrices, as (matrices, depth, columns)."""
-        factors = w.reshape([size for _, size in self.factors])
-        return factors.transpose(order_of(self.arrangement)).reshape(self.sizes)

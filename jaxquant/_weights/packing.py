@@ -22,7 +22,7 @@ from jaxquant.ops.formats.mixed_stack import MixedStack
 from jaxquant.ops.formats.packed import COLUMN, DEPTH, ROLES, STACK, PackedWeights, sizes_of
 from jaxquant.ops.formats.parameter_lines import Parameters
 
-# The values, scales and zero points of matrices, each with a first axis that counts those.
+# The values, scales and zero points of some matrices. Each array's first axis counts the matrices.
 Leaves = tuple[Any, ...]
 
 
@@ -46,7 +46,7 @@ def assemble(choice: Choice, leaves_of: Callable[[Sequence[int], Recipe], Leaves
         if recipe is None:
             parts.append(_placed(jnp.asarray(choice.floats(layers)), choice, choice.spec))
             continue
-        packed = as_packed(
+        packed = _as_packed(
             leaves_of(layers, recipe), choice.layout.with_layers(len(layers)), recipe
         )
         spec = PartitionSpec(choice.mesh_axes) if choice.mesh_axes else PartitionSpec()
@@ -66,7 +66,8 @@ def _placed(leaf: jax.Array, choice: Choice, spec: PartitionSpec) -> jax.Array:
     return jax.reshard(leaf, sharding) if is_traced else jax.device_put(leaf, sharding)
 
 
-def as_packed(leaves: Leaves, layout: Layout, recipe: Recipe) -> PackedWeights:
+def _as_packed(leaves: Leaves, layout: Layout, recipe: Recipe) -> PackedWeights:
+    """Returns the PackedWeights that hold these leaves, in the format that the recipe names."""
     # Leading stack axes stay the leading axes of the leaves, so `scan` and `vmap` can slice them.
     # Shards must lead instead, if there are any.
     shape, arrangement, stack = layout.shape, layout.arrangement, 0
@@ -105,6 +106,7 @@ def leaves_of_codes(codes: Codes, recipe: Recipe) -> Leaves:
 
 @functools.cache
 def packed_bytes(layout: Layout, recipe: Recipe) -> int:
+    """Returns how many bytes a weight of this layout takes when it is packed by the recipe."""
     like = jax.ShapeDtypeStruct(layout.shape, layout.dtype)
     leaves = jax.tree.leaves(_rounded.eval_shape(like, layout, recipe))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
@@ -116,14 +118,14 @@ def _rounded(w: jax.Array, layout: Layout, recipe: Recipe) -> Leaves:
     roles = [role for role, _ in layout.factors]
     order = sorted(range(len(roles)), key=lambda i: (ROLES.index(roles[i]), i not in layout.shards))
     outer = [i for i in order if roles[i] == STACK or i in layout.shards]
-    down, across = (
+    depth_shards, column_shards = (
         math.prod(layout.factors[i][1] for i in layout.shards if roles[i] == role)
         for role in (DEPTH, COLUMN)
     )
     _, depth, columns = layout.sizes
     factors = w.reshape([size for _, size in layout.factors]).transpose(order)
-    wholes = factors.reshape(-1, down, depth, across * columns)
-    leaves = jax.lax.map(functools.partial(_sharded_leaves, recipe, across), wholes)
+    wholes = factors.reshape(-1, depth_shards, depth, column_shards * columns)
+    leaves = jax.lax.map(functools.partial(_sharded_leaves, recipe, column_shards), wholes)
     stored = sorted(outer, key=lambda i: (i not in layout.shards, i))
 
     def in_stored_order(leaf: jax.Array) -> jax.Array:
@@ -141,20 +143,21 @@ def matrix_leaves(w: jax.Array, recipe: Recipe) -> Leaves:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _sharded_leaves(recipe: Recipe, across: int, w: jax.Array) -> Leaves:
-    """Packs a matrix, (shards along the depth, depth of each, columns), with `across` shards."""
-    down, depth, columns = w.shape
+def _sharded_leaves(recipe: Recipe, column_shards: int, w: jax.Array) -> Leaves:
+    """Packs a matrix, (depth shards, depth of each, columns), and cuts its columns into shards."""
+    depth_shards, depth, columns = w.shape
     block_size = block_size_of(recipe, depth)
     padded = depth if recipe.block_size is None else stored_depth(depth, block_size)
     whole = jnp.pad(w.astype(np.float32), [(0, 0), (0, padded - depth), (0, 0)])
     codes = quantize_matrix(whole.reshape(-1, columns), recipe, block_size or padded)
 
     def in_shards(array: jax.Array) -> jax.Array:
-        spread = jnp.broadcast_to(array, (max(len(array), down), columns))
-        return spread.reshape(down, -1, across, columns // across).swapaxes(1, 2)
+        spread = jnp.broadcast_to(array, (max(len(array), depth_shards), columns))
+        split = spread.reshape(depth_shards, -1, column_shards, columns // column_shards)
+        return split.swapaxes(1, 2)
 
     pack = functools.partial(leaves_of_codes, recipe=recipe)
     values, scale, zero_point = jax.vmap(jax.vmap(pack))(jax.tree.map(in_shards, codes))
     # Under `jit` no error can be raised. All bits set are NaN in every type of scale.
-    poison = jax.lax.bitcast_convert_type(jnp.array(-1, f"int{8 * scale.itemsize}"), scale.dtype)
-    return values, jnp.where(jnp.isfinite(whole).all(), scale, poison), zero_point
+    nan = jax.lax.bitcast_convert_type(jnp.array(-1, f"int{8 * scale.itemsize}"), scale.dtype)
+    return values, jnp.where(jnp.isfinite(whole).all(), scale, nan), zero_point

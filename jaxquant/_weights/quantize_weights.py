@@ -74,7 +74,7 @@ def quantize_weights(
 
 
 def _check_weights(call: FlatCall, weights: Any) -> None:
-    leaves = call.leaves[: len(call.names)]
+    leaves = call.weights
     for name, leaf in zip(call.names, leaves, strict=True):
         if isinstance(leaf, Packed):
             raise TypeError(
@@ -88,7 +88,7 @@ def _check_weights(call: FlatCall, weights: Any) -> None:
 
 
 def _guarded(choice: Choice) -> Choice:
-    """Returns the choice with a weight that raises the errors which tracing cannot."""
+    """Adds the checks that a traced weight needs: for gradients, and for a table of masks."""
     if is_concrete(choice.w):
         return choice
     if choice.awaits_values:

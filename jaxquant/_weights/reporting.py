@@ -133,19 +133,14 @@ class _Comparison:
         layout, packed = self.weight.layout, self._packed
         if not isinstance(packed, MixedStack):
             return packed, matrix
-        layer, per_layer = (
-            layout.layer_of(matrix),
-            layout.sizes[0] // layout.shard_count // layout.layers,
-        )
-        shard, count = (
-            matrix // (per_layer * layout.layers),
-            packed.places.count(packed.places[layer]),
-        )
+        layer, per_layer = layout.layer_of(matrix), layout.matrices_per_layer
+        shard = matrix // layout.matrices_per_shard
+        count = packed.places.count(packed.places[layer])
         index = (shard * count + packed.positions[layer]) * per_layer + matrix % per_layer
         return packed.parts[packed.places[layer]], index
 
     def add(self, matrix: int, rows: np.ndarray | None) -> None:
-        """Counts the products of some rows, or with None the numbers of the matrix themselves."""
+        """Adds the powers of some rows' products, or with None those of the matrix itself."""
         part, index = self._find(matrix)
         floats = self.weight.original(matrix)
         on_host = jax.tree.map(np.asarray, part) if isinstance(part, PackedWeights) else None
@@ -159,7 +154,7 @@ class _Comparison:
                 self.add(matrix, None)
         size, sizes = math.prod(layout.shape) // layout.layers, []
         for layer in range(layout.layers):
-            part, _ = self._find(layer * (layout.sizes[0] // layout.shard_count // layout.layers))
+            part, _ = self._find(layer * layout.matrices_per_layer)
             count = decode.eval_shape(part).size if isinstance(part, PackedWeights) else part.size
             sizes.append(sum(leaf.nbytes for leaf in jax.tree.leaves(part)) * size // count)
         layers = [

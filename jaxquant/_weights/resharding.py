@@ -64,7 +64,7 @@ def _place(name: str, w: Any, sharding: NamedSharding) -> Any:
 
 
 def _roles_of(name: str, w: PackedWeights) -> list[str]:
-    """Returns the role of each axis, with those of the stack."""
+    """Returns the role of each axis, the stack's included, and refuses what cannot be split."""
     rest, roles = list(w.arrangement or ()), [STACK] * len(stack_of(w))
     for size in w.shape:
         roles.append(

@@ -14,8 +14,9 @@ from jaxquant._weights.layout import Layout
 from jaxquant._weights.views.survey import Uses
 from jaxquant.ops.formats.packed import Arrangement, sizes_of
 
-# A matrix is thin if its shorter side is at most one of these, and that share of the usual one.
-_THIN_SIDES = {64: 1 / 8, 256: 1 / 16}
+# A matrix is thin if its smaller dimension is at most one of these sizes, and also at most the
+# share next to it of the model's usual dimension.
+_THIN_LIMITS = {64: 1 / 8, 256: 1 / 16}
 # Sinusoids in bfloat16 follow their recurrence to within this share, and learned rows not at all.
 _RECURRENCE_ERROR = 0.02
 _PROBED_ROWS = 64
@@ -28,13 +29,13 @@ def thin_matrices(arrangements: Mapping[int, Arrangement]) -> set[int]:
     sizes = {key: sizes_of(arrangement) for key, arrangement in arrangements.items()}
     if not sizes:
         return set()
-    sides = {key: min(depth, columns) for key, (_, depth, columns) in sizes.items()}
-    # The usual side is the median over all single weights.
-    ordered = sorted(sides, key=sides.__getitem__)
+    smaller = {key: min(depth, columns) for key, (_, depth, columns) in sizes.items()}
+    # The usual dimension is the median, in which each matrix counts by its number of elements.
+    ordered = sorted(smaller, key=smaller.__getitem__)
     counts = np.cumsum([math.prod(sizes[key]) for key in ordered])
-    usual = sides[ordered[np.searchsorted(counts, counts[-1] / 2)]]
-    most = max(min(side, share * usual) for side, share in _THIN_SIDES.items())
-    return {key for key, side in sides.items() if side <= most}
+    usual = smaller[ordered[np.searchsorted(counts, counts[-1] / 2)]]
+    most = max(min(size, share * usual) for size, share in _THIN_LIMITS.items())
+    return {key for key, size in smaller.items() if size <= most}
 
 
 def vocabularies(layouts: Mapping[int, Layout], uses: Mapping[int, Uses]) -> set[int]:

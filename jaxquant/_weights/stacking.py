@@ -62,7 +62,7 @@ def _layers_of(w: Any) -> list[Any]:
 
 def _stack(path: Any, *given: Any) -> Any:
     name = f"the weight {path_name(path)!r}" if path else "the weight"
-    if any(is_stored(w) and not _is_whole(w) for w in given):
+    if any(is_stored(w) and not _is_unsharded(w) for w in given):
         raise TypeError(
             f"{name} must be arrays, or PackedWeights that are not sharded, got {given[0]}"
         )
@@ -82,26 +82,26 @@ def _stack(path: Any, *given: Any) -> Any:
             f"{sorted({w.dtype.name for w in floats})}"
         )
     layers = [w if is_stored(w) else w.astype(dtypes[0]) for w in layers]
-    kinds = list(map(_kind_of, layers))
-    distinct = list(dict.fromkeys(kinds))
+    types = list(map(_type_of, layers))
+    distinct = list(dict.fromkeys(types))
     parts = tuple(
         jax.tree.map(
             lambda *leaves: jnp.stack(leaves),
-            *(w for w, own in zip(layers, kinds, strict=True) if own == kind),
+            *(w for w, own in zip(layers, types, strict=True) if own == type_),
         )
-        for kind in distinct
+        for type_ in distinct
     )
     return (
         parts[0]
         if len(parts) == 1
-        else MixedStack._unchecked(parts=parts, places=tuple(map(distinct.index, kinds)))
+        else MixedStack._unchecked(parts=parts, places=tuple(map(distinct.index, types)))
     )
 
 
-def _is_whole(w: Any) -> bool:
+def _is_unsharded(w: Any) -> bool:
     return isinstance(w, PackedWeights) and all(role != SHARD for role, _ in w.arrangement or ())
 
 
-def _kind_of(w: Any) -> Hashable:
+def _type_of(w: Any) -> Hashable:
     leaves, structure = jax.tree.flatten(w)
     return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)

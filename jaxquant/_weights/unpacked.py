@@ -10,14 +10,14 @@ from jaxquant._weights.dots import PRODUCTS
 from jaxquant._weights.views.rules import VIEW_RULES
 from jaxquant._weights.views.survey import Uses
 
-# A large matrix has so many numbers, and this share of all the weights.
+# A large matrix has at least this many elements, and at least this share of all the weights.
 _LARGE_SIZE, _LARGE_SHARE = 2**16, 1e-4
 # What is written to is no weight, but a cache that a module holds beside its weights.
 _WRITES = ("dynamic_update_slice", "scatter")
 
 
 def warn_of_floats(unfit: Mapping[str, Uses], total: int) -> None:
-    """Warns once of all the weights in `unfit` that are large, grouped by the line at fault."""
+    """Warns once of all the large weights in `unfit`, grouped by the line that decodes them."""
     names = collections.defaultdict[tuple[str, str], list[str]](list)
     for name, uses in unfit.items():
         size, long_axes = math.prod(uses.shape), sum(size > 1 for size in uses.shape)

@@ -24,9 +24,9 @@ _POWERS = np.ldexp(1.0, np.arange(256) - 128).astype(jnp.bfloat16)
 
 @dataclasses.dataclass(frozen=True)
 class BlockType:
-    """One of the file's blocks has `size` weights. Its fields say how to read it.
+    """A type of block in the file, which holds `size` weights in several fields.
 
-    They are named as in ggml: "qs" and "qh" have the codes' low and high bits, "d" and "m" a
+    Those are named as in ggml: "qs" and "qh" have the codes' low and high bits, "d" and "m" a
     float16 scale and offset, "e" a scale's exponent, and "scales" the multipliers of nested
     parameters.
 
@@ -75,6 +75,7 @@ class BlockType:
         return codes.T, Parameters(scale, None, offset[0] if offset else None, np.stack(halves, 1))
 
     def _multipliers(self, blocks: np.ndarray) -> list[np.ndarray]:
+        """Returns the integer multipliers of a superblock's scales, and of its offsets if any."""
         if "scales_h" in self.fields:
             return [
                 (split_bits(blocks["scales_l"], 4) | split_bits(blocks["scales_h"], 2) << 4) - 32
@@ -90,7 +91,7 @@ class BlockType:
         return [scale, -least]
 
     def write(self, codes: np.ndarray, parameters: Parameters) -> np.ndarray:
-        """Undoes `read`."""
+        """Returns the rows of bytes for these codes and parameters. It undoes `read`."""
         rows, bits = codes.shape[1], self.format.qtype.bits
         blocks = np.zeros((rows, len(codes) // self.size), self.dtype)
         stored = (codes.T + self._zero).astype(np.uint8).reshape(rows, -1, self.size)

@@ -65,9 +65,9 @@ def _reader_class() -> Any:
     types = gguf.GGUFValueType
 
     class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        """It stops at the end of the file, and takes an array whole.
+        """A reader that stops at the end of the file, and reads a list of metadata at once.
 
-        The package's reader would go on for ever, and spends a kilobyte on each token.
+        The package's own would loop for ever on a damaged count, and takes a kilobyte per token.
         """
 
         def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:

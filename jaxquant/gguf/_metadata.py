@@ -14,6 +14,7 @@ _PLAIN_SCALARS, _PLAIN_LISTS = ("uint32", "float32", "bool"), ("int32", "float32
 
 
 def from_field(field: Any) -> Any:
+    """Returns the Python or NumPy value of a field of metadata that the gguf package has read."""
     kind, content = field.types[0].name, field.parts[-1]
     if kind == "STRING":
         return as_text(content)
@@ -25,7 +26,7 @@ def from_field(field: Any) -> Any:
 
 
 def as_text(data: Any) -> str:
-    """Some vocabularies have tokens that are no valid UTF-8. Their bytes are kept."""
+    """Decodes UTF-8, and keeps the invalid bytes that some vocabularies have in their tokens."""
     return str(data, "utf-8", "surrogateescape")
 
 

@@ -16,6 +16,7 @@ from jaxquant.huggingface._groups import (
 
 
 def awq_layout(config: dict[str, Any]) -> Callable[[Module], GroupedMatrix | None]:
+    """Checks the configuration, and returns the function that finds a layer's matrix."""
     option(config, "version" if config.get("version") else "format", ("gemm",), "gemm")
     if str(config.get("backend")).lower() == "llm-awq":
         raise ValueError(
@@ -25,7 +26,7 @@ def awq_layout(config: dict[str, Any]) -> Callable[[Module], GroupedMatrix | Non
     count = 32 // bits
 
     def unpacked(words: np.ndarray) -> np.ndarray:
-        """A word holds its even output channels, and then its odd ones."""
+        """Returns the codes in order. An int32 holds its even output channels, then its odd."""
         halves = signed_fields(words, bits).reshape(len(words), -1, 2, count // 2)
         return halves.swapaxes(2, 3).reshape(len(words), -1)
 

@@ -20,6 +20,7 @@ _FORMATS = "pack-quantized", "int-quantized", "naive-quantized"
 
 
 def compressed_layout(config: dict[str, Any]) -> Callable[[Module], GroupedMatrix | None]:
+    """Checks the configuration, and returns the function that finds a layer's matrix."""
     option(config.get("sparsity_config") or {}, "format", ("dense",), "dense")
     refuse_entries(config, "transform_config")
     schemes = []
@@ -68,11 +69,11 @@ def _find(module: Module, scheme: dict[str, Any]) -> GroupedMatrix:
     def parameters() -> tuple[np.ndarray, Any]:
         if zeros and is_packed and zeros.dtype == np.int32 and len(zeros.shape) == 2:
             return by_group(scale.read()), signed_fields(zeros.read().T, bits)[:, :columns]
-        return by_group(scale.read()), _checked(by_group(zeros.read()), bits) if zeros else 0
+        return by_group(scale.read()), _check_range(by_group(zeros.read()), bits) if zeros else 0
 
     def codes(start: int, stop: int) -> np.ndarray:
         rows = weight.read(slice(start, stop))
-        return (signed_fields(rows, bits) if is_packed else _checked(rows, bits)).T
+        return (signed_fields(rows, bits) if is_packed else _check_range(rows, bits)).T
 
     has_groups = module.has("weight_g_idx")
     return GroupedMatrix(
@@ -87,7 +88,7 @@ def _find(module: Module, scheme: dict[str, Any]) -> GroupedMatrix:
     )
 
 
-def _checked(codes: np.ndarray, bits: int) -> np.ndarray:
+def _check_range(codes: np.ndarray, bits: int) -> np.ndarray:
     if codes.min() < -(1 << bits - 1) or codes.max() >= 1 << bits - 1:
         raise ValueError(
             f"codes must have {bits} bits, got some from {codes.min()} to {codes.max()}"

@@ -30,7 +30,7 @@ class Tensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def read(self, *index: slice) -> np.ndarray:
-        """Reads the tensor or a slice. The file is mapped only for so long."""
+        """Reads the tensor or a slice of it. The file is mapped only during the call."""
         return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[index])
 
 

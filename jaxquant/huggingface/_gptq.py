@@ -19,6 +19,7 @@ from jaxquant.huggingface._groups import (
 
 
 def gptq_layout(config: dict[str, Any]) -> Callable[[Module], GroupedMatrix | None]:
+    """Checks the configuration, and returns the function that finds a layer's matrix."""
     if config.get("is_marlin_format"):
         config = config | {"checkpoint_format": "marlin"}
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
@@ -33,7 +34,7 @@ def gptq_layout(config: dict[str, Any]) -> Callable[[Module], GroupedMatrix | No
 
 
 def _zero_points(words: np.ndarray, bits: int, version: str, is_from_gptqmodel: bool) -> np.ndarray:
-    """The first version stores each zero point less 1, which wraps around for 0."""
+    """Unpacks the zero points. The first version stores each less 1, which wraps around for 0."""
     if version == "gptq_v2":
         return signed_fields(words, bits)
     if is_from_gptqmodel:  # It subtracts from whole words, so that a 0 borrows from its neighbour.

@@ -46,7 +46,7 @@ class Module:
 
 
 def signed_fields(words: np.ndarray, bits: int) -> np.ndarray:
-    """Splits the int32 along the last axis into unsigned numbers, less half their range."""
+    """Splits int32 on the last axis into fields of `bits` bits, less half of their range."""
     fields = split_bits(np.ascontiguousarray(words).view(np.uint8), bits)
     return (fields - (1 << bits - 1)).view(np.int8)
 
@@ -60,16 +60,16 @@ class GroupedMatrix:
     group_size: int  # It is `in` if each output channel is one group.
     codes: Callable[[int, int], np.ndarray]  # A range of the output channels, as signed (in, out).
     parameters: Callable[[], tuple[np.ndarray, Any]]  # Scales and zero points, as (groups, out).
-    is_symmetric: bool  # by the configuration
+    is_symmetric: bool  # whether the configuration says that there are no zero points
     groups: Tensor | None  # It gives the group of each input channel.
-    is_reordered: bool = False  # by the configuration
+    is_reordered: bool = False  # whether the configuration says that input channels are permuted
 
     def __post_init__(self) -> None:
         if self.group_size < self.shape[1] and self.group_size % (BLOCK_MULTIPLE // 2):
             raise ValueError(f"group_size must be -1 or a multiple of 16, got {self.group_size}")
 
     def read(self) -> Any:
-        """Reads and packs it. Layers of one configuration get leaves that can be stacked."""
+        """Returns the packed weights. The layers of one configuration can be stacked."""
         depth, size, order = self.shape[1], self.group_size, self._order()
         step = size if size % BLOCK_MULTIPLE == 0 else BLOCK_MULTIPLE // 2
         block_size = step if size < depth else None
@@ -105,7 +105,7 @@ class GroupedMatrix:
 
 
 def option(config: dict[str, Any], name: str, choices: Any, default: Any = None) -> Any:
-    """Returns an entry of a configuration, which must be a choice in either letter case."""
+    """Returns an entry of a configuration, which must be among `choices` in either letter case."""
     value = default if config.get(name) is None else config[name]
     if (value := value.lower() if isinstance(value, str) else value) not in list(choices):
         raise ValueError(

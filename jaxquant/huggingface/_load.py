@@ -66,7 +66,10 @@ def load(folder: str | os.PathLike[str], *, progress: bool = True) -> dict[str, 
 
 
 def _layout_of(folder: Path) -> Callable[[Module], GroupedMatrix | None]:
-    """Finds the options, which a model of several parts and early tools keep in other places."""
+    """Returns the function that finds each layer's matrix, by the folder's configuration.
+
+    Multimodal models and early tools keep that in other places than `quantization_config`.
+    """
     model = read_json(folder / "config.json")
     try:
         config = (

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jaxquant._rewriting.attention.matching import DEPTH, WIDTH, Match
 from jaxquant._rewriting.attention.sources import Source, sources_of
-from jaxquant._rewriting.operands import Labelled, before_all_moving, factors_of, refiner
+from jaxquant._rewriting.operands import Labelled, before_all_rearranging, factors_of, refiner
 from jaxquant._tracing.factors import Factor, aligned, joined, sizes
 from jaxquant.ops._attention.primitive import FEW_ROWS
 from jaxquant.ops.formats.quantized_cache import decoded
@@ -29,7 +29,7 @@ class Layout:
     query: Labelled
     keys: Source
     values: Source
-    split: Callable[[Sequence[Factor]], list[Factor]]  # into the factors that all tensors share
+    split: Callable[[Sequence[Factor]], list[Factor]]  # refines factors into those that all share
     order: list[Axis]  # the primitive's axes, but for its last one
     positions: list[Factor]
 
@@ -70,13 +70,17 @@ class Layout:
         return groups
 
     def is_in_place(self, source: Source) -> bool:
+        """Returns whether a reshape alone gives the keys or the values the primitive's axes."""
         own, (*groups, last) = self.factors(source.tensor), self.groups_of(source)
         return own == [x for x in joined(groups) if x in own or x in self.positions] + last
 
     def arranged(
         self, array: Any, tensor: Labelled, groups: Groups, whole: Sequence[int] = ()
     ) -> Any:
-        """Gives an array these axes. Those that it lacks have size 1, unless in `whole`."""
+        """Gives an array one axis for each group of factors.
+
+        An axis whose factors the array lacks has size 1, unless `whole` names it.
+        """
         own, wanted = self.factors(tensor), joined(groups)
         needed = joined(groups[axis] for axis in whole) + own
         kept = [group if set(group) & set(needed) else [] for group in groups]
@@ -105,8 +109,8 @@ def choose_layout(match: Match) -> Layout | None:
 
 
 def _layout_for(match: Match, keys: Source, values: Source) -> Layout | None:
-    query = before_all_moving(match.query)
-    leading = [keys.tensor, values.tensor, query, match.result, match.key]  # They set the order.
+    query = before_all_rearranging(match.query)
+    leading = [keys.tensor, values.tensor, query, match.result, match.key]  # in order of priority
     of_steps = [x for step in match.steps if step.operand for x in factors_of(step.operand)]
     split = refiner(joined(map(factors_of, [*leading, match.query, match.value])) + of_steps)
     if split is None:

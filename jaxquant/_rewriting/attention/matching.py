@@ -28,20 +28,14 @@ from jaxquant._tracing.program import Equation, Var
 from jaxquant._types.arguments import FLOAT_DTYPES
 
 DEPTH, WIDTH = "depth", "width"  # the roles of the axes of keys and of values that scores lack
-_KEEPING_WEIGHTS = {
-    *RESHAPES,
-    *IDENTITIES,
-    CAST,
-    "transpose",
-    "stop_gradient",
-    "mul",
-    "div",
-    "stack",
-}
-_KEEPING_WEIGHTS |= {*SLICES, "concatenate", "gather"}
+# A weight that passes through one of these primitives still counts as a weight.
+_WEIGHT_TO_WEIGHT = {*RESHAPES, *IDENTITIES, *SLICES, CAST, "transpose", "stop_gradient"}
+_WEIGHT_TO_WEIGHT |= {"mul", "div", "stack", "concatenate", "gather"}
 
 
 class Meaning(enum.Enum):
+    """The part that a tensor plays in attention."""
+
     SCORES = enum.auto()
     SHIFT = enum.auto()  # A row's greatest score, which changes no weight when it is subtracted.
     IS_FINITE = enum.auto()  # whether the shift is finite
@@ -55,11 +49,20 @@ class Meaning(enum.Enum):
     RESULT = enum.auto()
 
 
-_OF_ROWS = {Meaning.SHIFT, Meaning.IS_FINITE, Meaning.TOTAL, Meaning.RECIPROCAL, Meaning.LOG_TOTAL}
+# These tensors have one number for each row of scores.
+_ONE_PER_ROW = {
+    Meaning.SHIFT,
+    Meaning.IS_FINITE,
+    Meaning.TOTAL,
+    Meaning.RECIPROCAL,
+    Meaning.LOG_TOTAL,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
+    """What is known of a tensor that depends on the scores."""
+
     meaning: Meaning
     axes: Axes
     steps: tuple[Step, ...] = ()
@@ -70,7 +73,7 @@ class Tensor:
     zeroes_hidden: bool = False  # whether a mask was applied again, after the exponential
     value: Labelled | None = None
 
-    def meaning_now(self, meaning: Meaning, **changes: Any) -> "Tensor":
+    def with_meaning(self, meaning: Meaning, **changes: Any) -> "Tensor":
         return dataclasses.replace(self, meaning=meaning, **changes)
 
 
@@ -123,10 +126,11 @@ def _is_weight(var: Var) -> bool:
     if (eqn := var.source) is None:
         return True
     whole = [x for x in eqn.inputs if eqn.name not in ("mul", "div") or x.shape == var.shape]
-    return eqn.name in _KEEPING_WEIGHTS and any(map(_is_weight, whole[:1]))
+    return eqn.name in _WEIGHT_TO_WEIGHT and any(map(_is_weight, whole[:1]))
 
 
 def _as_match(product: Equation, result: Var, found: Tensor) -> Match | None:
+    """Returns the match for a result, or None if the primitive cannot compute its scores."""
     operands = _operands_of(product)
     holders = [x for x in operands if any(f.role in found.positions for f in joined(x.axes))]
     scalings = (x.operand for x in found.steps if x.name in ("mul", "div") and x.operand)
@@ -167,20 +171,21 @@ def _follow(eqn: Equation, operands: list[Tensor | None]) -> Tensor | None:
     if eqn.name in ("reduce_max", "reduce_sum"):
         return _reduce(eqn, given[0])
     if len(operands) == 1:
-        return _move(eqn, given[0]) or _apply(eqn, given[0])
-    main = next((x for x in given if x.meaning not in _OF_ROWS), given[-1])
-    if main.meaning not in _OF_ROWS and shape_of(main.axes) != eqn.output.shape:
+        return _rearrange(eqn, given[0]) or _apply_unary(eqn, given[0])
+    main = next((x for x in given if x.meaning not in _ONE_PER_ROW), given[-1])
+    if main.meaning not in _ONE_PER_ROW and shape_of(main.axes) != eqn.output.shape:
         return None
     if len(given) == 1:
         return _with_others(eqn, main, operands.index(main))
     return _combine(eqn, operands, main) if _are_aligned(given, main) else None
 
 
-def _move(eqn: Equation, x: Tensor) -> Tensor | None:
+def _rearrange(eqn: Equation, x: Tensor) -> Tensor | None:
+    """Follows a transposition, a reshape, a broadcast or a cast, which keeps the meaning."""
     axes: Axes | None = None
     if eqn.name == "transpose":
         axes = tuple(x.axes[axis] for axis in eqn.params["permutation"])
-    elif eqn.name == "broadcast_in_dim" and (x.meaning in _OF_ROWS or keeps_elements(eqn)):
+    elif eqn.name == "broadcast_in_dim" and (x.meaning in _ONE_PER_ROW or keeps_elements(eqn)):
         places = dict(zip(eqn.params["broadcast_dimensions"], x.axes, strict=True))
         axes = tuple(places.get(axis, ()) for axis in range(len(eqn.output.shape)))
     elif eqn.name in IDENTITIES:
@@ -192,7 +197,7 @@ def _move(eqn: Equation, x: Tensor) -> Tensor | None:
     return None if axes is None else dataclasses.replace(x, axes=axes)
 
 
-_OF_ONE = {
+_UNARY_MEANINGS = {
     ("exp", Meaning.SCORES): Meaning.EXPONENTIALS,
     ("exp", Meaning.LOG_WEIGHTS): Meaning.WEIGHTS,
     ("stop_gradient", Meaning.SHIFT): Meaning.SHIFT,
@@ -202,17 +207,17 @@ _OF_ONE = {
 }
 
 
-def _apply(eqn: Equation, x: Tensor) -> Tensor | None:
+def _apply_unary(eqn: Equation, x: Tensor) -> Tensor | None:
     if eqn.name == "tanh":
         return _with_step(eqn, x, Step("tanh"))
     if (eqn.name, x.meaning, eqn.params.get("y")) == ("integer_pow", Meaning.TOTAL, -1):
-        return x.meaning_now(Meaning.RECIPROCAL)
-    meaning = _OF_ONE.get((eqn.name, x.meaning))
-    return meaning and x.meaning_now(meaning)
+        return x.with_meaning(Meaning.RECIPROCAL)
+    meaning = _UNARY_MEANINGS.get((eqn.name, x.meaning))
+    return meaning and x.with_meaning(meaning)
 
 
 def _with_step(eqn: Equation, x: Tensor, step: Step) -> Tensor | None:
-    """Only scaling and adding treat shifted scores as they would have treated the others."""
+    """Adds a step to the scores. After their shift, only scaling and adding are allowed."""
     is_linear = not step.hides and step.name != "tanh"
     if x.meaning is not Meaning.SCORES or (x.positions and not is_linear):
         return None
@@ -225,7 +230,7 @@ def _reduce(eqn: Equation, x: Tensor) -> Tensor | None:
     if roles and (eqn.name, x.meaning) == ("reduce_max", Meaning.SCORES):
         return Tensor(Meaning.SHIFT, kept, history=(eqn,), positions=roles)
     if roles and (eqn.name, x.meaning) == ("reduce_sum", Meaning.EXPONENTIALS):
-        return x.meaning_now(Meaning.TOTAL, axes=kept, positions=roles)
+        return x.with_meaning(Meaning.TOTAL, axes=kept, positions=roles)
     return None
 
 
@@ -243,7 +248,7 @@ def _with_others(eqn: Equation, x: Tensor, place: int) -> Tensor | None:
         return unrepeated(as_operand(eqn.inputs[index], x.axes))
 
     if eqn.name == "select_n" and len(eqn.inputs) == 3 and place > 0:
-        if x.meaning in _OF_ROWS or eqn.inputs[0].dtype != bool:
+        if x.meaning in _ONE_PER_ROW or eqn.inputs[0].dtype != bool:
             return None
         step = Step.of("where" if place == 2 else "where_not", operand(0), eqn.inputs[3 - place])
         return _with_step(eqn, x, step) or _masked_again(x, step)
@@ -253,7 +258,7 @@ def _with_others(eqn: Equation, x: Tensor, place: int) -> Tensor | None:
     if x.meaning is Meaning.SHIFT:
         return x if eqn.name == "max" and number_in(other) == -math.inf else None
     if (eqn.name, x.meaning, place) == ("div", Meaning.TOTAL, 1):
-        return x.meaning_now(Meaning.RECIPROCAL) if number_in(other) == 1 else None
+        return x.with_meaning(Meaning.RECIPROCAL) if number_in(other) == 1 else None
     is_step = eqn.name in ("mul", "add") or (eqn.name in ("div", "sub") and place == 0)
     if is_step and x.meaning is Meaning.SCORES:
         return _with_step(eqn, x, Step.of(eqn.name, operand(1 - place), other))
@@ -261,7 +266,10 @@ def _with_others(eqn: Equation, x: Tensor, place: int) -> Tensor | None:
 
 
 def _masked_again(x: Tensor, step: Step) -> Tensor | None:
-    """Follows the zeroing of what the only mask has hidden, which changes only an empty row."""
+    """Follows a second use of the only mask, which zeroes the weights of the hidden keys.
+
+    That changes only a row in which every key is hidden.
+    """
 
     def identity(step: Step) -> Hashable:
         return step.name, step.operand and key_of(step.operand)
@@ -289,12 +297,12 @@ def _subtract(eqn: Equation, a: Tensor, b: Tensor) -> Tensor | None:
     if (a.meaning, b.meaning) == (Meaning.SCORES, Meaning.SHIFT):
         return dataclasses.replace(a, history=a.history + b.history, positions=b.positions)
     if (a.meaning, b.meaning) == (Meaning.SCORES, Meaning.LOG_TOTAL) and a.history == b.history:
-        return a.meaning_now(Meaning.LOG_WEIGHTS, positions=b.positions)
+        return a.with_meaning(Meaning.LOG_WEIGHTS, positions=b.positions)
     return None
 
 
 def _add(eqn: Equation, a: Tensor, b: Tensor) -> Tensor | None:
-    """Follows `logsumexp` as it adds its shift again."""
+    """Follows the addition by which `logsumexp` restores the shift that it subtracted."""
     total, shift = (a, b) if b.meaning is Meaning.SHIFT else (b, a)
     fits = (total.meaning, shift.meaning) == (Meaning.LOG_TOTAL, Meaning.SHIFT)
     count = len(shift.history)
@@ -304,15 +312,16 @@ def _add(eqn: Equation, a: Tensor, b: Tensor) -> Tensor | None:
 
 
 def _normalize(eqn: Equation, a: Tensor, b: Tensor) -> Tensor | None:
+    """Follows the division of the exponentials, or of their weighted sum, by their total."""
     a, b = (b, a) if eqn.name == "mul" and a.meaning is Meaning.RECIPROCAL else (a, b)
     wanted = Meaning.TOTAL if eqn.name == "div" else Meaning.RECIPROCAL
     meaning = {Meaning.EXPONENTIALS: Meaning.WEIGHTS, Meaning.WEIGHTED_SUM: Meaning.RESULT}
     if a.meaning not in meaning or b.meaning is not wanted or a.history != b.history:
         return None
-    return a.meaning_now(meaning[a.meaning], positions=b.positions)
+    return a.with_meaning(meaning[a.meaning], positions=b.positions)
 
 
-_OF_TWO: dict[str, Callable[[Equation, Tensor, Tensor], Tensor | None]] = {
+_BINARY_RULES: dict[str, Callable[[Equation, Tensor, Tensor], Tensor | None]] = {
     "sub": _subtract,
     "add": _add,
     "div": _normalize,
@@ -327,10 +336,11 @@ def _combine(eqn: Equation, operands: list[Tensor | None], main: Tensor) -> Tens
         is_guard = number_in(eqn.inputs[1]) == 0
         return dataclasses.replace(main, history=(*main.history, eqn)) if is_guard else None
     a, b, *_ = operands
-    return _OF_TWO[eqn.name](eqn, a, b) if eqn.name in _OF_TWO and a and b else None
+    return _BINARY_RULES[eqn.name](eqn, a, b) if eqn.name in _BINARY_RULES and a and b else None
 
 
 def _weigh_values(eqn: Equation, operands: list[Tensor | None]) -> Tensor | None:
+    """Follows the product of the softmax's weights, or of its exponentials, with the values."""
     place = int(operands[0] is None)
     x, var = operands[place], eqn.inputs[1 - place]
     meanings = {Meaning.WEIGHTS: Meaning.RESULT, Meaning.EXPONENTIALS: Meaning.WEIGHTED_SUM}
@@ -347,4 +357,4 @@ def _weigh_values(eqn: Equation, operands: list[Tensor | None]) -> Tensor | None
     axes = tuple(x.axes[known[i]] if i in known else next(fresh) for i in range(len(var.shape)))
     of_result = shared + (width + free if place else free + width)
     changes = {"axes": of_result, "positions": roles, "value": Labelled(var, axes)}
-    return x.meaning_now(meanings[x.meaning], **changes) if roles else None
+    return x.with_meaning(meanings[x.meaning], **changes) if roles else None

@@ -1,4 +1,4 @@
-"""Opens JAX's own softmax and logsumexp, which some versions wrap in a custom derivative."""
+"""Inlines JAX's own softmax and logsumexp, which some versions wrap in a custom derivative."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 
-from jaxquant._rewriting.program import Program, calling
+from jaxquant._rewriting.program import Program, copying
 from jaxquant._tracing.program import Equation, inline
 
 
@@ -16,7 +16,7 @@ def opened(program: Program) -> Iterator[None]:
     edits, calls = {}, {}
     for call in filter(_is_softmax_of_jax, program.eqns):
         eqns, (result,) = inline(call.params["call_jaxpr"], call.inputs)
-        copy = calling("copy", lambda x: x, [result], call.output)
+        copy = copying(result, call.output)
         edits[call], calls[copy] = [*eqns, copy], [call]
     program.replace(edits)
     yield
@@ -24,7 +24,10 @@ def opened(program: Program) -> Iterator[None]:
 
 
 def _is_softmax_of_jax(eqn: Equation) -> bool:
-    """Returns False for a user's function, whose custom derivative may not be the true one."""
+    """Returns whether `eqn` calls JAX's own softmax or logsumexp.
+
+    A user's function does not count, since its custom derivative may not be the true one.
+    """
     if eqn.name != "custom_jvp_call" or len(eqn.outputs) != 1:
         return False
     body = eqn.params["call_jaxpr"]

@@ -48,7 +48,7 @@ def _inputs_of(layout: Layout) -> list[Var]:
 
 
 def _choice(source: Source, arrays: Mapping[Var, Any]) -> Any:
-    """Returns the index of a cache along the one axis into which its stack's axes are merged."""
+    """Returns the flat index of a cache in its stack, whose axes are merged into one."""
     choice: Any = 0
     for factor in (x for x in joined(source.tensor.axes) if x in source.indices):
         index: Any = source.indices[factor]

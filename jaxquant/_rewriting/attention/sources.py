@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxquant._rewriting.operands import Labelled, before_moving
+from jaxquant._rewriting.operands import Labelled, before_rearranging
 from jaxquant._rewriting.program import picked
 from jaxquant._tracing.factors import Factor
 from jaxquant._tracing.primitives import CAST
@@ -17,7 +17,7 @@ class Source(NamedTuple):
 
 
 def sources_of(tensor: Labelled, name: str) -> Iterator[Source]:
-    """Yields the tensor, and then each one that it was picked from, cast from or moved from.
+    """Yields the tensor, and each earlier one that was indexed, cast or rearranged to give it.
 
     The roles of a stack's factors begin with `name`.
     """
@@ -28,7 +28,7 @@ def sources_of(tensor: Labelled, name: str) -> Iterator[Source]:
         if (eqn := var.source) is None or not eqn.inputs:
             return
         whole = eqn.inputs[0]
-        if earlier := before_moving(tensor):
+        if earlier := before_rearranging(tensor):
             tensor = earlier
         elif eqn.name == CAST and whole.dtype in FLOAT_DTYPES:
             tensor = Labelled(whole, axes)

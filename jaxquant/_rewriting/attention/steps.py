@@ -12,7 +12,7 @@ from jaxquant._rewriting.program import number_in
 from jaxquant._tracing.program import Var
 from jaxquant.ops._attention.primitive import FILL, Scoring
 
-# A greater score hides no key, and the kernel would be slower than XLA.
+# A mask that fills in a greater score hides no key, and the kernel would be slower than XLA.
 _MAX_FILL = -1000
 # In float32, adding an ordinary score leaves a fill below this unchanged. The limit is a little
 # above -1e9, because bfloat16 rounds that number up.
@@ -20,11 +20,12 @@ _ABSORBING_FILL = -0.99e9
 
 
 class Step(NamedTuple):
+    """One elementwise operation on the scores, before the softmax."""
+
     name: str  # "mul", "div", "add", "sub", "tanh", "where" or "where_not"
     operand: Expression | None = None
-    number: float | None = (
-        None  # It is a constant operand, or for a mask the score that it fills in.
-    )
+    # The operand's value if that is one known number, or the score that a mask fills in.
+    number: float | None = None
 
     @classmethod
     def of(cls, name: str, operand: Expression, numbers: Var) -> "Step":
@@ -36,7 +37,7 @@ class Step(NamedTuple):
 
 
 def _fills(steps: Sequence[Step]) -> list[float]:
-    """Returns the last score of the keys that each mask hides, or NaN if that is not known."""
+    """Returns the final score of the keys that each mask hides, or NaN if that is not known."""
     fills: list[float] = []
     for step in steps:
         number = math.nan if step.number is None else step.number
@@ -55,6 +56,7 @@ def _has_one_fill(steps: Sequence[Step]) -> bool:
 
 
 def can_fold(steps: Sequence[Step]) -> bool:
+    """Returns whether one scale, cap, bias and mask can stand for these steps."""
     names = [step.name for step in steps]
     before_cap = names[: len(names) - 1 - names[::-1].index("tanh")] if "tanh" in names else []
     limit = _MAX_FILL if _has_one_fill(steps) else _ABSORBING_FILL
@@ -63,7 +65,7 @@ def can_fold(steps: Sequence[Step]) -> bool:
 
 def folded(steps: Sequence[Step], evaluate: Callable[[Expression], Any]) -> Scoring:
     """Returns the steps as one scale, cap, bias and mask. `evaluate` gives their operands."""
-    factors: list[Any] = [1.0]  # The second is the cap.
+    factors: list[Any] = [1.0]  # the scale, and after a tanh the cap
     bias = mask = None
     for step in steps:
         if step.operand is None:

@@ -15,7 +15,7 @@ from jaxquant._rewriting.operands import (
     Expression,
     Labelled,
     as_operand,
-    before_all_moving,
+    before_all_rearranging,
     evaluated,
     leaves_of,
     numbered,
@@ -35,7 +35,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "not": operator.not_,
     CAST: lambda x: x,
 }
-_MAX_DEPTH = 5
+_MAX_DEPTH = 5  # in equations, from an update to its one-hot mask
 
 
 def replace_one_hot_updates(program: Program) -> None:
@@ -49,11 +49,11 @@ def replace_one_hot_updates(program: Program) -> None:
         program.replace(edits)
 
 
-def _marker(tensor: Expression) -> tuple[Factor, Labelled] | None:
-    """Returns a factor and some positions, if the tensor marks those along that factor."""
+def _as_one_hot(tensor: Expression) -> tuple[Factor, Labelled] | None:
+    """Recognises the mask `arange(n) == positions`, and returns its factor and `positions`."""
     if not isinstance(tensor, Labelled) or (eqn := tensor.var.source) is None or eqn.name != "eq":
         return None
-    pair = [before_all_moving(as_operand(var, tensor.axes)) for var in eqn.inputs]
+    pair = [before_all_rearranging(as_operand(var, tensor.axes)) for var in eqn.inputs]
     for (var, axes), positions in pair, pair[::-1]:
         if var.source is not None and var.source.name == "iota":
             counted = axes[var.source.params["dimension"]]
@@ -69,21 +69,21 @@ def _marker(tensor: Expression) -> tuple[Factor, Labelled] | None:
 
 
 def _expanded(tensor: Labelled, depth: int) -> Expression:
-    """Returns a tensor as arithmetic on markers and on other tensors, or else as it is."""
-    var, axes = tensor = before_all_moving(tensor)
+    """Returns a tensor as arithmetic on one-hot masks and other tensors, or else as it is."""
+    var, axes = tensor = before_all_rearranging(tensor)
     if depth == 0 or var.source is None or var.source.name not in {*_ARITHMETIC, "select_n"}:
         return tensor
     operands = tuple(_expanded(as_operand(x, axes), depth - 1) for x in var.source.inputs)
-    has_marker = any(_marker(leaf) for operand in operands for leaf in leaves_of(operand))
-    return Elementwise(var.source, operands) if has_marker else tensor
+    has_one_hot = any(_as_one_hot(leaf) for operand in operands for leaf in leaves_of(operand))
+    return Elementwise(var.source, operands) if has_one_hot else tensor
 
 
-def _off_the_row(expression: Expression) -> Labelled | float | None:
-    """Returns the tensor or the number that an expression equals where no marker is set."""
+def _value_in_other_rows(expression: Expression) -> Labelled | float | None:
+    """Returns the tensor or the number that an expression equals where its masks are 0."""
     if isinstance(expression, Labelled):
-        number = 0.0 if _marker(expression) else number_in(expression.var)
+        number = 0.0 if _as_one_hot(expression) else number_in(expression.var)
         return expression if number is None else number
-    name, operands = expression.eqn.name, list(map(_off_the_row, expression.operands))
+    name, operands = expression.eqn.name, list(map(_value_in_other_rows, expression.operands))
     numbers = [x for x in operands if isinstance(x, float)]
     if name == "select_n":
         return operands[1 + int(operands[0])] if operands[0] in (0, 1) else None
@@ -96,25 +96,26 @@ def _off_the_row(expression: Expression) -> Labelled | float | None:
 
 
 def _as_write(expression: Expression, eqn: Equation, inputs: set[Any]) -> Equation | None:
+    """Returns a write in place of `eqn`, if that changes only the rows that one mask selects."""
     leaves, whole = list(leaves_of(expression)), numbered(eqn.output)
-    markers = set(filter(None, map(_marker, leaves)))
-    cache = _off_the_row(expression) if len(markers) == 1 else None
+    masks = set(filter(None, map(_as_one_hot, leaves)))
+    cache = _value_in_other_rows(expression) if len(masks) == 1 else None
     if not isinstance(cache, Labelled) or origin_of(cache.var) not in inputs:
         return None
-    ((counted, positions),), factors = markers, joined(whole.axes)
+    ((counted, positions),), factors = masks, joined(whole.axes)
     axis = int(counted.role)
-    tensors = [positions, *(leaf for leaf in leaves if not _marker(leaf))]
+    tensors = [positions, *(leaf for leaf in leaves if not _as_one_hot(leaf))]
     has_whole_axes = all(x in factors for leaf in [*leaves, positions] for x in joined(leaf.axes))
     if not has_whole_axes or counted not in factors or joined(cache.axes) != factors:
         return None
     lead = {str(i) for i in range(len(eqn.output.shape) - 1)}
-    array = next((x for x in _moved_from(eqn, cache) if x.shape == eqn.output.shape), None)
+    array = next((x for x in _with_reshapes(eqn, cache) if x.shape == eqn.output.shape), None)
     if array is None or not {x.role for x in [counted, *joined(positions.axes)]} <= lead:
         return None
 
     def windows(*arrays: Any) -> tuple[Any, jax.Array]:
         given = {x: _laid_out(own, x, whole) for x, own in zip(tensors, arrays, strict=True)}
-        return _marked_rows(expression, given, as_starts(given[positions]), axis, whole.var.shape)
+        return _selected_rows(expression, given, as_starts(given[positions]), axis, whole.var.shape)
 
     return Write([x.var for x in tensors], windows, False).equation(array, eqn.output)
 
@@ -128,14 +129,14 @@ def _laid_out(array: Any, tensor: Labelled, whole: Labelled) -> Any:
     return aligned(jnp.reshape(decoded(array), sizes(own)), own, factors).reshape(shape)
 
 
-def _marked_rows(
+def _selected_rows(
     expression: Expression, arrays: dict[Labelled, Any], places: jax.Array, axis: int, shape: Shape
 ) -> tuple[jax.Array, jax.Array]:
     """Computes an expression only at some places on an axis, as windows and their starts."""
     inside = places.clip(0, shape[axis] - 1)
 
     def at_places(tensor: Labelled) -> Any:
-        if tensor not in arrays:  # It is a marker.
+        if tensor not in arrays:  # It is the one-hot mask.
             return jnp.ones((1,) * len(shape), bool)
         take = functools.partial(jnp.take_along_axis, indices=inside, axis=axis, mode="clip")
         array = arrays[tensor]
@@ -154,8 +155,8 @@ def _marked_rows(
     return rows, jnp.stack(starts, -1).reshape(-1, len(shape))
 
 
-def _moved_from(eqn: Equation, cache: Labelled) -> list[Any]:
-    """Returns the cache, and its reshapes."""
+def _with_reshapes(eqn: Equation, cache: Labelled) -> list[Any]:
+    """Returns the cache, and those of its reshapes that are computed before `eqn`."""
     found = [cache.var]
     for var in found:
         found += [x.output for x in var.users if x and x.index < eqn.index and keeps_elements(x)]

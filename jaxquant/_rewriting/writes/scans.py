@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from jaxquant._rewriting.attention.replacing import keys_and_values
-from jaxquant._rewriting.program import Program, calling
+from jaxquant._rewriting.program import Program, copying
 from jaxquant._rewriting.writes.spellings import is_writable, origin_of
 from jaxquant._tracing.primitives import scan_counts
 from jaxquant._tracing.program import PLAIN_CALLS, Equation, Var, inline
@@ -35,7 +35,7 @@ def with_whole_stacks(eqn: Equation, rewrite: Callable[[Program], None]) -> list
         for i, (aval, var) in enumerate(zip(body.in_avals, eqn.inputs, strict=True))
     ]
     rewrite(program := Program.of(body, inputs))
-    updated: dict[int, int] = {}  # For each such operand, it has the result that replaces it.
+    updated: dict[int, int] = {}  # the position of each updated stack among the results
     for j, var in list(enumerate(program.results))[carried:]:
         for i in stacks:
             is_alike = (var.shape, var.dtype) == (inputs[i].shape, inputs[i].dtype)
@@ -75,5 +75,4 @@ def with_whole_stacks(eqn: Equation, rewrite: Callable[[Program], None]) -> list
 
     described = (jax.ShapeDtypeStruct(var.shape, var.dtype) for var in eqn.inputs)
     eqns, outputs = inline(jax.make_jaxpr(scan)(*described), eqn.inputs, PLAIN_CALLS)
-    copies = zip(outputs, eqn.outputs, strict=True)
-    return [*eqns, *(calling("copy", lambda x: x, [new], old) for new, old in copies)]
+    return [*eqns, *(copying(new, old) for new, old in zip(outputs, eqn.outputs, strict=True))]

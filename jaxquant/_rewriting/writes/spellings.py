@@ -28,9 +28,11 @@ _DTYPES = (*FLOAT_DTYPES, np.dtype(np.int8), np.dtype(np.uint8))
 
 
 class Write(NamedTuple):
+    """An update of an array, described as windows that are written into it."""
+
     operands: list[Var]
     windows: Callable[..., tuple[Any, jax.Array]]  # from the operands to windows and their starts
-    clips: bool
+    clips: bool  # whether a window that reaches outside is moved inside, instead of being dropped
 
     def equation(self, array: Var, output: Var) -> Equation:
         def write(into: Any, *operands: Any) -> Any:
@@ -92,7 +94,10 @@ def _scattered(params: Any, indices: Any, updates: Any) -> tuple[Any, jax.Array]
 
 
 def replaced_part(eqn: Equation) -> tuple[Var, dict[int, int | Var]] | None:
-    """Returns the update and its index on each axis that it does not span, if it has one there."""
+    """Recognises an update of one whole part, such as a layer of a stack.
+
+    Returns the new part, and its index on each axis that it does not span.
+    """
     if eqn.name == "dynamic_update_slice":
         update, window, starts = eqn.inputs[1], eqn.inputs[1].shape, dict(enumerate(eqn.inputs[2:]))
     elif _overwrites(eqn) and math.prod(eqn.inputs[1].shape[:-1]) == 1:

@@ -40,10 +40,11 @@ class _Alias(NamedTuple):
 
 
 class _Stale(Exception):
-    pass
+    """An alias is read after a write that its value does not include."""
 
 
 def merge_writes_into(stack: Var, program: Program) -> None:
+    """Makes the writes into the parts of `stack` go to the stack itself, if that is safe."""
     merger = _Merger(stack, program.counters)
     try:
         edits = {eqn: merger.visit(eqn) for eqn in program.eqns}
@@ -110,6 +111,7 @@ class _Merger:
         return [*before, eqn]
 
     def _fresh(self, var: Var) -> _Alias:
+        """Returns a tensor's alias, or raises _Stale if a write since then may have changed it."""
         alias = self._aliases[var]
         unseen = (place for eqn, place in self._writes.items() if eqn not in alias.seen)
         if any(_may_overlap(place, alias.place) for place in unseen):
@@ -151,7 +153,7 @@ class _Merger:
         return None
 
     def _write(self, eqn: Equation, write: Write) -> Equation:
-        """Returns the equation that makes a write into a part, but in the whole stack."""
+        """Returns an equation that applies a part's write to the whole stack."""
         part = eqn.inputs[0]
         place, seen = self._fresh(part)
         self._writes[eqn], self._aliases[eqn.output] = place, _Alias(place, seen | {eqn})
@@ -182,7 +184,7 @@ class _Merger:
         if var not in self._aliases:
             return var
         (place, seen), found = self._fresh(var), self._current
-        self.is_read_whole = not place if self._writes else False
+        self.is_read_whole = bool(self._writes) and not place
         if place:
             self.clamped |= seen
             starts = dict(zip(long_axes(found), place, strict=False))

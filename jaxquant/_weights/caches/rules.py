@@ -16,19 +16,20 @@ from jaxquant.ops._attention.primitive import reading_caches
 from jaxquant.ops._movement.write_windows import write_windows
 from jaxquant.ops.formats.quantized_cache import QuantizedCache, decoded, encoded_like
 
-# A result counts as an updated cache if these lead to it from one, and at least one of them merges.
+# A result counts as an updated cache if only merging and rearranging primitives lead to it from a
+# cache, and at least one of them merges.
 _MERGING = {"concatenate", "dynamic_update_slice", "gather", "pad", "rev", "scatter", "stack"}
 _MERGING |= {"scatter-add", "scatter_add", "select_n"}
-_MOVING = {*RESHAPES, *IDENTITIES, CAST, "transpose"}
-# These give their operands back, whatever those hold.
-_KEEPING = {*IDENTITIES, "device_put", "optimization_barrier"}
+_REARRANGING = {*RESHAPES, *IDENTITIES, CAST, "transpose"}
+# These return their operands unchanged, whatever their dtype.
+_PASSING_THROUGH = {*IDENTITIES, "device_put", "optimization_barrier"}
 _MAX_DISTANCE = 6  # in equations, from an update to its one-hot mask
 
 
 def apply_to_caches(eqn: Equation, operands: Sequence[Any]) -> Any:
     """Returns an equation's outputs, or None if it needs the floats of its caches."""
     cache, *others = operands
-    if eqn.name in _KEEPING:
+    if eqn.name in _PASSING_THROUGH:
         return _on_blocks(eqn, operands)
     if eqn.name == "jaxquant_attention":
         arrays, options = reading_caches(operands)
@@ -58,7 +59,7 @@ def apply_to_caches(eqn: Equation, operands: Sequence[Any]) -> Any:
 
 
 def _on_blocks(eqn: Equation, operands: Sequence[Any]) -> Any:
-    """Applies an equation that changes no number to the blocks, unless it shards their bytes."""
+    """Applies a pass-through equation to the caches' bytes. Returns None if it shards a row."""
     spec = getattr(eqn.params.get("sharding", eqn.params.get("dst_sharding")), "spec", ())
     if any(spec[len(eqn.output.shape) - 1 :]):
         return None
@@ -86,7 +87,7 @@ def _keeps_rows(eqn: Equation) -> bool:
     return is_whole and eqn.params.get("axis") != len(shape) - 1
 
 
-def _with_last(name: str) -> Callable[..., Any]:
+def _resizing_last_axis(name: str) -> Callable[..., Any]:
     """Returns a rule for a primitive whose parameter `name` ends with the size of the last axis."""
 
     def rule(eqn: Equation, blocks: jax.Array, *others: Any) -> Any:
@@ -98,14 +99,15 @@ def _with_last(name: str) -> Callable[..., Any]:
 
 
 _RULES_ON_ROWS: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": _with_last("shape"),
-    "slice": _with_last("limit_indices"),
-    **dict.fromkeys(("dynamic_slice", "gather"), _with_last("slice_sizes")),
+    "broadcast_in_dim": _resizing_last_axis("shape"),
+    "slice": _resizing_last_axis("limit_indices"),
+    **dict.fromkeys(("dynamic_slice", "gather"), _resizing_last_axis("slice_sizes")),
     **dict.fromkeys(("split", "unstack"), bind),
 }
 
 
 def _join(eqn: Equation, parts: Sequence[Any]) -> QuantizedCache | None:
+    """Concatenates or stacks caches and floats as a cache, or returns None on the last axis."""
     axis = eqn.params["dimension" if eqn.name == "concatenate" else "axis"]
     if axis == len(eqn.output.shape) - 1:
         return None
@@ -119,23 +121,26 @@ def as_result(
 ) -> Any:
     """Returns a result as a quantized cache if it is an updated one, and otherwise as floats.
 
-    `shapes` are those of the caches that the function was given.
+    `shapes` are those of the caches that the function was given. A slice of a cache is decoded,
+    unless it has one of those shapes or `keeps_slices` is set.
     """
     if isinstance(value, QuantizedCache):
         return (
             value if keeps_slices or var.shape in shapes or not _is_slice(var) else decoded(value)
         )
-    cache = _updated(var, values) if var.shape in shapes and var.dtype in FLOAT_DTYPES else None
+    cache = (
+        _updated_cache(var, values) if var.shape in shapes and var.dtype in FLOAT_DTYPES else None
+    )
     return value if cache is None else encoded_like(cache, value)
 
 
 def _is_slice(var: Var) -> bool:
-    while var.source is not None and var.source.name in _MOVING:
+    while var.source is not None and var.source.name in _REARRANGING:
         var = var.source.inputs[0]
     return var.source is not None and var.source.name in SLICES
 
 
-def _updated(result: Var, values: Mapping[Var, Any]) -> QuantizedCache | None:
+def _updated_cache(result: Var, values: Mapping[Var, Any]) -> QuantizedCache | None:
     """Returns the cache whose floats were merged with other entries to give `result`, if any."""
     pending, seen = [(result, False)], set()
     while pending:
@@ -146,22 +151,23 @@ def _updated(result: Var, values: Mapping[Var, Any]) -> QuantizedCache | None:
             continue
         seen.add(state)
         merges = eqn.name in _MERGING or (eqn.name in ("add", "mul") and _has_one_hot(var))
-        if merges or eqn.name in _MOVING:
+        if merges or eqn.name in _REARRANGING:
             pending += [(x, is_merged or merges) for x in eqn.inputs if x.is_float]
     return None
 
 
 def _has_one_hot(var: Var, distance: int = _MAX_DISTANCE) -> bool:
+    """Returns whether a comparison for equality is among the last equations before `var`."""
     if (eqn := var.source) is None or distance == 0:
         return False
     return eqn.name == "eq" or any(_has_one_hot(x, distance - 1) for x in eqn.inputs)
 
 
-def alike(models: Sequence[Any], values: Sequence[Any]) -> list[Any]:
-    """Quantizes each value whose model is a quantized cache, and decodes the others."""
+def quantized_like(templates: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    """Quantizes each value whose template is a quantized cache, and decodes the others."""
     return [
-        encoded_like(model, value) if isinstance(model, QuantizedCache) else decoded(value)
-        for model, value in zip(models, values, strict=True)
+        encoded_like(template, value) if isinstance(template, QuantizedCache) else decoded(value)
+        for template, value in zip(templates, values, strict=True)
     ]
 
 

@@ -18,12 +18,12 @@ from jaxquant._weights.quantizers.by_recipe import in_8_bits
 from jaxquant._weights.views.of_weights import decode
 from jaxquant.ops.formats.packed import sizes_of
 
-_PROBES = 8  # So many batches at most get a backward pass.
+_PROBES = 8  # At most this many batches get a backward pass.
 _UNNOTICED_EXCESS = 0.01  # Biases and gains in float add about this share to a large model.
 
 
 class _Upgrade(NamedTuple):
-    """Gives 8 bits to some layers of a weight."""
+    """A candidate change that gives 8 bits to some layers of a weight, with its gain and cost."""
 
     choice: Choice
     layers: Sequence[int]
@@ -52,6 +52,7 @@ def spend_bits(
 
 
 def _widened(choice: Choice, layer: int) -> Any:
+    """Returns a layer's recipe with 8 bits, or None if the layer stays in float."""
     recipe = choice.recipes[layer]
     return recipe and in_8_bits(recipe, has_blocks=choice.is_vocabulary)
 
@@ -64,7 +65,7 @@ def _layer_bytes(choice: Choice, recipe: Any) -> int:
 
 
 def _spare_bytes(call: FlatCall, choices: Mapping[int, Choice], max_bits: float) -> float:
-    """Returns what `max_bits` leaves. The weights that stay in float count too."""
+    """Returns how many more bytes `max_bits` allows. Weights that stay in float count too."""
     size = sum(math.prod(choice.layout.shape) for choice in choices.values())
     nbytes = sum(_layer_bytes(x, recipe) for x in choices.values() for recipe in x.recipes)
     if 8 * nbytes > max_bits * size:

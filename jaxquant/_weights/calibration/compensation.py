@@ -26,7 +26,7 @@ _MAX_STATISTICS = 256 << 20
 def pack_with_compensation(
     calls: list[FlatCall], choices: Mapping[int, Choice], progress: bool
 ) -> dict[Choice, Any]:
-    """Returns the packed weights of each choice."""
+    """Rounds the matrices with GPTQ on these calls, and returns each choice's packed weights."""
     weights = {x: ObservedWeight(x.floats(), x.layout) for x in dict.fromkeys(choices.values())}
     runs = start_runs(calls, {index: weights[choice] for index, choice in choices.items()})
     of_weights = {weight: choice for choice, weight in weights.items()}
@@ -55,12 +55,16 @@ def _size(matrix: Matrix) -> int:
 
 
 def _places(run: Run, matrices: Iterable[Matrix]) -> list[int]:
-    """Returns, in order, where the equations stand that multiply any of these matrices."""
+    """Returns the sorted positions of the equations that multiply any of these matrices."""
     return sorted(place for matrix in matrices for place in run.program.places.get(matrix, ()))
 
 
 def _next_group(runs: Sequence[Run], pending: Mapping[Matrix, None]) -> list[Matrix]:
-    """Returns the first pending matrix, and as many as fit of those used until its last use."""
+    """Returns the matrices that are to be measured together next.
+
+    Those are the first pending matrix, and the others that are used before its last use, as far as
+    their statistics fit in `_MAX_STATISTICS`.
+    """
     first = next(iter(pending))
     run = next(run for run in runs if first in run.program.places)
     places, group, size = _places(run, [first]), [first], first[0].layout.sizes[1] ** 2
@@ -76,7 +80,11 @@ def _next_group(runs: Sequence[Run], pending: Mapping[Matrix, None]) -> list[Mat
 def _measure(
     runs: Sequence[Run], group: Sequence[Matrix], pending: Iterable[Matrix]
 ) -> dict[Matrix, RowStatistics]:
-    """Returns the statistics of each matrix. Only a fork of a run passes a pending matrix."""
+    """Returns the statistics of the rows that multiply each matrix of the group.
+
+    Each run stops before its first pending matrix, since it must later pass that with the rounded
+    values. A copy of it runs on to collect the rows.
+    """
     statistics = {matrix: RowStatistics() for matrix in group}
     for run in runs:
         if not (places := _places(run, group)):
@@ -93,7 +101,7 @@ def _measure(
 
 
 def _round(matrix: Matrix, statistics: RowStatistics, choice: Choice) -> None:
-    """Gives a matrix its codes, unless no row but zeros has multiplied it."""
+    """Chooses the codes of a matrix with GPTQ, unless only rows of zeros have multiplied it."""
     weight, index = matrix
     if not math.isfinite(power := statistics.power):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Float matrices that keep the rows which multiply them."""
+"""Float matrices that record the rows which multiply them."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -20,14 +20,14 @@ from jaxquant.ops.formats.packed import COLUMN, DEPTH
 
 
 class ObservedWeight:
-    """The stored matrices of one weight. Those that have codes count with the values of these."""
+    """The matrices of one float weight. A matrix that has codes computes with their values."""
 
     def __init__(self, w: Any, layout: Layout) -> None:
         self.layout, self.codes = layout, dict[int, Codes]()
         factors = np.asarray(w).reshape([size for _, size in layout.factors])
         self._factors = factors.transpose(order_of(layout.arrangement))
         self._latest: tuple[Any, Any] = None, None
-        # The rows that have multiplied each matrix which is a key here.
+        # The rows that have multiplied each matrix. They are recorded only for the keys here.
         self.rows: dict[int, list[np.ndarray]] = {}
         # The matrices that products may have read since this was last emptied.
         self.reached = set[int]()
@@ -35,16 +35,20 @@ class ObservedWeight:
     def view(self) -> PackedView:
         layout, count = self.layout, self.layout.shard_count
         shards = np.arange(count).reshape((count,) if layout.shards else ())
-        stack = ObservedStack(shards, self, tuple(range(layout.sizes[0] // count)))
+        stack = ObservedStack(shards, self, tuple(range(layout.matrices_per_shard)))
         return PackedView.of(stack, layout.arrangement, layout.shape, layout.dtype)
 
     def original(self, matrix: int) -> jax.Array:
+        """Returns a matrix before its rounding, as (depth, columns) in float32."""
         rank = sum(role not in (DEPTH, COLUMN) for role, _ in self.layout.arrangement)
         floats = self._factors[np.unravel_index(matrix, self._factors.shape[:rank])]
         return jnp.asarray(floats).reshape(self.layout.sizes[1:]).astype(np.float32)
 
     def floats(self, matrices: tuple[int, ...]) -> jax.Array:
-        """Returns some matrices as they are now. Every batch asks for the same ones in turn."""
+        """Returns some matrices, rounded if they have codes.
+
+        The last result is cached, since every batch asks for the same matrices in turn.
+        """
         if self._latest[0] == (key := (matrices, len(self.codes))):
             return self._latest[1]
         depth = self.layout.sizes[1]
@@ -60,7 +64,7 @@ class ObservedWeight:
         self._latest = None, None
 
     def keep(self, rows: Any, matrices: Any) -> None:
-        """Sorts rows, (..., depth), by the indices of their matrices, which broadcast."""
+        """Records each row, (..., depth), for its matrix. The indices `matrices` broadcast."""
         rows, matrices = np.asarray(rows), np.asarray(matrices)
         shape = np.broadcast_shapes(rows.shape[:-1], matrices.shape)
         rows = np.broadcast_to(rows, (*shape, rows.shape[-1]))
@@ -70,9 +74,12 @@ class ObservedWeight:
 
 @pytree_dataclass
 class ObservedStack(MatrixStack):
+    """A stack whose products run in float, and record their rows in an ObservedWeight."""
+
     shards: Any  # the index of each shard
     weight: ObservedWeight = dataclasses.field(metadata=STATIC)
-    candidates: tuple[int, ...] = dataclasses.field(metadata=STATIC)  # for a choice, in order
+    # The sorted indices, within a shard, of the matrices that may yet be chosen.
+    candidates: tuple[int, ...] = dataclasses.field(metadata=STATIC)
 
     @property
     def columns(self) -> int:
@@ -84,7 +91,7 @@ class ObservedStack(MatrixStack):
 
     @property
     def _per_shard(self) -> int:
-        return self.weight.layout.sizes[0] // self.weight.layout.shard_count
+        return self.weight.layout.matrices_per_shard
 
     @property
     def _matrices(self) -> tuple[int, ...]:
@@ -131,6 +138,7 @@ class ObservedStack(MatrixStack):
 
 @jax.jit
 def _chosen_product(rows: jax.Array, floats: jax.Array, places: jax.Array) -> jax.Array:
+    """Multiplies each row by the matrix of `floats` that `places` names for it."""
     if len(floats) == 1:
         shape = jnp.broadcast_shapes(rows.shape[:-1], places.shape)
         return jnp.broadcast_to(rows @ floats[0], (*shape, floats.shape[-1]))

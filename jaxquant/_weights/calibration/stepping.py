@@ -15,7 +15,7 @@ from jaxquant._weights.interpreter import Interpreter, inputs_of
 Matrix = tuple[ObservedWeight, int]
 
 
-class Program:
+class UnrolledProgram:
     """The equations of a call, with its loops of known length unrolled."""
 
     def __init__(self, call: FlatCall, weights: Mapping[int, ObservedWeight]) -> None:
@@ -56,7 +56,7 @@ class Program:
 class Run:
     """The state of a program on one batch. It holds only the tensors that are still needed."""
 
-    def __init__(self, program: Program, values: dict[Var, Any], position: int = 0) -> None:
+    def __init__(self, program: UnrolledProgram, values: dict[Var, Any], position: int = 0) -> None:
         self.program, self._values, self.position = program, values, position
 
     def fork(self) -> "Run":
@@ -77,10 +77,10 @@ class Run:
 
 def start_runs(calls: list[FlatCall], weights: Mapping[int, ObservedWeight]) -> list[Run]:
     """Returns a run for each call. Calls that differ only in their arrays' values share a trace."""
-    programs: dict[Any, Program] = {}
+    programs: dict[Any, UnrolledProgram] = {}
     runs = []
     for call in calls:
         if call.signature not in programs:
-            programs[call.signature] = Program(call, weights)
+            programs[call.signature] = UnrolledProgram(call, weights)
         runs.append(programs[call.signature].start(call))
     return runs

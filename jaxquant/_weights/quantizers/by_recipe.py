@@ -68,7 +68,7 @@ def quantize_matrix(
     options: dict[str, Any] = {"method": recipe.weight_method, "percentile": recipe.percentile}
     qtype, scale_type = types_of(recipe)
     if recipe.weights in GRIDS:
-        ends = _ends(w, qtype, block_size, options)
+        ends = _block_ranges(w, qtype, block_size, options)
         return quantize_to_grid(w, ends, GRIDS[recipe.weights], importance)
     if recipe.block_size is None:
         axis = 1 if recipe.per_channel else None
@@ -77,10 +77,10 @@ def quantize_matrix(
     return quantize_blocks(w, start, scale_type, importance)
 
 
-def _ends(
+def _block_ranges(
     w: jax.Array, qtype: QType, block_size: int, options: dict[str, Any]
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the least and the greatest number of each block, as far as the method keeps them."""
+    """Returns each block's minimum and maximum, clipped to the range that the method chooses."""
     blocks = w.reshape(-1, block_size, w.shape[1])
     low, high = blocks.min(1), blocks.max(1)
     if options["method"] == "minmax":

@@ -70,7 +70,7 @@ def _error_shares(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _round_in_turn(
     block: jax.Array, targets: jax.Array, shares: jax.Array, params: Codes
 ) -> tuple[jax.Array, jax.Array]:
-    """Returns the codes of a block, and by how much they fall short of its weights."""
+    """Rounds a block one depth at a time. Returns its codes, and the weights less their values."""
     scale, zero_point = params.scale[0], jnp.zeros((), np.float32)
     if isinstance(params, GridCodes):
         block, targets = block - params.offset, targets - params.offset

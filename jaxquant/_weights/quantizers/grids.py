@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxquant._primitives.arithmetic import narrow, widen
 from jaxquant._types.qtype import QType
-from jaxquant._weights.quantizers.scale_search import error_costs, stretches
+from jaxquant._weights.quantizers.scale_search import error_costs, trial_factors
 from jaxquant.ops.formats.coded_panels import Grid
 
 _LEAST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
@@ -36,7 +36,7 @@ class GridCodes:
 def quantize_to_grid(
     w: jax.Array, start: tuple[jax.Array, jax.Array], grid: Grid, importance: jax.Array | None
 ) -> GridCodes:
-    """Quantizes a matrix of whole blocks. The search starts from a low and a high end for each."""
+    """Quantizes a matrix of whole blocks. `start` has the low and high end of each one's range."""
     # As in llama.cpp's own files, no byte is -128.
     qtype = dataclasses.replace(grid.qtype, narrow=grid.qtype.bits == 8)
     count = len(start[0])
@@ -78,8 +78,8 @@ def _quantize_block(
     def mean(x: jax.Array) -> jax.Array:
         return (cost * x).sum(0) / cost.sum(0)
 
-    def try_stretch(best: tuple[jax.Array, ...], stretch: jax.Array) -> Any:
-        codes = nearest(start / stretch, centre - middle * start / stretch)
+    def try_factor(best: tuple[jax.Array, ...], factor: jax.Array) -> Any:
+        codes = nearest(start / factor, centre - middle * start / factor)
         centred = codes - mean(codes)[None] if has_offsets else codes
         scale = _as_scale(mean(centred * w) / mean(centred * centred))  # by least squares
         offset = _in_float16(mean(w - scale[None] * codes)) if has_offsets else centre
@@ -90,5 +90,5 @@ def _quantize_block(
         ), None
 
     first = jnp.full_like(start, np.inf), start, _in_float16(centre - middle * start)
-    (_, scale, offset), _ = jax.lax.scan(try_stretch, first, stretches(qtype))
+    (_, scale, offset), _ = jax.lax.scan(try_factor, first, trial_factors(qtype))
     return nearest(scale, offset), scale, offset

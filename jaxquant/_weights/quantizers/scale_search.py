@@ -32,13 +32,13 @@ def quantize_blocks(
     return QArray._unchecked(values=values, scale=scale, zero_point=zero_point, qtype=start.qtype)
 
 
-def stretches(qtype: QType) -> jax.Array:
-    """Returns the factors by which the search multiplies a block's steps."""
+def trial_factors(qtype: QType) -> jax.Array:
+    """Returns the factors by which the search divides a block's first scale."""
     return jnp.asarray(1 + _OVERSHOOTS / 2 ** (qtype.bits - 1), np.float32)
 
 
 def error_costs(w: jax.Array, steps: jax.Array, importance: jax.Array | None) -> jax.Array:
-    """Returns what a squared error costs in each weight of a block, also given in steps."""
+    """Returns the cost of a squared error in each weight. `steps` is `w` over its scale."""
     if importance is not None:
         return importance / importance.max()
     # An error costs more in a large weight, and at a depth whose weights are large. The plain
@@ -71,8 +71,8 @@ def _quantize_block(
     steps = w / start[None]
     cost = error_costs(w, steps, importance)
 
-    def try_stretch(best: tuple[jax.Array, jax.Array], stretch: jax.Array) -> Any:
-        codes = jnp.clip(jnp.round(steps * stretch), low, high)
+    def try_factor(best: tuple[jax.Array, jax.Array], factor: jax.Array) -> Any:
+        codes = jnp.clip(jnp.round(steps * factor), low, high)
         cross, square = (cost * codes * steps).sum(0), (cost * codes * codes).sum(0)
         scale = rounded(start * (cross / square))  # by least squares
         error = (fit := scale / start) * (fit * square - 2 * cross)  # up to a constant
@@ -80,6 +80,6 @@ def _quantize_block(
         return (jnp.where(is_better, error, best[0]), jnp.where(is_better, scale, best[1])), None
 
     first = jnp.full_like(start, np.inf), rounded(start)
-    (_, scale), _ = jax.lax.scan(try_stretch, first, stretches(qtype))
+    (_, scale), _ = jax.lax.scan(try_factor, first, trial_factors(qtype))
     codes = jnp.clip(jnp.round(w / scale[None]), low, high) + zero_point[None]
     return codes.astype(qtype.dtype), scale

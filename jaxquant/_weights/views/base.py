@@ -1,4 +1,4 @@
-"""What every view can do, and the view whose axes are factors of one weight."""
+"""The base classes of views, and the descriptions of their products and shards."""
 
 import abc
 import dataclasses
@@ -32,8 +32,8 @@ class Product(NamedTuple):
 
     rows: jax.Array
     view: Any
-    batch: int  # These two count axes.
-    contracted: int
+    batch: int  # the number of batch axes
+    contracted: int  # the number of contracted axes
     dtype: Any
 
     def axis_of_rows(self, axis: int) -> int | None:
@@ -61,7 +61,7 @@ class Product(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """The kernel's products that a product needs, and the function from their results to its."""
+    """The products that the kernel must compute, and the function that combines their results."""
 
     products: list[Product]
     combine: Callable[[list[jax.Array]], jax.Array]
@@ -108,7 +108,7 @@ class View(abc.ABC):
         """Says how the kernel computes a product with this view."""
 
     def stack_size(self, axis: int, start: int, size: int) -> int:
-        """Returns how many stacked parts an axis has, for one who takes this slice of it."""
+        """Returns into how many stacked parts an axis divides, given the slice that is wanted."""
         return 1
 
     def enter_shards(self, spec: PartitionSpec, mesh: Any) -> "Shards | None":
@@ -116,6 +116,7 @@ class View(abc.ABC):
         return None
 
     def cast(self, floats: jax.Array) -> jax.Array:
+        """Applies the casts that the view has recorded to its decoded floats."""
         for eqn in self.casts:
             floats = eqn.primitive.bind(floats, **eqn.params)
         return floats
@@ -151,14 +152,17 @@ class WeightView(View):
 
     @abc.abstractmethod
     def kernel_form(self, product: Product) -> Hashable | None:
-        """Returns None if no kernel fits. Products of the same rows and form can share a call."""
+        """Returns a key for the kernel's call, or None if no kernel fits.
+
+        Products with the same rows and the same key can share a call.
+        """
 
     @abc.abstractmethod
     def multiply(self, products: Sequence[Product]) -> list[jax.Array]:
         """Computes products that share their rows and this view's `kernel_form`."""
 
     def note(self, eqn: Equation, is_decoded: bool) -> None:
-        """Hears of each equation that multiplies the view, or that needs its floats."""
+        """Is called with each equation that multiplies the view, or that decodes it."""
 
 
 def enter_shards(value: Any, spec: PartitionSpec, mesh: Any) -> Shards | None:
@@ -183,7 +187,7 @@ def enter_together(
     )
 
 
-def decoded(value: Any) -> Any:
+def decode_if_view(value: Any) -> Any:
     return value.decode() if isinstance(value, View) else value
 
 

@@ -22,7 +22,7 @@ from jaxquant._weights.views.base import (
     Shards,
     Terms,
     View,
-    decoded,
+    decode_if_view,
     enter_together,
     pytree_dataclass,
 )
@@ -42,7 +42,7 @@ def _reshaped_axis(old: Shape, axis: int, new: Shape, cuts: Sequence[int]) -> tu
     return None, []
 
 
-def _entry(spec: PartitionSpec, axis: int) -> Any:
+def _mesh_axes_of(spec: PartitionSpec, axis: int) -> Any:
     return spec[axis] if axis < len(spec) else None
 
 
@@ -86,7 +86,7 @@ class SlicedView(View):
         return self.whole.is_stacked(axis)
 
     def enter_shards(self, spec: PartitionSpec, mesh: Any) -> Shards | None:
-        if _entry(spec, self.axis) is not None:
+        if _mesh_axes_of(spec, self.axis) is not None:
             return None
         return enter_together(
             [self.whole], [spec], mesh, lambda x: dataclasses.replace(self, whole=x)
@@ -152,14 +152,14 @@ class JoinedView(View):
         return self._of(parts, list(order).index(self.axis))
 
     def decode(self) -> jax.Array:
-        return self.cast(jnp.concatenate(list(map(decoded, self.parts)), self.axis))
+        return self.cast(jnp.concatenate(list(map(decode_if_view, self.parts)), self.axis))
 
     def is_stacked(self, axis: int) -> bool:
         are_stacked = (isinstance(part, View) and part.is_stacked(axis) for part in self.parts)
         return axis != self.axis and all(are_stacked)
 
     def enter_shards(self, spec: PartitionSpec, mesh: Any) -> Shards | None:
-        if _entry(spec, self.axis) is not None:
+        if _mesh_axes_of(spec, self.axis) is not None:
             return None
         specs = [spec] * len(self.parts)
         return enter_together(self.parts, specs, mesh, lambda *parts: self._of(parts, self.axis))
@@ -213,7 +213,7 @@ class ScaledView(View):
         return array / factor if self.divides else array * factor
 
     def reshape(self, shape: Shape) -> Self | None:
-        """Keeps the factor whole on the axes that lie within those along which it varies."""
+        """Reshapes the view and its factor, or returns None if that would repeat the factor."""
         varying = [axis for axis, size in enumerate(self.factor.shape) if size != 1]
         spans = [(math.prod(self.shape[:i]), math.prod(self.shape[: i + 1])) for i in varying]
         sizes = [
@@ -234,7 +234,10 @@ class ScaledView(View):
         return self.unscaled.is_stacked(axis)
 
     def enter_shards(self, spec: PartitionSpec, mesh: Any) -> Shards | None:
-        own = (None if size == 1 else _entry(spec, i) for i, size in enumerate(self.factor.shape))
+        own = (
+            None if size == 1 else _mesh_axes_of(spec, i)
+            for i, size in enumerate(self.factor.shape)
+        )
         return enter_together(
             [self.unscaled, self.factor], [spec, PartitionSpec(*own)], mesh, self._of
         )

@@ -1,4 +1,4 @@
-"""The stack of matrices behind a view, and the one that holds packed weights."""
+"""The interface of the matrices behind a view, and its implementation for packed weights."""
 
 import abc
 from collections.abc import Hashable, Sequence
@@ -43,7 +43,7 @@ class MatrixStack(abc.ABC):
         """Multiplies rows by stacks of this form, each with a choice that broadcasts."""
 
     def among(self, choices: Any) -> Self:
-        """Hears that later choices will be among these, which may be traced."""
+        """Returns a stack from which only these matrices will be chosen. They may be traced."""
         return self
 
 

@@ -19,7 +19,7 @@ from jaxquant._weights.views.base import (
     Shards,
     Terms,
     View,
-    decoded,
+    decode_if_view,
     enter_together,
     pytree_dataclass,
 )
@@ -28,7 +28,7 @@ from jaxquant._weights.views.products import compute, in_float, terms_of
 
 @pytree_dataclass
 class MixedView(View):
-    """Some layers of a MixedStack, whose axes lead. The part of one layer is chosen at run time."""
+    """Some layers of a MixedStack, on the leading axes. A layer's part is found at run time."""
 
     parts: tuple[Any, ...]  # A part's first axis counts its layers. It may be an array.
     places: Any  # For each layer in view, these give its part and its index in that part.
@@ -97,6 +97,7 @@ class MixedView(View):
         return enter_together([self.places, self.positions, *parts], specs, mesh, rebuild)
 
     def _layer(self, part: Any, position: Any) -> Any:
+        """Takes one layer from a part, and applies the pending reshapes and transpositions."""
         if isinstance(part, View):
             layer = part.take(
                 0, np.minimum(position, part.shape[0] - 1) if is_concrete(position) else position
@@ -109,12 +110,13 @@ class MixedView(View):
         return layer
 
     def _switch(self, function: Callable[[Any], jax.Array], place: Any, position: Any) -> jax.Array:
+        """Applies a function to one layer, in the branch for the part that holds it."""
         branches = [lambda part=part: function(self._layer(part, position)) for part in self.parts]
         return branches[place]() if is_concrete(place) else jax.lax.switch(place, branches)
 
     def decode(self) -> jax.Array:
         layers = self.places.ravel(), self.positions.ravel()
-        floats = jax.lax.map(lambda layer: self._switch(decoded, *layer), layers)
+        floats = jax.lax.map(lambda layer: self._switch(decode_if_view, *layer), layers)
         return self.cast(floats.reshape(self.shape))
 
     def terms(self, product: Product) -> Terms | None:

@@ -9,13 +9,12 @@ import numpy as np
 from jaxquant._runtime.sharding import on_automatic_mesh
 from jaxquant._tracing.functions import path_name
 from jaxquant._types.stored import is_stored
-from jaxquant._weights.views.base import decoded
+from jaxquant._weights.views.base import decode_if_view
 from jaxquant._weights.views.matrices import PackedStack
 from jaxquant._weights.views.mixed import MixedView
 from jaxquant._weights.views.packed import PackedView
 from jaxquant.ops._products.float_rows import ROW_TYPE
 from jaxquant.ops._products.layer import max_depth
-from jaxquant.ops.formats import quantized_cache
 from jaxquant.ops.formats.mixed_stack import MixedStack
 from jaxquant.ops.formats.packed import (
     FORMATS,
@@ -27,12 +26,13 @@ from jaxquant.ops.formats.packed import (
     sizes_of,
     stack_of,
 )
-from jaxquant.ops.formats.quantized_cache import QuantizedCache, check_cache
+from jaxquant.ops.formats.quantized_cache import QuantizedCache, check_cache, decoded
 
 Packed = PackedWeights | MixedStack
 
 
 def check_weights(name: str, w: Packed) -> None:
+    """Refuses packed weights whose arrays no longer fit together, as after a wrong slice."""
     for part in w.parts if isinstance(w, MixedStack) else [w]:
         if isinstance(part, PackedWeights):
             check_packed(name, part)
@@ -74,11 +74,11 @@ def view_of(w: Packed) -> Any:
 
 @jax.jit
 def decode(w: Packed) -> jax.Array:
-    return decoded(view_of(w))
+    return decode_if_view(view_of(w))
 
 
 def dequantize_weights(tree: Any) -> Any:
-    """Returns `tree` with floats of the first shape and dtype for its packed weights and caches.
+    """Returns `tree` with its packed weights and caches as floats of their original type.
 
     Example:
         >>> small = quantize_weights(lambda w, x: x @ w, 127 * jnp.eye(2), jnp.ones(2))
@@ -90,7 +90,7 @@ def dequantize_weights(tree: Any) -> Any:
         if isinstance(leaf, QuantizedCache):
             check_cache(f"the cache {path_name(path)}", leaf)
         if not isinstance(leaf, Packed):
-            return quantized_cache.decoded(leaf)
+            return decoded(leaf)
         check_weights(f"the weight {path_name(path)}", leaf)
         return decode(leaf)
 

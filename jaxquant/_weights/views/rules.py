@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxquant._tracing.primitives import CAST, COPIES, RESHAPES, long_axes
 from jaxquant._tracing.program import Equation
-from jaxquant._weights.views.base import View, decoded, weight_views
+from jaxquant._weights.views.base import View, decode_if_view, weight_views
 from jaxquant._weights.views.combined import JoinedView, ScaledView, SlicedView
 from jaxquant._weights.views.survey import SurveyView
 
@@ -54,7 +54,9 @@ def _scale(eqn: Equation, *operands: Any) -> View | None:
         return None
     if factor.dtype != eqn.output.dtype or not all(isinstance(n, int) for n in view.shape):
         return None
-    floats = jnp.reshape(decoded(operands[1 - position]), factor.shape or (1,) * len(view.shape))
+    floats = jnp.reshape(
+        decode_if_view(operands[1 - position]), factor.shape or (1,) * len(view.shape)
+    )
     return ScaledView(view, floats, eqn.name == "div")
 
 
@@ -85,12 +87,12 @@ def _slice_axis(view: Any, axis: int, start: int, size: int) -> View | None:
     before, (whole, *after) = view.shape[:axis], view.shape[axis:]
     if not all(isinstance(number, int | np.integer) for number in (start, size)) or size == 0:
         return None
-    if isinstance(view, ScaledView):  # The rest of its factor may not be fit for arithmetic.
+    if isinstance(view, ScaledView):  # The rest of its factor may hold zeros or infinities.
         factor = jnp.take(view.factor, np.arange(start, start + size), axis, mode="clip")
         factor = view.factor if view.factor.shape[axis] == 1 else factor
         unscaled: Any = _slice_axis(view.unscaled, axis, start, size)
         return dataclasses.replace(view, unscaled=unscaled, factor=factor)
-    # A survey takes any axis for a stack that could be one, so there only an index may decide.
+    # A survey calls every axis stacked that could be, so there only a single index counts as proof.
     if view.is_stacked(axis) and (size == 1 or not _is_survey(view)):
         return view.take(axis, np.arange(start, start + size))
     if (count := view.stack_size(axis, start, size)) > 1:

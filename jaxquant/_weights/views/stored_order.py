@@ -12,9 +12,9 @@ from jaxquant.ops.formats.packed import ROLES
 
 
 def split_by_spec(axes: Axes, spec: Any, mesh: Any) -> tuple[dict[Factor, Any], Axes | None]:
-    """Returns the factor that each mesh axis takes away, with its name, and the axes of a shard.
+    """Returns the mesh axis of each factor that `spec` shards, and the axes of one shard.
 
-    Those are None if a mesh axis does not match one factor.
+    The shard's axes are None if some mesh axis does not split off exactly one factor.
     """
     names, local = {}, []
     for factors, entry in itertools.zip_longest(axes, spec):

@@ -26,10 +26,12 @@ _MIN_ROWS, _MIN_ROWS_FOR_ONE_INDEX = 16, 256
 
 
 class Use(NamedTuple):
+    """One product or look-up: the factors of the weight that it contracts, and those it keeps."""
+
     depth: list[Factor]
     columns: list[Factor]
-    shards: tuple[Factor, ...]  # that a `shard_map` took away
-    has_one_matrix: bool = True  # and not a batch of them, as a product with experts has
+    shards: tuple[Factor, ...]  # the factors that a `shard_map` split among devices
+    has_one_matrix: bool = True  # False for a batch of matrices, as in a mixture of experts
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,7 +74,7 @@ class Uses:
         return None
 
     def _layout_for(self, use: Use) -> Layout | None:
-        """Returns None if no matrix fits within the weight's axes."""
+        """Returns the layout that serves a use, or None if no matrix fits the weight's axes."""
         roles = [(DEPTH, x) for x in use.depth] + [(COLUMN, x) for x in use.columns]
         shards = self.shards or use.shards
         edges = {math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1)}
@@ -80,7 +82,7 @@ class Uses:
         cuts = sorted(edges.union(*spans), reverse=True)
         if not (use.depth and use.columns) or any(a % b for a, b in itertools.pairwise(cuts)):
             return None
-        # A shard that a `shard_map` took away has the role of the rest of its axis.
+        # A factor that a `shard_map` split off has the role of the rest of its axis.
         for shard in sorted(use.shards, key=lambda x: x.stride):
             if shard.stride not in edges:
                 roles += [(role, shard) for role, x in roles if x.stride * x.size == shard.stride]
@@ -93,6 +95,7 @@ class Uses:
 
 
 def _covers(factors: Iterable[Factor], stride: int) -> bool:
+    """Returns whether a stride lies within the range of any of these factors."""
     return any(x.stride <= stride < x.stride * x.size for x in factors)
 
 

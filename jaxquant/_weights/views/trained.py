@@ -10,7 +10,7 @@ from jaxquant._weights.views.base import View
 
 
 class Trained(NamedTuple):
-    """The view gives values, and `floats` only derivatives. XLA drops the rest of their work."""
+    """A view for the values, and floats for the derivatives. XLA drops the floats' own values."""
 
     view: View
     floats: jax.Array
