@@ -18,15 +18,17 @@ test: .venv/has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_OPTIONS)
 
 # On a machine with an NVIDIA GPU and nvcc. CUDA_JAX is jax's extra for its version of CUDA.
-# compute-sanitizer can crash on XLA's command buffers, even when it checks no kernel.
+# The compute-sanitizer of CUDA 13.0 crashes at random under XLA, even when it checks no kernel.
+# That of 13.5 works, with XLA's command buffers turned off.
 CUDA_JAX ?= jax[cuda13]
+SANITIZER ?= compute-sanitizer
 ON_GPU := $(BIN)/pytest -q -m 'not (acl or long or torch)' $(PYTEST_OPTIONS)
 test-gpu: .venv/has-test
 	$(PIP) install '$(CUDA_JAX)'
 	$(ON_GPU) -n auto --maxprocesses 14 --backends cuda --every-combination
 	$(ON_GPU) -n auto --maxprocesses 14 --backends jnp
 	XLA_FLAGS='--xla_gpu_enable_command_buffer= --xla_gpu_autotune_level=0' \
-	  compute-sanitizer --error-exitcode 1 --kernel-name kns=jq $(ON_GPU) \
+	  $(SANITIZER) --error-exitcode 1 --kernel-name kns=jq $(ON_GPU) \
 	  --backends cuda tests/primitives/test_{layouts,requantize}.py tests/calibration/test_minmax.py \
 	  tests/ops/products/test_{large,coded}_products.py tests/ops/attention
 

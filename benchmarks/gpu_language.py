@@ -23,7 +23,8 @@ RECIPES = {
     "8 bits, the default": jq.Recipe(),
     **{f"4 bits in blocks of {n}": jq.Recipe(weights=4, block_size=n) for n in (32, 64, 128)},
 }
-# The logits of two calls lie at different addresses, so XLA must update its command buffer.
+# As in examples/chat.py, the position comes from the host and the logits are returned. They lie at
+# other addresses in each call, so XLA must update its command buffer.
 WITH_LOGITS = "next token and its logits, batch 1"
 # Each has the examples of a batch, the tokens of a call, and the calls of a turn.
 WORK = {
@@ -91,7 +92,7 @@ def steps(recipe: str | None, work: str) -> Callable[[], Any]:
     cache = jax.tree.map(lambda x: matrix(0, batch, *x.shape), chat.empty_cache(CONFIG, length))
     tokens, start = (
         jnp.asarray(np.random.default_rng(0).integers(0, VOCABULARY, (batch, count))),
-        jnp.int32(length - count),
+        (np.int32 if work == WITH_LOGITS else jnp.int32)(length - count),
     )
     donated = (1, 3) if count == 1 else 3
     step = jax.jit(

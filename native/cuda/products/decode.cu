@@ -55,8 +55,9 @@ __global__ void __launch_bounds__(kWarps* kWarp)
 void decode_panels(const BlockMatrices& matrices, const Blocks& blocks, int panels, void* output,
                    cudaStream_t stream) {
   const int octets = blocks.count * blocks.octets, steps = divide_up(octets, kStepOctets);
-  const auto kernel = with_expander(
-      blocks, [](auto* kind) { return decode_steps<std::remove_pointer_t<decltype(kind)>>; });
+  const auto kernel = with_expander(blocks, matrices.scale_type == Type::kUint16, [](auto* kind) {
+    return decode_steps<std::remove_pointer_t<decltype(kind)>>;
+  });
   kernel<<<divide_up(divide_up(panels, 2) * steps, kWarps), kWarps * kWarp, 0, stream>>>(
       {matrices, blocks, panels, octets, steps, static_cast<uint4*>(output)});
 }

@@ -47,7 +47,8 @@ struct ColumnParameters {
 };
 
 // What the lanes of a kernel share about their weights' format. With kHalves, blocks may have 16.
-template <Codes kCodes, bool kHalves>
+// With kIsJoint, the parameters are known to be joint ones, so decoding them takes no branch.
+template <Codes kCodes, bool kHalves, bool kIsJoint = false>
 class Expander {
  public:
   static constexpr int kLines = kCodes == Codes::kBytes ? 8 : kCodes == Codes::kSixBits ? 6 : 4;
@@ -75,8 +76,8 @@ class Expander {
   JQ_INLINE Expander(const BlockMatrices& matrices, const Blocks& blocks, int64_t panel,
                      bool is_last)
       : blocks_(blocks),
-        type_(matrices.scale_type),
-        words_(words_of(matrices, blocks)),
+        type_(kIsJoint ? Type::kUint16 : matrices.scale_type),
+        words_(kIsJoint ? 1 : words_of(matrices, blocks)),
         bytes_((matrices.lines - (kCodes == Codes::kBytes ? matrices.lines % 2 : 0)) * kLineBytes),
         to_second_(is_last ? 0 : matrices.lines * kLineBytes),
         reciprocal_(
@@ -269,7 +270,7 @@ class Expander {
 
 // Returns choose(an Expander's null pointer), for the one that reads these blocks.
 template <class Choose>
-auto with_expander(const Blocks& blocks, Choose choose) {
+auto with_expander(const Blocks& blocks, bool are_joint, Choose choose) {
   const bool are_halves = blocks.count > 1 && blocks.octets < kLaneOctets;
   const auto with = [&](auto codes, auto halves) {
     return choose(static_cast<Expander<codes.value, halves.value>*>(nullptr));
@@ -277,6 +278,8 @@ auto with_expander(const Blocks& blocks, Choose choose) {
   const auto with_either = [&](auto codes) {
     return are_halves ? with(codes, std::true_type{}) : with(codes, std::false_type{});
   };
+  if (blocks.codes == Codes::kFourBits && are_joint && !are_halves)
+    return choose(static_cast<Expander<Codes::kFourBits, false, true>*>(nullptr));
   if (blocks.codes == Codes::kFourBits)
     return with_either(std::integral_constant<Codes, Codes::kFourBits>{});
   if (blocks.bits == 8) return with_either(std::integral_constant<Codes, Codes::kBytes>{});

@@ -239,7 +239,10 @@ void launch(WeightProducts call, cudaStream_t stream) {
 }  // namespace
 
 void multiply_weights(const WeightProducts& call, cudaStream_t stream) {
-  with_expander(call.blocks, [&](auto* kind) {
+  const bool are_joint = std::all_of(call.each, call.each + call.products, [](const auto& product) {
+    return product.matrices.scale_type == Type::kUint16;
+  });
+  with_expander(call.blocks, are_joint, [&](auto* kind) {
     using Weights = std::remove_pointer_t<decltype(kind)>;
     (call.rows <= 8    ? launch<Weights, 1>
      : call.rows <= 16 ? launch<Weights, 2>

@@ -104,7 +104,9 @@ def test_the_arguments_mean_what_they_do_in_jax(backend, lenient, rows, options)
         functools.partial(jax.nn.dot_product_attention, return_residual=True, **options)
     )
     ours = jq.ops.attention(*given, return_residual=True, **options)
-    for found, wanted in zip(ours, theirs(*given), strict=True):
+    with jax.default_matmul_precision("highest"):  # A GPU would otherwise use TensorFloat-32.
+        expected = theirs(*given)
+    for found, wanted in zip(ours, expected, strict=True):
         # Both round scores of up to about 20 to float32.
         np.testing.assert_allclose(found, wanted, 1e-5, 1e-5, strict=True)
 
@@ -176,9 +178,9 @@ def test_gradients_are_those_of_jax(backend, lenient):
 
         return jax.tree.leaves(jax.jit(jax.value_and_grad(loss, range(5)))(*given))
 
-    for found, wanted in zip(
-        *map(gradients, (jq.ops.attention, jax.nn.dot_product_attention)), strict=True
-    ):
+    with jax.default_matmul_precision("highest"):  # A GPU would otherwise use TensorFloat-32.
+        expected = gradients(jax.nn.dot_product_attention)
+    for found, wanted in zip(gradients(jq.ops.attention), expected, strict=True):
         # Each is a float32 sum of up to a thousand terms of about 1.
         np.testing.assert_allclose(found, wanted, 1e-4, 1e-5)
 
