@@ -28,9 +28,9 @@ def simplified(layers: Sequence[Layer], needed: Sequence[str], file: str) -> dic
     message calls the format.
     """
     target = TARGETS[layers[0].target]
-    folded = _with_constants_folded(without_unused(layers, needed, lambda layer: layer.name))
+    folded = _with_constants_folded(without_unused(layers, needed))
     simple = with_fewer_transposes(with_simple_floats(list(folded.values()), target, file))
-    return _with_constants_folded(without_unused(simple, needed, lambda layer: layer.name))
+    return _with_constants_folded(without_unused(simple, needed))
 
 
 def _with_constants_folded(layers: Sequence[Layer]) -> dict[str, Layer]:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +13,12 @@ from jaxquant._graph.layer import Graph, Layer
 from jaxquant._types.qparams import Shape
 from jaxquant.ops._shared.windows import as_windows
 
-Item = TypeVar("Item")
 
-
-def without_unused(
-    layers: Sequence[Item], outputs: Iterable[Hashable], key: Callable[[Any], Hashable]
-) -> list[Item]:
-    """Returns the input layers, and the layers that `outputs` depend on.
-
-    `outputs` and each layer's `inputs` refer to a layer by `key(layer)`.
-    """
-    needed, kept = set(outputs), list[Any]()
-    for layer in reversed(list[Any](layers)):
-        if key(layer) in needed or layer.kind == "input":
+def without_unused(layers: Sequence[Layer], outputs: Iterable[str]) -> list[Layer]:
+    """Returns the input layers, and the layers that `outputs` depend on."""
+    needed, kept = set(outputs), []
+    for layer in reversed(layers):
+        if layer.name in needed or layer.kind == "input":
             needed.update(layer.inputs)
             kept.append(layer)
     return kept[::-1]

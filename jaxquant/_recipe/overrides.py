@@ -25,9 +25,9 @@ def by_name(recipe: Recipe, names: Sequence[str]) -> tuple[dict[str, Recipe], se
     return recipes, in_float
 
 
-def covered(pattern: str, names: Collection[str], with_children: bool) -> list[str]:
-    """Returns the names that a pattern matches, and with `with_children` the paths below them."""
-    return matching(pattern, names) + (matching(f"{pattern}/*", names) if with_children else [])
+def covered(pattern: str, names: Collection[str]) -> list[str]:
+    """Returns the names that a pattern matches, and the paths below them."""
+    return matching(pattern, names) + matching(f"{pattern}/*", names)
 
 
 def matching(pattern: str, names: Collection[str]) -> list[str]:

@@ -118,7 +118,7 @@ class _Overrides:
         # Each entry has the names that an override covers, its layer or None, and its value.
         self._entries: list[tuple[set[str], int | None, Any]] = []
         for pattern, value in recipe.overrides.items():
-            found, layer = covered(pattern, names, True), None
+            found, layer = covered(pattern, names), None
             if not found:
                 found, layer = _layer_of_stacks(pattern, stacks)
             if not found:
@@ -147,7 +147,7 @@ def _layer_of_stacks(pattern: str, stacks: Mapping[str, int]) -> tuple[list[str]
     parts = pattern.split("/")
     for place in (i for i, part in enumerate(parts) if part.isdecimal()):
         rest, layer = "/".join(parts[:place] + parts[place + 1 :]), int(parts[place])
-        if found := [x for x in covered(rest or "*", stacks, True) if layer < stacks[x]]:
+        if found := [x for x in covered(rest or "*", stacks) if layer < stacks[x]]:
             return found, layer
     return [], None
 

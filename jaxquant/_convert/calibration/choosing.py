@@ -223,7 +223,8 @@ class Chooser:
                 size, shape = recipe.block_size, node.weights_shape
                 has_blocks = (
                     size
-                    and choice.is_dynamic
+                    and choice.in_float
+                    and may_be_dynamic(node, recipe)
                     and node.kind == "dense"
                     and shape[0] % size == 0
                     and shape[0] > size

@@ -81,7 +81,7 @@ class NativeLayers:
     def constants_of(self, run: Iterable[Layer]) -> list[Layer]:
         """Returns the constant layers that the layers of `run` need, directly or not."""
         read = {name for layer in run for name in layer.inputs}
-        return without_unused(self._fixed, read, lambda layer: layer.name)
+        return without_unused(self._fixed, read)
 
     def form_of(self, layer: Layer) -> NativeForm | None:
         """Returns a layer's kernel calls, or None if it is constant or a kernel is missing."""

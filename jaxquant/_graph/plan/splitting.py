@@ -34,7 +34,7 @@ def evaluate_by_plans(
 
     `layers` are those of `native`, except that arrays which no plan takes may be traced.
     """
-    needed = without_unused(layers, names, lambda layer: layer.name)
+    needed = without_unused(layers, names)
     by_name, varying = {layer.name: layer for layer in needed}, varying_layers(needed)
     inputs = [layer.name for layer in needed if layer.kind == "input"]
     fixed = [layer for layer in needed if layer.name not in varying]

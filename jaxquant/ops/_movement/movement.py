@@ -17,7 +17,7 @@ from jaxquant._runtime.primitive import Operation, no_kernel
 from jaxquant._types.arguments import as_axis, as_choice, as_int, is_concrete, on_host
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape, nearest_zero_point
-from jaxquant._types.qtype import QASYMM8
+from jaxquant._types.qtype import QASYMM8, QType
 from jaxquant._types.rounding import MODES
 from jaxquant.ops._shared.operands import as_axes, check_optional, operands_of, target_operands
 
@@ -115,7 +115,15 @@ def _covering(qs: Sequence[QArray]) -> QParams:
         steps = (q.qtype.qmax - zero_point, zero_point - q.qtype.qmin)
         return Extent(*(scale * count.astype(np.float32) for count in steps))
 
+    def has_negatives(qtype: QType) -> bool:
+        return qtype.signed or not qtype.symmetric
+
     qtype, extents = qs[0].qtype, [extent(q) for q in qs]
+    if not has_negatives(qtype) and any(has_negatives(q.qtype) for q in qs):
+        raise ValueError(
+            f"to must be given, since the first array's type cannot hold the others' negative "
+            f"numbers; got {[q.qtype for q in qs]}"
+        )
     whole = Extent(*(functools.reduce(jnp.maximum, ends) for ends in zip(*extents, strict=True)))
     is_held = (whole.above == extents[0].above) & (whole.below == extents[0].below)
     scale, zero_point = (

@@ -9,7 +9,7 @@ from jaxquant._primitives.checks import staged
 from jaxquant._types.arguments import ArrayLike, as_choice, as_float_dtype, as_floats
 from jaxquant._types.qarray import QArray
 from jaxquant._types.qparams import QParams, Shape
-from jaxquant._types.rounding import MODES
+from jaxquant._types.rounding import PRODUCT_MODES
 from jaxquant.ops._products.float_matmul import as_float_bias, as_matrix, float_matmul
 from jaxquant.ops._products.layer import (
     Finish,
@@ -77,7 +77,7 @@ def _matmul_of_floats(
     a: Any, b: Any, to: Any, bias: Any, activation: Any, rounding: Any
 ) -> jax.Array:
     rows, dtype = as_floats("a", a), as_float_dtype("for float rows, to", to)
-    as_choice("rounding", rounding, MODES)
+    as_choice("rounding", rounding, PRODUCT_MODES)
     b = as_matrix("b", b)
     bias = as_float_bias(bias, _result_shape(rows.shape, _shape_of(b)))
     return float_matmul(rows, b, bias, dtype=dtype, bounds=as_bounds(activation))

@@ -71,6 +71,16 @@ def test_poor_weights_in_blocks_get_a_warning_and_a_remedy(in_override):
         calibrate(lambda w, x: x @ w["last"], weights, normal(64, 64) * ~is_first, recipe=recipe)
 
 
+def test_weights_in_blocks_do_not_excuse_poor_activations():
+    """One scale for a column would ruin these weights, but their blocks are accurate."""
+    w, x = np.array(kernel(64, 8)), np.array(normal(64, 64))
+    w[:32] *= 100
+    x[:, :32], x[:, 0], w[0] = 0, 150, 0
+    recipe = jq.Recipe(weights=4, block_size=32, activations="dynamic")
+    with pytest.warns(match=r"comes out at 1\d\.\d dB"):
+        calibrate(lambda w, x: x @ w["last"], {"last": w}, x, recipe=recipe)
+
+
 def test_integer_results_are_judged_by_what_they_come_from():
     fn, x, layer = POOR["an outlier"]
     with pytest.warns(match=f"behind the result .* costs the most is '{layer}'"):

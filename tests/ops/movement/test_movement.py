@@ -51,6 +51,15 @@ def test_concatenate_requantizes_only_what_differs(backend):
     assert_same(compiled(same.values, other).values, expected)
 
 
+def test_concatenate_refuses_to_clip_negative_numbers():
+    positive = jq.QArray([100], jq.QParams(1, 0, jq.QType(8, signed=False, symmetric=True)))
+    negative = jq.QArray([-100], jq.QParams(1))
+    with pytest.raises(ValueError, match="to must be given, since the first array's type"):
+        ops.concatenate([positive, negative])
+    # Half a step of the range from -128 to 255 is 0.75.
+    np.testing.assert_allclose(reals(ops.concatenate([negative, positive])), [-100, 100], atol=0.76)
+
+
 def test_concatenate_clips_nothing_by_default():
     small, large = (
         jq.QArray([-128, 127], jq.QParams(0.5, 100)),
