@@ -42,7 +42,9 @@ def functions(source: str, isa: str = "neon", compiler: str = "GCC") -> dict[str
         f"{COMPILERS[compiler]} {_FLAGS} {_SETS[isa]} {tuning} -DJQ_ISA={isa} -S -o - -Inative "
         f"-Inative/isa/{isa} -Inative/isa/neon native/kernels/{source}.cc"
     )
-    assembly = re.sub(r"\n+", "\n", re.sub(r"[ \t]*//.*|\t\.p2align.*", "", assembly))
+    assembly = re.sub(r"\n+", "\n", re.sub(r"[ \t]*//.*|\t\.p2align.*|#(NO_)?APP", "", assembly))
+    # Inline assembly has a space after its mnemonic.
+    assembly = re.sub(r"^(\t\w+) ", r"\1\t", assembly, flags=re.MULTILINE)
     found = dict(re.findall(r"^(_Z\S+):\n(.*?)\.cfi_endproc", assembly, re.MULTILINE | re.DOTALL))
     names = _run("c++filt", given="\n".join(found)).splitlines()
     return dict(zip(names, found.values(), strict=True))

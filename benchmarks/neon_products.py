@@ -1,7 +1,7 @@
 """The main loops of the NEON kernels that multiply, as a share of each core's peak.
 
 `python -m benchmarks.neon_products` fails if one of them spills a vector to the stack. The fused
-depthwise kernels are exempt: their weights do not fit in the registers.
+depthwise kernels may load from there, since their weights do not fit in the registers.
 """
 
 import re
@@ -22,6 +22,8 @@ class Kernel(NamedTuple):
     isa: str
     source: str
     function: str  # a pattern for its demangled name, or for those of which it may be a part
+    # Where a function has several loops, this gives the multiplications and vector stores of one.
+    counts: tuple[int, int] | None = None
 
     def multiplications(self, assembly: str) -> list[str]:
         return re.findall(rf"^\t(?:{_MULTIPLICATIONS[self.isa]})\t.*\n", assembly, re.MULTILINE)
@@ -48,9 +50,11 @@ KERNELS = [
     Kernel("single depthwise", "neon", "product/depthwise", "convolve<signed|depthwise"),
     Kernel("attention, scores", "neon", "attention/many_rows", "score<3>"),
     Kernel("attention, values", "neon", "attention/many_rows", "add_values<3>"),
+    Kernel("attention of few rows, scores", "neon", "attention/few_rows", "attend_few", (8, 0)),
+    Kernel("attention of few rows, values", "neon", "attention/few_rows", "attend_few", (8, 1)),
     *_products("dotprod", "4, 4"),
     _depthwise("dotprod"),
-    *_products("i8mm", "8, 2"),
+    *_products("i8mm", "12, 2"),
 ]
 
 
@@ -81,6 +85,11 @@ def main_loop(kernel: Kernel, compiler: str) -> str:
     def sums(loop: str) -> int:
         return len({line.split()[1] for line in kernel.multiplications(loop)})
 
+    def counts(loop: str) -> tuple[int, int]:
+        return len(kernel.multiplications(loop)), loop.count("\tstr\tq")
+
+    if kernel.counts:
+        return min((loop for loop in found if counts(loop) == kernel.counts), key=len)
     return max(found, key=lambda loop: (sums(loop), -len(loop)))
 
 
@@ -88,8 +97,14 @@ def share_of_peak(kernel: Kernel, loop: str, core: str) -> float:
     return least_cycles("".join(kernel.multiplications(loop)), core) / cycles(loop, core)
 
 
-def spills(loop: str) -> int:
-    return len(_SPILL.findall(loop))
+def spills(kernel: Kernel, loop: str) -> int:
+    if kernel.source != "fused/depthwise":
+        return len(_SPILL.findall(loop))
+    loaded, stored = (
+        set(re.findall(rf"^\t{kind}u?[rp]\tq\d+,.*(\[(?:sp|x29)\b.*)", loop, re.MULTILINE))
+        for kind in ("ld", "st")
+    )
+    return len(loaded & stored)
 
 
 def table() -> list[list[str]]:
@@ -102,7 +117,9 @@ def table() -> list[list[str]]:
             else ""
             for name, core in CORES.items()
         ]
-        rows.append([kernel.isa, kernel.title, *shares, " / ".join(str(spills(x)) for x in loops)])
+        rows.append(
+            [kernel.isa, kernel.title, *shares, " / ".join(str(spills(kernel, x)) for x in loops)]
+        )
     return rows
 
 
@@ -111,7 +128,7 @@ def main() -> None:
         f"{kernel.title} on {kernel.isa}, by {compiler}"
         for kernel in KERNELS
         for compiler in COMPILERS
-        if kernel.source != "fused/depthwise" and spills(main_loop(kernel, compiler))
+        if spills(kernel, main_loop(kernel, compiler))
     ]
     if spilling:
         sys.exit(f"These loops spill vectors to the stack: {'; '.join(spilling)}.")

@@ -8,7 +8,7 @@ namespace jq::JQ_ISA {
 constexpr int kFusedVectors = 4, kFusedSums = 16;
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
-constexpr bool kWidensCodes = false;
+constexpr int kStagedCodeBytes = 0;
 constexpr int kStepDepth = kQuad;
 constexpr bool kIsDepthMajor = true;
 using StepWeight = int8_t;

@@ -9,8 +9,9 @@ namespace jq::JQ_ISA {
 constexpr int kFusedVectors = 4, kFusedSums = 8;
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
-// A set that would widen each code again for each block of columns has that done beforehand.
-constexpr bool kWidensCodes = false;
+// A set that would widen or pair the codes again for each block of columns does that once, in
+// `stage_steps`. A code then takes so many bytes of scratch memory.
+constexpr int kStagedCodeBytes = 0;
 // A step multiplies kStepDepth codes of one row by the weights of kLanes columns. It may wrap.
 constexpr int kStepDepth = 1;
 constexpr bool kIsDepthMajor = false;  // See FusedProduct.

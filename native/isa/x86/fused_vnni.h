@@ -7,7 +7,7 @@ namespace jq::JQ_ISA {
 
 constexpr int kFusedProductsPerCycle = kLanes * kQuad;
 
-constexpr bool kWidensCodes = false;
+constexpr int kStagedCodeBytes = 0;
 constexpr int kStepDepth = kQuad;
 constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;

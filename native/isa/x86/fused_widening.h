@@ -8,7 +8,7 @@ namespace jq::JQ_ISA {
 
 constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
-constexpr bool kWidensCodes = true;
+constexpr int kStagedCodeBytes = 2;
 constexpr int kStepDepth = 2;
 constexpr bool kIsDepthMajor = false;
 using StepWeight = int16_t;
@@ -18,7 +18,7 @@ JQ_INLINE StepCodes load_step_codes(const uint8_t* from) { return splat(load_as<
 JQ_INLINE StepWeights load_step_weights(const uint8_t* from) { return load_as<I32>(from); }
 JQ_INLINE void add_step(I32& sums, I32 codes, I32 weights) { add_products(sums, codes, weights); }
 
-inline void widen_rows(const ProductRows rows, const uint8_t** ends) {
+inline void stage_steps(const ProductRows rows, const uint8_t** ends) {
   const int64_t run_depth = rows.run_steps * kStepDepth;
   uint8_t* to = rows.scratch;
   for (int row = 0; row < rows.count; ends[row++] = to) {

@@ -30,6 +30,15 @@ constexpr int offset_of(Codes codes, int byte_offset) {
                                             : byte_offset;
 }
 
+JQ_INLINE U32 high_nibbles(U32 quads) {
+#if defined(__ARM_NEON)  // It can shift bytes, and so needs no mask.
+  typedef uint8_t AsBytes __attribute__((vector_size(sizeof(U32))));
+  return bit_cast<U32>(bit_cast<AsBytes>(quads) >> 4);
+#else
+  return quads >> 4 & 0x0f0f0f0f;
+#endif
+}
+
 // Walks down the lines of some columns, which start at a panel's edge or lie within one panel.
 template <Codes kCodes>
 struct OctetLines {
@@ -51,15 +60,21 @@ struct OctetLines {
   // One of the step's quads of each column, as bytes with the offset that `offset_of` gives.
   template <int kByteOffset>
   JQ_INLINE U32 quads(int vector, int quad) const {
+    return unpack<kByteOffset>([&](int index) JQ_LAMBDA { return load(vector, index); }, quad);
+  }
+
+  // The same, where line(index) gives the columns' bytes in one of the step's lines.
+  template <int kByteOffset, class Line>
+  JQ_INLINE U32 unpack(Line line, int quad) const {
     if constexpr (kCodes == Codes::kSixBits) {
-      if (quad < 3) return load(vector, quad) & 0x3f3f3f3f;
-      return (load(vector, 0) >> 6 & 0x03030303) | (load(vector, 1) >> 4 & 0x0c0c0c0c) |
-             (load(vector, 2) >> 2 & 0x30303030);
+      if (quad < 3) return line(quad) & 0x3f3f3f3f;
+      return (line(0) >> 6 & 0x03030303) | (line(1) >> 4 & 0x0c0c0c0c) |
+             (line(2) >> 2 & 0x30303030);
     } else if constexpr (kBytes == kLineBytes) {
-      const U32 nibbles = load(vector) >> 4 * quad & 0x0f0f0f0f;
+      const U32 nibbles = quad ? high_nibbles(line(0)) : line(0) & 0x0f0f0f0f;
       return is_table(kCodes) ? table.look_up(nibbles) : nibbles;
     } else {
-      return load(vector, quad) ^ offset_of(kCodes, kByteOffset) * 0x01010101u;
+      return line(quad) ^ offset_of(kCodes, kByteOffset) * 0x01010101u;
     }
   }
 

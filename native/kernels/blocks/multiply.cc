@@ -31,6 +31,20 @@ JQ_INLINE void start_sums(I32 (&sums)[kRows][kVectors], const RowBlock* rows,
   }
 }
 
+template <bool kHasOffsets, int kRows, int kVectors>
+JQ_INLINE void add_terms(F32 (&totals)[kRows][kVectors], const I32 (&sums)[kRows][kVectors],
+                         const RowBlock* rows, const F32 (&scales)[kVectors],
+                         const F32 (&offsets)[kVectors]) {
+  JQ_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    JQ_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      const F32 product = to_float(sums[row][i]) * (scales[i] * rows[row].scale);
+      totals[row][i] += kHasOffsets ? product + offsets[i] * rows[row].real_sum : product;
+    }
+  }
+}
+
 template <Codes kCodes, int kRows, int kVectors>
 __attribute__((noinline)) void multiply_tile(const RowTile& tile, const Blocks blocks,
                                              const WeightStrip strip, int column, float* totals) {
@@ -55,21 +69,10 @@ __attribute__((noinline)) void multiply_tile(const RowTile& tile, const Blocks b
     add_octets(sums, codes, lines, blocks.octets);
     if constexpr (kHasSpills) add_spills(sums, tile, lines);
     codes += blocks.octets * kRows * kOctet, lines.skip(blocks.octets);
-    const auto add = [&](auto term) JQ_LAMBDA {
-      JQ_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        JQ_UNROLL
-        for (int i = 0; i < kVectors; ++i) running[row][i] += term(row, i);
-      }
-    };
-    const auto product = [&](int row, int i) JQ_LAMBDA {
-      return to_float(sums[row][i]) * (scales[i] * rows[row].scale);
-    };
     if (has_offsets) {
-      add([&](int row, int i)
-              JQ_LAMBDA { return product(row, i) + offsets[i] * rows[row].real_sum; });
+      add_terms<true>(running, sums, rows, scales, offsets);
     } else {
-      add(product);
+      add_terms<false>(running, sums, rows, scales, offsets);
     }
   }
   JQ_UNROLL

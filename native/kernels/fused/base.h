@@ -17,9 +17,9 @@ struct ByteVector {
   typedef uint8_t Type __attribute__((vector_size(kSize)));
 };
 
-// Copies each row's codes to scratch as 16-bit integers, and gives where each ends. Only the sets
-// that widen codes define it.
-void widen_rows(ProductRows, const uint8_t** ends);
+// Copies each row's codes to scratch as `add_steps` reads them, and gives where each ends. Only the
+// sets with kStagedCodeBytes define it.
+void stage_steps(ProductRows, const uint8_t** ends);
 
 // What kernels.cc gathers; each is defined beside its kernel.
 bool prepare_stage(const StageParameters&, ByteStage&, int32_t* fields);

@@ -50,7 +50,7 @@ JQ_INLINE void multiply_columns(const ProductRows& rows, const ByteStage& stage,
 void multiply_rows(const ProductRows& given, const ByteStage& stage) {
   ProductRows rows = given;
   const uint8_t* ends[kBlockRows];
-  if constexpr (kWidensCodes) widen_rows(given, ends), rows.inputs = ends;
+  if constexpr (kStagedCodeBytes > 0) stage_steps(given, ends), rows.inputs = ends;
   for (int64_t column = rows.first_column; column < rows.end_column; column += kBlockWidth) {
     store_block<kBlockWidth>(rows, column, [&](uint8_t* const* outputs, int64_t at) JQ_LAMBDA {
       multiply_columns(rows, stage, column, outputs, at);
@@ -65,7 +65,7 @@ constexpr FusedProduct kInRegisters = {kLanes,
                                        sizeof(StepWeight),
                                        kIsDepthMajor,
                                        1,
-                                       kWidensCodes ? 2 * kStepDepth * kBlockRows : 0,
+                                       kStagedCodeBytes * kStepDepth * kBlockRows,
                                        kWholeTiles,
                                        kFusedProductsPerCycle,
                                        multiply_rows};
