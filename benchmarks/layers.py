@@ -14,7 +14,17 @@ from onnx.helper import make_node
 import jaxquant as jq
 from benchmarks import peak
 from benchmarks.peers import lite_rt, onnx_runtime
-from benchmarks.timing import FLOAT, IN_MODEL, OURS, Contenders, Row, in_model, jitted
+from benchmarks.timing import (
+    EMPTY,
+    FLOAT,
+    IN_MODEL,
+    OURS,
+    Contenders,
+    Row,
+    empty_call,
+    in_model,
+    jitted,
+)
 from tests.support import litert
 
 DENSE = [(1, 4096, 4096), (1, 1280, 1000), (128, 768, 3072), (1024, 1024, 1024)]
@@ -67,6 +77,7 @@ class Layer:
             "ONNX Runtime, uint8 weights": self.in_onnx_runtime(np.uint8),
             "LiteRT": lite_rt(litert.layer(x, w, self.bias, to, shape, **window), self.codes),
             "PyTorch": self.in_torch(),
+            EMPTY: empty_call(),
         }
 
     def folded_bias(self) -> np.ndarray:

@@ -12,11 +12,13 @@ from onnx.helper import make_node
 import jaxquant as jq
 from benchmarks.peers import lite_rt, onnx_runtime
 from benchmarks.primitives import plain_quantize
-from benchmarks.timing import IN_MODEL, OURS, Contenders, Row, in_model, jitted
+from benchmarks.timing import EMPTY, IN_MODEL, OURS, Contenders, Row, empty_call, in_model, jitted
 from jaxquant import ops
 from tests.support import litert
 
 INPUTS = (jq.QParams(0.043, 9), jq.QParams(0.031, -20))
+# With these scales, every other sum is a tie or next to one.
+HALVES = {"inputs": (jq.QParams(0.05, 9), jq.QParams(0.05, -20)), "to": jq.QParams(0.1, 4)}
 MILLION, UNIT = (1024, 1024), jq.QParams(1 / 256, -128)
 
 
@@ -27,12 +29,13 @@ class Case(NamedTuple):
     onnx: tuple[str, dict[str, Any]] | None
     lite: tuple[str, dict[str, Any]]
     to: jq.QParams | None = jq.QParams(0.057, 4)
+    inputs: tuple[jq.QParams, ...] = INPUTS
 
     def contenders(self) -> Contenders:
         rng = np.random.default_rng(0)
         qs = [
             jq.QArray(rng.integers(-128, 128, s), p)
-            for s, p in zip(self.shapes, INPUTS, strict=False)
+            for s, p in zip(self.shapes, self.inputs, strict=False)
         ]
         result = self.ours(*qs, to=self.to)
 
@@ -48,6 +51,7 @@ class Case(NamedTuple):
             OURS: jitted(ours, qs, self.to),
             IN_MODEL: in_model(ours, qs, self.to),
             "jnp": jitted(plain, qs, result.params),
+            EMPTY: empty_call(),
             "LiteRT": lite_rt(model, *(q.values for q in qs)),
         }
         return contenders | (
@@ -148,6 +152,8 @@ CASES = {
     "arithmetic": {
         "add, 1M": binary("add", "Add"),
         "add, 1M, double": binary("add", "Add", rounding="double"),
+        "add, 1M, with ties": binary("add", "Add")._replace(**HALVES),
+        "add, 1M, with ties, double": binary("add", "Add", rounding="double")._replace(**HALVES),
         "add, 1M and a row": binary("add", "Add", (MILLION, (1024,))),
         "subtract, 1M": binary("subtract", "Sub"),
         "multiply, 1M": binary("multiply", "Mul"),

@@ -128,6 +128,13 @@ def between(d: Data) -> Contenders:
     return {OURS: jitted(ours, d.x, *d.affine), "jnp": jitted(plain, d.x, *d.affine)}
 
 
+def _halves() -> Data:
+    """Returns data of which every other element is a tie, or next to one."""
+    data = Data(SIZES["1M"], False)
+    data.x = np.round(data.x / data.scale * 2) / 2 * data.scale
+    return data
+
+
 def rows() -> Iterator[Row]:
     titles = {"output_stage": "output stage", "between": "quantize between jnp operations"}
     for make in (quantize, dequantize, requantize, output_stage, between):
@@ -139,3 +146,6 @@ def rows() -> Iterator[Row]:
                     f"{label} per {granularity}",
                     lambda make=make, data=data: make(data()) | {EMPTY: empty_call()},
                 )
+    yield Row(
+        "quantize", "1M per tensor, with ties", lambda: quantize(_halves()) | {EMPTY: empty_call()}
+    )

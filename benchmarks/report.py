@@ -55,13 +55,17 @@ def _ratios(result: Result) -> dict[str, float]:
     in_model, empty = times.pop(IN_MODEL, None), times.pop(EMPTY, None)
     ratios = {"× jnp": times["jnp"] / ours} if "jnp" in times else {}
     ratios["× fastest"] = min(times.values()) / ours
-    if empty and ours > 1.5 * empty:  # The difference of near times would be noise.
-        ratios["the same, less the empty call"] = min(times.values()) / (ours - empty)
+    # The difference of near times would be noise.
+    net = ours - empty if empty and ours > 1.5 * empty else None
+    if net and not result.row.tolerance:
+        ratios["the same, less the empty call"] = min(times.values()) / net
     if FLOAT in times and len(times) > 1 and "jnp" not in times and BACKEND != CUDA:
         ratios["× float32"] = times[FLOAT] / ours
     if result.row.tolerance:
         exact = [time for name, time in times.items() if name not in result.inexact]
         ratios["× fastest exact"] = min(exact) / ours
+        if net:
+            ratios["that, less the empty call"] = min(exact) / net
         if in_model:
             ratios["the same, in a model"] = min(exact) / in_model
     return ratios | ({"× limit": limit / ours} if limit else {})

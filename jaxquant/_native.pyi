@@ -19,6 +19,9 @@ def lend(digest: str, array: np.ndarray) -> object:
 def arranged_bytes() -> int:
     """The bytes of the constants that all prepared plans hold together."""
 
+def fused_products() -> int:
+    """Returns how many products have run on the fused kernels outside the stages of a plan."""
+
 def plan_counts() -> dict[str, int]:
     """How many plans have run, and how many steps of each kind in them."""
 

@@ -65,6 +65,7 @@ NB_MODULE(_native, module) {
     }
     return counts;
   });
+  module.def("fused_products", [] { return jq::fused_products.load(); });
   module.def("call_counts", [] {
     nb::dict counts;
     for (const auto& backend : jq::usable_backends()) {

@@ -40,6 +40,8 @@ class Kind:
             inputs, and by keyword the layer's arrays and options. The array `to` holds the
             parameters of the result. Several results come as a tuple.
         keeps_examples_apart: Says whether a layer with this Usage treats each example on its own.
+        has_planned_form: Whether `in_integers` takes `in_plan=True`, and may then give equations
+            that only a prepared call can run.
         input_widths: The allowed width of each input. The last entry covers any further inputs.
         in_float: Its float form. It takes floats, and by keyword the float constants and all
             options but `activation`.
@@ -57,6 +59,7 @@ class Kind:
     in_integers: Callable[..., Any]
     keeps_examples_apart: Callable[[Usage], bool]
     input_widths: tuple[Width, ...]
+    has_planned_form: bool = False
     in_float: Callable[..., Any] | None = None
     float_layer: Callable[..., Any] | None = None
     has_one_form: bool = False

@@ -40,7 +40,7 @@ struct CodeRange {
 constexpr int kMaxStep = 32;
 constexpr int kMaxInputs = 2;
 constexpr int kMaxParameters = 9;
-constexpr int kMaxFields = 32;
+constexpr int kMaxFields = 39;
 // How many parameter sets a table holds: few enough to stay in the L1 cache.
 constexpr int kTableSize = 512;
 // A table that is indexed by a byte has this many entries.
@@ -205,6 +205,25 @@ struct ResizeKernel {
                        uint8_t* to);
 };
 
+// A table of an LSTM's activation has an entry for each int16, from the lowest on.
+constexpr int64_t kLstmTableSize = 1 << 16;
+
+// One time step of one example, after its products. Its sums lie as [gate][unit].
+struct LstmStep {
+  int gates;  // With three, the input gate is one minus the forget gate.
+  int64_t units;
+  const int32_t *from_input, *from_state;
+  const int32_t*
+      factors;  // the multipliers and the shifts of the first sums, and then of the second
+  const int16_t* tables;  // the sigmoid, the tanh of a gate, and the tanh of the cell state
+  int cell_point;         // So many bits of the cell state follow the point.
+  bool rounds_twice;      // as Micro does after a product of two 16-bit numbers
+  CodeRange cell_range, range;
+  int32_t multiplier, shift, zero_point;  // of the output
+  int32_t* cell;                          // It is updated in place.
+  uint8_t* output;
+};
+
 struct AttentionKernels;
 
 // One instruction set's kernels. Each selector returns null for a combination that it lacks.
@@ -245,6 +264,7 @@ struct Kernels {
   // The first vector is added to the logits.
   void (*masked_softmax)(const FloatRow&, Type input, Type output);
   const ResizeKernel* (*resize)(Type, Rounding);
+  void (*lstm_gates)(const LstmStep&);
   const AttentionKernels* attention;
 };
 

@@ -17,6 +17,7 @@ struct Estimated {
   Exact exact;
   Estimate estimate;
   I32 low, high;  // as int8
+  typename Estimate::Dyadic dyadic;
 
   JQ_INLINE I32 needs_general() const { return exact.needs_general(); }
 };
@@ -28,7 +29,8 @@ struct EstimatedPreparation : Estimated<Prepared, Estimate> {
     const int32_t flip = flip_of(range);
     return {{Prepared::prepare(given, range),
              Estimate::template make<kRounding>(given, bounds.zero_point - flip), bounds.low - flip,
-             bounds.high - flip}};
+             bounds.high - flip,
+             Estimate::Dyadic::template make<kRounding>(given, bounds.zero_point - flip)}};
   }
 };
 
@@ -36,29 +38,55 @@ struct EstimatedPreparation : Estimated<Prepared, Estimate> {
 // for each doubt would be mispredicted, which takes longer than the exact arithmetic.
 constexpr int64_t kRegister = sizeof(Bytes), kStretch = 128 * kRegister;
 
+// Returns a function that clamps a register of int8, and stores it as codes at a place.
+template <class Op>
+JQ_INLINE auto storing(const Tile& tile, const Op& op) {
+  using Codes = int8_t __attribute__((vector_size(kRegister)));
+  return [&tile, low = Codes(as_bytes(op.low)), high = Codes(as_bytes(op.high))](
+             int64_t at, Bytes bytes) JQ_LAMBDA {
+    const Codes codes = Codes(bytes), raised = codes < low ? low : codes;
+    store_as(static_cast<uint8_t*>(tile.output) + at,
+             Bytes(raised > high ? high : raised) ^ flip_of(tile.range));
+  };
+}
+
+// Applies a function of two registers to the inputs at a place.
+template <class Function>
+JQ_INLINE auto of_inputs(const Tile& tile, const Function& function, int64_t at) {
+  const auto *a = static_cast<const uint8_t*>(tile.input[0]) + at,
+             *b = static_cast<const uint8_t*>(tile.input[1]) + at;
+  prefetch_step(a), prefetch_step(b);
+  return function(load_as<Bytes>(a), load_as<Bytes>(b));
+}
+
 // Estimates whole registers, lists where those in doubt start, and returns their number.
 template <class Op>
 JQ_INLINE int estimate(const Tile& tile, const Op& op, int64_t at, int64_t end, int64_t* doubts) {
-  using Codes = int8_t __attribute__((vector_size(kRegister)));
-  const Codes low = Codes(as_bytes(op.low)), high = Codes(as_bytes(op.high));
-  const auto *a = static_cast<const uint8_t*>(tile.input[0]),
-             *b = static_cast<const uint8_t*>(tile.input[1]);
-  const auto guess_at = [&](int64_t place) JQ_LAMBDA {
-    prefetch_step(a + place), prefetch_step(b + place);
-    return op.estimate(load_as<Bytes>(a + place), load_as<Bytes>(b + place));
-  };
+  const auto guess_at = [&](int64_t place)
+                            JQ_LAMBDA { return of_inputs(tile, op.estimate, place); };
+  const auto store = storing(tile, op);
   int64_t count = 0;
   const auto take = [&](Guess guess) JQ_LAMBDA {
     doubts[count] = at, count += any_below(guess.fractions, op.estimate.bands());
-    const Codes codes = Codes(guess.codes), raised = codes < low ? low : codes;
-    store_as(static_cast<uint8_t*>(tile.output) + at,
-             Bytes(raised > high ? high : raised) ^ flip_of(tile.range));
+    store(at, guess.codes);
   };
   // Each guess is made a turn ahead, so that fewer instructions wait for it.
   Guess guess = guess_at(at);
   for (; at + kRegister < end; at += kRegister) take(guess), guess = guess_at(at + kRegister);
   take(guess);
   return count;
+}
+
+// Computes whole registers, and returns where they end. It is a call for the same reason as the
+// next.
+template <class Op>
+__attribute__((noinline)) int64_t compute_dyadic(const Tile& shared, int64_t row, int64_t at,
+                                                 int64_t end) {
+  const Tile tile = shared;
+  const Op op = load_row<Op>(*tile.fields, row);
+  for (const auto store = storing(tile, op); end - at >= kRegister; at += kRegister)
+    store(at, of_inputs(tile, op.dyadic, at));
+  return at;
 }
 
 // Takes `size` codes from each start. It is a call, so that the estimates keep their registers.
@@ -80,7 +108,10 @@ void estimate_by_row(const Tile& shared) {
   const Tile tile = shared;  // a copy, which stores of bytes cannot alias
   for_each_row(tile, [&](int64_t row, int64_t at, int64_t end) JQ_LAMBDA {
     const auto op = load_row<Estimated<Exact, Estimate>>(*tile.fields, row);
-    // Simple ratios have many ties. Once half of a stretch is in doubt, the row's rest is exact.
+    if (first_lane(op.dyadic.bits) > 0)
+      at = compute_dyadic<Estimated<Exact, Estimate>>(shared, row, at, end);
+    // Other simple ratios have many ties too. Once half of a stretch is in doubt, the row's rest is
+    // exact.
     for (bool is_worthwhile = first_lane(op.estimate.band) != kAlwaysInDoubt;
          is_worthwhile && end - at >= kRegister;) {
       const int64_t size = end - at < kStretch ? (end - at) / kRegister * kRegister : kStretch;

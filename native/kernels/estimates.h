@@ -34,10 +34,82 @@ struct Guess {
   UnsignedWords fractions;  // One of them is below its band if any code is in doubt.
 };
 
+// Where the ratios of the scales are multiples of 2^-7, ties are common, and an estimate would
+// often be in doubt. But if no exact step rounds before the last, 16 bits give the result itself.
+template <class In, bool kSubtracts>
+struct DyadicSum {
+  static constexpr int32_t kMiddle = kCodes<In>.min + 128;
+  I32 a_factor, b_factor, offset, zero_point;
+  I32 bits;                  // of the fraction. They are 0 for any other scales.
+  I32 sign_bit, parity_bit;  // A tie rounds down if the sum is negative, or else if it is even.
+
+  template <Rounding kRounding>
+  static JQ_INLINE DyadicSum make(Parameters given, I32 zero_point) {
+    const auto is_plain = are_plain<In>(given);
+    const F32 one = splat(1.0f), scale = is_plain ? result_scale(given) : one;
+    const F32 a = is_plain ? given.real(kAScale) : one, b = is_plain ? given.real(kBScale) : one;
+    const F32 top = max(a, b) / scale;
+    // The greater factor stays below 128.
+    const I32 bits = clamp(127 + 6 - (bit_cast<I32>(top) >> 23), CodeRange{1, 7});
+    const F32 unit = power_of_two(bits);
+    const auto factor_of = [&](F32 own) JQ_LAMBDA {
+      return round_half_even(min(own / scale * unit, splat(127.0f)));
+    };
+    const I32 a_factor = factor_of(a), b_factor = factor_of(b);
+    // The fixed-point modes divide by the greater scale, and the float modes multiply by each.
+    const auto is_power_of_two = [](F32 x) JQ_LAMBDA { return (bit_cast<I32>(x) & 0x7fffff) == 0; };
+    const auto is_multiple = [&](F32 own, I32 factor) JQ_LAMBDA {
+      const F32 real = to_float(factor);
+      return (real * scale == own * unit) & (is_power_of_two(real) | is_power_of_two(scale));
+    };
+    const auto fits = is_plain & is_multiple(a, a_factor) & is_multiple(b, b_factor) &
+                      is_power_of_two(kIsFixedPoint<kRounding> ? top : scale) &
+                      (kRounding == Rounding::kTowardZero ? top < 0 : top > 0);
+    const I32 a_middle = kMiddle - clamp(given.integer(kAZeroPoint), kCodes<In>);
+    const I32 b_middle = kMiddle - clamp(given.integer(kBZeroPoint), kCodes<In>);
+    return {a_factor,
+            b_factor,
+            a_factor * a_middle + b_factor * (kSubtracts ? 1 - b_middle : b_middle),
+            zero_point,
+            fits ? bits : splat(0),
+            splat(kRounding == Rounding::kDouble || kRounding == Rounding::kHalfAway ? 1 : 0),
+            splat(kRounding == Rounding::kHalfEven ? 1 : 0)};
+  }
+
+  // A sum that saturates is 255 steps or more from zero, and so is clamped anyway.
+  JQ_INLINE Bytes operator()(Bytes a, Bytes b) const {
+    a ^= static_cast<uint8_t>(kMiddle), b ^= static_cast<uint8_t>(kSubtracts ? ~kMiddle : kMiddle);
+    const int shift = first_lane(bits);
+    Words wholes[2];
+    JQ_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Words sum = add_words(weigh_bytes(a, as_bytes(a_factor), b, as_bytes(b_factor), half),
+                                  as_words(offset));
+      const Words rounds_down =
+          (sum >> 15 & as_words(sign_bit)) | (~(sum >> shift) & as_words(parity_bit));
+      wholes[half] = (add_words(sum, as_words(splat(1 << shift >> 1)) - rounds_down) >> shift) +
+                     as_words(zero_point);
+    }
+    return pack_to_int8(wholes[0], wholes[1]);
+  }
+};
+
+// A product has no such shortcut.
+struct NoDyadic {
+  I32 bits;
+
+  template <Rounding>
+  static JQ_INLINE NoDyadic make(Parameters, I32) {
+    return {splat(0)};
+  }
+  JQ_INLINE Bytes operator()(Bytes a, Bytes) const { return a; }
+};
+
 // Each input's factor has three digits of 7 bits, so that all the arithmetic is in 16. The top
 // digits' sum has `bits` bits of fraction, and the middle ones' gives 7 more.
 template <class In, bool kSubtracts>
 struct SumEstimate {
+  using Dyadic = DyadicSum<In, kSubtracts>;
   static constexpr int kDigitBits = 7, kBase = 1 << kDigitBits;
   static constexpr int32_t kMiddle = kCodes<In>.min + 128;
   I32 a_factor, b_factor, offset, bits, band;
@@ -106,6 +178,7 @@ struct SumEstimate {
 // The exact product of the centred codes is scaled in float32, to 16 bits of fraction.
 template <class In, bool kTiesAway>
 struct ProductEstimate {
+  using Dyadic = NoDyadic;
   static constexpr int kBits = 16;
   static constexpr float kUnit = 1 << kBits;
   I32 a_zero_point, b_zero_point;  // of the codes as uint8

@@ -29,6 +29,7 @@ extern constexpr Kernels kKernels = [] {
   table.normalize = normalize_row;
   table.masked_softmax = masked_softmax;
   table.resize = select_resize;
+  table.lstm_gates = lstm_gates;
   table.attention = &kAttentionKernels;
   return table;
 }();

@@ -73,6 +73,7 @@ const ElementwiseKernel* select_fake_quantize(Type, Rounding);
 const ElementwiseKernel* select_fake_quantize_gradient(Type, Rounding);
 const ElementwiseKernel* select_extent(Type);
 void params_for_extent(float* above, float* below, int64_t count, CodeRange, bool symmetric);
+void lstm_gates(const LstmStep&);
 void look_up(const uint8_t* entries, const uint8_t* input, uint8_t* output, int64_t size);
 void wide_look_up(const uint16_t* entries, const uint16_t* input, uint16_t* output, int64_t size);
 const WideFinishKernel* select_wide_finish(Type output, Rounding);

@@ -3,6 +3,7 @@
 #include "operators/product/dense.h"
 #include "operators/product/depthwise.h"
 #include "operators/product/few_rows.h"
+#include "operators/product/fused_dense.h"
 #include "operators/product/wide_finisher.h"
 
 namespace jq {
@@ -90,6 +91,17 @@ void lay_out(ProductPlan& plan, const ProductOperands& given, Shape shape) {
   }
 }
 
+// The fused kernels take one matrix of int8, and one scale on each side of it.
+bool suits_fused_kernels(const ProductPlan& plan, const ProductOperands& given) {
+  const auto is_per_column = [](Spec parameter) {
+    return parameter.size() == parameter.shape.back();
+  };
+  return plan.item_size == 1 && plan.weights_are_signed && plan.batches == 1 && plan.depth > 0 &&
+         (plan.groups == 1 || plan.is_depthwise) && is_per_column(given.weight_scale) &&
+         is_per_column(given.bias) && given.input_scale.size() == 1 && plan.folds_zero_point &&
+         given.scale.size() == 1 && given.zero_point.size() == 1;
+}
+
 }  // namespace
 
 ProductPlan prepare_product(const Backend& backend, int64_t threads, const ProductOperands& given,
@@ -98,7 +110,9 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
   plan.windows = Windows(given.input, result, options.windows);
   plan.groups = options.groups, plan.format = options.format;
   plan.range = checked(options.range, result.type), plan.low = options.low,
-  plan.high = options.high;
+  plan.high = options.high, plan.rounding = options.rounding;
+  plan.result_is_signed = result.type == Type::kInt8;
+  plan.weight_zero_points = given.weight_zero_point.size();
   plan.gives_codes = result.type < kInt, plan.item_size = result.item_size();
   plan.input_size = given.input.type == Type::kInt16 ? 2 : 1;
   plan.input_is_signed = plan.input_size > 1 || is_signed_byte(given.input);
@@ -123,6 +137,10 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
       given.zero_point.size() == 1) {
     plan.quick_finish = backend.kernels.quick_finish(options.rounding);
   }
+  if (suits_fused_kernels(plan, given)) {
+    plan.fused = &backend.fused;
+    FusedDenseWorker::divide_work(plan, threads);
+  }
   plan.has_few_rows = FewRowsWorker::serves(plan);
   (plan.is_depthwise   ? DepthwiseWorker<Finisher>::divide_work
    : plan.has_few_rows ? FewRowsWorker::divide_work
@@ -132,6 +150,8 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
 
 void ProductPlan::run(Executor& executor, const void* input, const void* factors,
                       void* result) const {
+  if (fused_work.job.count > 0 && FusedDenseWorker::run(*this, executor, input, factors, result))
+    return;
   job.run(executor, [&](Claims& claims, uint8_t* scratch) {
     const auto work = [&](auto&& worker) {
       claims.for_each([&](int64_t index) { worker.compute(grid[index]); });

@@ -27,19 +27,31 @@ struct ProductOptions : CodeOptions {
   float low = 0, high = 0;  // These are the activation's real bounds.
 };
 
+// How a single call shares its work if the fused kernels take it. Otherwise its job has no count.
+struct FusedWork {
+  Grid grid;
+  Job job;
+  int64_t columns_at, weights_at, panels_at, codes_at, staged_at, offsets_at;  // in the scratch
+};
+
 // Its scratch memory is bounded for each thread, whatever the number of rows and columns.
 struct ProductPlan {
   void run(Executor&, const void* input, const void* weights, void* result) const;
 
   const ProductKernels* kernels;
+  // It is null unless the types and shapes suit these kernels. They also need weights with no zero
+  // point, and multipliers below 1.
+  const FusedKernels* fused = nullptr;
   const FinishKernel *finish, *quick_finish = nullptr;
   const WideFinishKernel* wide_finish = nullptr;  // It serves an input of int16 instead.
   int64_t input_size, weight_size;                // of a code, in bytes
   Windows windows;                                // They count the channels in bytes.
   WeightFormat format;
   CodeRange range;
+  Rounding rounding;
   float low, high;
-  bool input_is_signed, weights_are_signed, gives_codes, is_depthwise, has_few_rows;
+  bool input_is_signed, weights_are_signed, result_is_signed, gives_codes, is_depthwise,
+      has_few_rows;
   bool has_whole_codes = false;  // An input of int16 is not multiplied a byte at a time.
   bool folds_zero_point;  // One for all rows goes into the bias. Others take a pass of their own.
   int64_t groups, columns, group_columns, group_channels, depth, panel_bytes, item_size;
@@ -50,6 +62,9 @@ struct ProductPlan {
   Parameter input_scale, input_zero_point;                                        // by row
   Parameter weight_scale, weight_zero_point, bias, bias_high, scale, zero_point;  // by element
 
+  int64_t weight_zero_points;  // This is how many were given.
+
+  FusedWork fused_work;
   Grid grid;
   Job job;
   PixelLayout pixels;  // Only a depthwise plan has this.

@@ -4,6 +4,7 @@
 #include "operators/block_product.h"
 #include "operators/float_rows.h"
 #include "operators/look_up.h"
+#include "operators/lstm.h"
 #include "operators/move.h"
 #include "operators/pool.h"
 #include "operators/quantize_dynamic.h"
@@ -216,6 +217,21 @@ std::vector<Operator> list_operators() {
           "take_rows", kStep, {data("ids", kInt), data("table")}, 0,
           [](const Call& c) { return prepare_take_rows(c["ids"], c["table"], c.result()); },
           run_two),
+      describe(
+          "lstm", kStep,
+          {data("input_sums", kInt),
+           {"recurrent_weights", Type::kInt8},
+           {"factors", kInt},
+           {"output_stage", kInt},
+           {"tables", Type::kInt16}},
+          1, kRange | kNumbers,
+          [](const Call& c) {
+            return LstmPlan(
+                c.backend, c.threads,
+                {c.input(), c["recurrent_weights"], c["factors"], c["output_stage"], c["tables"]},
+                c.result(), c.options.range, c.options.numbers);
+          },
+          kRunOnInput),
       describe("look_up", kBoth, {data("input"), {"table"}}, 1, 0, look_up, kRunOnInput),
       describe("wide_look_up", kBoth, {data("input"), {"table"}}, 1, 0, look_up, kRunOnInput),
       describe(

@@ -6,26 +6,12 @@
 namespace jq {
 namespace {
 
-// Fused kernels take packed weights with no zero point, and one scale on each side of them.
 std::shared_ptr<Stage> fused_stage(const Step& step, const Backend& backend) {
-  const auto is_per_column = [&](const char* name) {
-    return step[name].size() == step[name].channels();
-  };
-  const auto is_single = [&](const char* name) { return step[name].size() == 1; };
-  const Value &weights = step["weights"], &zero_point = step["weight_zero_point"];
-  const auto* zero_points = static_cast<const int32_t*>(zero_point.data);
-  const bool fits =
-      step.result.item_size() == 1 && step.input().varies() && !weights.varies() &&
-      weights.type == Type::kInt8 && is_per_column("weight_scale") && is_per_column("bias") &&
-      is_single("input_scale") && is_single("input_zero_point") && is_single("scale") &&
-      is_single("zero_point") &&
-      std::count(zero_points, zero_points + zero_point.size(), 0) == zero_point.size();
-  if (!fits) return nullptr;
+  if (!step.input().varies() || step["weights"].varies()) return nullptr;
   const ProductPlan plan = step.with_call(backend, 1, prepare_layer);
-  if (plan.batches > 1 || !FusedStage::has_room_for_margins(plan.windows)) return nullptr;
-  if (plan.is_depthwise && step.options.rounding == Rounding::kFloat64) return nullptr;
-  return plan.is_depthwise ? DepthwiseStage::make(step, plan, backend.fused)
-                           : ProductStage::make(step, plan, backend.fused);
+  if (!plan.fused || !has_centred_weights(plan) || !FusedStage::has_room_for_margins(plan.windows))
+    return nullptr;
+  return plan.is_depthwise ? DepthwiseStage::make(step, plan) : ProductStage::make(step, plan);
 }
 
 }  // namespace

@@ -33,6 +33,8 @@ struct Backend {
 };
 
 inline std::atomic<int64_t> cuda_calls{0};
+// This counts the products that ran on the fused kernels outside the stages of a plan.
+inline std::atomic<int64_t> fused_products{0};
 
 // Lists the extensions that this processor has and its operating system enables.
 const std::vector<std::string>& cpu_features();

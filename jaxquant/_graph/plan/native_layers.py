@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxquant._graph.kinds import KINDS
 from jaxquant._graph.layer import Layer, compute
 from jaxquant._graph.loops import FRAME
 from jaxquant._graph.passes import is_resizable, varying_layers, without_unused
@@ -14,9 +15,10 @@ from jaxquant._graph.plan.boxes import Box, along_channels, boxes_of, is_reshape
 from jaxquant._graph.plan.loans import Loan
 from jaxquant._primitives.checks import check_params
 from jaxquant._runtime.backend import extension
-from jaxquant._runtime.primitive import kernel_attributes
+from jaxquant._runtime.primitive import as_attributes, kernel_attributes
 from jaxquant._tracing.program import Equation, Var, flatten
 from jaxquant._types.qparams import QParams, Shape
+from jaxquant.ops._recurrent.planned import LSTM_STEPS
 from jaxquant.ops.formats.packed import PackedWeights, check_packed
 
 # These are in the order of native/kernels/api.h.
@@ -100,8 +102,11 @@ class NativeLayers:
             return jax.ShapeDtypeStruct(self.shapes.get(x.name, x.shape), x.dtype)
 
         arguments = self.arguments(layer, described)
+        options = layer.options
+        if KINDS[layer.kind].has_planned_form:
+            options = (*options, ("in_plan", True))
         jaxpr = compute.trace(
-            *arguments, kind=layer.kind, options=layer.options, target=layer.target
+            *arguments, kind=layer.kind, options=options, target=layer.target
         ).jaxpr
         marked = jax.tree.leaves(self.arguments(layer, lambda x: x.name in self.shapes))
         key = jaxpr, tuple(mark is True for mark in marked)
@@ -149,6 +154,9 @@ def _call(eqn: Equation) -> KernelCall | None:
         return None
     name, is_bytes = eqn.name.removeprefix("jaxquant_"), eqn.output.dtype.itemsize == 1
     varying = {index for index, var in enumerate(eqn.inputs) if var.varies}
+    if eqn.primitive is LSTM_STEPS:
+        options = {key: eqn.params[key] for key in ("qtype", "numbers")}
+        return KernelCall(name, eqn, eqn.inputs, as_attributes(options))
     may_vary = list(OPERANDS.get(name, {}).values())
     if name != eqn.name and may_vary and all(may_vary[index] for index in varying):
         attributes = kernel_attributes(eqn.primitive, **eqn.params)

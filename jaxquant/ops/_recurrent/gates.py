@@ -52,8 +52,7 @@ def _define_gates(
     sums = saturate(saturate(_rescale(*from_input), 16) + _rescale(*from_state), 16)
     last = sums.shape[-2] - 1
 
-    sigmoid = _interpolated_sigmoid() if interpolates else sigmoid_table()
-    tanh = _interpolated_tanh if interpolates else tanh_table
+    sigmoid, gate_tanh, cell_tanh = activation_tables(cell_point, interpolates)
 
     def scaled(product: jax.Array, count: int) -> jax.Array:
         if interpolates:
@@ -72,11 +71,18 @@ def _define_gates(
 
     forget_gate = gate(last - 2, sigmoid, cell)
     input_gate = gate(0, sigmoid, cell) if last == 3 else 2**15 - 1 - forget_gate
-    update = scaled(input_gate * gate(last - 1, tanh(3), None), 30 - cell_point)
+    update = scaled(input_gate * gate(last - 1, gate_tanh, None), 30 - cell_point)
     cell = saturate(scaled(forget_gate * cell, 15) + update, 16)
     cell = jnp.clip(cell, -cell_clip, cell_clip) if cell_clip else cell
-    hidden = gate(last, sigmoid, cell) * _activate(tanh(15 - cell_point), cell)
+    hidden = gate(last, sigmoid, cell) * _activate(cell_tanh, cell)
     return jnp.broadcast_to(cell, hidden.shape).astype(np.int16), hidden.astype(np.int32)
+
+
+def activation_tables(cell_point: int, interpolates: bool) -> list[np.ndarray]:
+    """Returns the tables of the sigmoid, of a gate's tanh and of the cell state's tanh."""
+    sigmoid = _interpolated_sigmoid() if interpolates else sigmoid_table()
+    tanh = _interpolated_tanh if interpolates else tanh_table
+    return [sigmoid, tanh(3), tanh(15 - cell_point)]
 
 
 @functools.cache

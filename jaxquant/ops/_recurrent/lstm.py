@@ -175,6 +175,33 @@ def _state_shapes(lstm: QLSTM, xs: QArray) -> list[tuple[int, ...]]:
     return [(*xs.shape[:-2], n) for n in (lstm.recurrent_weights.shape[0], lstm.bias.shape[-1])]
 
 
+def _factor(a: Any, b: Any, divisor: Any, interpolates: bool) -> Any:
+    scales = (to_rank(jnp.asarray(x, np.float32), 2) for x in (a, b, divisor))
+    return ratio(*scales, interpolates=interpolates)
+
+
+def gate_factors(lstm: QLSTM, interpolates: bool) -> list[Any]:
+    """Returns (multiplier, shift) for the input's sums, the recurrent sums and the hidden state."""
+    shape, gate_scales = lstm.bias.shape, lstm.gate_scales[:, None]
+    products = (lstm.input_weights, lstm.input), (lstm.recurrent_weights, lstm.output)
+    return [
+        *(_factor(w.scale.reshape(shape), x.scale, gate_scales, interpolates) for w, x in products),
+        _factor(2.0**-15, 2.0**-15, lstm.hidden.scale, interpolates),
+    ]
+
+
+def cell_format(lstm: QLSTM) -> tuple[int, int]:
+    """Returns the bits after the cell state's point, and the bound of its codes or 0."""
+    bound = min(int((lstm.cell_clip or 0) / lstm.cell_scale), 2**15 - 1)
+    return -round(math.log2(lstm.cell_scale)), bound
+
+
+def input_sums(lstm: QLSTM, xs: QArray) -> jax.Array:
+    """Returns the input's share of every gate's sums, for all steps at once."""
+    bias = lstm.bias.ravel() if lstm.norm_weights is None else None
+    return matmul(requantize(xs, lstm.input), lstm.input_weights, to=np.int32, bias=bias)
+
+
 @functools.partial(jax.jit, static_argnames="interpolates")
 def run_lstm(
     lstm: QLSTM, xs: QArray, state: State | None, interpolates: bool = False
@@ -188,9 +215,7 @@ def run_lstm(
     else:
         start = list(map(requantize, state, state_params))
 
-    def factor(a: Any, b: Any, divisor: Any) -> Any:
-        scales = (to_rank(jnp.asarray(x, np.float32), 2) for x in (a, b, divisor))
-        return ratio(*scales, interpolates=interpolates)
+    factor = functools.partial(_factor, interpolates=interpolates)
 
     def by_gate(sums: jax.Array) -> jax.Array:
         return sums.reshape(*sums.shape[:-1], *shape)
@@ -198,14 +223,13 @@ def run_lstm(
     gate_scales = lstm.gate_scales[:, None]
     unused = QArray(np.zeros(shape, np.int16), state_params[1])
     peephole, norm = lstm.peephole or unused, lstm.norm_weights or unused
-    input_factor = factor(by_gate(lstm.input_weights.scale), lstm.input.scale, gate_scales)
-    state_factor = factor(by_gate(lstm.recurrent_weights.scale), lstm.output.scale, gate_scales)
+    input_factor, state_factor, hidden_factor = gate_factors(lstm, interpolates)
+    cell_point, cell_clip = cell_format(lstm)
     constants = (
         *(peephole.values, *factor(peephole.scale, lstm.cell_scale, gate_scales)),
         *(norm.values, *factor(norm.scale, 1, 1), lstm.bias),
         jnp.broadcast_to(jnp.clip(10000 * norm.scale, 1, 2**30).astype(np.int32), shape),
     )
-    hidden_factor = factor(2.0**-15, 2.0**-15, lstm.hidden.scale)
 
     def finish(sums: jax.Array, factor: Any, to: QParams, **bounds: Any) -> QArray:
         m, shift = (part.ravel() for part in factor)
@@ -219,8 +243,8 @@ def run_lstm(
         operands = (cell[..., None, :], *terms, *constants)
         cell, product = gates(
             *(to_rank(operand, len(batch) + 2) for operand in operands),
-            cell_point=-round(math.log2(lstm.cell_scale)),
-            cell_clip=min(int((lstm.cell_clip or 0) / lstm.cell_scale), 2**15 - 1),
+            cell_point=cell_point,
+            cell_clip=cell_clip,
             has_peephole=lstm.peephole is not None,
             has_norm=lstm.norm_weights is not None,
             interpolates=interpolates,
@@ -237,9 +261,7 @@ def run_lstm(
         clips = [-lstm.projection_clip, lstm.projection_clip]
         low, high = quantize(clips, lstm.output, rounding="toward_zero").values
         bounds = {"min": low, "max": high}
-    bias = lstm.bias.ravel() if lstm.norm_weights is None else None
-    from_inputs = matmul(requantize(xs, lstm.input), lstm.input_weights, to=np.int32, bias=bias)
-    steps = jnp.moveaxis(by_gate(from_inputs), -3, 0)
+    steps = jnp.moveaxis(by_gate(input_sums(lstm, xs)), -3, 0)
     (output, cell), outputs = jax.lax.scan(step, tuple(q.values for q in start), steps)
     last = QArray(output, lstm.output), QArray(cell, state_params[1])
     return QArray(jnp.moveaxis(outputs, 0, -2), lstm.output), last

@@ -2,6 +2,7 @@
 // its sums can reach the vector registers only through memory.
 #pragma once
 
+#include "kernels/fused/pack.h"
 #include "kernels/fused/tile.h"
 
 namespace jq::JQ_ISA {
@@ -88,11 +89,11 @@ constexpr FusedProduct kOnMatrixUnit = {kLanes,
                                         kQuad,
                                         kUnitBlockWidth,
                                         1,
-                                        false,
-                                        kUnitRows,
-                                        kBlockRows * kQuad,
+                                        kChunk,
+                                        kBlockRows,
                                         kTileRows,
                                         kProductsPerCycle,
+                                        pack_blocks<kUnitBlockWidth>,
                                         multiply_on_units};
 
 }  // namespace

@@ -11,8 +11,10 @@ constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
 constexpr int kStagedCodeBytes = 0;
 constexpr int kStepDepth = kQuad;
-constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;
+JQ_INLINE void store_steps(I32 first, I32 second, uint8_t* to, int64_t stride) {
+  store_as(to, first), store_as(to + stride, second);
+}
 
 // As in kernels/fused/steps.h. A row's codes are loaded some rows before their products.
 template <int kRows, int kVectors>

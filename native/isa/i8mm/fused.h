@@ -12,8 +12,10 @@ constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
 constexpr int kStagedCodeBytes = 1;
 constexpr int kStepDepth = 8;
-constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;
+JQ_INLINE void store_steps(I32 first, I32 second, uint8_t* to, int64_t) {
+  store_as(to, vzip1q_s32(first, second)), store_as(to + sizeof(I32), vzip2q_s32(first, second));
+}
 
 // Each step of two neighbouring rows becomes one vector. A lone last row is paired with itself.
 inline void stage_steps(const ProductRows rows, const uint8_t** ends) {

@@ -10,8 +10,12 @@ constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
 constexpr int kStagedCodeBytes = 0;
 constexpr int kStepDepth = kQuad;
-constexpr bool kIsDepthMajor = true;
 using StepWeight = int8_t;
+JQ_INLINE void store_steps(I32 first, I32 second, uint8_t* to, int64_t stride) {
+  const uint8x16_t by_depth = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  store_as(to, vqtbl1q_u8(uint8x16_t(first), by_depth));
+  store_as(to + stride, vqtbl1q_u8(uint8x16_t(second), by_depth));
+}
 using StepCodes = int16x4_t;
 struct StepWeights {
   int16x8_t first, last;  // two depths each

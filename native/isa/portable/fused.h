@@ -14,8 +14,12 @@ constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 constexpr int kStagedCodeBytes = 0;
 // A step multiplies kStepDepth codes of one row by the weights of kLanes columns. It may wrap.
 constexpr int kStepDepth = 1;
-constexpr bool kIsDepthMajor = false;  // See FusedProduct.
 using StepWeight = int8_t;
+// Stores two quads of each column as the weights of their steps, which are `stride` bytes apart.
+JQ_INLINE void store_steps(I32 first, I32 second, uint8_t* to, int64_t stride) {
+  for (int i = 0; i < 2 * kQuad; ++i)
+    to[i * stride] = (i < kQuad ? first : second) >> i % kQuad * 8;
+}
 using StepCodes = int32_t;
 using StepWeights = int32_t;
 JQ_INLINE StepCodes load_step_codes(const uint8_t* from) { return load_as<int8_t>(from); }

@@ -9,8 +9,10 @@ constexpr int kFusedProductsPerCycle = kLanes * kQuad;
 
 constexpr int kStagedCodeBytes = 0;
 constexpr int kStepDepth = kQuad;
-constexpr bool kIsDepthMajor = false;
 using StepWeight = int8_t;
+JQ_INLINE void store_steps(I32 first, I32 second, uint8_t* to, int64_t stride) {
+  store_as(to, first), store_as(to + stride, second);
+}
 using StepCodes = I32;
 using StepWeights = I32;
 JQ_INLINE StepCodes load_step_codes(const uint8_t* from) { return splat(load_as<int32_t>(from)); }

@@ -10,8 +10,16 @@ constexpr int kFusedProductsPerCycle = kProductsPerCycle;
 
 constexpr int kStagedCodeBytes = 2;
 constexpr int kStepDepth = 2;
-constexpr bool kIsDepthMajor = false;
 using StepWeight = int16_t;
+JQ_INLINE void store_steps(I32 first, I32 second, uint8_t* to, int64_t stride) {
+  using Words = int16_t __attribute__((vector_size(sizeof(I32))));
+  JQ_UNROLL
+  for (int step = 0; step < 4; ++step) {
+    // Each of the step's two bytes goes to the top of a word.
+    const U32 quads = U32(step < 2 ? first : second), pairs = step % 2 ? quads >> 16 : quads;
+    store_as(to + step * stride, Words((pairs << 8 & 0xffff) | pairs << 16) >> 8);
+  }
+}
 using StepCodes = I32;
 using StepWeights = I32;
 JQ_INLINE StepCodes load_step_codes(const uint8_t* from) { return splat(load_as<int32_t>(from)); }

@@ -55,14 +55,20 @@ struct ProductRows {
   uint8_t* scratch;
 };
 
+// Some columns of a matrix in quad panels, from the first column of a panel on.
+struct PanelStrip {
+  const int8_t* panels;
+  int64_t panel_bytes, columns, depth;
+};
+
 struct FusedProduct {
   int lanes, step_depth, block_columns;
   int weight_size;       // in bytes
-  bool is_depth_major;   // whether a vector lies as [depth][column], or else [column][depth]
-  int step_multiple;     // Zero weights pad a block's steps to a multiple of this.
-  int scratch_per_step;  // in bytes, for the padded steps and `step_multiple` more
+  int depth_multiple;    // Zero weights pad a block's depth to a multiple of this.
+  int scratch_per_code;  // in bytes, for the padded depth and `depth_multiple` more
   int tile_rows;         // Whole tiles of any width make up so many rows.
   int products_per_cycle;
+  void (*pack)(const PanelStrip&, uint8_t* packed, int64_t block_bytes);
   void (*multiply)(const ProductRows&, const ByteStage&);
 };
 
@@ -76,11 +82,13 @@ struct DepthwiseLines {
   const uint8_t* weights;
 };
 
-// It multiplies `stack` lines of a pixel's column at once, and gives `lines` lines of results from
-// one pass. The weights lie as [unit][result line][column of the window][stack][channel][line of
-// the stack], for units of `channels`. Those of the second result line start a line lower.
+// It gives `lines` lines of results from one pass, for a unit of so many channels.
 struct FusedDepthwise {
-  int channels, stack, stacks, lines, weight_size;
+  int channels, lines, unit_bytes;
+  int steps;  // These are the multiplications of a unit for each pixel, roughly.
+  // Lays out weights that lie as [tap][stride], and gives the sum of each channel's.
+  void (*pack)(const int8_t* weights, int64_t stride, int64_t channels, uint8_t* packed,
+               int32_t* sums);
   void (*convolve)(const DepthwiseLines&, const ByteStage&);
 };
 

@@ -1,4 +1,5 @@
 // Products and convolutions: covers rows and columns with tiles of sums.
+#include "kernels/fused/pack.h"
 #include "kernels/fused/tile.h"
 
 #if __has_include("matrix_unit.h")
@@ -63,11 +64,11 @@ constexpr FusedProduct kInRegisters = {kLanes,
                                        kStepDepth,
                                        kBlockWidth,
                                        sizeof(StepWeight),
-                                       kIsDepthMajor,
-                                       1,
-                                       kStagedCodeBytes * kStepDepth * kBlockRows,
+                                       kDepthMultiple,
+                                       kStagedCodeBytes * kBlockRows,
                                        kWholeTiles,
                                        kFusedProductsPerCycle,
+                                       pack_blocks<kBlockWidth>,
                                        multiply_rows};
 
 }  // namespace

@@ -2,7 +2,6 @@
 // that each sum is finished in one go and no int32 matrix is ever stored.
 #pragma once
 
-#include <cstring>
 #include <numeric>
 
 #include "operators/product/finisher.h"
@@ -106,7 +105,8 @@ class DenseWorker {
           plan_.panel_bytes);
       panels_ = packed;
     }
-    copy_column_sums(panels_, cell.columns, finisher_.column_sums);
+    copy_column_sums({panels_, plan_.panel_bytes, cell.columns, plan_.depth},
+                     finisher_.column_sums);
     gather_codes(plan_.weight_zero_point, plan_.weights_are_signed,
                  first_row_ * plan_.columns + first, cell.columns, finisher_.weight_zero_points);
     for (int i = 0; i < cell.columns; ++i) finisher_.weight_zero_points[i] -= flip;
@@ -124,19 +124,12 @@ class DenseWorker {
       kernels_.pack_panels(
           {planes + plane * plan_.depth * columns, plan_.depth, columns, columns, 128, nullptr},
           packed, plan_.panel_bytes);
-      copy_column_sums(packed, columns, column_sums);
+      copy_column_sums({packed, plan_.panel_bytes, columns, plan_.depth}, column_sums);
       return packed;
     };
     upper_panels_ = pack(0, finisher_.upper_column_sums), panels_ = pack(1, finisher_.column_sums);
     std::fill_n(finisher_.weight_zero_points, columns, -128);
     finisher_.start_strip(first, columns);
-  }
-
-  void copy_column_sums(const int8_t* panels, int columns, int32_t* sums) const {
-    for (int column = 0; column < columns; column += kPanelColumns) {
-      const int8_t* end = panels + (column / kPanelColumns + 1) * plan_.panel_bytes;
-      std::memcpy(sums + column, end - kLineBytes, kLineBytes);
-    }
   }
 
   void stage_rows(const Cell& cell) {

@@ -1,6 +1,7 @@
 // What the stages of the fused kernels share: their windows, and the way from sums to bytes.
 #pragma once
 
+#include "operators/product/fused_columns.h"
 #include "plan/constants.h"
 #include "plan/stage.h"
 
@@ -18,48 +19,24 @@ class FusedStage : public Stage {
   }
 
  protected:
-  // Rescaling a sum and storing its byte take about this long.
-  static constexpr double kCyclesPerResult = 0.3;
-
-  FusedStage(Kind kind, const Step& step, const ProductPlan& plan, const FusedKernels& kernels)
-      : Stage(kind, step.result), windows_(plan.windows), is_signed_(is_signed_byte(step.result)) {
-    needs.is_signed = kernels.signed_codes;
+  FusedStage(Kind kind, const Step& step, const ProductPlan& plan)
+      : Stage(kind, step.result),
+        windows_(plan.windows),
+        memory_(FusedColumns::memory_size(columns)),
+        columns_(memory_.data(), columns) {
+    needs.is_signed = plan.fused->signed_codes;
     if (!windows_.height.is_pointwise() || !windows_.width.is_pointwise()) needs.windows = windows_;
-    const int32_t lowest = plan.input_is_signed ? INT8_MIN : 0;
-    needs.padding_code =
-        std::clamp(first_of<int32_t>(step["input_zero_point"]), lowest, lowest + UINT8_MAX);
+    needs.padding_code = padding_code(plan);
     weight_bytes = plan.depth * columns;
   }
 
-  // Takes the sum of each column's weights. False if the kernels cannot rescale exactly.
-  bool prepare_rescaling(const Step& step, const ProductPlan& plan, const FusedKernels& kernels,
-                         const std::vector<int32_t>& weight_sums) {
-    const Value &weight_scale = step["weight_scale"], &bias = step["bias"];
-    const int64_t padded = round_up(columns, kPanelColumns);
-    const uint32_t zero_point =
-        needs.padding_code + 128 * (plan.input_is_signed - kernels.signed_codes);
-    std::vector<float> scales(padded, 1);
-    std::vector<int32_t> biases(padded), offsets(padded);
-    for (int64_t i = 0; i < columns; ++i) {
-      scales[i] = static_cast<const float*>(weight_scale.data)[i % weight_scale.size()];
-      biases[i] = static_cast<const int32_t*>(bias.data)[i % bias.size()];
-      offsets[i] = -zero_point * weight_sums[i];
-    }
-    fields_ = AlignedBytes(padded * kColumnFields * sizeof(int32_t));
-    return kernels.prepare_stage(
-        {first_of<float>(step["input_scale"]), first_of<float>(step["scale"]),
-         first_of<float>(step["zero_point"]), plan.low, plan.high, plan.range,
-         step.options.rounding, is_signed_, columns, plan.depth * 128 * UINT8_MAX, scales.data(),
-         biases.data(), offsets.data()},
-        bytes_, reinterpret_cast<int32_t*>(fields_.data()));
-  }
-
   void prepare_storing(const std::optional<ByteMap>& table) {
-    const uint8_t to_code = is_signed_ ? 128 : 0;
-    bytes_.flip = table ? 0 : to_code ^ output.flip;
+    ByteStage& stage = columns_.stage;
+    const uint8_t to_code = stage.flip;
+    stage.flip = table ? 0 : to_code ^ output.flip;
     if (!table) return;
     for (int i = 0; i < kByteValues; ++i) table_[i] = (*table)[i ^ to_code] ^ output.flip;
-    bytes_.table = table_.data();
+    stage.table = table_.data();
   }
 
   // Takes the packed weights of any plan that has the same kernel and `sizes`, or else packs them.
@@ -69,23 +46,12 @@ class FusedStage : public Stage {
     weights_ = arranged_constant(given.digest, sizes, bytes, pack);
   }
 
-  static void store_weight(uint8_t* weights, int64_t index, int size, int8_t weight) {
-    if (size == 1) weights[index] = weight;
-    if (size == 2) reinterpret_cast<int16_t*>(weights)[index] = weight;
-  }
-
   const Windows windows_;
   SharedBytes weights_;
-  ByteStage bytes_;
+  AlignedBytes memory_;
+  FusedColumns columns_;
 
  private:
-  template <class T>
-  static T first_of(const Value& constant) {
-    return *static_cast<const T*>(constant.data);
-  }
-
-  const bool is_signed_;
-  AlignedBytes fields_;
   alignas(kCacheLine) ByteMap table_;
 };
 

@@ -1,4 +1,4 @@
-"""One layer on a plan's fused kernels, against the NumPy oracle."""
+"""One layer on the fused kernels, in a plan and in a single call, against the NumPy oracle."""
 
 import litert
 import numpy as np
@@ -9,6 +9,7 @@ from graphs import plan_counts
 from samples import assert_same, centred, random_qarray
 
 import jaxquant as jq
+from jaxquant import _native
 
 pytestmark = [pytest.mark.products, pytest.mark.native, pytest.mark.thorough]
 
@@ -23,9 +24,23 @@ def check(x, w, bias, to, stage, activation=None, **window):
     target = (*samples.target(to), rounding)
     codes = oracle.product_codes(sums + bias, x.scale, w.scale, *target)
     model = jq.tflite.load(litert.layer(x, w, bias, to, (), activation=activation, **window))
+    expected = oracle.clamp_codes(codes, BOUNDS[activation], *target)
     with plan_counts() as counts:
-        assert_same(model(x.values).values, oracle.clamp_codes(codes, BOUNDS[activation], *target))
+        assert_same(model(x.values).values, expected)
     assert counts.keys() - {"copy", "link"} == {"plan", stage}
+    if "groups" not in window:
+        operator = jq.ops.matmul if w.ndim == 2 else jq.ops.conv
+        options = {"bias": bias, "to": to, "activation": activation, "rounding": rounding} | window
+        # The same numbers as uint8 take the other way to the kernels' own type.
+        unsigned = jq.QArray(
+            np.uint8(np.int32(x.values) + 128),
+            jq.QParams(x.params.scale, x.params.zero_point + 128, jq.QASYMM8),
+        )
+        before = _native.fused_products()
+        for given in (x, w), (unsigned, jq.ops.pack(w)):
+            assert_same(operator(*given, **options).values, expected)
+        is_fused = stage == "product" and expected.size >= 24 * w.shape[-1]
+        assert _native.fused_products() - before == 2 * is_fused
 
 
 def check_random(x_shape, w_shape, stage, **options):

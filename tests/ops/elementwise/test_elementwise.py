@@ -172,3 +172,24 @@ def test_power_and_comparisons_on_all_pairs():
     )
     for name in ("equal", "not_equal", "greater", "greater_equal", "less", "less_equal"):
         assert_same(getattr(ops, name)(a, b), getattr(np, name)(reals(a), reals(b)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rounding", ["half_even", "half_away", "double", "double_up", "single"])
+@pytest.mark.parametrize("qtype", [jq.QASYMM8, jq.QASYMM8_SIGNED])
+def test_sums_at_ties(backend, rounding, qtype):
+    """Ratios that are multiples of a power of two take a kernel of their own, if no step rounds."""
+    rng, codes = np.random.default_rng(7), samples.all_codes(qtype)
+    for index in range(40):
+        factors = (
+            rng.integers(1, 128, 2) if index % 4 > 1 else rng.permutation([64, rng.integers(1, 65)])
+        )
+        scale = samples.scales(rng) if index % 2 else 2.0 ** rng.integers(-9, 3)
+        scales = np.append(factors / 2 ** rng.integers(0, 10), 1) * scale
+        first, second, to = (
+            jq.QParams(s, qtype.qmin + rng.choice([0, 99, 255]), qtype) for s in scales
+        )
+        a, b = map(jq.QArray, np.meshgrid(codes, codes), (first, second))
+        for name in ("add", "subtract"):
+            found = getattr(ops, name)(a, b, to=to, rounding=rounding)
+            assert_same(found.values, expected(name, a, b, to, rounding))
