@@ -35,7 +35,7 @@ def read_lstm(op: OperatorReader) -> None:
         params_of(tensor := op.tensor(place), dtype := "int8" if len(order) == 2 else "int16")
         return weights_of(tensor, order, dtype)
 
-    output, hidden = params_of(op.tensor(_OUTPUT_STATE), "int8"), params_of(intermediates[4])
+    output, hidden = (params_of(t, "int8") for t in (op.tensor(_OUTPUT_STATE), intermediates[4]))
     options: dict[str, Any] = {}
     if op.has(_PEEPHOLE[-1]):
         options["peephole"] = [weights(place, 0) for place in _PEEPHOLE[first:]]

@@ -1,4 +1,4 @@
-// The CUDA handlers of the targets in native/xla that have a kernel here.
+// The CUDA handlers of the primitives. The products and attention have theirs in their folders.
 #include "cuda/api.h"
 #include "cuda/binding.h"
 

@@ -8,7 +8,7 @@ namespace jq {
 
 enum class Type { kInt8, kUint8, kInt16, kUint16, kInt32, kFloat16, kBfloat16, kFloat32 };
 
-// Only products take the last.
+// Only products take kFloat64.
 enum class Rounding { kHalfEven, kHalfAway, kTowardZero, kDouble, kDoubleUp, kSingle, kFloat64 };
 
 // How a reduction joins two values. Both start from zero.
@@ -95,7 +95,7 @@ struct SumBlock {
   bool general;
 };
 
-// Such sums, and their offsets, stay below 2^29.
+// Up to this depth, a product's sums and their offsets stay below 2^29.
 constexpr int kMaxQuickDepth = 8192;
 
 struct FinishKernel {
@@ -255,7 +255,7 @@ struct Kernels {
   // Sums some columns of a matrix of `width`: all of them, or at least kPanelColumns.
   void (*sum_columns)(const uint8_t* codes, bool is_signed, int64_t rows, int64_t width,
                       int64_t columns, int32_t* sums);
-  // Takes int32 sums to codes. See operators/round_sums.h for the parameters.
+  // Takes int32 sums to codes. See operators/registry.cc for the parameters.
   const ElementwiseKernel* (*round_sums)(Type output, Rounding);
   SoftmaxKernel (*softmax)(Type output, Rounding, bool logarithm);
   void (*wide_softmax)(const WideSoftmaxRow&, Type input, Type output);

@@ -77,8 +77,8 @@ JQ_INLINE int estimate(const Tile& tile, const Op& op, int64_t at, int64_t end, 
   return count;
 }
 
-// Computes whole registers, and returns where they end. It is a call for the same reason as the
-// next.
+// Computes whole registers, and returns where they end. It is a call, so that the estimates keep
+// their registers.
 template <class Op>
 __attribute__((noinline)) int64_t compute_dyadic(const Tile& shared, int64_t row, int64_t at,
                                                  int64_t end) {
@@ -89,7 +89,8 @@ __attribute__((noinline)) int64_t compute_dyadic(const Tile& shared, int64_t row
   return at;
 }
 
-// Takes `size` codes from each start. It is a call, so that the estimates keep their registers.
+// Takes `size` codes from each start. It is not inlined, so that the estimates keep their
+// registers.
 template <class Exact, class In>
 __attribute__((noinline)) void compute_exactly(const Tile& shared, int64_t row,
                                                const int64_t* starts, int count, int64_t size) {

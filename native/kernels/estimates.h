@@ -40,8 +40,9 @@ template <class In, bool kSubtracts>
 struct DyadicSum {
   static constexpr int32_t kMiddle = kCodes<In>.min + 128;
   I32 a_factor, b_factor, offset, zero_point;
-  I32 bits;                  // of the fraction. They are 0 for any other scales.
-  I32 sign_bit, parity_bit;  // A tie rounds down if the sum is negative, or else if it is even.
+  I32 bits;  // of the fraction. They are 0 for any other scales.
+  // The first is 1 if negative ties round down, and the second if ties with an even floor do.
+  I32 sign_bit, parity_bit;
 
   template <Rounding kRounding>
   static JQ_INLINE DyadicSum make(Parameters given, I32 zero_point) {
@@ -59,19 +60,20 @@ struct DyadicSum {
     // The fixed-point modes divide by the greater scale, and the float modes multiply by each.
     const auto is_power_of_two = [](F32 x) JQ_LAMBDA { return (bit_cast<I32>(x) & 0x7fffff) == 0; };
     const auto is_multiple = [&](F32 own, I32 factor) JQ_LAMBDA {
-      const F32 real = to_float(factor);
-      return (real * scale == own * unit) & (is_power_of_two(real) | is_power_of_two(scale));
+      const F32 real = to_float(factor);  // Its product with the scale must be exact.
+      const auto by_factor = is_power_of_two(real), by_scale = is_power_of_two(scale);
+      return (real * scale == own * unit) & (by_factor | by_scale);
     };
-    const auto fits = is_plain & is_multiple(a, a_factor) & is_multiple(b, b_factor) &
-                      is_power_of_two(kIsFixedPoint<kRounding> ? top : scale) &
-                      (kRounding == Rounding::kTowardZero ? top < 0 : top > 0);
+    const auto a_fits = is_multiple(a, a_factor), b_fits = is_multiple(b, b_factor);
+    const auto rounds_once = is_power_of_two(kIsFixedPoint<kRounding> ? top : scale);
+    const auto fits = is_plain & a_fits & b_fits & rounds_once;
     const I32 a_middle = kMiddle - clamp(given.integer(kAZeroPoint), kCodes<In>);
     const I32 b_middle = kMiddle - clamp(given.integer(kBZeroPoint), kCodes<In>);
     return {a_factor,
             b_factor,
             a_factor * a_middle + b_factor * (kSubtracts ? 1 - b_middle : b_middle),
             zero_point,
-            fits ? bits : splat(0),
+            kRounding == Rounding::kTowardZero ? splat(0) : (fits ? bits : splat(0)),
             splat(kRounding == Rounding::kDouble || kRounding == Rounding::kHalfAway ? 1 : 0),
             splat(kRounding == Rounding::kHalfEven ? 1 : 0)};
   }

@@ -18,12 +18,6 @@ JQ_INLINE float greatest_lane(F32 x) {
   return first_lane(fold_lanes(x, [](F32 a, F32 b) JQ_LAMBDA { return max(a, b); }));
 }
 
-// Lane i holds i.
-JQ_INLINE I32 lane_numbers() {
-  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load(kNumbers);
-}
-
 // Computes exp(x) for x <= 0, within (4 - x) * 2^-23 of its size. It is 0 below -80.
 JQ_INLINE F32 exp_of_negative(F32 x) {
   constexpr float kLog2E = 1.44269502f, kUnitSpacing = 0x1.8p23f + 127;

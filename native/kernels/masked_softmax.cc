@@ -4,7 +4,7 @@
 namespace jq::JQ_ISA {
 namespace {
 
-// Beside this, every logit is lost in float32.
+// A mask is clamped to this value, which is so low that adding a logit does not change it.
 constexpr float kNever = -0x1p100f;
 
 // About 2^30 * exp(x), for x <= 0. jaxquant/ops/_rows/by_floats.py has the same steps.

@@ -35,8 +35,9 @@ JQ_INLINE void load_step(const T* from, Vector* step) {
   for (int i = 0; i < kUnroll; ++i) step[i] = load(from + i * kLanes);
 }
 
-// The address may lie past the end of its array, where a pointer must not.
 constexpr int kToL1 = 3, kToL2 = 2;
+
+// The address is computed as an integer, since it may lie past the end of its array.
 template <int kCache = kToL1>
 JQ_INLINE void prefetch(const void* from, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + offset), 0,

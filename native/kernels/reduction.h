@@ -1,5 +1,5 @@
 // The loops of elementwise kernels that also gather two totals for each parameter set. Their
-// operation is as in elementwise.h, but with
+// operation is as in operation.h, but with
 //
 //   static constexpr int kInputs;  static constexpr bool kHasOutput;
 //   static constexpr Combine kCombine;

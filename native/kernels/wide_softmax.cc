@@ -1,5 +1,4 @@
 // LiteRT's softmax of 16-bit codes. jaxquant/ops/_rows/wide_softmax.py has the same steps.
-#include "kernels/elementwise.h"
 #include "kernels/panel.h"
 #include "kernels/rescale.h"
 #include "kernels/select.h"

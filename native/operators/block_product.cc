@@ -6,7 +6,6 @@ namespace jq {
 namespace {
 
 constexpr size_t kOwnAxes = 4;
-constexpr int kMaxTileRows = 8;
 
 Shape batch_of(Spec spec) { return spec.shape.first(spec.shape.count - kOwnAxes); }
 Shape own_axes(Spec spec) { return spec.shape.after(spec.shape.count - kOwnAxes); }

@@ -40,9 +40,9 @@ struct ProductPlan {
 
   const ProductKernels* kernels;
   // It is null unless the types and shapes suit these kernels. They also need weights with no zero
-  // point, and multipliers below 1.
+  // point, and a rounding and multipliers that `prepare_stage` accepts.
   const FusedKernels* fused = nullptr;
-  const FinishKernel *finish, *quick_finish = nullptr;
+  const FinishKernel *finish = nullptr, *quick_finish = nullptr;
   const WideFinishKernel* wide_finish = nullptr;  // It serves an input of int16 instead.
   int64_t input_size, weight_size;                // of a code, in bytes
   Windows windows;                                // They count the channels in bytes.
@@ -51,7 +51,7 @@ struct ProductPlan {
   Rounding rounding;
   float low, high;
   bool input_is_signed, weights_are_signed, result_is_signed, gives_codes, is_depthwise,
-      has_few_rows;
+      has_few_rows = false;
   bool has_whole_codes = false;  // An input of int16 is not multiplied a byte at a time.
   bool folds_zero_point;  // One for all rows goes into the bias. Others take a pass of their own.
   int64_t groups, columns, group_columns, group_channels, depth, panel_bytes, item_size;

@@ -11,7 +11,8 @@ constexpr int64_t kPiecesPerThread = 4;
 // A strip's results stay in the L2 cache, beside the weights of a whole chain.
 constexpr int64_t kStripBytes = 64 << 10, kChainWeightBytes = 128 << 10;
 
-// Threads share what is smaller: each then reads only its part of the weights, or of the input.
+// Threads split the columns if the weights are larger than the input, and otherwise the pixels.
+// Each then reads only its part of the larger operand.
 bool is_cut_by_columns(const Stage& stage) {
   return stage.columns > stage.pixels && stage.columns > stage.column_unit;
 }

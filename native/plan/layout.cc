@@ -53,7 +53,7 @@ View Layout::view_of(const Value& value) const {
   return view;
 }
 
-// Only bytes have a stage for this.
+// Makes a step that copies a tensor, which must be of bytes.
 Step Layout::new_copy(const Value& value) {
   Step step = {Op::kMap, {value}, graph_.new_tensor(value)};
   step.stage = std::make_shared<ElementwiseStage>(step, backend_);

@@ -187,7 +187,7 @@ class Expander {
       JQ_UNROLL
       for (int i = 0; i < 4; ++i) {
         const uint32_t both = word(loaded.first, i);
-        // With these bits, the three of a zero point stand for 128 more.
+        // Setting the bits 0x4300 turns a stored zero point z into the bfloat16 128 + z.
         columns[i] = {multiply_add_pairs((both & 0x00070007) | 0x43004300, pair_of(-kUnit),
                                          pair_of((128 + kJointOffset - kBias) * kUnit)),
                       multiply_add_pairs(both >> 1 & 0x7ffc7ffc, pair_of(1 / kUnit), 0), 0};

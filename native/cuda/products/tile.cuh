@@ -1,5 +1,4 @@
-// The loop that every product of codes on the tensor cores runs: a thread block takes one tile of
-// the result.
+// The main loop of the products in convolve.cu: a thread block takes one tile of the result.
 //
 // A step is 32 depths, and a stage two steps of rows and of weights in shared memory. Several
 // stages are on their way at a time. Where tiles are too few to fill the GPU, the depth is cut into
@@ -114,7 +113,7 @@ JQ_INLINE void load_quads(uint32_t at, uint32_t (&weights)[4]) {
 // The panels of a tile's columns.
 struct TilePanels {
   const uint8_t* first;
-  int count, lines, lines_apart;  // The last has the line of sums of quad panels.
+  int count, lines, lines_apart;  // The stride also counts a panel's line of column sums.
 };
 
 // A `Source` has

@@ -242,7 +242,8 @@ void multiply_weights(const WeightProducts& call, cudaStream_t stream) {
   const bool are_joint = std::all_of(call.each, call.each + call.products, [](const auto& product) {
     return product.matrices.scale_type == Type::kUint16;
   });
-  with_expander(call.blocks, are_joint, [&](auto* kind) {
+  // With more rows, the kernel for any parameters measures faster.
+  with_expander(call.blocks, are_joint && call.rows <= 16, [&](auto* kind) {
     using Weights = std::remove_pointer_t<decltype(kind)>;
     (call.rows <= 8    ? launch<Weights, 1>
      : call.rows <= 16 ? launch<Weights, 2>

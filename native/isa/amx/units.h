@@ -37,7 +37,8 @@ JQ_INLINE void multiply_units() {
   __asm__ volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kCodes), "i"(kWeights));
 }
 #else
-// A software model, for tests on processors that lack them. Like them, it traps unless configured.
+// This software model serves tests on processors that lack AMX. Like the real instructions, it
+// traps unless the units were configured.
 struct Units {
   bool are_configured;
   uint8_t bytes[8][kUnitRows][kChunk];

@@ -1,5 +1,5 @@
-// Rescales a column's sums (see portable/fused.h) with AVX-512, whose floats can round down. That
-// gives the fixed-point result in four instructions, none of them a shuffle.
+// Rescales a column's sums (see portable/column_rescaler.h) with AVX-512, whose floats can round
+// down. That gives the fixed-point result in four instructions, none of them a shuffle.
 //
 // With M = m * 2^(-31 - n), that result is floor(x * M + d + 1/2), where d is 0 for one rounding
 // and 2^(-1 - n) for two. `double` gives d the sign of x. M is the sum of two floats. For |x| up to

@@ -15,9 +15,6 @@ constexpr int kBlockMultiple = 32;
 // So many depths share the float16 factors of nested parameters.
 constexpr int kSuperblock = 256;
 
-// A 4-bit code is stored with this added.
-constexpr int kNibbleOffset = 8;
-
 // One block of one quantized row.
 struct RowBlock {
   float scale;
@@ -66,6 +63,9 @@ struct Spill {
   uint32_t quad : 24, row : 8;
   int32_t codes;  // They are zeros at the end of a list.
 };
+
+// No instruction set has more rows in a tile.
+constexpr int kMaxTileRows = 12;
 
 // A few quantized rows, as [octet][row][depth] and [block][row]. Zeros pad the depth to a multiple
 // of kBlockMultiple.

@@ -104,13 +104,16 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
   };
   advance(kWindow - kStride);
   // Each step waits long for the one before it, so the next sums start before these are stored.
+  // Plain NEON has no registers for both.
+  constexpr bool kOverlaps = kUnitVectors == 1 || kStackLines > 1;
   I32 sums[4], four[4];
   multiply(sums);
   for (; width > kPackPixels; width -= kPackPixels) {
     JQ_UNROLL
     for (int i = 0; i < 4; ++i) four[i] = rescale[i % kUnitVectors](sums[i]);
-    multiply(sums);
+    if constexpr (kOverlaps) multiply(sums);
     store_pack(four, kPackPixels);
+    if constexpr (!kOverlaps) multiply(sums);
   }
   JQ_UNROLL
   for (int i = 0; i < 4; ++i) four[i] = rescale[i % kUnitVectors](sums[i]);

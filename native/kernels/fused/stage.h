@@ -94,8 +94,12 @@ JQ_INLINE void copy_first(uint8_t* to, const uint8_t* from, int size) {
 }
 
 // Stores the bytes of kVectors vectors, from vector `first` of the four on.
-template <int kVectors>
-JQ_INLINE void store_part(uint8_t* to, Bytes bytes, int first) {
+template <int kVectors, class Register>
+JQ_INLINE void store_part(uint8_t* to, Register bytes, int first) {
+#if defined(__ARM_NEON)  // GCC would take a half through the stack.
+  if constexpr (kVectors == 2 && sizeof bytes == 16)
+    return vst1_u8(to, first == 0 ? vget_low_u8(bytes) : vget_high_u8(bytes));
+#endif
   if constexpr (kVectors == 3) {
     store_part<2>(to, bytes, first);
     store_part<1>(to + 2 * kLanes, bytes, first + 2);

@@ -174,7 +174,8 @@ def test_power_and_comparisons_on_all_pairs():
         assert_same(getattr(ops, name)(a, b), getattr(np, name)(reals(a), reals(b)))
 
 
-@pytest.mark.slow
+@pytest.mark.native
+@pytest.mark.thorough
 @pytest.mark.parametrize("rounding", ["half_even", "half_away", "double", "double_up", "single"])
 @pytest.mark.parametrize("qtype", [jq.QASYMM8, jq.QASYMM8_SIGNED])
 def test_sums_at_ties(backend, rounding, qtype):

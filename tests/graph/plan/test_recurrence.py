@@ -10,7 +10,7 @@ import jaxquant as jq
 from jaxquant._graph.layer import Graph
 from jaxquant._graph.signature import Signature
 
-pytestmark = [pytest.mark.products, pytest.mark.native, pytest.mark.slow]
+pytestmark = [pytest.mark.products, pytest.mark.native]
 
 
 @pytest.mark.parametrize(
