@@ -24,11 +24,12 @@ def _outputs(sums: Any, *_: Any, units: int, qtype: Any, numbers: Any) -> Any:
 
 
 def can_be_planned(lstm: QLSTM) -> bool:
+    """Returns whether the native operator supports all the options of this LSTM."""
     return lstm.peephole is None and lstm.norm_weights is None and lstm.projection is None
 
 
 def planned_lstm(lstm: QLSTM, xs: QArray, interpolates: bool = False) -> QArray:
-    """Returns the output of each step, from a state of zeros.
+    """Returns the output of each time step, starting from a state of zeros.
 
     The equation's operands are the input's sums (..., steps, gates * units); the recurrent weights;
     the multipliers and shifts of the input's sums and of the recurrent ones; the multiplier, shift
