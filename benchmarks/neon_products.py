@@ -52,9 +52,9 @@ KERNELS = [
     Kernel("attention, values", "neon", "attention/many_rows", "add_values<3>"),
     Kernel("attention of few rows, scores", "neon", "attention/few_rows", "attend_few", (8, 0)),
     Kernel("attention of few rows, values", "neon", "attention/few_rows", "attend_few", (8, 1)),
-    *_products("dotprod", "4, 4"),
+    *_products("dotprod", "8, 2"),
     _depthwise("dotprod"),
-    *_products("i8mm", "12, 2"),
+    *_products("i8mm", "24, 1"),
 ]
 
 

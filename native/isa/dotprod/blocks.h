@@ -6,7 +6,7 @@
 
 namespace jq::JQ_ISA {
 
-constexpr int kOctetRows = 4, kOctetSums = 16;
+constexpr int kOctetRows = 8, kOctetSums = 16;
 constexpr bool kSpills = false, kSumsIn16Bits = false;
 constexpr int kByteOffset = 0;
 

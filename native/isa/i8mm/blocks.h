@@ -7,7 +7,7 @@
 
 namespace jq::JQ_ISA {
 
-constexpr int kOctetRows = 12, kOctetSums = 24;
+constexpr int kOctetRows = 24, kOctetSums = 24;
 constexpr bool kSpills = false, kSumsIn16Bits = false;
 constexpr int kByteOffset = 0;
 
@@ -24,6 +24,8 @@ template <Codes kCodes, int kRows, int kVectors>
 JQ_INLINE void add_octets(I32 (&sums)[kRows][kVectors], const int8_t* codes,
                           OctetLines<kCodes> lines, int64_t count) {
   swap_halves(sums);
+  // GCC would otherwise make this mask anew in each step.
+  if constexpr (kCodes == Codes::kFourBits) __asm__("" : "+w"(lines.low_nibbles));
   JQ_ROLLED
   for (; count > 0; count -= lines.kOctets, codes += lines.kOctets * kRows * kOctet,
                     lines.template advance<kVectors>()) {
@@ -46,7 +48,8 @@ JQ_INLINE void add_octets(I32 (&sums)[kRows][kVectors], const int8_t* codes,
         columns[i][1] = int8x16_t(vzip2q_s32(first, second));
       }
       for_each_index<kRows / 2>([&](auto pair) JQ_LAMBDA {
-        const int8x16_t rows = load_in_order<place_of<kRows>(2 * pair, kQuadIndex)>(codes);
+        const int8x16_t rows =
+ load_in_order<place_of<kRows>(2 * pair, 0)>(codes + place_of<kRows>(0, kQuadIndex));
         JQ_UNROLL
         for (int i = 0; i < 2 * kGroup; ++i)
           add_square_in_order(sums[2 * pair + i % 2][kFirst + i / 2], rows, columns[i / 2][i % 2]);

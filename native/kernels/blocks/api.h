@@ -65,7 +65,7 @@ struct Spill {
 };
 
 // No instruction set has more rows in a tile.
-constexpr int kMaxTileRows = 12;
+constexpr int kMaxTileRows = 24;
 
 // A few quantized rows, as [octet][row][depth] and [block][row]. Zeros pad the depth to a multiple
 // of kBlockMultiple.

@@ -50,6 +50,7 @@ struct OctetLines {
   const uint8_t* first;
   int64_t panel_bytes;
   NibbleTable table;  // Its entries already have their offset.
+  U32 low_nibbles = U32{} + 0x0f0f0f0f;
 
   // The bytes of kLanes columns in one of the step's lines.
   JQ_INLINE U32 load(int vector, int line = 0) const {
@@ -71,7 +72,7 @@ struct OctetLines {
       return (line(0) >> 6 & 0x03030303) | (line(1) >> 4 & 0x0c0c0c0c) |
              (line(2) >> 2 & 0x30303030);
     } else if constexpr (kBytes == kLineBytes) {
-      const U32 nibbles = quad ? high_nibbles(line(0)) : line(0) & 0x0f0f0f0f;
+      const U32 nibbles = quad ? high_nibbles(line(0)) : line(0) & low_nibbles;
       return is_table(kCodes) ? table.look_up(nibbles) : nibbles;
     } else {
       return line(quad) ^ offset_of(kCodes, kByteOffset) * 0x01010101u;

@@ -53,7 +53,7 @@ def test_equals_the_definition(backend, qtype, depth, block_size, format, count,
 @pytest.mark.parametrize("qtype", [INT4, jq.QASYMM8], ids=repr)
 def test_every_height_of_tile(backend, qtype):
     rng = np.random.default_rng(0)
-    w, x = random_weights(rng, 128, 90, qtype, 64), rows(rng, 9, 128)
+    w, x = random_weights(rng, 128, 90, qtype, 64), rows(rng, 25, 128)
     counts = range(1, len(x) + 1)
     results = jax.jit(lambda x, w: [matmul(x[:n], w) for n in counts])(x, ops.pack(w))
     for count, found in zip(counts, results, strict=True):
