@@ -17,7 +17,6 @@ struct Estimated {
   Exact exact;
   Estimate estimate;
   I32 low, high;  // as int8
-  typename Estimate::Dyadic dyadic;
 
   JQ_INLINE I32 needs_general() const { return exact.needs_general(); }
 };
@@ -29,8 +28,7 @@ struct EstimatedPreparation : Estimated<Prepared, Estimate> {
     const int32_t flip = flip_of(range);
     return {{Prepared::prepare(given, range),
              Estimate::template make<kRounding>(given, bounds.zero_point - flip), bounds.low - flip,
-             bounds.high - flip,
-             Estimate::Dyadic::template make<kRounding>(given, bounds.zero_point - flip)}};
+             bounds.high - flip}};
   }
 };
 
@@ -85,7 +83,7 @@ __attribute__((noinline)) int64_t compute_dyadic(const Tile& shared, int64_t row
   const Tile tile = shared;
   const Op op = load_row<Op>(*tile.fields, row);
   for (const auto store = storing(tile, op); end - at >= kRegister; at += kRegister)
-    store(at, of_inputs(tile, op.dyadic, at));
+    store(at, of_inputs(tile, op.estimate.dyadic, at));
   return at;
 }
 
@@ -109,8 +107,10 @@ void estimate_by_row(const Tile& shared) {
   const Tile tile = shared;  // a copy, which stores of bytes cannot alias
   for_each_row(tile, [&](int64_t row, int64_t at, int64_t end) JQ_LAMBDA {
     const auto op = load_row<Estimated<Exact, Estimate>>(*tile.fields, row);
-    if (first_lane(op.dyadic.bits) > 0)
-      at = compute_dyadic<Estimated<Exact, Estimate>>(shared, row, at, end);
+    if constexpr (Estimate::kHasDyadic) {
+      if (first_lane(op.estimate.dyadic.bits) > 0)
+        at = compute_dyadic<Estimated<Exact, Estimate>>(shared, row, at, end);
+    }
     // Other simple ratios have many ties too. Once half of a stretch is in doubt, the row's rest is
     // exact.
     for (bool is_worthwhile = first_lane(op.estimate.band) != kAlwaysInDoubt;

@@ -96,25 +96,15 @@ struct DyadicSum {
   }
 };
 
-// A product has no such shortcut.
-struct NoDyadic {
-  I32 bits;
-
-  template <Rounding>
-  static JQ_INLINE NoDyadic make(Parameters, I32) {
-    return {splat(0)};
-  }
-  JQ_INLINE Bytes operator()(Bytes a, Bytes) const { return a; }
-};
-
 // Each input's factor has three digits of 7 bits, so that all the arithmetic is in 16. The top
 // digits' sum has `bits` bits of fraction, and the middle ones' gives 7 more.
 template <class In, bool kSubtracts>
 struct SumEstimate {
-  using Dyadic = DyadicSum<In, kSubtracts>;
+  static constexpr bool kHasDyadic = true;
   static constexpr int kDigitBits = 7, kBase = 1 << kDigitBits;
   static constexpr int32_t kMiddle = kCodes<In>.min + 128;
   I32 a_factor, b_factor, offset, bits, band;
+  DyadicSum<In, kSubtracts> dyadic;
 
   template <Rounding kRounding>
   static JQ_INLINE SumEstimate make(Parameters given, I32 zero_point) {
@@ -151,8 +141,12 @@ struct SumEstimate {
       fields[2][i] = static_cast<int32_t>(offset), fields[3][i] = bits;
       fields[4][i] = static_cast<int32_t>(offset - constant * unit + error) + 1;
     }
-    return {load(fields[0]), load(fields[1]), load(fields[2]), load(fields[3]),
-            fits ? load(fields[4]) : splat(kAlwaysInDoubt)};
+    return {load(fields[0]),
+            load(fields[1]),
+            load(fields[2]),
+            load(fields[3]),
+            fits ? load(fields[4]) : splat(kAlwaysInDoubt),
+            DyadicSum<In, kSubtracts>::template make<kRounding>(given, zero_point)};
   }
 
   JQ_INLINE Guess operator()(Bytes a, Bytes b) const {
@@ -180,7 +174,7 @@ struct SumEstimate {
 // The exact product of the centred codes is scaled in float32, to 16 bits of fraction.
 template <class In, bool kTiesAway>
 struct ProductEstimate {
-  using Dyadic = NoDyadic;
+  static constexpr bool kHasDyadic = false;
   static constexpr int kBits = 16;
   static constexpr float kUnit = 1 << kBits;
   I32 a_zero_point, b_zero_point;  // of the codes as uint8

@@ -157,7 +157,8 @@ class Pass {
     const WeightStrip strip = strip_at(*weights, column);
     alignas(kCacheLine) float totals[kMaxTileRows][kBlockColumns], bias[kBlockColumns] = {};
     // Finishing reads whole steps, which may reach past the last panel.
-    if (strip.columns < kBlockColumns) std::memset(totals, 0, sizeof totals);
+    if (strip.columns < kBlockColumns)
+      std::memset(totals, 0, kernels_.tile_rows * sizeof totals[0]);
     const auto* biases = reinterpret_cast<const float*>(locate(weights->bias));
     if (own_axes(weights->bias).back() == weights->columns)
       std::copy_n(biases + column, strip.columns, bias);

@@ -96,10 +96,13 @@ bool suits_fused_kernels(const ProductPlan& plan, const ProductOperands& given) 
   const auto is_per_column = [](Spec parameter) {
     return parameter.size() == parameter.shape.back();
   };
-  return plan.item_size == 1 && plan.weights_are_signed && plan.batches == 1 && plan.depth > 0 &&
-         (plan.groups == 1 || plan.is_depthwise) && is_per_column(given.weight_scale) &&
-         is_per_column(given.bias) && given.input_scale.size() == 1 && plan.folds_zero_point &&
-         given.scale.size() == 1 && given.zero_point.size() == 1;
+  const bool has_rescaler =
+      plan.rounding == Rounding::kHalfEven || plan.rounding >= Rounding::kDouble;
+  return has_rescaler && plan.item_size == 1 && plan.weights_are_signed && plan.batches == 1 &&
+         plan.depth > 0 && (plan.groups == 1 || plan.is_depthwise) &&
+         is_per_column(given.weight_scale) && is_per_column(given.bias) &&
+         given.input_scale.size() == 1 && plan.folds_zero_point && given.scale.size() == 1 &&
+         given.zero_point.size() == 1;
 }
 
 }  // namespace
@@ -112,7 +115,6 @@ ProductPlan prepare_product(const Backend& backend, int64_t threads, const Produ
   plan.range = checked(options.range, result.type), plan.low = options.low,
   plan.high = options.high, plan.rounding = options.rounding;
   plan.result_is_signed = result.type == Type::kInt8;
-  plan.weight_zero_points = given.weight_zero_point.size();
   plan.gives_codes = result.type < kInt, plan.item_size = result.item_size();
   plan.input_size = given.input.type == Type::kInt16 ? 2 : 1;
   plan.input_is_signed = plan.input_size > 1 || is_signed_byte(given.input);

@@ -39,8 +39,8 @@ struct ProductPlan {
   void run(Executor&, const void* input, const void* weights, void* result) const;
 
   const ProductKernels* kernels;
-  // It is null unless the types and shapes suit these kernels. They also need weights with no zero
-  // point, and a rounding and multipliers that `prepare_stage` accepts.
+  // It is null unless the types, shapes and rounding suit these kernels. They also need weights
+  // with no zero point, and multipliers that `prepare_stage` accepts.
   const FusedKernels* fused = nullptr;
   const FinishKernel *finish = nullptr, *quick_finish = nullptr;
   const WideFinishKernel* wide_finish = nullptr;  // It serves an input of int16 instead.
@@ -61,8 +61,6 @@ struct ProductPlan {
   Broadcast images, weights;   // by batch
   Parameter input_scale, input_zero_point;                                        // by row
   Parameter weight_scale, weight_zero_point, bias, bias_high, scale, zero_point;  // by element
-
-  int64_t weight_zero_points;  // This is how many were given.
 
   FusedWork fused_work;
   Grid grid;

@@ -74,10 +74,12 @@ class Broadcast {
 // An operand whose address the plan keeps.
 struct Parameter : Broadcast {
   Parameter() {}
-  Parameter(Tensor operand, Shape shape) : Broadcast(operand, shape), data(operand.data) {}
+  Parameter(Tensor operand, Shape shape)
+      : Broadcast(operand, shape), data(operand.data), size(operand.size()) {}
   void gather(int64_t at, int64_t count, void* to) const { Broadcast::gather(data, at, count, to); }
 
   const void* data;
+  int64_t size;  // So many elements are stored.
 };
 
 }  // namespace jq

@@ -31,8 +31,8 @@ struct ByteStage {
 struct StageParameters {
   float input_scale, scale, zero_point, low, high;
   CodeRange range;
-  Rounding rounding;
-  bool is_signed;  // of the result
+  Rounding rounding;  // It is neither kHalfAway nor kTowardZero.
+  bool is_signed;     // of the result
   int64_t columns;
   int64_t reach;  // No sum of centred codes times weights has a greater magnitude.
   const float* weight_scales;
@@ -86,9 +86,8 @@ struct DepthwiseLines {
 struct FusedDepthwise {
   int channels, lines, unit_bytes;
   int steps;  // These are the multiplications of a unit for each pixel, roughly.
-  // Lays out weights that lie as [tap][stride], and gives the sum of each channel's.
-  void (*pack)(const int8_t* weights, int64_t stride, int64_t channels, uint8_t* packed,
-               int32_t* sums);
+  // Lays out weights that lie as [tap][channel].
+  void (*pack)(const int8_t* weights, int64_t channels, uint8_t* packed);
   void (*convolve)(const DepthwiseLines&, const ByteStage&);
 };
 

@@ -147,21 +147,16 @@ void convolve(const DepthwiseLines& job, const ByteStage& stage) {
 // The weights lie as [unit][result line][column of the window][stack][channel][line of the stack].
 // Those of the second result line start a line lower.
 template <int kWindow, int kStride>
-void pack(const int8_t* weights, int64_t stride, int64_t channels, uint8_t* packed, int32_t* sums) {
+void pack(const int8_t* weights, int64_t channels, uint8_t* packed) {
   using Layout = Shape<kWindow, kStride>;
   for (int64_t first = 0; first < channels; first += kShortLanes, packed += Layout::kUnitBytes) {
     const int count = channels - first < kShortLanes ? channels - first : kShortLanes;
     // The first line stays zero, and so do those after the window.
     int8_t taps[1 + Layout::kStacks * kStackLines][kWindow][kShortLanes] = {};
-    int32_t totals[kShortLanes] = {};
     for (int tap = 0; tap < kWindow * kWindow; ++tap) {
-      int8_t* const to = taps[1 + tap / kWindow][tap % kWindow];
-      const int8_t* const from = weights + tap * stride + first;
-      count == kShortLanes ? __builtin_memcpy(to, from, kShortLanes)
-                           : __builtin_memcpy(to, from, count);
-      for (int i = 0; i < kShortLanes; ++i) totals[i] += to[i];
+      __builtin_memcpy(taps[1 + tap / kWindow][tap % kWindow], weights + tap * channels + first,
+                       count);
     }
-    __builtin_memcpy(sums + first, totals, sizeof totals);
     for (int stack = 0; stack < Layout::kUnitBytes / kStackBytes; ++stack) {
       const int line = stack / Layout::kStacks / kWindow, x = stack / Layout::kStacks % kWindow;
       const int top = 1 + stack % Layout::kStacks * kStackLines - line;

@@ -44,7 +44,7 @@ bool prepare_ratios(const StageParameters& given, int32_t* fields) {
 
 bool prepare_stage(const StageParameters& given, ByteStage& stage, int32_t* fields) {
   const bool is_half_even = given.rounding == Rounding::kHalfEven;
-  if ((given.rounding < Rounding::kDouble && !is_half_even) || given.reach >= 1 << 30) return false;
+  if (given.reach >= 1 << 30) return false;
   const auto bounds_in = [&](auto mode) JQ_LAMBDA {
     return activation_bounds<decltype(mode)::value>(splat(given.low), splat(given.high),
                                                     splat(given.scale), splat(given.zero_point),

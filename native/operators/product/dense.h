@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "operators/product/finisher.h"
+#include "operators/product/panels.h"
 
 namespace jq {
 
@@ -93,23 +94,13 @@ class DenseWorker {
     if constexpr (kPlanes > 1) {
       if (plan_.weight_size > 1) return start_wide_strip(weights, first, cell.columns);
     }
-    const uint8_t flip = plan_.weights_are_signed ? 0 : 128;
-    if (plan_.format == WeightFormat::kQuadPanels) {
-      const int64_t panel = group_ * divide_up(plan_.group_columns, kPanelColumns) +
-                            cell.first_column / kPanelColumns;
-      panels_ = reinterpret_cast<const int8_t*>(weights) + panel * plan_.panel_bytes;
-    } else {
-      auto* packed = reinterpret_cast<int8_t*>(scratch_ + plan_.weights_at);
-      kernels_.pack_panels(
-          {weights + first, plan_.depth, cell.columns, plan_.columns, flip, nullptr}, packed,
-          plan_.panel_bytes);
-      panels_ = packed;
-    }
-    copy_column_sums({panels_, plan_.panel_bytes, cell.columns, plan_.depth},
-                     finisher_.column_sums);
+    const PanelStrip strip = panels_of(plan_, weights, cell, scratch_ + plan_.weights_at);
+    panels_ = strip.panels;
+    copy_column_sums(strip, finisher_.column_sums);
     gather_codes(plan_.weight_zero_point, plan_.weights_are_signed,
                  first_row_ * plan_.columns + first, cell.columns, finisher_.weight_zero_points);
-    for (int i = 0; i < cell.columns; ++i) finisher_.weight_zero_points[i] -= flip;
+    for (int i = 0; !plan_.weights_are_signed && i < cell.columns; ++i)
+      finisher_.weight_zero_points[i] -= 128;
     finisher_.start_strip(first, cell.columns);
   }
 

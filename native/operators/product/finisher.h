@@ -4,8 +4,6 @@
 //   sum (a - za) (w - zw) = sum a w - za * sum w - zw * sum (a - za).
 #pragma once
 
-#include <cstring>
-
 #include "operators/product.h"
 
 namespace jq {
@@ -19,14 +17,6 @@ inline void gather_codes(const Parameter& from, bool is_signed, int64_t first, i
   from.gather(first, count, to);
   const int32_t low = is_signed ? INT8_MIN : 0;
   for (int i = 0; i < count; ++i) to[i] = std::clamp(to[i], low, low + UINT8_MAX);
-}
-
-// Copies the last line of each panel, which has the sums of its columns.
-inline void copy_column_sums(const PanelStrip& strip, int32_t* sums) {
-  for (int64_t column = 0; column < strip.columns; column += kPanelColumns) {
-    const int8_t* end = strip.panels + (column / kPanelColumns + 1) * strip.panel_bytes;
-    std::memcpy(sums + column, end - kLineBytes, kLineBytes);
-  }
 }
 
 // Gathers the parameters of some columns of a row, but their offsets, into whole panels.

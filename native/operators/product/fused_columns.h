@@ -11,15 +11,15 @@ constexpr double kFusedResultCycles = 0.3;
 // Returns whether all the weights' zero points are 0, as the fused kernels need them.
 inline bool has_centred_weights(const ProductPlan& plan) {
   const auto* zero_points = static_cast<const int32_t*>(plan.weight_zero_point.data);
-  return std::all_of(zero_points, zero_points + plan.weight_zero_points,
+  return std::all_of(zero_points, zero_points + plan.weight_zero_point.size,
                      [](int32_t zero_point) { return zero_point == 0; });
 }
 
 // Returns the input's code for a real zero.
 inline int32_t padding_code(const ProductPlan& plan) {
-  const int32_t lowest = plan.input_is_signed ? INT8_MIN : 0;
-  return std::clamp(*static_cast<const int32_t*>(plan.input_zero_point.data), lowest,
-                    lowest + UINT8_MAX);
+  int32_t code[1 + Broadcast::kOverrun];
+  gather_codes(plan.input_zero_point, plan.input_is_signed, 0, 1, code);
+  return code[0];
 }
 
 inline int64_t block_bytes(const FusedProduct& kernel, int64_t depth) {

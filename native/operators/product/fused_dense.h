@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "operators/product/fused_columns.h"
+#include "operators/product/panels.h"
 
 namespace jq {
 
@@ -93,17 +94,7 @@ class FusedDenseWorker {
   }
 
   bool start_strip(const Cell& cell) {
-    PanelStrip strip = {nullptr, plan_.panel_bytes, cell.columns, plan_.depth};
-    if (plan_.format == WeightFormat::kQuadPanels) {
-      strip.panels = reinterpret_cast<const int8_t*>(weights_) +
-                     cell.first_column / kPanelColumns * plan_.panel_bytes;
-    } else {
-      auto* panels = reinterpret_cast<int8_t*>(scratch_ + work_.panels_at);
-      plan_.kernels->pack_panels(
-          {weights_ + cell.first_column, plan_.depth, cell.columns, plan_.columns, 0, nullptr},
-          panels, plan_.panel_bytes);
-      strip.panels = panels;
-    }
+    const PanelStrip strip = panels_of(plan_, weights_, cell, scratch_ + work_.panels_at);
     kernel_.pack(strip, scratch_ + work_.weights_at, block_bytes(kernel_, plan_.depth));
     copy_column_sums(strip, columns_.weight_sums());
     return columns_.prepare(plan_, cell.first_column, cell.columns);

@@ -26,12 +26,15 @@ class DepthwiseStage final : public FusedStage {
     column_unit = kBlockColumns;
     cycles = 1.0 * pixels * round_up(columns, kernel.channels) *
              (kFusedResultCycles + 1.0 * kernel.steps / kernel.channels);
-    // Packing also gives the sums, so it is done even where another plan has these weights.
-    std::vector<uint8_t> packed(divide_up(columns, kernel.channels) * kernel.unit_bytes);
-    kernel.pack(static_cast<const int8_t*>(step["weights"].data), columns, columns, packed.data(),
-                columns_.weight_sums());
-    share_weights(step["weights"], &kernel, {}, packed.size(),
-                  [&](uint8_t* shared) { std::copy(packed.begin(), packed.end(), shared); });
+    const auto* weights = static_cast<const int8_t*>(step["weights"].data);
+    int32_t* const sums = columns_.weight_sums();
+    std::fill_n(sums, columns, 0);
+    for (int64_t tap = 0; tap < plan.depth; ++tap) {
+      for (int64_t i = 0; i < columns; ++i) sums[i] += weights[tap * columns + i];
+    }
+    share_weights(step["weights"], &kernel, {},
+                  divide_up(columns, kernel.channels) * kernel.unit_bytes,
+                  [&](uint8_t* packed) { kernel.pack(weights, columns, packed); });
   }
 
   void compute(const Addresses& at, Range some, Range part, uint8_t*) const override {

@@ -1,6 +1,7 @@
 // A matrix product or a convolution on the fused kernels.
 #pragma once
 
+#include "operators/product/panels.h"
 #include "plan/stages/fused.h"
 
 namespace jq {
