@@ -8,6 +8,7 @@ struct ShortPair {
 };
 
 JQ_INLINE Shorts first_of(ShortPair pair) { return pair.first; }
+JQ_INLINE Shorts second_of(ShortPair pair) { return pair.second; }
 
 template <class T>
 JQ_INLINE ShortPair load_pair(const T* first, const T* second) {

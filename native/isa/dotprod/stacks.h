@@ -5,7 +5,7 @@
 
 namespace jq::JQ_ISA {
 
-constexpr int kStackLines = kQuad;
+constexpr int kStackChannels = 8, kStackLines = kQuad;
 using StackWeight = int8_t;
 struct Stack {
   int8x16_t first, last;  // four channels each

@@ -34,7 +34,7 @@ JQ_INLINE void add_step(I32& sums, StepCodes codes, const StepWeights& weights) 
   sums = vmlal_high_lane_s16(sums, weights.last, codes, 3);
 }
 
-constexpr int kStackLines = 1;
+constexpr int kStackChannels = 8, kStackLines = 1;
 using StackWeight = int16_t;
 using Stack = int16x8_t;
 using StackWeights = int16x8_t;

@@ -28,9 +28,9 @@ JQ_INLINE void add_step(I32& sums, StepCodes codes, StepWeights weights) {
   sums = static_cast<uint32_t>(sums) + codes * weights;
 }
 
-// A stack is kShortLanes channels of kStackLines lines, of which only the first kFilled are read:
-// the others meet zero weights. Its products are added to a sum for each channel.
-constexpr int kStackLines = 1;
+// A stack is kStackChannels channels of kStackLines lines, of which only the first kFilled are
+// read: the others meet zero weights. Its products are added to a sum for each channel.
+constexpr int kStackChannels = 1, kStackLines = 1;
 using StackWeight = int8_t;
 using Stack = int32_t;
 using StackWeights = int32_t;

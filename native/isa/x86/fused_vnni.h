@@ -19,7 +19,7 @@ JQ_INLINE StepCodes load_step_codes(const uint8_t* from) { return splat(load_as<
 JQ_INLINE StepWeights load_step_weights(const uint8_t* from) { return load_as<I32>(from); }
 JQ_INLINE void add_step(I32& sums, I32 codes, I32 weights) { add_quads(sums, codes, weights); }
 
-constexpr int kStackLines = kQuad;
+constexpr int kStackChannels = kLanes, kStackLines = kQuad;
 using StackWeight = int8_t;
 using Stack = I32;
 using StackWeights = I32;

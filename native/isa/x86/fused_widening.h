@@ -39,13 +39,19 @@ inline void stage_steps(const ProductRows rows, const uint8_t** ends) {
   }
 }
 
-constexpr int kStackLines = 2;
+constexpr int kStackChannels = kLanes, kStackLines = 2;
 using StackWeight = int16_t;
 using Stack = I32;
 using StackWeights = I32;
 template <int kFilled>
 JQ_INLINE Stack load_stack(const uint8_t* from, int64_t stride) {
-  return kFilled == 1 ? load(from) : load_pair(from, from + stride);
+  if constexpr (kFilled == 1) return load(from);
+#if defined(__AVX512F__)
+  return load_pair(from, from + stride);
+#else
+  return I32(
+      _mm256_cvtepu8_epi16(_mm_unpacklo_epi8(_mm_loadu_si64(from), _mm_loadu_si64(from + stride))));
+#endif
 }
 JQ_INLINE StackWeights load_stack_weights(const uint8_t* from) { return load_as<I32>(from); }
 JQ_INLINE void add_stack(I32* sums, I32 codes, I32 weights) { add_products(*sums, codes, weights); }

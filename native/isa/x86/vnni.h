@@ -2,7 +2,7 @@
 // assembly because GCC copies the sums around the intrinsics.
 #pragma once
 
-#include "isa/x86/shorts.h"
+#include "isa/x86/lines.h"
 
 #if defined(__AVX512F__)
 #define JQ_ENCODING ""

@@ -2,7 +2,7 @@
 // full-range bytes, so the even and the odd bytes are widened and multiplied as 16-bit pairs.
 #pragma once
 
-#include "isa/x86/shorts.h"
+#include "isa/x86/lines.h"
 
 namespace jq::JQ_ISA {
 

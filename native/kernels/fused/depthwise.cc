@@ -1,12 +1,12 @@
-// Depthwise convolutions. A window slides along its lines, kShortLanes channels at a time. Each
+// Depthwise convolutions. A window slides along its lines, kStackChannels channels at a time. Each
 // column of pixels is loaded once, as stacks of lines, and serves every window that holds it.
 #include "kernels/fused/stage.h"
 
 namespace jq::JQ_ISA {
 namespace {
 
-constexpr int kUnitVectors = kShortLanes / kLanes;
-constexpr int kStackBytes = kShortLanes * kStackLines * sizeof(StackWeight);
+constexpr int kUnitVectors = kStackChannels / kLanes;
+constexpr int kStackBytes = kStackChannels * kStackLines * sizeof(StackWeight);
 
 constexpr int stacks_for(int lines) { return (lines + kStackLines - 1) / kStackLines; }
 
@@ -40,7 +40,7 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
   const int16_t zero_point = stage.zero_point;
   const int64_t channels = job.end_channel - channel;
 
-  const uint8_t* weights = job.weights + channel / kShortLanes * Layout::kUnitBytes;
+  const uint8_t* weights = job.weights + channel / kStackChannels * Layout::kUnitBytes;
   StackWeights factors[kLines * kWindow][kStacks];
   JQ_UNROLL
   for (int i = 0; i < kLines * kWindow; ++i) {
@@ -50,7 +50,7 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
     }
   }
   const ColumnFields first = fields_at(stage, channel);
-  const ColumnFields last = fields_at(stage, channel + kShortLanes - kLanes);
+  const ColumnFields last = fields_at(stage, channel + kStackChannels - kLanes);
   const I32 starts[] = {first[0], last[0]};
   const Rescaler rescale[] = {Rescaler(first), Rescaler(last)};
   Stack columns[kWindow][kStacks] = {};
@@ -92,12 +92,12 @@ void slide(const DepthwiseLines& shared, const ByteStage& stage, const uint8_t* 
     for (int i = 0; i < kPackPixels * kLines; ++i) {
       if (i / kLines > 0 && i / kLines >= pixels) break;
       uint8_t* to = output + i / kLines * job.output_pixel + i % kLines * job.output_line;
-      if (__builtin_expect(channels >= kShortLanes, true)) {
+      if (__builtin_expect(channels >= kStackChannels, true)) {
         store_part<kUnitVectors>(to, bytes, i * kUnitVectors);
       } else {
-        uint8_t spare[kShortLanes];
+        uint8_t spare[kStackChannels];
         store_part<kUnitVectors>(spare, bytes, i * kUnitVectors);
-        copy_first<(kShortLanes + 1) / 2>(to, spare, channels);
+        copy_first<(kStackChannels + 1) / 2>(to, spare, channels);
       }
     }
     output += kPackPixels * job.output_pixel;
@@ -135,7 +135,7 @@ void convolve(const DepthwiseLines& job, const ByteStage& stage) {
       for (int64_t x = 0; x < job.width; x += run) {
         const uint8_t* input = job.input + (line * job.input_line + x * job.input_pixel) * kStride;
         uint8_t* output = job.output + line * job.output_line + x * job.output_pixel;
-        for (int64_t at = job.first_channel; at < job.end_channel; at += kShortLanes) {
+        for (int64_t at = job.first_channel; at < job.end_channel; at += kStackChannels) {
           kernel(job, stage, input + at, output + at, at,
                  job.width - x < run ? job.width - x : run);
         }
@@ -149,10 +149,10 @@ void convolve(const DepthwiseLines& job, const ByteStage& stage) {
 template <int kWindow, int kStride>
 void pack(const int8_t* weights, int64_t channels, uint8_t* packed) {
   using Layout = Shape<kWindow, kStride>;
-  for (int64_t first = 0; first < channels; first += kShortLanes, packed += Layout::kUnitBytes) {
-    const int count = channels - first < kShortLanes ? channels - first : kShortLanes;
+  for (int64_t first = 0; first < channels; first += kStackChannels, packed += Layout::kUnitBytes) {
+    const int count = channels - first < kStackChannels ? channels - first : kStackChannels;
     // The first line stays zero, and so do those after the window.
-    int8_t taps[1 + Layout::kStacks * kStackLines][kWindow][kShortLanes] = {};
+    int8_t taps[1 + Layout::kStacks * kStackLines][kWindow][kStackChannels] = {};
     for (int tap = 0; tap < kWindow * kWindow; ++tap) {
       __builtin_memcpy(taps[1 + tap / kWindow][tap % kWindow], weights + tap * channels + first,
                        count);
@@ -160,9 +160,9 @@ void pack(const int8_t* weights, int64_t channels, uint8_t* packed) {
     for (int stack = 0; stack < Layout::kUnitBytes / kStackBytes; ++stack) {
       const int line = stack / Layout::kStacks / kWindow, x = stack / Layout::kStacks % kWindow;
       const int top = 1 + stack % Layout::kStacks * kStackLines - line;
-      StackWeight own[kShortLanes][kStackLines];
+      StackWeight own[kStackChannels][kStackLines];
       JQ_ROLLED
-      for (int i = 0; i < kShortLanes; ++i) {
+      for (int i = 0; i < kStackChannels; ++i) {
         for (int y = 0; y < kStackLines; ++y) own[i][y] = taps[top + y][x][i];
       }
       __builtin_memcpy(packed + stack * kStackBytes, own, sizeof own);
@@ -171,12 +171,9 @@ void pack(const int8_t* weights, int64_t channels, uint8_t* packed) {
 }
 
 template <int kWindow, int kStride, class Layout = Shape<kWindow, kStride>>
-constexpr FusedDepthwise kDepthwise = {kShortLanes,
-                                       Layout::kLines,
-                                       Layout::kUnitBytes,
-                                       kWindow * Layout::kStacks * kStride,
-                                       pack<kWindow, kStride>,
-                                       convolve<kWindow, kStride>};
+constexpr FusedDepthwise kDepthwise = {kStackChannels,         Layout::kLines,
+                                       Layout::kUnitBytes,     kWindow * Layout::kStacks * kStride,
+                                       pack<kWindow, kStride>, convolve<kWindow, kStride>};
 
 }  // namespace
 

@@ -4,11 +4,6 @@
 namespace jq::JQ_ISA {
 namespace {
 
-template <class Code>
-JQ_INLINE Shorts load_tap(const uint8_t* pixel, int64_t channel) {
-  return load_shorts(reinterpret_cast<const Code*>(pixel) + channel);
-}
-
 // Nine taps, as three columns of which each window has kNew that the one before it lacks. They are
 // multiplied as four pairs and a single tap. The weights and the shared taps stay in registers.
 template <class Code, int kNew>
@@ -16,24 +11,28 @@ void nine_taps(const WindowRun run, const int16_t* weights, int64_t stride, int3
   for (int column = 0; column < run.columns; column += kShortLanes, weights += kShortLanes) {
     const int64_t channel = run.first_channel + column;
     const uint8_t* const* pixels = run.pixels;
-    const auto codes = [&](int first, int second) JQ_LAMBDA {
-      return load_pair(reinterpret_cast<const Code*>(pixels[first]) + channel,
-                       reinterpret_cast<const Code*>(pixels[second]) + channel);
+    const auto tap = [&](int index) JQ_LAMBDA {
+      return reinterpret_cast<const Code*>(pixels[index]) + channel;
     };
+    const auto codes = [&](int first, int second)
+                           JQ_LAMBDA { return load_pair(tap(first), tap(second)); };
     const auto factors = [&](int first, int second) JQ_LAMBDA {
       return load_pair(weights + first * stride, weights + second * stride);
     };
     const ShortPair top_factors[] = {factors(0, 1), factors(3, 4), factors(6, 7)};
     const ShortPair bottom_factors = factors(5, 8);
     const Shorts corner_factor = load_shorts(weights + 2 * stride);
-    ShortPair tops[3] = {}, bottom = codes(2, 5);
+    ShortPair tops[3] = {}, bottom = kNew == 1 ? codes(2, 5) : codes(2, 2);
     JQ_UNROLL
     for (int i = kNew; i < 3; ++i) tops[i] = codes(3 * (i - kNew), 3 * (i - kNew) + 1);
 #pragma GCC unroll 3
     for (int window = 0; window < run.count; ++window, pixels += 3 * kNew) {
       ShortSums sum = {};
-      add_products(sum, kNew == 1 ? first_of(bottom) : load_tap<Code>(pixels[2], channel),
-                   corner_factor);
+      // The corner is a tap of the last window's bottom pair, if the two overlap.
+      const Shorts corner = kNew == 1   ? first_of(bottom)
+                            : kNew == 2 ? second_of(bottom)
+                                        : load_shorts(tap(2));
+      add_products(sum, corner, corner_factor);
       JQ_UNROLL
       for (int i = 0; i < 3; ++i) {
         tops[i] = i + kNew < 3 ? tops[(i + kNew) % 3] : codes(3 * i, 3 * i + 1);
@@ -47,17 +46,28 @@ void nine_taps(const WindowRun run, const int16_t* weights, int64_t stride, int3
 }
 
 template <class Code, int kWindows>
-JQ_INLINE void any_taps(const WindowRun& run, int first, const int16_t* weights, int64_t stride,
+JQ_INLINE void any_taps(const WindowRun run, int first, const int16_t* weights, int64_t stride,
                         int32_t* sums) {
   for (int column = 0; column < run.columns; column += kShortLanes) {
-    ShortSums sum[kWindows] = {};
-    for (int64_t tap = 0; tap < run.taps; ++tap) {
-      const Shorts factor = load_shorts(weights + tap * stride + column);
+    ShortSums sum[kWindows];
+    JQ_UNROLL
+    for (int i = 0; i < kWindows; ++i) sum[i] = ShortSums{};
+    const auto codes = [&](int window, int64_t tap) JQ_LAMBDA {
+      const uint8_t* pixel = run.pixels[(first + window) * run.step + tap];
+      return reinterpret_cast<const Code*>(pixel) + run.first_channel + column;
+    };
+    const int16_t* factors = weights + column;
+    int64_t tap = 0;
+    for (; tap + 2 <= run.taps; tap += 2, factors += 2 * stride) {
+      const ShortPair pair = load_pair(factors, factors + stride);
       JQ_UNROLL
-      for (int i = 0; i < kWindows; ++i) {
-        const uint8_t* pixel = run.pixels[(first + i) * run.step + tap];
-        add_products(sum[i], load_tap<Code>(pixel, run.first_channel + column), factor);
-      }
+      for (int i = 0; i < kWindows; ++i)
+        add_products(sum[i], load_pair(codes(i, tap), codes(i, tap + 1)), pair);
+    }
+    if (tap < run.taps) {
+      JQ_UNROLL
+      for (int i = 0; i < kWindows; ++i)
+        add_products(sum[i], load_shorts(codes(i, tap)), load_shorts(factors));
     }
     JQ_UNROLL
     for (int i = 0; i < kWindows; ++i)
