@@ -68,6 +68,29 @@ struct FloatBinary {
   JQ_INLINE I32 operator()(I32 a, I32 b, Mode mode) const {
     return fields.quantize(combine<kOperation>(fields.a(a, mode), fields.b(b, mode)), mode);
   }
+
+  // Computes a register of int8 that are not yet clamped, in fewer instructions. It needs
+  // parameters that fit an estimate, since only those keep the quotients small.
+  template <class In>
+  JQ_INLINE Bytes of_bytes(Bytes a, Bytes b, uint8_t flip) const {
+    // A byte in the low bits of 2^23 makes a float that is the sum of the two.
+    constexpr float kBase = 0x1p23f;
+    const auto real = [](Bytes codes, const Dequantizer& own, int i) JQ_LAMBDA {
+      const Words bytes = widen_bytes(codes ^ static_cast<uint8_t>(kCodes<In>.min), i / 2);
+      const I32 bits = join_words(bytes, as_words(bit_cast<I32>(splat(kBase)) >> 16), i % 2);
+      return (bit_cast<F32>(bits) - (to_float(own.zero_point - kCodes<In>.min) + kBase)) *
+             own.scale;
+    };
+    I32 steps[4];
+    JQ_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const F32 x = combine<kOperation>(real(a, fields.a, i), real(b, fields.b, i));
+      steps[i] = round_half_even(fields.divisor.divide(x));
+    }
+    const Words zero_point = as_words(fields.zero_point - flip);
+    return pack_to_int8(add_words(pack_to_words(steps[0], steps[1]), zero_point),
+                        add_words(pack_to_words(steps[2], steps[3]), zero_point));
+  }
 };
 
 template <Binary kOperation>

@@ -75,16 +75,25 @@ JQ_INLINE int estimate(const Tile& tile, const Op& op, int64_t at, int64_t end, 
   return count;
 }
 
-// Computes whole registers, and returns where they end. It is a call, so that the estimates keep
-// their registers.
-template <class Op>
-__attribute__((noinline)) int64_t compute_dyadic(const Tile& shared, int64_t row, int64_t at,
-                                                 int64_t end) {
+// Stores compute(op, a, b) for `size` codes from each start, which are whole registers. It is a
+// call, so that the estimates keep their registers.
+template <class Op, class Compute>
+__attribute__((noinline)) void compute_registers(const Tile& shared, int64_t row,
+                                                 const int64_t* starts, int count, int64_t size,
+                                                 Compute compute) {
   const Tile tile = shared;
   const Op op = load_row<Op>(*tile.fields, row);
-  for (const auto store = storing(tile, op); end - at >= kRegister; at += kRegister)
-    store(at, of_inputs(tile, op.estimate.dyadic, at));
-  return at;
+  const auto store = storing(tile, op);
+  const auto function = [&](Bytes a, Bytes b) JQ_LAMBDA { return compute(op, a, b); };
+  for (int i = 0; i < count; ++i) {
+    int64_t at = starts[i];
+    Bytes codes = of_inputs(tile, function, at);
+    for (const int64_t last = at + size - kRegister; at < last; at += kRegister) {
+      const Bytes next = of_inputs(tile, function, at + kRegister);
+      store(at, codes), codes = next;
+    }
+    store(at, codes);
+  }
 }
 
 // Takes `size` codes from each start. It is not inlined, so that the estimates keep their
@@ -101,25 +110,42 @@ __attribute__((noinline)) void compute_exactly(const Tile& shared, int64_t row,
 }
 
 // The result must not overlap an input.
-template <class Exact, class Estimate, class In>
+template <class Exact, class Estimate, class In, bool kIsFloat>
 void estimate_by_row(const Tile& shared) {
+  using Op = Estimated<Exact, Estimate>;
   if (shared.general || shared.period < 4 * kRegister) return by_row<Exact, In, uint8_t, 2>(shared);
   const Tile tile = shared;  // a copy, which stores of bytes cannot alias
   for_each_row(tile, [&](int64_t row, int64_t at, int64_t end) JQ_LAMBDA {
-    const auto op = load_row<Estimated<Exact, Estimate>>(*tile.fields, row);
+    const auto op = load_row<Op>(*tile.fields, row);
+    const int64_t whole = at + (end - at) / kRegister * kRegister;
     if constexpr (Estimate::kHasDyadic) {
-      if (first_lane(op.estimate.dyadic.bits) > 0)
-        at = compute_dyadic<Estimated<Exact, Estimate>>(shared, row, at, end);
+      if (const int64_t rest = at; rest < whole && first_lane(op.estimate.dyadic.bits) > 0) {
+        compute_registers<Op>(shared, row, &rest, 1, whole - rest,
+                              [](const Op& own, Bytes a, Bytes b)
+                                  JQ_LAMBDA { return own.estimate.dyadic(a, b); });
+        at = whole;
+      }
     }
-    // Other simple ratios have many ties too. Once half of a stretch is in doubt, the row's rest is
-    // exact.
-    for (bool is_worthwhile = first_lane(op.estimate.band) != kAlwaysInDoubt;
-         is_worthwhile && end - at >= kRegister;) {
-      const int64_t size = end - at < kStretch ? (end - at) / kRegister * kRegister : kStretch;
+    const auto settle = [&](const int64_t* starts, int count, int64_t size) JQ_LAMBDA {
+      if constexpr (kIsFloat) {
+        compute_registers<Op>(
+            shared, row, starts, count, size,
+            [flip = flip_of(tile.range)](const Op& own, Bytes a, Bytes b)
+                JQ_LAMBDA { return own.exact.template of_bytes<In>(a, b, flip); });
+      } else {
+        compute_exactly<Exact, In>(shared, row, starts, count, size);
+      }
+    };
+    while (at < whole && first_lane(op.estimate.band) != kAlwaysInDoubt) {
+      const int64_t size = whole - at < kStretch ? whole - at : kStretch;
       int64_t doubts[kStretch / kRegister];
       const int count = estimate(tile, op, at, at + size, doubts);
-      if (count > 0) compute_exactly<Exact, In>(shared, row, doubts, count, kRegister);
-      at += size, is_worthwhile = 2 * count * kRegister < size;
+      if (count > 0) settle(doubts, count, kRegister);
+      at += size;
+      // Other simple ratios have many ties too. Once half of a stretch is in doubt, the row's rest
+      // is exact.
+      if (const int64_t rest = at; rest < whole && 2 * count * kRegister >= size)
+        settle(&rest, 1, whole - rest), at = whole;
     }
     if (const int64_t rest = at; rest < end)
       compute_exactly<Exact, In>(shared, row, &rest, 1, end - rest);
@@ -135,7 +161,8 @@ const ElementwiseKernel* binary_kernel() {
                                         SumEstimate<In, kOperation == Binary::kSubtract>>;
     static constexpr ElementwiseKernel kKernel = {
         prepare<EstimatedPreparation<Prepared, Estimate, kRounding>>,
-        estimate_by_row<Exact, Estimate, In>, by_lane<Exact, In, Out, 2>};
+        estimate_by_row<Exact, Estimate, In, !kIsFixedPoint<kRounding>>,
+        by_lane<Exact, In, Out, 2>};
     return &kKernel;
   } else {
     return &kBinary<Prepared, Exact, In, Out>;

@@ -20,6 +20,10 @@ JQ_INLINE Words widen_bytes(Bytes bytes, int half) {
   return vreinterpretq_s16_u16(half ? vmovl_high_u8(bytes) : vmovl_u8(vget_low_u8(bytes)));
 }
 
+JQ_INLINE I32 join_words(Words low, Words high, int half) {
+  return vreinterpretq_s32_s16(half ? vzip2q_s16(low, high) : vzip1q_s16(low, high));
+}
+
 JQ_INLINE I32 multiply_words(Words a, Words b, int half) {
   return half ? vmull_high_s16(a, b) : vmull_s16(vget_low_s16(a), vget_low_s16(b));
 }

@@ -24,6 +24,11 @@ JQ_INLINE Words widen_bytes(Bytes bytes, int half) {
   return Words{bytes[2 * half], bytes[2 * half + 1]};
 }
 
+// Joins the words of `low` and `high` into lanes of 32 bits.
+JQ_INLINE I32 join_words(Words low, Words high, int half) {
+  return high[half] * 65536 + static_cast<uint16_t>(low[half]);
+}
+
 JQ_INLINE I32 multiply_words(Words a, Words b, int half) { return a[half] * b[half]; }
 
 // This and the next two saturate.

@@ -33,10 +33,14 @@ JQ_INLINE Words weigh_bytes(Bytes a, Bytes a_weight, Bytes b, Bytes b_weight, in
 
 JQ_INLINE Words widen_bytes(Bytes bytes, int half) { return interleave(bytes, Bytes{}, half); }
 
-JQ_INLINE I32 multiply_words(Words a, Words b, int half) {
-  const auto low = JQ_PAIRWISE(mullo_epi16, a, b), high = JQ_PAIRWISE(mulhi_epi16, a, b);
+JQ_INLINE I32 join_words(Words low, Words high, int half) {
   return I32(half ? JQ_PAIRWISE(unpackhi_epi16, low, high)
                   : JQ_PAIRWISE(unpacklo_epi16, low, high));
+}
+
+JQ_INLINE I32 multiply_words(Words a, Words b, int half) {
+  return join_words(Words(JQ_PAIRWISE(mullo_epi16, a, b)), Words(JQ_PAIRWISE(mulhi_epi16, a, b)),
+                    half);
 }
 
 JQ_INLINE Words pack_to_words(I32 a, I32 b) { return Words(JQ_PAIRWISE(packs_epi32, a, b)); }

@@ -194,3 +194,17 @@ def test_sums_at_ties(backend, rounding, qtype):
         for name in ("add", "subtract"):
             found = getattr(ops, name)(a, b, to=to, rounding=rounding)
             assert_same(found.values, expected(name, a, b, to, rounding))
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("qtype", [jq.QASYMM8, jq.QASYMM8_SIGNED])
+@pytest.mark.parametrize(("name", "scale"), [("add", 0.1), ("subtract", 0.1), ("multiply", 0.02)])
+def test_float_steps_decide_ties_of_decimal_scales(backend, name, scale, qtype):
+    """So many results are near a tie that the kernel stops estimating after its first stretch."""
+    codes = samples.all_codes(qtype)
+    first, second, to = (
+        jq.QParams(s, qtype.qmin + zero_point, qtype)
+        for s, zero_point in ((0.05, 137), (0.05, 108), (scale, 3))
+    )
+    a, b = map(jq.QArray, np.meshgrid(codes, codes[:251]), (first, second))
+    assert_same(getattr(ops, name)(a, b, to=to).values, expected(name, a, b, to, "half_even"))
