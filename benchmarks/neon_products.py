@@ -29,12 +29,23 @@ class Kernel(NamedTuple):
         return re.findall(rf"^\t(?:{_MULTIPLICATIONS[self.isa]})\t.*\n", assembly, re.MULTILINE)
 
 
-def _products(isa: str, tile: str) -> list[Kernel]:
+def _blocks(isa: str, rows: int, vectors: int) -> list[Kernel]:
+    tile = f"{rows}, {vectors}"
+    return [
+        Kernel(
+            f"blocks of {bits} bits, {rows} rows",
+            isa,
+            "blocks/multiply",
+            rf"multiply_tile<\S*{codes}, {tile}>",
+        )
+        for bits, codes in ((8, 2), (4, 0))
+    ]
+
+
+def _products(isa: str) -> list[Kernel]:
     return [
         Kernel("fused product", isa, "fused/product", "multiply_(rows|tiles)"),
         Kernel("single product", isa, "product/multiply", "multiply"),
-        Kernel("blocks of 8 bits", isa, "blocks/multiply", rf"multiply_tile<\S*2, {tile}>"),
-        Kernel("blocks of 4 bits", isa, "blocks/multiply", rf"multiply_tile<\S*0, {tile}>"),
     ]
 
 
@@ -45,16 +56,21 @@ def _depthwise(isa: str) -> Kernel:
 
 
 KERNELS = [
-    *_products("neon", "3, 2"),
+    *_products("neon"),
+    *_blocks("neon", 3, 2),
     _depthwise("neon"),
     Kernel("single depthwise", "neon", "product/depthwise", "convolve<signed|depthwise"),
     Kernel("attention, scores", "neon", "attention/many_rows", "score<3>"),
     Kernel("attention, values", "neon", "attention/many_rows", "add_values<3>"),
     Kernel("attention of few rows, scores", "neon", "attention/few_rows", "attend_few", (8, 0)),
     Kernel("attention of few rows, values", "neon", "attention/few_rows", "attend_few", (8, 1)),
-    *_products("dotprod", "8, 2"),
+    *_products("dotprod"),
+    *_blocks("dotprod", 8, 2),
+    *_blocks("dotprod", 4, 4),
     _depthwise("dotprod"),
-    *_products("i8mm", "24, 1"),
+    *_products("i8mm"),
+    *_blocks("i8mm", 24, 1),
+    *_blocks("i8mm", 12, 2),
 ]
 
 

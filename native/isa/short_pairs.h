@@ -3,6 +3,9 @@
 
 namespace jq::JQ_ISA {
 
+// This says whether loading and multiplying a pair is cheaper than doing so for each of the two.
+constexpr bool kPrefersPairs = false;
+
 struct ShortPair {
   Shorts first, second;
 };

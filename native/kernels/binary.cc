@@ -69,8 +69,9 @@ struct FloatBinary {
     return fields.quantize(combine<kOperation>(fields.a(a, mode), fields.b(b, mode)), mode);
   }
 
-  // Computes a register of int8 that are not yet clamped, in fewer instructions. It needs
-  // parameters that fit an estimate, since only those keep the quotients small.
+  // Computes a register of int8 that are not yet clamped, in fewer instructions. It is for the
+  // usual arithmetic, and for parameters that fit an estimate, since only those keep the quotients
+  // small.
   template <class In>
   JQ_INLINE Bytes of_bytes(Bytes a, Bytes b, uint8_t flip) const {
     // A byte in the low bits of 2^23 makes a float that is the sum of the two.

@@ -7,6 +7,7 @@
 namespace jq::JQ_ISA {
 
 constexpr int kShortLanes = 2 * kLanes;
+constexpr bool kPrefersPairs = true;
 // Unpacking works within 128 bits, so `low` has lanes 0 to 3 and 8 to 11, and `high` the others.
 struct Shorts {
   I32 low, high;
@@ -41,7 +42,7 @@ JQ_INLINE void add_products(I32& sums, I32 a, I32 b);
 JQ_INLINE void add_products(ShortSums& sums, Shorts a, Shorts b) {
 #if defined(__AVXVNNI__)
   add_products(sums.low, a.low, b.low), add_products(sums.high, a.high, b.high);
-#else  // Unlike that assembly, this can read the weights from memory, as few fit in the registers.
+#else  // These intrinsics can read the weights from memory, since few fit in the registers.
   sums.low = I32(U32(sums.low) + U32(_mm256_madd_epi16(raw(a.low), raw(b.low))));
   sums.high = I32(U32(sums.high) + U32(_mm256_madd_epi16(raw(a.high), raw(b.high))));
 #endif

@@ -7,6 +7,7 @@
 namespace jq::JQ_ISA {
 
 constexpr int kShortLanes = kLanes;
+constexpr bool kPrefersPairs = false;
 using Shorts = I32;
 using ShortPair = I32;
 using ShortSums = I32;

@@ -49,7 +49,7 @@ JQ_INLINE void add_octets(I32 (&sums)[kRows][kVectors], const int8_t* codes,
       }
       for_each_index<kRows / 2>([&](auto pair) JQ_LAMBDA {
         const int8x16_t rows =
- load_in_order<place_of<kRows>(2 * pair, 0)>(codes + place_of<kRows>(0, kQuadIndex));
+            load_in_order<place_of<kRows>(2 * pair, 0)>(codes + place_of<kRows>(0, kQuadIndex));
         JQ_UNROLL
         for (int i = 0; i < 2 * kGroup; ++i)
           add_square_in_order(sums[2 * pair + i % 2][kFirst + i / 2], rows, columns[i / 2][i % 2]);

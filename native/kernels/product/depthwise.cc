@@ -58,16 +58,16 @@ JQ_INLINE void any_taps(const WindowRun run, int first, const int16_t* weights, 
     };
     const int16_t* factors = weights + column;
     int64_t tap = 0;
-    for (; tap + 2 <= run.taps; tap += 2, factors += 2 * stride) {
+    for (; kPrefersPairs && tap + 2 <= run.taps; tap += 2, factors += 2 * stride) {
       const ShortPair pair = load_pair(factors, factors + stride);
       JQ_UNROLL
       for (int i = 0; i < kWindows; ++i)
         add_products(sum[i], load_pair(codes(i, tap), codes(i, tap + 1)), pair);
     }
-    if (tap < run.taps) {
+    for (; tap < run.taps; ++tap, factors += stride) {
+      const Shorts factor = load_shorts(factors);
       JQ_UNROLL
-      for (int i = 0; i < kWindows; ++i)
-        add_products(sum[i], load_shorts(codes(i, tap)), load_shorts(factors));
+      for (int i = 0; i < kWindows; ++i) add_products(sum[i], load_shorts(codes(i, tap)), factor);
     }
     JQ_UNROLL
     for (int i = 0; i < kWindows; ++i)

@@ -198,13 +198,20 @@ def test_sums_at_ties(backend, rounding, qtype):
 
 @pytest.mark.native
 @pytest.mark.parametrize("qtype", [jq.QASYMM8, jq.QASYMM8_SIGNED])
+@pytest.mark.parametrize("result", [jq.QASYMM8, jq.QASYMM8_SIGNED, jq.QType(5)])
 @pytest.mark.parametrize(("name", "scale"), [("add", 0.1), ("subtract", 0.1), ("multiply", 0.02)])
-def test_float_steps_decide_ties_of_decimal_scales(backend, name, scale, qtype):
+def test_float_steps_decide_ties_of_decimal_scales(backend, name, scale, result, qtype):
     """So many results are near a tie that the kernel stops estimating after its first stretch."""
-    codes = samples.all_codes(qtype)
-    first, second, to = (
-        jq.QParams(s, qtype.qmin + zero_point, qtype)
-        for s, zero_point in ((0.05, 137), (0.05, 108), (scale, 3))
+    # Each of the two rows has a scale of its own, and ends inside a register.
+    codes = samples.all_codes(qtype)[2:-3]
+    a, b = (
+        jq.QArray(
+            np.stack([grid.ravel()] * 2),
+            jq.QParams([0.05, 0.1], qtype.qmin + zero_point, qtype, axis=0),
+        )
+        for grid, zero_point in zip(np.meshgrid(codes, codes), (137, 108), strict=True)
     )
-    a, b = map(jq.QArray, np.meshgrid(codes, codes[:251]), (first, second))
-    assert_same(getattr(ops, name)(a, b, to=to).values, expected(name, a, b, to, "half_even"))
+    to = jq.QParams(scale, (result.qmin + result.qmax) // 2 + 3, result)
+    low, high = oracle.quantize(np.float32([-2, 6]), *samples.target(to))
+    found = getattr(ops, name)(a, b, to=to, activation=(-2, 6))
+    assert_same(found.values, expected(name, a, b, to, "half_even").clip(low, high))

@@ -90,7 +90,7 @@ def test_equals_the_definition(backend, name, count, depth, columns):
 @pytest.mark.parametrize("name", FORMATS)
 def test_extreme_codes_overflow_nothing_at_any_height_of_tile(backend, name):
     w, blocks = random_weights(np.random.default_rng(0), name, 256, 40, is_extreme=True)
-    x, counts = np.float32([[1], [-1]] * 12).repeat(256, 1), [*range(1, 9), 12, 13, 23, 24]
+    x, counts = np.float32([[1], [-1]] * 12).repeat(256, 1), range(1, 25)
     results = jax.jit(lambda w, x: [times(w, x[:count]) for count in counts])(w, x)
     for count, found in zip(counts, results, strict=True):
         assert_blocks(found, x[:count], blocks)
