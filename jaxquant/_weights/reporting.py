@@ -39,7 +39,7 @@ class WeightReport(TableOfRows, tuple[WeightRow, ...], Stored):
     `nbytes`. For a stack, `layers` has such a row for each layer, named as an override would.
     """
 
-    _header = ("weight", "bits", "SNR, dB", "of weights", "of rows", "bytes", "worst layer")
+    _header = ("weight", "bits", "SNR, dB", "of weights", "of activations", "bytes", "worst layer")
     _alignments = "<>>>>><"
 
     def _to_fields(self) -> dict[str, Any]:

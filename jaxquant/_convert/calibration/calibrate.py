@@ -70,7 +70,8 @@ def calibrate(
     # With None, tqdm shows its bar only on a terminal, and so fills no log.
     is_hidden = None if as_flag("progress", progress) else True
     for index, batch in enumerate(tqdm(batches, "calibrating", unit="batch", disable=is_hidden)):
-        with contextlib.nullcontext() if observer else _explaining_labels(fn, weights, batch):
+        explaining = _explaining_first_batch(fn, weights, batches, batch)
+        with contextlib.nullcontext() if observer else explaining:
             x = as_input(f"batch {index}", batch)
             if not all(leaf.size for leaf in jax.tree.leaves(x)):
                 continue
@@ -109,8 +110,8 @@ def calibrate(
 
 
 @contextlib.contextmanager
-def _explaining_labels(fn: Function, weights: Any, batch: Any) -> Iterator[None]:
-    """Explains the error if `fn` fails because a batch holds labels or other items beside `x`."""
+def _explaining_first_batch(fn: Function, weights: Any, batches: Any, batch: Any) -> Iterator[None]:
+    """Explains the error if `batches` is a single batch, or if a batch holds labels beside `x`."""
 
     def fits(x: Any) -> bool:
         with contextlib.suppress(Exception):
@@ -120,6 +121,11 @@ def _explaining_labels(fn: Function, weights: Any, batch: Any) -> Iterator[None]
     try:
         yield
     except Exception as error:  # It is the user's function that raises, and so it can be anything.
+        if hasattr(batches, "shape") and not fits(batch) and fits(batches):
+            raise TypeError(
+                f"batches must be an iterable of batches, but it is one batch, of shape "
+                f"{tuple(batches.shape)}; put it in a list, as in [x]"
+            ) from error
         if not isinstance(batch, Mapping | list | tuple) or not batch or fits(batch):
             raise
         keys = batch if isinstance(batch, Mapping) else [0]

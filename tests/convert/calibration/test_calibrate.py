@@ -179,6 +179,14 @@ def test_a_batch_with_more_than_x_is_explained(batch):
         jq.calibrate(mlp, WEIGHTS, [batch], progress=False)
 
 
+def test_one_batch_without_a_list_is_explained():
+    def fn(weights, x):
+        return mlp(weights, x.reshape(len(x), -1))
+
+    with pytest.raises(TypeError, match=r"it is one batch, of shape \(65, 3, 4\)"):
+        jq.calibrate(fn, WEIGHTS, X.reshape(65, 3, 4), progress=False)
+
+
 @pytest.mark.parametrize("first", [jnp.asarray, jnp.sort])
 def test_an_input_of_zeros_is_named(first):
     def fn(weights, x):
