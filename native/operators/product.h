@@ -31,7 +31,8 @@ struct ProductOptions : CodeOptions {
 struct FusedWork {
   Grid grid;
   Job job;
-  int64_t columns_at, weights_at, panels_at, codes_at, staged_at, offsets_at;  // in the scratch
+  // These lay out the scratch memory.
+  int64_t columns_at, weights_at, panels_at, padded_at, codes_at, staged_at, offsets_at;
 };
 
 // Its scratch memory is bounded for each thread, whatever the number of rows and columns.

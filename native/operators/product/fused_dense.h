@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "operators/product/fused_columns.h"
+#include "operators/product/fused_rows.h"
 #include "operators/product/panels.h"
 
 namespace jq {
@@ -19,9 +19,10 @@ class FusedDenseWorker {
     constexpr int64_t kRowBudget = 128 << 10, kWeightBudget = 256 << 10;
     if (plan.groups > 1 || plan.batch_rows < kLeastRows || plan.depth > kMaxDepth) return;
     const FusedProduct& kernel = kernel_of(plan);
+    const RowLayout layout(plan, kernel);
     FusedWork& work = plan.fused_work;
     work.job.choose_threads(threads, cycles_of(plan, kernel));
-    const int64_t column_bytes = row_stride(plan) * kernel.weight_size;
+    const int64_t column_bytes = layout.patch_stride * kernel.weight_size;
     work.grid = Grid(
         1,
         {plan.batch_rows, std::min<int64_t>(kBlockRows, kRowBudget / column_bytes),
@@ -31,12 +32,14 @@ class FusedDenseWorker {
     const int64_t columns = work.grid.max_columns();
     work.columns_at = work.job.reserve(FusedColumns::memory_size(columns));
     work.weights_at =
-        work.job.reserve(columns / kernel.block_columns * block_bytes(kernel, plan.depth));
+        work.job.reserve(columns / kernel.block_columns * block_bytes(kernel, layout.depth));
     work.panels_at = work.job.reserve(
         plan.format == WeightFormat::kHwio ? columns / kPanelColumns * plan.panel_bytes : 0);
-    work.codes_at = work.job.reserve(work.grid.max_rows() * row_stride(plan) + kFusedOverread);
-    work.staged_at = work.job.reserve(staging_bytes(kernel, plan.depth));
-    work.offsets_at = work.job.reserve(divide_up(plan.depth, kernel.step_depth) * sizeof(int64_t));
+    work.padded_at =
+        work.job.reserve(layout.depth > plan.depth ? padded_panels_size(columns, layout.depth) : 0);
+    work.codes_at = work.job.reserve(layout.memory_size(work.grid.max_rows()));
+    work.staged_at = work.job.reserve(staging_bytes(kernel, layout.depth));
+    work.offsets_at = work.job.reserve(layout.steps() * sizeof(int64_t));
   }
 
   // Returns false, with the result unfinished, unless the kernels can compute it exactly.
@@ -60,28 +63,24 @@ class FusedDenseWorker {
       : plan_(plan),
         work_(plan.fused_work),
         kernel_(kernel_of(plan)),
-        input_(static_cast<const uint8_t*>(input)),
+        layout_(plan, kernel_),
         weights_(static_cast<const uint8_t*>(weights)),
         result_(static_cast<uint8_t*>(result)),
         scratch_(scratch),
-        columns_(scratch + work_.columns_at, work_.grid.max_columns()) {
-    for (int64_t step = 0; step < steps_; ++step) offsets_[step] = step * kernel_.step_depth;
-    std::fill_n(padding_, kBlockRows, padding_code(plan));
-  }
+        offsets_(reinterpret_cast<int64_t*>(scratch + work_.offsets_at)),
+        rows_(plan, kernel_, layout_, input, scratch + work_.codes_at, offsets_),
+        columns_(scratch + work_.columns_at, work_.grid.max_columns()) {}
 
   // Returns false if the kernels cannot rescale the cell's columns exactly.
   bool compute(const Cell& cell) {
     if (std::exchange(strip_, cell.strip) != cell.strip && !start_strip(cell)) return false;
-    const uint8_t* inputs[kBlockRows];
     uint8_t* outputs[kBlockRows];
-    const auto [codes, stride] = rows_of(cell);
-    for (int row = 0; row < cell.rows; ++row) {
-      inputs[row] = codes + row * stride;
-      outputs[row] = result_ + (cell.first_row + row) * plan_.columns + cell.first_column;
-    }
+    const int64_t columns = plan_.columns;
+    uint8_t* const first = result_ + cell.first_row * columns + cell.first_column;
+    for (int row = 0; row < cell.rows; ++row) outputs[row] = first + row * columns;
     kernel_.multiply(
-        {inputs, outputs, cell.rows, offsets_, steps_, steps_, scratch_ + work_.weights_at,
-         block_bytes(kernel_, plan_.depth), 0, cell.columns, scratch_ + work_.staged_at},
+        {rows_.of(cell), outputs, cell.rows, offsets_, layout_.steps(), layout_.run_steps,
+         scratch_ + work_.weights_at, block_bytes_, 0, cell.columns, scratch_ + work_.staged_at},
         columns_.stage);
     return true;
   }
@@ -89,49 +88,27 @@ class FusedDenseWorker {
   static const FusedProduct& kernel_of(const ProductPlan& plan) {
     return *plan.fused->product(plan.batch_rows, plan.depth);
   }
-  static int64_t row_stride(const ProductPlan& plan) {
-    return round_up(plan.depth + kPatchOverrun, kPatchOverrun);
-  }
 
   bool start_strip(const Cell& cell) {
-    const PanelStrip strip = panels_of(plan_, weights_, cell, scratch_ + work_.panels_at);
-    kernel_.pack(strip, scratch_ + work_.weights_at, block_bytes(kernel_, plan_.depth));
+    PanelStrip strip = panels_of(plan_, weights_, cell, scratch_ + work_.panels_at);
     copy_column_sums(strip, columns_.weight_sums());
+    if (layout_.depth > strip.depth)
+      strip = pad_runs(strip, layout_.run_depth, layout_.padded_run, scratch_ + work_.padded_at);
+    kernel_.pack(strip, scratch_ + work_.weights_at, block_bytes_);
     return columns_.prepare(plan_, cell.first_column, cell.columns);
-  }
-
-  // Returns the first row's codes as the kernels read them, and the stride of the rows.
-  std::pair<const uint8_t*, int64_t> rows_of(const Cell& cell) const {
-    const Windows& windows = plan_.windows;
-    uint8_t* const copied = scratch_ + work_.codes_at;
-    const uint8_t flip = plan_.input_is_signed == plan_.fused->signed_codes ? 0 : 128;
-    if (!windows.height.is_pointwise() || !windows.width.is_pointwise()) {
-      const int64_t stride = row_stride(plan_);
-      gather_patches(windows, input_, input_ + windows.bytes, windows.channels, cell.first_row,
-                     cell.rows, padding_, copied, stride);
-      // In whole registers, no byte is flipped twice.
-      if (flip)
-        plan_.fused->copy_rows(
-            {copied, copied, 0, 0, 1, round_up(cell.rows * stride, kFusedOverread), flip});
-      return {copied, stride};
-    }
-    const int64_t first = cell.first_row * plan_.depth, size = cell.rows * plan_.depth;
-    if (!flip && first + size + kFusedOverread <= windows.bytes)
-      return {input_ + first, plan_.depth};
-    plan_.fused->copy_rows({input_ + first, copied, 0, 0, 1, size, flip});
-    return {copied, plan_.depth};
   }
 
   const ProductPlan& plan_;
   const FusedWork& work_;
   const FusedProduct& kernel_;
-  const uint8_t *const input_, *const weights_;
+  const RowLayout layout_;
+  const uint8_t* const weights_;
   uint8_t *const result_, *const scratch_;
-  const int64_t steps_ = divide_up(plan_.depth, kernel_.step_depth);
-  int64_t* const offsets_ = reinterpret_cast<int64_t*>(scratch_ + work_.offsets_at);
+  int64_t* const offsets_;
+  const int64_t block_bytes_ = block_bytes(kernel_, layout_.depth);
+  FusedRows rows_;
   FusedColumns columns_;
   int64_t strip_ = -1;
-  int32_t padding_[kBlockRows];
 };
 
 }  // namespace jq

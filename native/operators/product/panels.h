@@ -34,4 +34,29 @@ inline void copy_column_sums(const PanelStrip& strip, int32_t* sums) {
   }
 }
 
+inline int64_t padded_panels_size(int64_t columns, int64_t depth) {
+  return round_up(columns, kPanelColumns) * round_up(depth, kDepthMultiple);
+}
+
+// Copies a strip to `memory`, where zero weights lengthen each run of its depth to `padded_run`.
+// The copy has no sums of columns.
+inline PanelStrip pad_runs(const PanelStrip strip, int64_t run_depth, int64_t padded_run,
+                           uint8_t* memory) {
+  const int64_t runs = strip.depth / run_depth, depth = runs * padded_run;
+  const int64_t panel_bytes = padded_panels_size(kPanelColumns, depth);
+  std::memset(memory, 0, padded_panels_size(strip.columns, depth));
+  const auto place = [](uint64_t at) { return at / kQuad * kLineBytes + at % kQuad; };
+  for (int64_t panel = 0; panel * kPanelColumns < strip.columns; ++panel) {
+    for (int64_t run = 0; run < runs; ++run) {
+      for (int64_t at = 0; at < run_depth; ++at) {
+        const int8_t* from = strip.panels + panel * strip.panel_bytes + place(run * run_depth + at);
+        uint8_t* to = memory + panel * panel_bytes + place(run * padded_run + at);
+        for (int column = 0; column < kPanelColumns; ++column)
+          to[column * kQuad] = from[column * kQuad];
+      }
+    }
+  }
+  return {reinterpret_cast<const int8_t*>(memory), panel_bytes, strip.columns, depth};
+}
+
 }  // namespace jq

@@ -80,22 +80,9 @@ class ProductStage final : public FusedStage {
 
   // Zero weights fill up the last step of each run.
   void pack_with_padding(int64_t runs, int64_t run_depth, uint8_t* packed) const {
-    const int64_t padded_run = run_steps_ * kernel_.step_depth, depth = runs * padded_run;
-    const int64_t panel_bytes = round_up(depth, kDepthMultiple) * kPanelColumns;
-    std::vector<int8_t> panels(divide_up(columns, kPanelColumns) * panel_bytes);
-    const auto place = [](int64_t column, int64_t at, int64_t bytes) {
-      return column / kPanelColumns * bytes + at / kQuad * kLineBytes +
-             column % kPanelColumns * kQuad + at % kQuad;
-    };
-    for (int64_t column = 0; column < columns; ++column) {
-      for (int64_t run = 0; run < runs; ++run) {
-        for (int64_t at = 0; at < run_depth; ++at) {
-          panels[place(column, run * padded_run + at, panel_bytes)] =
-              strip_.panels[place(column, run * run_depth + at, strip_.panel_bytes)];
-        }
-      }
-    }
-    kernel_.pack({panels.data(), panel_bytes, columns, depth}, packed, block_bytes_);
+    const int64_t padded_run = run_steps_ * kernel_.step_depth;
+    std::vector<uint8_t> panels(padded_panels_size(columns, runs * padded_run));
+    kernel_.pack(pad_runs(strip_, run_depth, padded_run, panels.data()), packed, block_bytes_);
   }
 
   const FusedProduct& kernel_;

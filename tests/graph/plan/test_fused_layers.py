@@ -80,11 +80,37 @@ def test_dense(backend, shape):
         ((1, 2, 2, 130), (5, 5, 130, 24), {}),
         ((2, 15, 15, 6), (1, 1, 6, 33), {"strides": (2, 3)}),
         ((1, 40, 40, 8), (1, 1, 8, 5), {}),
+        # Overlapping windows share their lines. With many rows, zero weights lengthen each line.
+        ((2, 31, 29, 3), (3, 3, 3, 8), {}),
+        ((1, 70, 67, 5), (2, 3, 5, 33), {"strides": (1, 2), "dilation": (3, 1)}),
+        ((3, 1, 90, 3), (1, 5, 3, 4), {}),
+        ((1, 41, 43, 13), (2, 4, 13, 3), {"padding": "VALID"}),
+        ((9, 3, 2, 64), (5, 7, 64, 20), {}),
+        ((50, 4, 1, 32), (3, 2, 32, 7), {"strides": (3, 1)}),
     ],
     ids=str,
 )
 def test_conv(backend, x_shape, w_shape, options):
     check_random(x_shape, w_shape, "product", **options)
+
+
+# A .tflite file cannot hold these paddings, in which whole runs of windows lie.
+@pytest.mark.parametrize("seed", range(12))
+def test_a_single_conv_with_any_padding(backend, seed):
+    rng = np.random.default_rng(seed)
+    channels, to = (3, 7, 16, 64)[seed % 4], jq.QParams(0.3, -5)
+    x = random_qarray(rng, jq.QASYMM8_SIGNED, (3, *rng.integers(6, 30, 2), channels))
+    w_shape = (*rng.integers(1, 6, 2), channels, 5)
+    w = random_qarray(rng, jq.QSYMM8, w_shape, -1, scale=(0.001, 0.003))
+    window = {
+        "padding": [tuple(sides) for sides in rng.integers(3, (12, 120), (2, 2)).tolist()],
+        "strides": tuple(rng.integers(1, 3, 2).tolist()),
+    }
+    sums = oracle.conv_sums(centred(x), centred(w), **window)
+    expected = oracle.product_codes(sums, x.scale, w.scale, *samples.target(to), "double")
+    before = _native.fused_products()
+    assert_same(jq.ops.conv(x, w, to=to, **window).values, expected)
+    assert _native.fused_products() == before + 1
 
 
 @pytest.mark.parametrize(("window", "stride"), [(3, 1), (3, 2), (5, 1), (5, 2)])
