@@ -40,7 +40,7 @@ struct CodeRange {
 constexpr int kMaxStep = 32;
 constexpr int kMaxInputs = 2;
 constexpr int kMaxParameters = 9;
-constexpr int kMaxFields = 39;
+constexpr int kMaxFields = 40;
 // How many parameter sets a table holds: few enough to stay in the L1 cache.
 constexpr int kTableSize = 512;
 // A table that is indexed by a byte has this many entries.

@@ -43,6 +43,9 @@ struct DyadicSum {
   I32 bits;  // of the fraction. They are 0 for any other scales.
   // The first is 1 if negative ties round down, and the second if ties with an even floor do.
   I32 sign_bit, parity_bit;
+  // GCC would make a constant here an AVX-512 instruction that waits for its destination's old
+  // value, which halves the speed.
+  I32 complement;
 
   template <Rounding kRounding>
   static JQ_INLINE DyadicSum make(Parameters given, I32 zero_point) {
@@ -75,12 +78,19 @@ struct DyadicSum {
             zero_point,
             kRounding == Rounding::kTowardZero ? splat(0) : (fits ? bits : splat(0)),
             splat(kRounding == Rounding::kDouble || kRounding == Rounding::kHalfAway ? 1 : 0),
-            splat(kRounding == Rounding::kHalfEven ? 1 : 0)};
+            splat(kRounding == Rounding::kHalfEven ? 1 : 0),
+            splat(~kMiddle)};
+  }
+
+  // Takes both inputs to int8. To subtract, b is also complemented.
+  JQ_INLINE void make_signed(Bytes& a, Bytes& b) const {
+    constexpr auto kFlip = static_cast<uint8_t>(kMiddle);
+    a ^= kFlip, b = kSubtracts ? b ^ as_bytes(complement) : b ^ kFlip;
   }
 
   // A sum that saturates is 255 steps or more from zero, and so is clamped anyway.
   JQ_INLINE Bytes operator()(Bytes a, Bytes b) const {
-    a ^= static_cast<uint8_t>(kMiddle), b ^= static_cast<uint8_t>(kSubtracts ? ~kMiddle : kMiddle);
+    make_signed(a, b);
     const int shift = first_lane(bits);
     Words wholes[2];
     JQ_UNROLL
@@ -150,7 +160,7 @@ struct SumEstimate {
   }
 
   JQ_INLINE Guess operator()(Bytes a, Bytes b) const {
-    a ^= static_cast<uint8_t>(kMiddle), b ^= static_cast<uint8_t>(kSubtracts ? ~kMiddle : kMiddle);
+    dyadic.make_signed(a, b);
     Words wholes[2];
     UnsignedWords fractions[2];
     JQ_UNROLL
