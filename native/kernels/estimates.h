@@ -43,8 +43,8 @@ struct DyadicSum {
   I32 bits;  // of the fraction. They are 0 for any other scales.
   // The first is 1 if negative ties round down, and the second if ties with an even floor do.
   I32 sign_bit, parity_bit;
-  // GCC would make a constant here an AVX-512 instruction that waits for its destination's old
-  // value, which halves the speed.
+  // This mask takes b to int8 and complements it. If it were a constant, GCC would use an AVX-512
+  // instruction that waits for its destination's old value, which halves the speed.
   I32 complement;
 
   template <Rounding kRounding>

@@ -5,8 +5,8 @@
 
 namespace jq {
 
-// Windows that overlap share one copy of their lines, and each line of a window is a run of codes.
-// Any other window is copied whole, as one run.
+// Most windows that overlap sideways share one copy of their lines, and each line of a window is
+// then a run of codes. Any other window is copied whole, as one run.
 struct RowLayout {
   RowLayout(const ProductPlan& plan, const FusedProduct& kernel)
       : shares_lines(should_share_lines(plan, kernel)),
@@ -23,7 +23,7 @@ struct RowLayout {
 
   const bool shares_lines;
   const int64_t runs, run_depth, run_steps, padded_run;
-  const int64_t depth;  // It counts the zero weights that fill up each run's last step.
+  const int64_t depth;  // With several runs, it counts the zero weights that fill up their steps.
   const int64_t patch_stride;
 
  private:
@@ -93,7 +93,7 @@ class FusedRows {
     point_at(codes_, stride, 0, cell.rows);
   }
 
-  // Windows that lie side by side are copied as one wide window, and those follow each other.
+  // The windows of one output row are copied as one wide window. The next row's copy follows it.
   void copy_lines(const Cell& cell) {
     const WindowAxis height = windows_.height, width = windows_.width;
     const int64_t channels = windows_.channels;
@@ -101,7 +101,7 @@ class FusedRows {
     const auto pad = [code = padding_ ^ flip_](uint8_t* from, uint8_t* to) {
       if (from < to) std::memset(from, code, to - from);
     };
-    const auto copy_run = [&](int row, int count, int64_t image, int64_t y, int64_t x) {
+    const auto copy_windows = [&](int row, int count, int64_t image, int64_t y, int64_t x) {
       const int64_t left = width.start(x), span = (count - 1) * width.stride + width.window;
       const int64_t begin = std::clamp<int64_t>(-left, 0, span) * channels;
       const int64_t end = std::clamp<int64_t>(width.size - left, 0, span) * channels;
@@ -116,7 +116,7 @@ class FusedRows {
       point_at(corner, width.stride * channels, row, count);
       corner += span * channels;
     };
-    windows_.for_each_run(cell.first_row, cell.rows, copy_run);
+    windows_.for_each_run(cell.first_row, cell.rows, copy_windows);
   }
 
   const Windows windows_;

@@ -83,6 +83,7 @@ def test_dense(backend, shape):
         # Overlapping windows share their lines. With many rows, zero weights lengthen each line.
         ((2, 31, 29, 3), (3, 3, 3, 8), {}),
         ((1, 70, 67, 5), (2, 3, 5, 33), {"strides": (1, 2), "dilation": (3, 1)}),
+        ((1, 40, 40, 7), (3, 5, 7, 8), {}),
         ((3, 1, 90, 3), (1, 5, 3, 4), {}),
         ((1, 41, 43, 13), (2, 4, 13, 3), {"padding": "VALID"}),
         ((9, 3, 2, 64), (5, 7, 64, 20), {}),
@@ -94,7 +95,7 @@ def test_conv(backend, x_shape, w_shape, options):
     check_random(x_shape, w_shape, "product", **options)
 
 
-# A .tflite file cannot hold these paddings, in which whole runs of windows lie.
+# These paddings are so wide that many windows lie inside them. A .tflite file cannot hold them.
 @pytest.mark.parametrize("seed", range(12))
 def test_a_single_conv_with_any_padding(backend, seed):
     rng = np.random.default_rng(seed)
