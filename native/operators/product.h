@@ -31,7 +31,7 @@ struct ProductOptions : CodeOptions {
 struct FusedWork {
   Grid grid;
   Job job;
-  // These lay out the scratch memory.
+  // These are offsets into the scratch memory.
   int64_t columns_at, weights_at, panels_at, padded_at, codes_at, staged_at, offsets_at;
 };
 
@@ -67,7 +67,7 @@ struct ProductPlan {
   Grid grid;
   Job job;
   PixelLayout pixels;  // Only a depthwise plan has this.
-  // These lay out the scratch memory.
+  // These are offsets into the scratch memory.
   int64_t rows_at, patches_at, planes_at, patch_stride, weights_at, weight_planes_at, sums_at;
 };
 

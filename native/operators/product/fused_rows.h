@@ -1,12 +1,14 @@
-// The rows of a single call's cells, as the fused kernels read them.
+// Prepares the input of the fused kernels for a single call of a matmul or a convolution. A row is
+// the input of one output pixel, and a line is one horizontal line of its window.
 #pragma once
 
 #include "operators/product/fused_columns.h"
 
 namespace jq {
 
-// Most windows that overlap sideways share one copy of their lines, and each line of a window is
-// then a run of codes. Any other window is copied whole, as one run.
+// A kernel reads a row as one or more contiguous runs of codes, in steps of `step_depth` codes.
+// Most windows that overlap horizontally share one copy of the input, and each of their lines is
+// then a run. Any other window is copied whole, as one run.
 struct RowLayout {
   RowLayout(const ProductPlan& plan, const FusedProduct& kernel)
       : shares_lines(should_share_lines(plan, kernel)),
@@ -18,12 +20,12 @@ struct RowLayout {
         patch_stride(round_up(plan.depth + kPatchOverrun, kPatchOverrun)) {}
 
   int64_t steps() const { return runs * run_steps; }
-  // Shared lines are no longer than their windows are together.
+  // Shared lines never take more memory than a separate copy of each window would.
   int64_t memory_size(int64_t rows) const { return rows * patch_stride + kFusedOverread; }
 
   const bool shares_lines;
   const int64_t runs, run_depth, run_steps, padded_run;
-  const int64_t depth;  // With several runs, it counts the zero weights that fill up their steps.
+  const int64_t depth;  // If there are several runs, this includes their padding.
   const int64_t patch_stride;
 
  private:
@@ -32,12 +34,15 @@ struct RowLayout {
     if (width.dilation > 1 || width.stride >= width.window) return false;
     const int64_t line = width.window * plan.windows.channels;
     const int64_t padded = round_up(line, kernel.step_depth);
-    // Zero weights must not lengthen a run by over a third, and many rows must repay placing them.
+    // A line is padded to whole steps with zero weights. That pays only if it adds at most a third
+    // to the work, and there are enough rows to amortize the copy of the weights.
     return padded == line ||
            (3 * padded <= 4 * line && plan.batch_rows >= plan.depth * plan.columns);
   }
 };
 
+// Gathers the rows of one cell at a time into `codes`. The constructor fills `offsets` with the
+// distance of each step from the start of its row.
 class FusedRows {
  public:
   FusedRows(const ProductPlan& plan, const FusedProduct& kernel, const RowLayout& layout,

@@ -38,8 +38,8 @@ inline int64_t padded_panels_size(int64_t columns, int64_t depth) {
   return round_up(columns, kPanelColumns) * round_up(depth, kDepthMultiple);
 }
 
-// Copies a strip to `memory`, where zero weights lengthen each run of its depth to `padded_run`.
-// The copy has no sums of columns.
+// Copies a strip's weights to `memory`, and pads every `run_depth` weights of a column with zeros
+// to a length of `padded_run`. The sums of the columns are not copied.
 inline PanelStrip pad_runs(const PanelStrip strip, int64_t run_depth, int64_t padded_run,
                            uint8_t* memory) {
   const int64_t runs = strip.depth / run_depth, depth = runs * padded_run;
